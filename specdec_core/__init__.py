@@ -1,0 +1,1 @@
+"""Everything in specdec that works without Ray. Only `specdec_core.client` is public."""

@@ -1,0 +1,108 @@
+"""What the round loop and a depth controller say to each other."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from specdec_core.settings import DrafterName
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Offer:
+    """What one drafter can do for one sequence in this round."""
+
+    max_depth: int  # at least 1, and within the request's length limit and both contexts
+    num_behind: int = 0  # committed tokens that the drafter has yet to read, beyond the last
+    match_length: int = 0  # n-gram lookup only: how many tokens of the suffix matched
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Candidate:
+    """A sequence that decodes in this round."""
+
+    sequence_id: str
+    context_length: int
+    num_remaining: int  # tokens until its length limit
+    offers: Mapping[DrafterName, Offer]  # from the drafters that are up and that the request allows
+    fixed_depth: int | None = None  # set by the request
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Order:
+    """What to draft for one sequence."""
+
+    drafter: DrafterName
+    depth: int  # at least 1
+    min_confidence: float = 0.0  # take no further step once the product of confidences is under this
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Plan:
+    orders: Mapping[str, Order]  # by sequence id; a sequence without one decodes plain
+    deadline_s: float  # how long to wait for the remote draft
+    is_probe: bool = False
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Draft:
+    drafter: DrafterName
+    token_ids: Sequence[int]
+    confidences: Sequence[float] = ()  # the drafter's own belief in each token; n-gram lookup has none
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class DraftTiming:
+    """One call to one drafter, for all its sequences."""
+
+    drafter: DrafterName
+    num_sequences: int
+    num_steps: int  # forwards, the first of which also reads the tokens it was behind
+    num_caught_up: int = 0  # those tokens, over all sequences
+    draft_s: float  # by the drafter's own clock
+    link_s: float = 0.0  # the caller's wait less `draft_s`
+    is_late: bool = False  # the deadline passed: `link_s` is the whole wait, and only a lower bound
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Outcome:
+    """How one draft fared. Positions past the end of the request are left out."""
+
+    sequence_id: str
+    drafter: DrafterName
+    num_checked: int
+    num_accepted: int
+    confidences: Sequence[float] = ()
+    match_length: int = 0
+    was_verified: bool = True  # False: an unused guess, scored for free against what was committed
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Measurement:
+    """One forward of the target, and the drafting before it."""
+
+    width: int  # every token in the forward, prefill included
+    num_sequences: int
+    num_prefill_tokens: int = 0
+    num_attended: int = 0  # the sum, over the tokens in the forward, of their sequence's length
+    verify_s: float  # the forward, sampling and committing
+    timings: Sequence[DraftTiming] = ()
+    outcomes: Sequence[Outcome] = ()
+
+
+class Controller(Protocol):
+    """Chooses depths for one target replica. `now_s` is any monotonic clock."""
+
+    def plan(self, now_s: float, candidates: Sequence[Candidate], num_prefill_tokens: int) -> Plan: ...
+
+    def trim(self, drafts: Mapping[str, Draft]) -> Mapping[str, int]:
+        """Given what came back for the last plan, say how many tokens of each draft are worth their width."""
+
+    def observe(self, now_s: float, measurement: Measurement) -> None: ...
+
+    def observe_link(self, now_s: float, link_s: float) -> None:
+        """Take the round trip of a heartbeat, or of a reply that came after its deadline."""
+
+    def expects_to_use(self, drafter: DrafterName) -> bool:
+        """Whether this drafter pays at present, so that it should read a new prompt while the target does."""
+
+    def forget(self, sequence_id: str) -> None: ...

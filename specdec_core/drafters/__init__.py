@@ -1,0 +1,1 @@
+"""Drafters: the cheap guessers whose tokens the target verifies."""

@@ -1,0 +1,74 @@
+"""All that the round loop and the drafters know of a model. Another back end needs only this."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+
+@dataclass(frozen=True, slots=True)
+class Feed:
+    """Tokens to append to one sequence."""
+
+    sequence_id: str
+    token_ids: Sequence[int]
+    num_logits: int = 1  # logits come back for this many of the last tokens
+    num_guesses: int = 0  # this many of the last tokens may be cut off again; all before them are final
+    hidden: torch.Tensor | None = None  # [len(token_ids), hidden_size], the second input of an MTP head
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    logits: torch.Tensor  # float32 [sum of num_logits, vocab_size], in the order of the feeds
+    hidden: torch.Tensor | None  # [all tokens fed, hidden_size], after the last norm, if asked for
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class RunnerInfo:
+    model: str
+    revision: str  # the commit, or a fingerprint of a folder
+    vocab_size: int  # rows of the head, padding included
+    context_length: int
+    device: str  # the processor's or the card's name
+    dtype: str
+    kv_dtype: str
+    kernel: str
+    num_threads: int
+    notes: tuple[str, ...] = ()  # what an operator should be told at load
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class KvUsage:
+    num_sequences: int
+    num_pages: int  # the budget
+    num_live_pages: int  # held by open sequences
+    num_cached_pages: int  # held by the prefix cache alone, and free to evict
+    page_size: int  # tokens
+    page_bytes: int
+
+
+class Runner(Protocol):
+    """Not thread-safe: load it and call it on one thread."""
+
+    info: RunnerInfo
+
+    def open(self, sequence_id: str, reusable_ids: Sequence[int] = (), cache_salt: str = "") -> int:
+        """Start a sequence at the longest cached prefix of `reusable_ids`, and return that length."""
+
+    def length(self, sequence_id: str) -> int:
+        """The tokens that the sequence holds, guesses included."""
+
+    def reserve(self, sequence_id: str, length: int) -> bool:
+        """Make room for `length` tokens. False, with nothing taken, if the budget does not allow it."""
+
+    def forward(self, feeds: Sequence[Feed], *, keep_hidden: bool = False) -> Output:
+        """Append the feeds in one pass. Raises `Overloaded`, with nothing appended, if room runs out."""
+
+    def truncate(self, sequence_id: str, length: int) -> None:
+        """Drop the guesses past `length`, and make the rest final."""
+
+    def close(self, sequence_id: str) -> None:
+        """Free the sequence. Its final tokens stay in the prefix cache until their room is needed."""
+
+    def usage(self) -> KvUsage: ...

@@ -1,0 +1,46 @@
+"""Settings of the parts that run without Ray. The config file nests these same classes."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+DrafterName = Literal["model", "ngram", "mtp"]
+KvDtype = Literal["auto", "float32", "bfloat16", "float16", "int8", "int4"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    """How one model is loaded, as a target or as a draft."""
+
+    model: str  # a hub id or a folder
+    revision: str | None = None
+    trust_remote_code: bool = False
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # of the arithmetic; float32 on CPU
+    kernel: Literal["auto", "native", "fbgemm", "onednn", "torch"] = "auto"  # CPU only; auto times them
+    num_threads: int | None = None  # None: every core this process may use
+    context_length: int | None = None  # None: the model's own
+    kv_dtype: KvDtype = "auto"  # auto: as the arithmetic
+    kv_budget_mb: float | None = None  # None: from free memory
+    gpu_memory_share: float = 0.9  # of the card, for weights and KV together
+    prefix_cache: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchSettings:
+    """How much one target replica takes on."""
+
+    max_sequences: int = 64  # decoding at once
+    max_queued: int = 256  # waiting beyond those; more are refused
+    prefill_chunk: int = 256  # prompt tokens in one forward
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeculationSettings:
+    """How depth is chosen. All of these can change on a running service."""
+
+    policy: Literal["auto", "fixed", "ladder"] = "auto"
+    fixed_depth: int = 4  # for the fixed policy
+    min_depth: int = 0
+    max_depth: int | None = None
+    drafters: tuple[DrafterName, ...] | None = None  # None: every one that the pair has
+    added_link_delay_ms: float = 0.0  # holds the link's messages back by this round trip, for experiments
