@@ -1,1 +1,1 @@
-"""What is known of a model before it runs: its files, its tokenizer, and the drafts that suit it."""
+"""What is known of a model before its weights are loaded: its files, its limits, its tokenizer and its draft."""

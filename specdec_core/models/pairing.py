@@ -1,0 +1,78 @@
+"""Choose a target's draft model, or confirm the one that the user named."""
+
+import tomllib
+from dataclasses import dataclass
+from importlib import resources
+
+from specdec_core.errors import ModelError
+from specdec_core.models import vocabulary
+from specdec_core.models.checkpoint import Checkpoint, fetch
+from specdec_core.settings import ModelSettings
+
+# A draft of more than half the target's size saves no time even when it is always right, and takes the KV's memory.
+MAX_DRAFT_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class DraftChoice:
+    model: str | None  # None: only the drafters that live beside the target
+    reason: str  # one or two sentences for the user
+
+
+@dataclass(frozen=True, kw_only=True)
+class KnownDraft:
+    """One row of drafts.toml."""
+
+    model: str
+    num_parameters: int
+    model_types: list[str]
+    vocab_sizes: list[int]
+
+    def suits(self, target: Checkpoint) -> bool:
+        return (
+            target.text_config.model_type in self.model_types
+            and target.text_config.vocab_size in self.vocab_sizes
+            and self.num_parameters <= MAX_DRAFT_SHARE * target.num_parameters
+        )
+
+
+def known_drafts() -> list[KnownDraft]:
+    table = tomllib.loads(resources.files("specdec_core.models").joinpath("drafts.toml").read_text())
+    return [KnownDraft(**row) for row in table["draft"]]
+
+
+def choose_draft(target: ModelSettings, draft: str | ModelSettings) -> DraftChoice:
+    """Resolve a model's name, `auto` or `none`. Downloads configs and tokenizers, but no weights."""
+    settings = ModelSettings(model=draft) if isinstance(draft, str) else draft
+    checkpoint = fetch(target, weights=False)
+    if settings.model == "auto":
+        return _choose_from_table(checkpoint)
+    if settings.model == "none":
+        return _without_model(checkpoint, "No draft model was asked for.")
+    _confirm(checkpoint, settings)
+    return DraftChoice(settings.model, f"Drafting with {settings.model}, whose tokenizer agrees with the target's.")
+
+
+def _choose_from_table(target: Checkpoint) -> DraftChoice:
+    failures = []
+    for row in known_drafts():
+        if not row.suits(target):
+            continue
+        try:
+            _confirm(target, ModelSettings(model=row.model))
+        except ModelError as error:
+            failures.append(str(error))
+        else:
+            return DraftChoice(row.model, f"Picked {row.model} as the draft: same family, same tokenizer.")
+    return _without_model(target, " ".join(failures) or f"No smaller model of {target.name}'s family is known.")
+
+
+def _confirm(target: Checkpoint, settings: ModelSettings) -> None:
+    draft = fetch(settings, weights=False)
+    if difference := vocabulary.difference(vocabulary.load_tokenizer(target), vocabulary.load_tokenizer(draft)):
+        raise ModelError(f"{draft.name} cannot draft for {target.name}, as their tokenizers differ: {difference}.")
+
+
+def _without_model(target: Checkpoint, why: str) -> DraftChoice:
+    drafters = "the target's MTP head and n-gram lookup" if target.has_mtp_head else "n-gram lookup"
+    return DraftChoice(None, f"{why} Drafting with {drafters}.")
