@@ -1,0 +1,41 @@
+"""All that the APIs need from whatever runs the model."""
+
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from specdec_core.request import SequenceRequest, SequenceUpdate
+
+Outcome = Literal["ok", "cancelled", "invalid", "overloaded", "unavailable", "error"]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class FinishedRequest:
+    """How one request that passed validation ended. Counts are over all its choices."""
+
+    outcome: Outcome
+    num_prompt_tokens: int
+    num_cached_tokens: int
+    num_output_tokens: int
+    total_s: float
+    time_to_first_token_s: float | None  # None: no token came
+    time_per_token_s: float | None  # after the first; None: there was no second
+
+
+class Backend(Protocol):
+    """Expected failures are raised as the errors of `specdec_core.errors`."""
+
+    def generate(self, request: SequenceRequest) -> AsyncGenerator[SequenceUpdate, None]:
+        """Yield updates up to one with a finish reason. Closing or cancelling it aborts the sequence."""
+
+    async def is_ready(self) -> bool: ...
+
+    async def speculation_status(self) -> dict[str, Any]: ...
+
+    async def update_speculation(self, changes: dict[str, Any]) -> dict[str, Any]:
+        """Change these fields of `SpeculationSettings`, and return the status once the targets use them."""
+
+    async def render_metrics(self) -> bytes:
+        """In Prometheus' text format."""
+
+    def record(self, finished: FinishedRequest) -> None: ...
