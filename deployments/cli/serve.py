@@ -1,0 +1,49 @@
+"""specdec serve"""
+
+import signal
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from deployments.cli.flags import Draft, Target
+from deployments.cli.terminal import console, started_service
+
+
+def command(
+    target: Target = None,
+    draft: Draft = None,
+    draft_address: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Draft on a running `specdec draft` instead.")
+    ] = None,
+    host: Annotated[str | None, Option(help="The address to serve on.", show_default="127.0.0.1")] = None,
+    http_port: Annotated[int | None, Option(min=0, max=65535, help="0 picks one.", show_default="8000")] = None,
+    grpc_port: Annotated[int | None, Option(min=0, max=65535, help="0 picks one.", show_default="9000")] = None,
+    state_dir: Annotated[
+        str | None, Option(metavar="DIR", help="Where measured costs are kept.", show_default="~/.local/state/specdec")
+    ] = None,
+    config: Annotated[Path | None, Option(metavar="FILE", help="Settings in YAML. Flags override them.")] = None,
+    ray_address: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Deploy on this Ray cluster instead of starting one.")
+    ] = None,
+) -> None:
+    """Serve a model over gRPC and the OpenAI HTTP API, until Ctrl-C."""
+    from deployments.config import load_config
+
+    flags = {
+        "target.model": target,
+        "draft.model": draft,
+        "draft.address": draft_address,
+        "host": host,
+        "http_port": http_port,
+        "grpc_port": grpc_port,
+        "state_dir": state_dir,
+    }
+    settings = load_config(config, flags)
+    if not settings.is_loopback and settings.api_key is None:
+        console.print(f"Warning: anyone who reaches {settings.host} can use the service. Set SPECDEC_API_KEY.")
+    with started_service(settings, ray_address) as service:
+        console.print(f"Serving {settings.target.model}. Ctrl-C stops it.", style="bold")
+        console.print(f"  HTTP  {service.http_url}\n  gRPC  {service.grpc_address}\n  Logs  {service.log_dir}")
+        while True:
+            signal.pause()

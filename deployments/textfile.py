@@ -1,0 +1,44 @@
+"""Reads a text file as people really save it: any byte-order mark, UTF-16, any line ends."""
+
+import codecs
+import re
+from pathlib import Path
+
+from specdec_core.errors import ConfigError
+
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_LINE_END = re.compile(r"\r*\n|\r")
+_MARK_AT_LINE_START = re.compile("^\ufeff+", re.MULTILINE)  # joining files leaves one at each seam
+
+
+def read_text(path: str | Path) -> str:
+    """The file's text with "\\n" for every line end. An encoding that would be a guess is refused, with the line."""
+    try:
+        data = Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    encoding = _encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = len(_LINE_END.split(data[: error.start].decode(encoding, "replace")))
+        raise ConfigError(f"{path}:{line}: not valid {encoding.upper()}; save the file as UTF-8") from None
+    if "\0" in text:
+        raise ConfigError(f"{path}: not a text file")
+    return _MARK_AT_LINE_START.sub("", _LINE_END.sub("\n", text))
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _MARKS.items():
+        if data.startswith(mark):
+            return encoding
+    # UTF-16 with no mark: text holds no zero byte, except as the high half of an ASCII character.
+    if b"\0" in data and len(data) % 2 == 0:
+        return "utf-16-be" if data[::2].count(0) > data[1::2].count(0) else "utf-16-le"
+    return "utf-8"
