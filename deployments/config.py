@@ -15,7 +15,6 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    TypeAdapter,
     ValidationError,
     field_validator,
     model_validator,
@@ -23,7 +22,8 @@ from pydantic import (
 
 from deployments.config_errors import bad_value, explain
 from deployments.yamlfile import KeyPath, YamlFile, dotted
-from specdec_core.errors import ConfigError, InvalidRequest
+from specdec_core.errors import ConfigError, InvalidRequest, ModelError
+from specdec_core.models.support import refuse_several_gpus
 from specdec_core.settings import BatchSettings, ModelSettings, SpeculationSettings
 
 CONFIG_VERSION = 1
@@ -78,7 +78,7 @@ def _default_state_dir() -> str:
 
 IN_RANGE = AfterValidator(_check_ranges)
 MAY_BE_EMPTY = BeforeValidator(lambda section: {} if section is None else section)  # a heading with no keys under it
-Speculation = Annotated[SpeculationSettings, IN_RANGE, AfterValidator(_check_depths), MAY_BE_EMPTY]
+Speculation = Annotated[SpeculationSettings, IN_RANGE, AfterValidator(_check_depths)]
 
 
 class Section(BaseModel):
@@ -89,8 +89,17 @@ class Resources(Section):
     """What Ray reserves for one replica."""
 
     num_cpus: float = Field(0, ge=0)  # a reservation only; `num_threads` says how many cores a model uses
-    num_gpus: float | None = Field(None, ge=0, le=1)  # None: `specdec serve` shares out the GPUs it finds
+    num_gpus: float | None = Field(None, ge=0)  # None: a share of the GPUs that the cluster has
     custom: dict[str, Annotated[float, Field(gt=0)]] = {}  # Ray's custom resources, which pin it to a worker group
+
+    @field_validator("num_gpus")
+    @classmethod
+    def _check_one_gpu(cls, num_gpus: float | None) -> float | None:
+        try:
+            refuse_several_gpus(num_gpus or 0)
+        except ModelError as error:
+            raise bad_value(str(error)) from None
+        return num_gpus
 
 
 class Autoscaling(Section):
@@ -145,10 +154,10 @@ class Link(Section):
 
 
 class Health(Section):
-    period_s: Seconds = 5  # between checks of a replica
-    timeout_s: Seconds = 30  # a replica that answers no check for this long is frozen
-    stuck_after_s: Seconds = 300  # one that has work and ends no forward for this long is stuck
-    drain_timeout_s: Seconds = 600  # how long a stopping replica may take to finish its streams
+    stuck_after_s: Seconds = 300  # a replica whose forward has run this long is stuck, not slow
+    silent_after_s: Seconds = 15  # one that answers nothing for this long is frozen
+    drain_s: Seconds = 600  # how long a stopping replica may take to finish its streams
+    wait_for_target_s: Seconds = 600  # how long a request waits while no target replica is up
 
 
 class ServiceConfig(Section):
@@ -156,7 +165,7 @@ class ServiceConfig(Section):
     target: Annotated[TargetConfig, IN_RANGE, MAY_BE_EMPTY] = TargetConfig()
     draft: Annotated[DraftConfig, IN_RANGE, MAY_BE_EMPTY] = DraftConfig()
     batch: Annotated[BatchSettings, IN_RANGE, MAY_BE_EMPTY] = BatchSettings()
-    speculation: Speculation = SpeculationSettings()
+    speculation: Annotated[Speculation, MAY_BE_EMPTY] = SpeculationSettings()
     host: Text = "127.0.0.1"
     http_port: Port = 8000
     grpc_port: Port = 9000
@@ -219,15 +228,15 @@ def _with_value(data: Any, keys: tuple[str, ...], value: Any) -> Any:
     return data | {keys[0]: _with_value(data.get(keys[0]), keys[1:], value)}
 
 
-_LIVE_CHANGE: TypeAdapter[SpeculationSettings] = TypeAdapter(
-    Speculation, config=ConfigDict(extra="forbid", allow_inf_nan=False)
-)
+class _LiveChange(Section):
+    speculation: Speculation
 
 
 def change_speculation(current: SpeculationSettings, changes: Mapping[str, Any]) -> SpeculationSettings:
     """`current` with some fields changed by a JSON request, under the same rules as the file."""
+    merged = {"speculation": dataclasses.asdict(current) | dict(changes)}
     try:
-        return _LIVE_CHANGE.validate_json(json.dumps(dataclasses.asdict(current) | dict(changes)), strict=True)
+        return _LiveChange.model_validate_json(json.dumps(merged), strict=True).speculation
     except ValidationError as error:
-        keys, message = explain(error, SpeculationSettings)[0]
-        raise InvalidRequest(message, dotted(keys)) from None
+        keys, message = explain(error, _LiveChange)[0]
+        raise InvalidRequest(message, dotted(keys[1:])) from None

@@ -1,6 +1,5 @@
 """Runs the service from this process: on a Ray of its own, or on a cluster that is already up."""
 
-import dataclasses
 import logging
 import os
 import re
@@ -16,7 +15,7 @@ from typing import Any
 import httpx
 import psutil
 
-from deployments.config import ReplicaConfig, ServiceConfig
+from deployments.config import ServiceConfig
 from deployments.preflight import NoProgress, Progress, check_machine, check_models
 from deployments.ray_environment import LOW_IDLE_CPU, home_for_ray, keep_ray_local, moved_home
 from specdec_core.errors import ConfigError, ModelError, Unavailable
@@ -24,7 +23,6 @@ from specdec_core.errors import ConfigError, ModelError, Unavailable
 APP_NAME = "specdec"
 OBJECT_STORE_BYTES = 80 * 2**20  # only small messages pass through it; Ray would take 30% of the memory
 POLL_S = 0.2
-DRAFT_SHARE_OF_ONE_GPU = 0.2
 
 # Serve reports a replica's failure as the text of its traceback.
 _EXPECTED_FAILURE = re.compile(r"specdec_core\.errors\.\w+: (.*)", re.DOTALL)
@@ -60,39 +58,15 @@ def run_service(
     config = check_models(config, progress, download=ray_address is None)
     progress.step("Starting Ray" if ray_address is None else f"Connecting to Ray at {ray_address}")
     with _own_ray() if ray_address is None else _existing_ray(ray_address) as context:
-        import ray
-
         node_ip = "127.0.0.1" if ray_address is None else context.address_info["gcs_address"].rpartition(":")[0]
         service = RunningService(
-            config=share_gpus(config, int(ray.cluster_resources().get("GPU", 0))),
+            config=config,
             host=node_ip if config.host in ("0.0.0.0", "::") else config.host,
             log_dir=os.path.join(context.address_info["session_dir"], "logs"),
         )
         _deploy(service.config)
         _wait_until_ready(service, progress)
         yield service
-
-
-def share_gpus(config: ServiceConfig, num_gpus: int) -> ServiceConfig:
-    """Fill in each `num_gpus` that is not set: a card for each model, or shares of the only one."""
-    target, draft = config.target, config.draft
-    wanting = [model for model in (target, draft) if model.resources.num_gpus is None and model.device != "cpu"]
-    if draft.address or draft.model == "none":
-        wanting = [model for model in wanting if model is target]
-    free = num_gpus - (target.resources.num_gpus or 0) - (draft.resources.num_gpus or 0)
-    if free <= 0 or not wanting:
-        return config
-    if len(wanting) == 2 and free < 2:
-        shares = [1 - DRAFT_SHARE_OF_ONE_GPU, DRAFT_SHARE_OF_ONE_GPU]
-    else:
-        shares = [min(free, 1)] * len(wanting)
-    return config.model_copy(
-        update={"target" if m is target else "draft": _on_gpu(m, s) for m, s in zip(wanting, shares, strict=True)}
-    )
-
-
-def _on_gpu(model: ReplicaConfig, share: float) -> ReplicaConfig:
-    return dataclasses.replace(model, resources=model.resources.model_copy(update={"num_gpus": share}))
 
 
 @contextmanager
