@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Protocol
 
-from deployments.config import ServiceConfig
+from deployments.config import Link, ReplicaConfig, ServiceConfig
 from specdec_core.errors import ConfigError
 
 
@@ -34,14 +34,18 @@ def check_machine(config: ServiceConfig) -> ServiceConfig:
     """Check the ports, folders and files. The result has real ports in place of 0, and an absolute state folder."""
     if config.draft.address and not os.environ.get("SPECDEC_LINK_TOKEN"):
         raise ConfigError("a draft address needs SPECDEC_LINK_TOKEN, set to the token of that `specdec draft`")
-    for name in ("cert_file", "key_file", "ca_file"):
-        if (path := getattr(config.link, name)) and not os.access(path, os.R_OK):
-            raise ConfigError(f"link.{name}: cannot read {path}")
+    check_link_files(config.link)
     with ExitStack() as held:  # held together, so that two free ports differ
         http = held.enter_context(listen(config.host, config.http_port, "--http-port"))
         grpc = held.enter_context(listen("", config.grpc_port, "--grpc-port"))  # Serve binds every interface for it
         ports = {"http_port": http.getsockname()[1], "grpc_port": grpc.getsockname()[1]}
     return config.model_copy(update=ports | {"state_dir": _writable_folder(config.state_dir)})
+
+
+def check_link_files(link: Link) -> None:
+    for name in ("cert_file", "key_file", "ca_file"):
+        if (path := getattr(link, name)) and not os.access(path, os.R_OK):
+            raise ConfigError(f"link.{name}: cannot read {path}")
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
@@ -72,14 +76,14 @@ def check_models(config: ServiceConfig, progress: Progress, *, download: bool) -
     from specdec_core.models.checkpoint import fetch
     from specdec_core.models.pairing import choose_draft
 
-    models = [config.target]
+    models: list[ReplicaConfig] = [config.target]
     for note in fetch(config.target.settings(), weights=False).notes:
         progress.note(note)
     if config.draft.address:
-        progress.note(f"Draft: the server at {config.draft.address}")
+        progress.note(f"Drafting on the server at {config.draft.address}.")
     else:
-        choice = choose_draft(config.target.settings(), config.draft.model)
-        progress.note(f"Draft: {choice.reason}")
+        choice = choose_draft(config.target.settings(), config.draft.settings())
+        progress.note(choice.reason)
         config = config.model_copy(update={"draft": dataclasses.replace(config.draft, model=choice.model or "none")})
         models += [config.draft] if choice.model else []
     for model in models if download else []:

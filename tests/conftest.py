@@ -1,10 +1,21 @@
+from contextlib import ExitStack
+
 import hypothesis
 import pytest
 
+from deployments import ray_environment
 from tests import tiny
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Whichever test starts Ray, and on whatever machine, it contacts no other. This runs before Ray is imported."""
+    ray_environment.keep_ray_local()
+    stack = ExitStack()
+    stack.enter_context(ray_environment.moved_home(stack.enter_context(ray_environment.home_for_ray())))
+    config.add_cleanup(stack.close)
 
 
 @pytest.fixture(scope="session")

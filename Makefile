@@ -1,0 +1,34 @@
+# `make setup` needs the network and no root. After it, every target works offline.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+MODELS := $(addprefix HuggingFaceTB/SmolLM2-,135M-Instruct 360M-Instruct 1.7B-Instruct)
+PROMPT ?= Write a Python function that merges two sorted lists.
+export PROMPT
+
+.PHONY: setup demo test lint
+.DELETE_ON_ERROR:
+
+setup: $(VENV)/.installed $(VENV)/.downloaded
+
+demo: setup
+	HF_HUB_OFFLINE=1 $(BIN)/specdec generate "$$PROMPT"
+
+test: setup
+	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest $(PYTEST_ARGS)
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(VENV)/.installed: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --editable '.[dev]'
+	touch $@
+
+$(VENV)/.downloaded: | $(VENV)/.installed
+	$(BIN)/python scripts/download_models.py $(MODELS)
+	touch $@
