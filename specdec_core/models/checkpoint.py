@@ -120,11 +120,9 @@ def _eos_token_ids(files: ModelFiles, config: Any) -> frozenset[int]:
         getattr(config.get_text_config(), "eos_token_id", None),
     ):
         ids.update([stated] if isinstance(stated, int) else stated or ())
-    tokenizer_config = files.read_json("tokenizer_config.json")
-    for token_id, token in tokenizer_config.get("added_tokens_decoder", {}).items():
-        if token.get("content") == tokenizer_config.get("eos_token"):
-            ids.add(int(token_id))
-    return frozenset(ids)
+    eos_token = files.read_json("tokenizer_config.json").get("eos_token")
+    added_tokens = files.read_json("tokenizer.json").get("added_tokens", ())
+    return frozenset(ids | {token["id"] for token in added_tokens if token["content"] == eos_token})
 
 
 def _has_mtp_head(text_config: Any, tensor_names: list[str] | None) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import huggingface_hub as hub
 import safetensors
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import tqdm
 
 from specdec_core.errors import ModelError
 from specdec_core.settings import ModelSettings
@@ -30,6 +31,15 @@ SMALL_FILES = (
     "chat_template.*",
     "additional_chat_templates/*",
 )
+# Behind a firewall that drops packets, a download waits and retries for minutes before it looks in the cache.
+HUB_TIMEOUT_S = 10
+
+
+class LateProgressBar(tqdm):
+    """Appears only after a second, so that a model already in the cache prints nothing."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"delay": 1.0, "leave": False})
 
 
 @dataclass(frozen=True)
@@ -135,21 +145,28 @@ def format_bytes(num_bytes: float) -> str:
 def _snapshot(name: str, revision: str | None, patterns: list[str]) -> Path:
     """The cache's folder for one commit. Without a connection, that is what the revision last pointed to."""
     try:
-        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=_progress()))
+        folder = hub.snapshot_download(
+            name,
+            revision=revision,
+            allow_patterns=patterns,
+            local_files_only=not _hub_answers(name),
+            tqdm_class=LateProgressBar,
+        )
     except hub_errors.IncompleteSnapshotError as error:
         return Path(error.snapshot_path)  # other tools fetch fewer files; what matters is checked by name
     except (OSError, hub_errors.HTTPError, hub_errors.HFValidationError) as error:
         raise ModelError(_explain(error, name, revision)) from error
+    return Path(folder)
 
 
-def _progress() -> type:
-    class Bar(hub.utils.tqdm):  # type: ignore[name-defined]
-        """Appears only after a second, so that a model already in the cache prints nothing."""
-
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"delay": 1.0, "leave": False})
-
-    return Bar
+def _hub_answers(name: str) -> bool:
+    try:
+        hub.HfApi().model_info(name, expand=["sha"], timeout=HUB_TIMEOUT_S)
+    except hub_errors.HfHubHTTPError:
+        return True  # a refusal, which the download will meet again and explain
+    except (hub_errors.OfflineModeIsEnabled, hub_errors.HTTPError):
+        return False
+    return True
 
 
 def _explain(error: Exception, name: str, revision: str | None) -> str:

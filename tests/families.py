@@ -1,0 +1,97 @@
+"""A tiny checkpoint of each supported family, in the layout that its publisher uses."""
+
+import json
+from pathlib import Path
+
+import safetensors.torch
+import torch
+import transformers
+
+from tests import tiny
+
+WINDOW = 16
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+GEMMA3 = {
+    "head_dim": 16,
+    "query_pre_attn_scalar": 24,  # not the head size, so that a runner which ignores `scaling` fails
+    "sliding_window": WINDOW,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "tie_word_embeddings": True,
+}
+QWEN3_5 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [2, 1, 1],
+        "mrope_interleaved": True,
+    },
+}
+QWEN3_5_MOE = QWEN3_5 | EXPERTS | {"shared_expert_intermediate_size": 32}
+LONGROPE = {
+    "original_max_position_embeddings": 256,
+    "rope_parameters": {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8},
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+
+# name: (model type, config fields)
+TEXT_FAMILIES = {
+    "llama": ("llama", {"rope_parameters": LLAMA3_ROPE}),
+    "mistral": ("mistral", {"sliding_window": WINDOW}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
+    "qwen3_moe": ("qwen3_moe", EXPERTS),
+    "gemma3": ("gemma3_text", GEMMA3),
+    "phi3": ("phi3", LONGROPE | {"sliding_window": WINDOW}),
+    "gpt2": ("gpt2", {}),
+    "qwen3_5": ("qwen3_5_text", QWEN3_5),
+    "qwen3_5_moe": ("qwen3_5_moe_text", QWEN3_5_MOE),
+}
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+SIGLIP = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+# name: (model type, the text family inside, config fields)
+MULTIMODAL_FAMILIES = {
+    "gemma3_multimodal": ("gemma3", "gemma3", {"vision_config": SIGLIP}),
+    "qwen3_5_multimodal": ("qwen3_5", "qwen3_5", {"vision_config": QWEN_VISION}),
+    "qwen3_5_moe_multimodal": ("qwen3_5_moe", "qwen3_5_moe", {"vision_config": QWEN_VISION}),
+}
+FAMILIES = [*TEXT_FAMILIES, *MULTIMODAL_FAMILIES]
+
+
+def build(family, **overrides):
+    if family in MULTIMODAL_FAMILIES:
+        model_type, text_family, fields = MULTIMODAL_FAMILIES[family]
+        text_config = build(text_family, **overrides).config.to_dict()
+        config = transformers.AutoConfig.for_model(model_type, text_config=text_config, initializer_range=0.1, **fields)
+        model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    else:
+        model_type, fields = TEXT_FAMILIES[family]
+        model = tiny.build(model_type, **json.loads(json.dumps(fields | overrides)))  # configs edit what they are given
+    # Norms start at one and biases at zero, which would hide a runner that skips them.
+    for weight in model.parameters():
+        if weight.ndim == 1:
+            weight.data += 0.1 * torch.randn_like(weight)
+    return model
+
+
+def edit_json(path, **changes):
+    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
+
+
+def add_tensors(folder, tensors):
+    path = Path(folder, "model.safetensors")
+    stored = {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
+    safetensors.torch.save_file(stored | tensors, path, metadata={"format": "pt"})

@@ -1,0 +1,111 @@
+import pytest
+import torch
+import transformers
+
+from specdec_core.errors import ModelError
+from specdec_core.models import support
+from specdec_core.models.checkpoint import ensure_fits, fetch
+from specdec_core.settings import ModelSettings
+from tests import families, tiny
+
+
+def get(folder, **settings):
+    return fetch(ModelSettings(model=str(folder), **settings))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "message"),
+    [
+        ("gemma2", "soft-capped attention"),
+        ("gpt_oss", "attention sinks"),
+        ("deepseek_v3", "latent attention"),
+        ("qwen3_next", "layers of type linear_attention"),
+        ("mamba", "state-space layers"),
+        ("bloom", "cannot be given a paged KV cache"),
+        ("t5", "an encoder and a decoder"),
+        ("bert", "no causal language model"),
+    ],
+)
+def test_an_architecture_that_the_runner_would_get_wrong_is_refused(folder, model_type, message):
+    transformers.AutoConfig.for_model(model_type).save_pretrained(folder)
+    with pytest.raises(ModelError, match=f"is not supported: it has .*{message}"):
+        get(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"quantization_config": {"quant_method": "fp8"}}, r"quantised weights \(fp8\), which are not supported"),
+        ({"text_config": {"quantization_config": {"bits": 4}}}, "quantised weights, which are not supported"),
+        ({"model_type": "gemma4_assistant"}, "Gemma 4 assistants are not supported"),
+        ({"model_type": "novel"}, "transformers does not know"),
+        ({"model_type": "novel", "auto_map": {"AutoConfig": "code.Config"}}, "trust_remote_code"),
+        ({"hidden_size": "wide"}, "config.json is not valid"),
+    ],
+)
+def test_a_config_that_cannot_be_served(folder, changes, message):
+    families.edit_json(folder / "config.json", **changes)
+    with pytest.raises(ModelError, match=message):
+        get(folder)
+
+
+def test_an_untested_family_is_admitted_with_a_note(folder):
+    assert get(folder).notes == ()
+    transformers.AutoConfig.for_model("olmo2").save_pretrained(folder)
+    assert get(folder).notes == ("olmo2 is not one of the tested families.",)
+
+
+def test_one_model_cannot_have_several_gpus():
+    support.refuse_several_gpus(1)
+    with pytest.raises(ModelError, match="across several GPUs is not supported"):
+        support.refuse_several_gpus(2)
+
+
+def test_a_model_too_large_for_its_device_is_explained(folder):
+    ensure_fits(get(folder), 2**30, 2**30, "cpu")
+    with pytest.raises(ModelError, match=r"needs 54\.0 GiB on cuda, which has 24\.0 GiB free.*several GPUs\.$"):
+        ensure_fits(get(folder), 54 * 2**30, 24 * 2**30, "cuda")
+    transformers.AutoConfig.for_model("qwen3_5_moe").save_pretrained(folder)
+    with pytest.raises(ModelError, match=r"Not supported: .*streaming experts"):
+        ensure_fits(get(folder), 70 * 2**30, 24 * 2**30, "cuda")
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "cap"),
+    [
+        ("phi3", {}, 256),
+        ("llama", {"max_position_embeddings": 64, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}, 64),
+    ],
+)
+def test_the_context_is_capped_exactly_where_rope_would_change(tmp_path, family, fields, cap):
+    model = families.build(family, **fields)
+    checkpoint = get(tiny.save(model, tmp_path), context_length=4096)
+
+    def early_logits(length):
+        with torch.no_grad():
+            return model(torch.arange(length)[None] % tiny.VOCAB_SIZE).logits[0, :32]
+
+    assert checkpoint.context_length == cap
+    assert f"capped at {cap} tokens" in checkpoint.notes[0]
+    assert torch.allclose(early_logits(cap), early_logits(32), atol=1e-4)
+    assert not torch.allclose(early_logits(cap + 1), early_logits(32), atol=1e-4)
+
+
+def test_the_context_setting_shortens_and_never_lengthens(folder):
+    assert get(folder, context_length=100).context_length == 100
+    longer = get(folder, context_length=5000)
+    assert longer.context_length == 1024
+    assert "more than the model allows" in longer.notes[0]
+
+
+def test_end_tokens_are_gathered_from_every_file_that_names_one(folder):
+    families.edit_json(folder / "generation_config.json", eos_token_id=[5, 6])
+    families.edit_json(folder / "tokenizer_config.json", eos_token="<|endoftext|>")
+    assert get(folder).eos_token_ids == {0, tiny.EOS, 5, 6}
+
+
+def test_a_head_that_the_config_declares_and_the_weights_lack_is_no_head(tmp_path):
+    folder = tiny.save(families.build("qwen3_5", mtp_num_hidden_layers=1), tmp_path)
+    assert not get(folder).has_mtp_head
+    families.add_tensors(folder, {"mtp.fc.weight": torch.zeros(64, 128)})
+    assert get(folder).has_mtp_head

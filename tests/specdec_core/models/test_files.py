@@ -1,0 +1,156 @@
+import shutil
+from types import SimpleNamespace
+
+import pytest
+from huggingface_hub import constants
+
+from specdec_core.errors import ModelError
+from specdec_core.models.checkpoint import fetch
+from specdec_core.settings import ModelSettings
+from tests import families, tiny
+
+NAME = "lab/tiny"
+
+
+def get(model=NAME, *, weights=True, **settings):
+    return fetch(ModelSettings(model=str(model), **settings), weights=weights)
+
+
+@pytest.fixture
+def sharded(tmp_path):
+    tiny.build().save_pretrained(tmp_path / "sharded", max_shard_size="150KB")
+    tiny.byte_tokenizer().save_pretrained(tmp_path / "sharded")
+    return tmp_path / "sharded"
+
+
+def test_every_shard_is_downloaded_and_no_other_copy_of_the_weights(hub, sharded):
+    shards = {path.name for path in sharded.glob("*.safetensors")}
+    needed = {path.name for path in sharded.iterdir()}
+    (sharded / "onnx").mkdir()
+    for other in ("pytorch_model.bin", "consolidated.safetensors", "onnx/model.onnx", "onnx/config.json", "code.py"):
+        (sharded / other).write_text(other)
+    commit = hub.publish(NAME, sharded)
+
+    checkpoint = get()
+
+    assert len(shards) > 2
+    assert {file for _, file in hub.downloads} == needed
+    assert checkpoint.revision == commit
+    assert checkpoint.weight_bytes == sum((sharded / shard).stat().st_size for shard in shards)
+
+
+def test_the_size_is_known_before_the_weights_are_downloaded(hub, folder):
+    hub.publish(NAME, folder)
+    assert get(weights=False).weight_bytes == (folder / "model.safetensors").stat().st_size
+    assert (NAME, "model.safetensors") not in hub.downloads
+
+
+def test_a_refused_model_costs_no_download_of_weights(hub, folder):
+    families.edit_json(folder / "config.json", quantization_config={"quant_method": "awq"})
+    hub.publish(NAME, folder)
+    with pytest.raises(ModelError, match=r"quantised weights \(awq\)"):
+        get()
+    assert (NAME, "model.safetensors") not in hub.downloads
+
+
+def test_each_revision_finds_its_own_snapshot_online_and_offline(hub, folder, monkeypatch):
+    old = hub.publish(NAME, folder, tag="v1")
+    families.edit_json(folder / "config.json", max_position_embeddings=512)
+    new = hub.publish(NAME, folder)
+    expected = {None: (new, 512), "v1": (old, 1024), old: (old, 1024)}
+
+    def found():
+        checkpoints = {revision: get(revision=revision) for revision in expected}
+        return {revision: (each.revision, each.context_length) for revision, each in checkpoints.items()}
+
+    assert found() == expected
+    hub.stop()
+    assert found() == expected
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert found() == expected
+
+
+def test_offline_the_snapshots_that_exist_are_named_and_none_is_guessed(hub, folder, monkeypatch):
+    commit = hub.publish(NAME, folder)
+    get(revision=commit)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ModelError, match=f"'main' of {NAME} is not in the cache, and HF_HUB_OFFLINE.*{commit}"):
+        get()
+
+
+def test_offline_a_cache_without_optional_files_is_enough(hub, folder):
+    hub.publish(NAME, folder)
+    (get().path / "generation_config.json").unlink()
+    hub.stop()
+    assert get().eos_token_ids == {tiny.EOS}
+
+
+def test_an_interrupted_download_is_completed_or_reported(hub, sharded):
+    hub.publish(NAME, sharded)
+    shard = sorted(get().path.glob("*.safetensors"))[1]
+    shard.unlink()
+    get()
+    assert shard.is_file()
+
+    shard.unlink()
+    hub.stop()
+    with pytest.raises(ModelError, match=f"lacks 1 of its weight files, such as {shard.name}"):
+        get()
+
+
+def test_what_the_hub_will_not_give_is_explained(hub, folder):
+    hub.publish(NAME, folder)
+    hub.publish("lab/gated", folder)
+    hub.gated.add("lab/gated")
+    with pytest.raises(ModelError, match=r"lab/gated is gated.*HF_TOKEN"):
+        get("lab/gated")
+    with pytest.raises(ModelError, match="lab/typo is not a folder, and the hub has no such model"):
+        get("lab/typo")
+    with pytest.raises(ModelError, match="has no revision 'v9'"):
+        get(revision="v9")
+    hub.stop()
+    with pytest.raises(ModelError, match="not in the cache, and the hub cannot be reached"):
+        get()
+
+
+def test_a_full_disk_is_reported_before_the_download(hub, folder, monkeypatch):
+    hub.publish(NAME, folder)
+    get(weights=False)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
+    with pytest.raises(ModelError, match=r"needs 0\.4 MiB of disk"):
+        get()
+
+
+@pytest.mark.parametrize("name", ["", "./no/such/folder", "a b", "a/b/c"])
+def test_a_name_that_is_no_folder_and_no_hub_id(hub, name):
+    with pytest.raises(ModelError, match="neither a folder nor a hub id"):
+        get(name)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("config.json", None, "has no config.json"),
+        ("config.json", b"{", "cannot read config.json"),
+        ("config.json", b"[]", "does not hold a JSON object"),
+        ("model.safetensors", None, "Only safetensors weights"),
+        ("model.safetensors", b"version https://git-lfs", "damaged or cut short"),
+    ],
+)
+def test_a_damaged_folder(folder, file, content, message):
+    (folder / file).unlink()
+    if content:
+        (folder / file).write_bytes(content)
+    with pytest.raises(ModelError, match=message):
+        get(folder)
+
+
+def test_gguf_is_refused_as_a_file_and_as_a_folder(tmp_path):
+    (tmp_path / "model-q4.gguf").write_bytes(b"GGUF")
+    for name in (tmp_path, tmp_path / "model-q4.gguf"):
+        with pytest.raises(ModelError, match=r"GGUF.*not supported"):
+            get(name)
+
+
+def test_a_folders_revision_follows_its_weights_and_not_its_place(folder, tiny_target, tiny_draft):
+    assert get(folder).revision == get(tiny_target).revision != get(tiny_draft).revision
