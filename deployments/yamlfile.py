@@ -1,5 +1,6 @@
 """Reads YAML into plain data, and remembers the line of every key."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,9 @@ KeyPath = tuple[str | int, ...]
 
 MAX_NODES = 10_000  # aliases can make a small file expand without bound
 
+# Text pasted from a web page has these. YAML takes one for a letter, and then reports something else.
+_FALSE_SPACE = re.compile(r"^ *(- *|[\w-]+: *)?[\u00a0\u202f\u3000]", re.MULTILINE)
+
 
 class YamlFile:
     """Scalars stay text, so that the schema decides their type: YAML's own guess reads the revision 0123 as 83."""
@@ -21,6 +25,8 @@ class YamlFile:
         self._lines: dict[KeyPath, int] = {}
         self._num_nodes = 0
         text = read_text(path)
+        if space := _FALSE_SPACE.search(text):
+            raise self._error(text.count("\n", 0, space.start()) + 1, "a non-breaking space; use an ordinary one")
         try:
             root = yaml.compose(text, yaml.SafeLoader)
             self.data = None if root is None else self._convert(root, ())

@@ -1,0 +1,103 @@
+# specdec on KubeRay 1.6 or later. Its Serve config passes Ray's schema; it has not been run on Kubernetes.
+# Build an image from rayproject/ray:2.61.0-py311-gpu with `pip install` of this checkout, and name it below. Then:
+#
+#   kubectl create secret generic specdec --from-literal=api-key="$(openssl rand -hex 32)"
+#   kubectl apply -f deployments/configs/rayservice.yaml
+
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: specdec
+spec:
+  serveConfigV2: |
+    proxy_location: EveryNode
+    http_options:
+      host: 0.0.0.0
+      port: 8000
+    grpc_options:
+      port: 9000
+      grpc_servicer_functions:
+        - specdec_core.proto.inference_pb2_grpc.add_InferenceServicer_to_server
+        - grpc_health.v1.health_pb2_grpc.add_HealthServicer_to_server
+    applications:
+      - name: specdec
+        import_path: deployments.app:build
+        logging_config: {enable_access_log: false}
+        args:
+          version: 1
+          host: 0.0.0.0
+          state_dir: /var/lib/specdec
+          target:
+            model: Qwen/Qwen3-8B
+            resources: {num_gpus: 1, custom: {target_node: 1}}
+            autoscaling: {min_replicas: 1, max_replicas: 4}
+          draft:
+            model: Qwen/Qwen3-0.6B
+            resources: {num_gpus: 1, custom: {draft_node: 1}}
+            autoscaling: {min_replicas: 0, max_replicas: 2, sequences_per_replica: 32}
+
+  serveService: # KubeRay's own would expose HTTP only
+    metadata:
+      name: specdec
+    spec:
+      ports:
+        - {name: serve, port: 8000}
+        - {name: grpc, port: 9000}
+
+  rayClusterConfig:
+    rayVersion: "2.61.0"
+    enableInTreeAutoscaling: true
+    authOptions: {mode: token}
+    headGroupSpec:
+      rayStartParams: {num-gpus: "0", disable-usage-stats: "true"}
+      template:
+        spec:
+          containers:
+            - name: head
+              image: &image specdec:0.1.0
+              env: &env
+                - name: SPECDEC_API_KEY
+                  valueFrom:
+                    secretKeyRef: {name: specdec, key: api-key}
+                - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
+              ports:
+                - {name: gcs-server, containerPort: 6379}
+                - {name: dashboard, containerPort: 8265}
+                - {name: serve, containerPort: 8000}
+                - {name: grpc, containerPort: 9000}
+              resources:
+                limits: {cpu: "4", memory: 16Gi}
+              volumeMounts:
+                - {name: state, mountPath: /var/lib/specdec}
+          volumes:
+            - {name: state, emptyDir: {}} # a persistent volume keeps the measured costs when the pod is replaced
+    workerGroupSpecs:
+      - groupName: target
+        minReplicas: 1
+        maxReplicas: 4
+        rayStartParams:
+          resources: '"{\"target_node\": 1}"'
+        template:
+          spec:
+            terminationGracePeriodSeconds: 600 # as health.drain_s
+            nodeSelector: {specdec/group: target} # label the node pools so
+            containers:
+              - name: target
+                image: *image
+                env: *env
+                resources:
+                  limits: {cpu: "7", memory: 48Gi, nvidia.com/gpu: 1}
+      - groupName: draft
+        minReplicas: 0
+        maxReplicas: 2
+        rayStartParams:
+          resources: '"{\"draft_node\": 1}"'
+        template:
+          spec:
+            nodeSelector: {specdec/group: draft}
+            containers:
+              - name: draft
+                image: *image
+                env: *env
+                resources:
+                  limits: {cpu: "3", memory: 12Gi, nvidia.com/gpu: 1}
