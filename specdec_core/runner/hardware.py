@@ -1,0 +1,77 @@
+"""What this machine has, and memory taken straight from the operating system."""
+
+import contextlib
+import ctypes
+import math
+import mmap
+import os
+import platform
+import sys
+from pathlib import Path
+
+import psutil
+import torch
+
+HUGE_PAGE = 2 << 20
+
+
+def _cpuinfo(*keys: str) -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            key, _, value = line.partition(":")
+            if key.strip() in keys:
+                return value.strip()
+    return platform.processor() or platform.machine()
+
+
+def _cgroup(name: str) -> list[int]:
+    """A container's limit, or nothing if there is none."""
+    try:
+        return [int(word) for word in Path("/sys/fs/cgroup", name).read_text().split()]
+    except (OSError, ValueError):
+        return []
+
+
+def processor_features() -> str:
+    return _cpuinfo("flags", "Features")
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else _cpuinfo("model name")
+
+
+def num_cores() -> int:
+    """The physical cores that this process may use."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    if quota := _cgroup("cpu.max"):
+        limits.append(math.ceil(quota[0] / quota[1]))
+    return min(limits)
+
+
+def free_host_bytes() -> int:
+    in_use = psutil.Process().memory_info().rss
+    return min([psutil.virtual_memory().available, *(limit - in_use for limit in _cgroup("memory.max"))])
+
+
+def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """A host tensor that takes memory only where it is written, in huge pages: they stream faster."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < HUGE_PAGE // 4:
+        return torch.zeros(shape, dtype=dtype)
+    memory = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    data = torch.frombuffer(memory, dtype=torch.uint8)
+    start = -data.data_ptr() % HUGE_PAGE
+    return data[start : start + size].view(dtype).view(shape)
+
+
+def discard(tensor: torch.Tensor) -> None:
+    """Give a dead tensor's memory back now. One mapped from a checkpoint would stay until the whole file goes."""
+    start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
+    size = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if sys.platform == "linux" and size > 0 and tensor.is_contiguous():
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)

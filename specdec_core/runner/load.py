@@ -1,0 +1,135 @@
+"""From settings to a runner: the device, the precision, the kernels and the KV budget."""
+
+import contextlib
+import ctypes
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError, safe_open
+
+from specdec_core.errors import ConfigError, ModelError
+from specdec_core.models.checkpoint import Checkpoint, ensure_fits, fetch
+from specdec_core.runner import attention, hardware, kernels
+from specdec_core.runner.interface import RunnerInfo
+from specdec_core.runner.native import attention as native_attention
+from specdec_core.runner.native import network as native_network
+from specdec_core.runner.network import Network, kv_shape_of
+from specdec_core.runner.paged import PagedRunner
+from specdec_core.runner.pages import PAGE_SIZE
+from specdec_core.runner.stock import ATTENTION, StockNetwork
+from specdec_core.settings import ModelSettings
+
+HOST_BUDGET_BYTES = 4 << 30  # unless one whole context needs more, or the host has less
+GPU_WORKSPACE_BYTES = 1 << 30  # left for activations and logits
+
+
+def load_runner(settings: ModelSettings) -> PagedRunner:
+    """Call this on the thread that will run the model: torch's thread pool belongs to its caller."""
+    device = _choose_device(settings)
+    dtype = _choose_dtype(settings, device)
+    torch.set_num_threads(settings.num_threads or hardware.num_cores())
+    _ensure_room(fetch(settings, weights=False), settings, device, dtype)
+    checkpoint = fetch(settings)
+    network, kernel = _build_network(checkpoint, settings, device, dtype)
+    dtype_name = str(dtype).removeprefix("torch.")
+    info = RunnerInfo(
+        model=checkpoint.name,
+        revision=checkpoint.revision,
+        vocab_size=checkpoint.text_config.vocab_size,
+        context_length=checkpoint.context_length,
+        device=hardware.device_name(device),
+        dtype=dtype_name,
+        kv_dtype=dtype_name if settings.kv_dtype == "auto" else settings.kv_dtype,
+        kernel=kernel,
+        num_threads=torch.get_num_threads(),
+        notes=checkpoint.notes,
+    )
+    budget_bytes = _kv_budget_bytes(settings, network, info, device)
+    return PagedRunner(network, info, device, budget_bytes, prefix_cache=settings.prefix_cache)
+
+
+def _choose_device(settings: ModelSettings) -> torch.device:
+    if settings.device == "cuda" and not torch.cuda.is_available():
+        raise ConfigError("device: cuda was asked for, but torch sees no GPU.")
+    return torch.device("cuda" if settings.device != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def _choose_dtype(settings: ModelSettings, device: torch.device) -> torch.dtype:
+    if settings.dtype != "auto":
+        return getattr(torch, settings.dtype)
+    if device.type == "cpu":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+
+def _free_bytes(settings: ModelSettings, device: torch.device) -> int:
+    if device.type == "cpu":
+        return hardware.free_host_bytes()
+    free, total = torch.cuda.mem_get_info(device)
+    own_share = int(settings.gpu_memory_share * total) - torch.cuda.memory_reserved(device)
+    return min(free, own_share) - GPU_WORKSPACE_BYTES
+
+
+def _ensure_room(checkpoint: Checkpoint, settings: ModelSettings, device: torch.device, dtype: torch.dtype) -> None:
+    stays_as_stored = device.type == "cpu" and settings.kernel in ("auto", "native", "fbgemm")
+    needed_bytes = checkpoint.weight_bytes if stays_as_stored else checkpoint.num_parameters * dtype.itemsize
+    ensure_fits(checkpoint, needed_bytes, _free_bytes(settings, device), hardware.device_name(device))
+
+
+def _build_network(
+    checkpoint: Checkpoint, settings: ModelSettings, device: torch.device, dtype: torch.dtype
+) -> tuple[Network, str]:
+    if device.type != "cpu" or dtype != torch.float32:
+        return StockNetwork(_read_model(checkpoint, dtype).to(device), attention.attend, device), "torch"
+    model = _read_model(checkpoint, None)
+    kernel = kernels.choose_kernel(model, settings.kernel)
+    network: Network
+    if kernel == "native" and native_network.supports(model) and not checkpoint.has_mtp_head:
+        network = native_network.NativeNetwork(model)
+    else:
+        kernels.use_kernel(model, kernel)
+        is_native = kernel == "native" and native_attention.supports(kv_shape_of(checkpoint.text_config))
+        network = StockNetwork(model, native_attention.attend if is_native else attention.attend, device)
+    with contextlib.suppress(AttributeError):  # glibc keeps what packing freed, unless it is asked
+        ctypes.CDLL(None).malloc_trim(0)
+    return network, kernel
+
+
+def _read_model(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:
+    """With no dtype, the weights stay as they are stored, mapped from their files."""
+    try:
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            checkpoint.path,
+            dtype=dtype or _stored_dtype(checkpoint),
+            attn_implementation=ATTENTION,
+            trust_remote_code=checkpoint.trust_remote_code,
+            output_loading_info=True,
+        )
+    except (OSError, RuntimeError, ValueError, SafetensorError) as error:
+        raise ModelError(f"{checkpoint.name} could not be loaded: {error}") from error
+    if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
+        raise ModelError(f"{checkpoint.name} lacks {len(missing)} of its weights, such as {missing[0]}.")
+    if hasattr(model.base_model, "vision_tower"):
+        model.base_model.vision_tower = None
+    return model.eval().requires_grad_(False)
+
+
+def _stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    """The narrowest dtype that holds every weight exactly. The config's own word for it can be wrong."""
+    stored: set[str] = set()
+    for path in checkpoint.path.glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            stored.update(file.get_slice(name).get_dtype() for name in list(file.keys()))
+    floats = tuple(name for name in stored if "F" in name)
+    narrow: dict[tuple[str, ...], torch.dtype] = {("BF16",): torch.bfloat16, ("F16",): torch.float16}
+    return narrow.get(floats, torch.float32)
+
+
+def _kv_budget_bytes(settings: ModelSettings, network: Network, info: RunnerInfo, device: torch.device) -> int:
+    if settings.kv_budget_mb is not None:
+        return int(settings.kv_budget_mb * 2**20)
+    if device.type == "cuda":
+        return _free_bytes(settings, device)
+    context_bytes = -(-info.context_length // PAGE_SIZE) * network.kv_shape.page_bytes(info.kv_dtype)
+    return min(max(HOST_BUDGET_BYTES, context_bytes), _free_bytes(settings, device) // 2)
