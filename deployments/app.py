@@ -1,0 +1,132 @@
+"""Build the Serve application. `specdec serve`, `serve run`, `serve deploy` and KubeRay all come through here."""
+
+import dataclasses
+import logging
+import os
+import re
+import secrets
+import time
+import warnings
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve.config import AutoscalingConfig
+
+from deployments import placement
+from deployments.autoscaling import scale_drafts
+from deployments.config import Autoscaling, ReplicaConfig, ServiceConfig, parse_config
+from deployments.coordinator import LiveSettings
+from deployments.draft import Draft
+from deployments.gateway import Gateway
+from deployments.replica import Blueprint
+from deployments.target import Target
+from specdec_core import errors
+from specdec_core.models.pairing import choose_draft
+
+APP_NAME = "specdec"
+TOKEN_VARIABLE = "SPECDEC_LINK_TOKEN"
+
+# Serve's own limit makes calls wait unseen, health probes too. It is set out of reach, and the engine refuses instead.
+UNLIMITED = 100_000
+NUM_FAILED_CHECKS = 3  # in a row, before Serve replaces a replica
+
+
+def build(args: dict[str, Any]) -> serve.Application:
+    """Serve's `import_path`. `args` holds what the config file does."""
+    return build_from(_choose_draft(parse_config(args)))
+
+
+def build_from(config: ServiceConfig) -> serve.Application:
+    """A draft that is named here must already have been checked against the target."""
+    config = _share_gpus(_choose_draft(config) if config.draft.model == "auto" else config)
+    blueprint = Blueprint(config, LiveSettings(time.time_ns(), config.speculation), _link_token(config))
+    draft = _draft(config).bind(blueprint) if _deploys_draft(config) else None
+    return _gateway(config).bind(blueprint, _target(config).bind(blueprint, draft))
+
+
+def explain_failure(error: Exception) -> errors.SpecdecError:
+    """Find the cause of a failed `serve.run`, which Serve passes on as the text of a replica's traceback."""
+    text = re.sub(r"\x1b\[[0-9;]*m", "", str(error)).strip()
+    if causes := list(re.finditer(r"^specdec_core\.errors\.(\w+): ", text, re.MULTILINE)):
+        kind: type[errors.SpecdecError] = getattr(errors, causes[-1][1], errors.SpecdecError)
+        return kind(text[causes[-1].end() :])
+    return errors.Unavailable(f"the service failed to start: {text.rpartition(chr(10))[2]}")
+
+
+def _deploys_draft(config: ServiceConfig) -> bool:
+    return config.draft.address is None and config.draft.model != "none"
+
+
+def _choose_draft(config: ServiceConfig) -> ServiceConfig:
+    if not _deploys_draft(config):
+        return config
+    is_auto = config.draft.model == "auto"
+    choice = choose_draft(config.target.settings(), "auto" if is_auto else config.draft.settings())
+    if is_auto:
+        logging.getLogger("ray.serve").info(choice.reason)
+    return config.model_copy(update={"draft": dataclasses.replace(config.draft, model=choice.model or "none")})
+
+
+def _share_gpus(config: ServiceConfig) -> ServiceConfig:
+    num_gpus = ray.cluster_resources().get("GPU", 0) if ray.is_initialized() else 0
+    target, draft = placement.share_gpus(config.target, config.draft if _deploys_draft(config) else None, num_gpus)
+    return config.model_copy(update={"target": target, "draft": draft or config.draft})
+
+
+def _link_token(config: ServiceConfig) -> str:
+    if token := os.environ.get(TOKEN_VARIABLE):
+        return token
+    if config.draft.address:
+        raise errors.ConfigError(f"set {TOKEN_VARIABLE} to the token of the draft server at {config.draft.address}")
+    return secrets.token_urlsafe(32)
+
+
+def _gateway(config: ServiceConfig) -> serve.Deployment:
+    return _deployment(Gateway, config).options(ray_actor_options=placement.gateway_actor_options())
+
+
+def _target(config: ServiceConfig) -> serve.Deployment:
+    capacity = (config.batch.max_sequences + config.batch.max_queued) * config.target.autoscaling.max_replicas
+    # One call is one live sequence, so Serve's own policy scales on those.
+    return _model_deployment(Target, config, config.target).options(max_queued_requests=capacity, user_config={})
+
+
+def _draft(config: ServiceConfig) -> serve.Deployment:
+    return _model_deployment(Draft, config, config.draft, policy={"policy_function": scale_drafts})
+
+
+def _model_deployment(cls: type, config: ServiceConfig, replica: ReplicaConfig, **scaling: Any) -> serve.Deployment:
+    period_s = config.health.silent_after_s / NUM_FAILED_CHECKS
+    return _deployment(cls, config).options(
+        ray_actor_options=placement.model_actor_options(replica),
+        autoscaling_config=_autoscaling(replica.autoscaling, **scaling),
+        health_check_period_s=period_s,
+        health_check_timeout_s=period_s,
+    )
+
+
+def _deployment(cls: type, config: ServiceConfig) -> serve.Deployment:
+    return serve.deployment(
+        cls,
+        max_ongoing_requests=UNLIMITED,
+        graceful_shutdown_timeout_s=config.health.drain_s,
+        max_constructor_retry_count=1,  # a model that did not load would fail again, minutes later
+        logging_config={"enable_access_log": False},
+    )
+
+
+def _autoscaling(wanted: Autoscaling, **extra: Any) -> AutoscalingConfig:
+    interval_s = min(max(wanted.upscale_delay_s / 2, 0.5), 10)  # load is sampled at least twice within the delay
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # of `metrics_interval_s`, whose successor is not read yet
+        return AutoscalingConfig(
+            min_replicas=wanted.min_replicas,
+            max_replicas=wanted.max_replicas,
+            target_ongoing_requests=wanted.sequences_per_replica,
+            upscale_delay_s=wanted.upscale_delay_s,
+            downscale_delay_s=wanted.downscale_delay_s,
+            metrics_interval_s=interval_s,
+            look_back_period_s=3 * interval_s,
+            **extra,
+        )
