@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import signal
 import threading
 import time
@@ -16,16 +15,13 @@ import httpx
 import psutil
 
 from deployments.config import ServiceConfig
+from deployments.placement import CLUSTER_ENV
 from deployments.preflight import NoProgress, Progress, check_machine, check_models
 from deployments.ray_environment import LOW_IDLE_CPU, home_for_ray, keep_ray_local, moved_home
-from specdec_core.errors import ConfigError, ModelError, Unavailable
+from specdec_core.errors import ConfigError
 
-APP_NAME = "specdec"
 OBJECT_STORE_BYTES = 80 * 2**20  # only small messages pass through it; Ray would take 30% of the memory
 POLL_S = 0.2
-
-# Serve reports a replica's failure as the text of its traceback.
-_EXPECTED_FAILURE = re.compile(r"specdec_core\.errors\.\w+: (.*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -72,7 +68,7 @@ def run_service(
 @contextmanager
 def _own_ray() -> Iterator[Any]:
     keep_ray_local()
-    for name, value in LOW_IDLE_CPU.items():
+    for name, value in (LOW_IDLE_CPU | CLUSTER_ENV).items():
         os.environ.setdefault(name, value)
     workers_env = {"HOME": os.path.expanduser("~")}
     not_rays = set(psutil.Process().children())
@@ -125,6 +121,8 @@ def _existing_ray(address: str) -> Iterator[Any]:
     import ray
     from ray import serve
 
+    from deployments.app import APP_NAME
+
     try:
         context = _init_ray(address=address)
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
@@ -171,15 +169,16 @@ def _signals_handled_by(handler: Any, *signals: signal.Signals) -> Iterator[None
 def _deploy(config: ServiceConfig) -> None:
     from ray import serve
 
-    from deployments.app import GRPC_SERVICER_FUNCTIONS, build_from
+    from deployments.api.grpc import SERVICER_FUNCTIONS
+    from deployments.app import APP_NAME, build_from
 
     serve.start(
         http_options={"host": config.host, "port": config.http_port},
-        grpc_options={"port": config.grpc_port, "grpc_servicer_functions": GRPC_SERVICER_FUNCTIONS},
+        grpc_options={"port": config.grpc_port, "grpc_servicer_functions": SERVICER_FUNCTIONS},
         logging_config={"enable_access_log": False},
     )
     serve.run_many(
-        [serve.RunTarget(build_from(config), name=APP_NAME, logging_config={"enable_access_log": False})],
+        [serve.RunTarget(build_from(config), name=APP_NAME)],
         wait_for_ingress_deployment_creation=False,
         wait_for_applications_running=False,
     )
@@ -189,16 +188,14 @@ def _wait_until_ready(service: RunningService, progress: Progress) -> None:
     """No deadline: a large model takes many minutes to load, and a cluster may first have to start a node."""
     from ray import serve
 
+    from deployments.app import APP_NAME, explain_failure
+
     names = {"Target": service.config.target.model, "Draft": service.config.draft.model, "Gateway": "the APIs"}
     while True:
         app = serve.status().applications[APP_NAME]
-        messages = [deployment.message for deployment in app.deployments.values()]
-        for message in messages:  # Serve would load the model again several times before it gave up
-            if failure := _EXPECTED_FAILURE.search(message):
-                raise ModelError(failure[1].strip())
         if app.status == "DEPLOY_FAILED":
-            cause = max([app.message, *messages], key=len).strip().splitlines()[-1]
-            raise Unavailable(f"the service did not start: {cause}\nIts logs are in {service.log_dir}")
+            failed = [state.message for state in app.deployments.values() if state.status == "DEPLOY_FAILED"]
+            raise explain_failure(RuntimeError(failed[0] if failed else app.message))
         if app.status == "RUNNING" and _is_healthy(service):
             return
         waiting = [names.get(name, name) for name, state in app.deployments.items() if state.status != "HEALTHY"]

@@ -20,8 +20,9 @@ LOW_IDLE_CPU = {
     "RAY_enable_metrics_collection": "0",  # Ray's own; the service's are at /metrics
     "RAY_task_events_report_interval_ms": "0",  # only the dashboard reads them
     "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_enable_worker_prestart": "0",  # every process here has its own environment, so spare ones go unused
+    "RAY_prestart_worker_first_driver": "0",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
-    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
 }
 
 
