@@ -1,0 +1,123 @@
+"""What a profile compares (settings), and under which conditions (scenarios)."""
+
+import re
+from collections.abc import Sequence
+from typing import Literal, cast
+
+from pydantic import BaseModel
+
+from specdec_core.errors import ConfigError
+from specdec_core.settings import DrafterName, KvDtype
+
+Factor = Literal["base", "delay", "streams", "context", "kv"]
+
+_SETTING = re.compile(r"plain|(?P<policy>fixed:(?P<depth>[1-9][0-9]{0,2})|ladder|auto)(:(?P<drafter>model|ngram|mtp))?")
+_DRAFTER_PREFERENCE: tuple[DrafterName, ...] = ("model", "mtp", "ngram")
+_DEFAULT_SETTINGS = ("plain", "fixed:2", "fixed:4", "ladder", "auto")
+_DEFAULT_SETTINGS_UNDER_A_FACTOR = ("plain", "fixed:4", "auto")  # more would take the default run past ten minutes
+
+
+class Setting(BaseModel, frozen=True):
+    """One way to decode. A peer is another server."""
+
+    name: str
+    policy: Literal["plain", "fixed", "ladder", "auto", "peer"]
+    depth: int | None = None
+    drafter: DrafterName | None = None  # None: every one that the service has
+
+
+class Scenario(BaseModel, frozen=True):
+    """The base conditions with at most one factor changed."""
+
+    factor: Factor = "base"
+    link_delay_ms: float = 0.0
+    num_streams: int = 1
+    context_tokens: int = 0  # 0: the prompts as they are
+    kv_dtype: KvDtype | None = None  # None: as the service is configured
+
+    @property
+    def label(self) -> str:
+        return {
+            "base": "one stream, no added delay",
+            "delay": f"{self.link_delay_ms:g} ms of added link delay",
+            "streams": f"{self.num_streams} streams",
+            "context": f"{self.context_tokens} tokens of context",
+            "kv": f"{self.kv_dtype} KV cache",
+        }[self.factor]
+
+
+class Matrix(BaseModel, frozen=True):
+    """All that defines a run. Stored results are resumed only by an equal matrix."""
+
+    service: dict[str, object]  # the models and their settings, or the URL of a running service
+    settings: tuple[str, ...] | None = None  # None: the defaults, and each drafter by itself
+    peers: dict[str, str] = {}  # URLs by name
+    peer_bodies: dict[str, dict[str, object]] = {}  # what is added to each one's requests
+    scenarios: tuple[Scenario, ...] = (Scenario(),)
+    prompts_sha256: str
+    num_prompts: int
+    num_batches: int = 3  # where there are several streams
+    max_tokens: int
+    temperature: float = 0.0
+    seed: int = 0
+    chat: bool = True
+
+    def settings_for(self, scenario: Scenario, drafters: Sequence[DrafterName]) -> list[Setting]:
+        """The settings of a scenario, on a service that has `drafters`. Plain decoding is always among them."""
+        names = self.settings or _default_settings(scenario, drafters)
+        settings = [parse_setting(name, drafters) for name in dict.fromkeys(("plain", *names))]
+        if scenario.factor in ("delay", "kv"):  # neither reaches another server
+            return settings
+        return settings + [Setting(name=name, policy="peer") for name in self.peers]
+
+    def turns(self, scenario: Scenario, num_available: int) -> list[list[int]]:
+        """For each turn, the prompts that every setting answers at once."""
+        width = scenario.num_streams
+        num_turns = self.num_prompts if width == 1 else self.num_batches
+        return [[(turn * width + stream) % num_available for stream in range(width)] for turn in range(num_turns)]
+
+
+def is_setting(name: str) -> bool:
+    return bool(_SETTING.fullmatch(name))
+
+
+def parse_setting(name: str, drafters: Sequence[DrafterName] = ()) -> Setting:
+    match = _SETTING.fullmatch(name)
+    if not match:
+        raise ConfigError(
+            f"--settings: {name!r} is not plain, fixed:N, ladder or auto. "
+            "The last three may end in :model, :ngram or :mtp, as in auto:ngram."
+        )
+    if name == "plain":
+        return Setting(name=name, policy="plain", depth=0)
+    drafter = cast(DrafterName | None, match["drafter"])
+    if match["policy"] == "auto":
+        return Setting(name=name, policy="auto", drafter=drafter)
+    drafter = drafter or next((each for each in _DRAFTER_PREFERENCE if each in drafters), None)
+    if match["depth"]:
+        return Setting(name=name, policy="fixed", depth=int(match["depth"]), drafter=drafter)
+    return Setting(name=name, policy="ladder", drafter=drafter)
+
+
+def vary(
+    delays_ms: Sequence[float] = (),
+    streams: Sequence[int] = (),
+    contexts: Sequence[int] = (),
+    kv_dtypes: Sequence[KvDtype] = (),
+) -> tuple[Scenario, ...]:
+    """One scenario for each value. A delay or context of 0, one stream and the KV type `auto` all name the base."""
+    base = Scenario()
+    scenarios = [
+        *(Scenario(factor="delay", link_delay_ms=delay) if delay else base for delay in delays_ms),
+        *(Scenario(factor="streams", num_streams=count) if count > 1 else base for count in streams),
+        *(Scenario(factor="context", context_tokens=length) if length else base for length in contexts),
+        *(Scenario(factor="kv", kv_dtype=dtype) if dtype != "auto" else base for dtype in kv_dtypes),
+    ]
+    return tuple(sorted(dict.fromkeys(scenarios or [base]), key=lambda scenario: scenario != base))
+
+
+def _default_settings(scenario: Scenario, drafters: Sequence[DrafterName]) -> Sequence[str]:
+    if scenario.factor != "base":
+        return _DEFAULT_SETTINGS_UNDER_A_FACTOR
+    alone = [f"auto:{drafter}" for drafter in drafters] if len(drafters) > 1 else []
+    return [*_DEFAULT_SETTINGS, *alone]

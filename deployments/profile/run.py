@@ -1,0 +1,177 @@
+"""Runs a matrix: a service for each KV precision, a warm-up for each scenario, then the settings in turns."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from deployments.profile.client import Endpoint, Json, RequestFailed, Server
+from deployments.profile.matrix import Scenario, Setting
+from deployments.profile.prompts import WARM_UP_PROMPTS, Prompt, filler
+from deployments.profile.results import Results, Series, Trial, Turn
+from specdec_core.errors import ConfigError, SpecdecError
+from specdec_core.settings import KvDtype
+
+_AUTO = Setting(name="auto", policy="auto")
+_FIRST_USE_TOKENS = 12  # enough to run each setting's code, and load a peer's weights, before either is timed
+_SETTLE_TOKENS = 32
+_FILLER_CHARS_PER_TOKEN = 8  # more than any tokenizer needs, so that there is always enough to cut from
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    results: Results
+    path: Path
+    prompts: Sequence[Prompt]
+    start_service: Callable[[KvDtype | None], AbstractContextManager[Endpoint]]
+    peers: Mapping[str, Endpoint] = field(default_factory=dict)
+    warm_up_s: float
+    timeout_s: float
+    on_step: Callable[[str], None] = lambda description: None  # called before each piece of work
+
+
+def run_matrix(run: Run) -> None:
+    """Measure whatever the results still lack, saving after every trial."""
+    for kv_dtype in dict.fromkeys(series.scenario.kv_dtype for series in run.results.series):
+        pending = [each for each in run.results.series if each.scenario.kv_dtype == kv_dtype and _lacks(run, each)]
+        if not pending:
+            continue
+        try:
+            run.on_step("starting the service")
+            with run.start_service(kv_dtype) as endpoint:
+                asyncio.run(_Session(run, endpoint).measure(pending))
+        except SpecdecError as error:
+            for series in pending:
+                series.error = str(error) if _lacks(run, series) else None
+        run.results.save(run.path)
+
+
+def _lacks(run: Run, series: Series) -> bool:
+    num_turns = len(run.results.matrix.turns(series.scenario, len(run.prompts)))
+    return len(series.turns) < num_turns or not all(_is_whole(series, turn) for turn in series.turns)
+
+
+def _is_whole(series: Series, turn: Turn) -> bool:
+    """Any other turn is run again from its start, so that no ratio pairs trials from either side of a pause."""
+    return len(turn.trials) == len(series.settings) and turn.trials["plain"].error is None
+
+
+class _Session:
+    """The measurements on one running service."""
+
+    def __init__(self, run: Run, endpoint: Endpoint) -> None:
+        self._run = run
+        self._matrix = run.results.matrix
+        self._service = Server(endpoint, run.timeout_s)
+        self._peers = {name: Server(peer, run.timeout_s) for name, peer in run.peers.items()}
+        self._used: set[str] = set()
+
+    async def measure(self, pending: Sequence[Series]) -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            for server in (self._service, *self._peers.values()):
+                stack.push_async_callback(server.close)
+            status = await self._service.call("/v1/speculation")
+            stack.push_async_callback(self._service.call, "/v1/speculation", status["settings"])
+            for series in pending:
+                _check_same_models(series.status, status)
+                series.error = None
+                series.settings = self._matrix.settings_for(series.scenario, status["drafters"])
+                await self._measure_series(series)
+
+    async def _measure_series(self, series: Series) -> None:
+        scenario, settings = series.scenario, series.settings
+        await self._warm_up(scenario, settings)
+        for number, indices in enumerate(self._matrix.turns(scenario, len(self._run.prompts))):
+            if number < len(series.turns) and _is_whole(series, series.turns[number]):
+                continue
+            prompts = [await self._lengthen(self._run.prompts[index], scenario, seed=index) for index in indices]
+            turn = Turn(prompt_indices=indices, categories=[prompt.category for prompt in prompts])
+            series.turns[number : number + 1] = [turn]
+            first = number % len(settings)  # no setting always runs first, or always after the same pause
+            for setting in settings[first:] + settings[:first]:
+                self._run.on_step(f"{scenario.label}: turn {number + 1}, {setting.name}")
+                trial = await self._trial(scenario, setting, prompts, self._matrix.max_tokens)
+                if setting.policy != "peer" and trial.error is None:
+                    await self._note_status(series, trial)
+                turn.trials[setting.name] = trial
+                self._run.results.save(self._run.path)
+
+    async def _warm_up(self, scenario: Scenario, settings: Sequence[Setting]) -> None:
+        """Use each setting once, then give the controller unmeasured traffic under the scenario's conditions."""
+        self._run.on_step(f"{scenario.label}: warming up")
+        prompts = itertools.cycle(WARM_UP_PROMPTS)
+        for setting in settings:
+            if setting.name not in self._used:
+                self._used.add(setting.name)
+                await self._trial(scenario, setting, [next(prompts)], _FIRST_USE_TOKENS)
+        end_s = time.monotonic() + self._run.warm_up_s
+        while time.monotonic() < end_s:
+            batch = [await self._lengthen(next(prompts), scenario, seed=-1) for _ in range(scenario.num_streams)]
+            if (await self._trial(scenario, _AUTO, batch, _SETTLE_TOKENS)).error:
+                return  # the measured trials will meet the same fault, and report it
+
+    async def _trial(self, scenario: Scenario, setting: Setting, prompts: Sequence[Prompt], max_tokens: int) -> Trial:
+        matrix = self._matrix
+        options: Json = {"max_tokens": max_tokens, "temperature": matrix.temperature, "seed": matrix.seed}
+        try:
+            if setting.policy != "peer":
+                await self._service.call("/v1/speculation", _live_settings(scenario, setting))
+                options["speculation"] = _request_settings(setting)
+            server = self._peers.get(setting.name, self._service)
+            requests = [prompt.as_request(chat=matrix.chat) | options for prompt in prompts]
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(server.answer(each, self._service.count_tokens)) for each in requests]
+        except* RequestFailed as failures:
+            trial = Trial(error=str(failures.exceptions[0]))
+        else:
+            answers = [task.result() for task in tasks]
+            trial = Trial(answers=answers, wall_s=max(answer.total_s for answer in answers))
+        return trial
+
+    async def _note_status(self, series: Series, trial: Trial) -> None:
+        with contextlib.suppress(RequestFailed):  # the timing stands without it
+            series.status = await self._service.call("/v1/speculation")
+            replicas = series.status["replicas"]
+            trial.peak_host_bytes = sum(replica.get("peak_host_bytes") or 0 for replica in replicas) or None
+            trial.peak_gpu_bytes = sum(replica.get("peak_gpu_bytes") or 0 for replica in replicas) or None
+
+    async def _lengthen(self, prompt: Prompt, scenario: Scenario, seed: int) -> Prompt:
+        """Put filler before the prompt, to bring it to about the scenario's length."""
+        if not scenario.context_tokens:
+            return prompt
+        own = await self._service.call("/tokenize", prompt.as_request(chat=self._matrix.chat))
+        num_missing = scenario.context_tokens - len(own["tokens"])
+        if num_missing <= 0:
+            return prompt
+        text = filler(num_missing * _FILLER_CHARS_PER_TOKEN, seed)
+        for _ in range(2):  # the second cut corrects the first
+            text = text[: len(text) * num_missing // max(await self._service.count_tokens(text), 1)]
+        return prompt.after(text)
+
+
+def _live_settings(scenario: Scenario, setting: Setting) -> Json:
+    """Only the ladder needs the service's policy changed. The rest is asked for in each request."""
+    return {
+        "policy": "ladder" if setting.policy == "ladder" else "auto",
+        "min_depth": 0,
+        "max_depth": None,
+        "drafters": None,
+        "added_link_delay_ms": scenario.link_delay_ms,
+    }
+
+
+def _request_settings(setting: Setting) -> Json:
+    depth: Json = {} if setting.depth is None else {"depth": setting.depth}
+    return depth | ({"drafters": [setting.drafter]} if setting.drafter else {})
+
+
+def _check_same_models(earlier: Json, now: Json) -> None:
+    def targets(status: Json) -> set[tuple[str, str]]:
+        return {(each["model"], each["revision"]) for each in status["replicas"] if each["role"] == "target"}
+
+    if earlier and targets(earlier) != targets(now):
+        raise ConfigError("The service has another model or revision than the stored results. Pass --fresh.")

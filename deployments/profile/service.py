@@ -1,0 +1,32 @@
+"""Starts the service under test, once for each KV precision."""
+
+import dataclasses
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from deployments.config import ServiceConfig
+from deployments.local import run_service
+from deployments.preflight import Progress
+from deployments.profile.client import Endpoint
+from specdec_core.settings import KvDtype
+
+
+def describe(config: ServiceConfig) -> dict[str, Any]:
+    """The settings that bear on speed, as JSON. No secret is among them."""
+    return config.model_dump(mode="json", include={"target", "draft", "batch"})
+
+
+@contextmanager
+def own_service(
+    config: ServiceConfig, state_dir: str | None, progress: Progress, kv_dtype: KvDtype | None
+) -> Iterator[Endpoint]:
+    """Without `state_dir` the controller starts from nothing, so that no earlier run shapes this one."""
+    with tempfile.TemporaryDirectory(prefix="specdec-profile-") as scratch:
+        changes = {
+            "target": dataclasses.replace(config.target, kv_dtype=kv_dtype or config.target.kv_dtype),
+            "state_dir": state_dir or scratch,
+        }
+        with run_service(config.model_copy(update=changes), progress=progress) as service:
+            yield Endpoint(service.http_url, config.api_key)
