@@ -88,14 +88,16 @@ class Message(_message.Message):
     def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., reasoning: _Optional[str] = ..., tool_call_id: _Optional[str] = ...) -> None: ...
 
 class Tool(_message.Message):
-    __slots__ = ("name", "description", "parameters_json")
+    __slots__ = ("name", "description", "parameters_json", "strict")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     PARAMETERS_JSON_FIELD_NUMBER: _ClassVar[int]
+    STRICT_FIELD_NUMBER: _ClassVar[int]
     name: str
     description: str
     parameters_json: str
-    def __init__(self, name: _Optional[str] = ..., description: _Optional[str] = ..., parameters_json: _Optional[str] = ...) -> None: ...
+    strict: bool
+    def __init__(self, name: _Optional[str] = ..., description: _Optional[str] = ..., parameters_json: _Optional[str] = ..., strict: _Optional[bool] = ...) -> None: ...
 
 class ToolCall(_message.Message):
     __slots__ = ("id", "name", "arguments_json")
@@ -186,7 +188,7 @@ class Metrics(_message.Message):
     def __init__(self, time_to_first_token_ms: _Optional[float] = ..., queue_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ..., decode_ms: _Optional[float] = ..., prefill_tokens_per_second: _Optional[float] = ..., decode_tokens_per_second: _Optional[float] = ..., speculative_decoding: _Optional[_Union[SpeculationMetrics, _Mapping]] = ...) -> None: ...
 
 class SpeculationMetrics(_message.Message):
-    __slots__ = ("num_spec_steps", "num_draft_tokens", "num_accepted_draft_tokens", "mean_acceptance_length", "draft_acceptance_rate", "acceptance_histogram", "num_rounds", "mean_depth", "max_depth")
+    __slots__ = ("num_spec_steps", "num_draft_tokens", "num_accepted_draft_tokens", "mean_acceptance_length", "draft_acceptance_rate", "acceptance_histogram", "num_rounds", "mean_depth", "max_depth", "depth_over_time", "draft_ms", "link_ms", "verify_ms", "probe_ms")
     NUM_SPEC_STEPS_FIELD_NUMBER: _ClassVar[int]
     NUM_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     NUM_ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -196,6 +198,11 @@ class SpeculationMetrics(_message.Message):
     NUM_ROUNDS_FIELD_NUMBER: _ClassVar[int]
     MEAN_DEPTH_FIELD_NUMBER: _ClassVar[int]
     MAX_DEPTH_FIELD_NUMBER: _ClassVar[int]
+    DEPTH_OVER_TIME_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_MS_FIELD_NUMBER: _ClassVar[int]
+    LINK_MS_FIELD_NUMBER: _ClassVar[int]
+    VERIFY_MS_FIELD_NUMBER: _ClassVar[int]
+    PROBE_MS_FIELD_NUMBER: _ClassVar[int]
     num_spec_steps: int
     num_draft_tokens: int
     num_accepted_draft_tokens: int
@@ -205,4 +212,17 @@ class SpeculationMetrics(_message.Message):
     num_rounds: int
     mean_depth: float
     max_depth: int
-    def __init__(self, num_spec_steps: _Optional[int] = ..., num_draft_tokens: _Optional[int] = ..., num_accepted_draft_tokens: _Optional[int] = ..., mean_acceptance_length: _Optional[float] = ..., draft_acceptance_rate: _Optional[float] = ..., acceptance_histogram: _Optional[_Iterable[int]] = ..., num_rounds: _Optional[int] = ..., mean_depth: _Optional[float] = ..., max_depth: _Optional[int] = ...) -> None: ...
+    depth_over_time: _containers.RepeatedCompositeFieldContainer[DepthSlice]
+    draft_ms: float
+    link_ms: float
+    verify_ms: float
+    probe_ms: float
+    def __init__(self, num_spec_steps: _Optional[int] = ..., num_draft_tokens: _Optional[int] = ..., num_accepted_draft_tokens: _Optional[int] = ..., mean_acceptance_length: _Optional[float] = ..., draft_acceptance_rate: _Optional[float] = ..., acceptance_histogram: _Optional[_Iterable[int]] = ..., num_rounds: _Optional[int] = ..., mean_depth: _Optional[float] = ..., max_depth: _Optional[int] = ..., depth_over_time: _Optional[_Iterable[_Union[DepthSlice, _Mapping]]] = ..., draft_ms: _Optional[float] = ..., link_ms: _Optional[float] = ..., verify_ms: _Optional[float] = ..., probe_ms: _Optional[float] = ...) -> None: ...
+
+class DepthSlice(_message.Message):
+    __slots__ = ("mean", "max")
+    MEAN_FIELD_NUMBER: _ClassVar[int]
+    MAX_FIELD_NUMBER: _ClassVar[int]
+    mean: float
+    max: int
+    def __init__(self, mean: _Optional[float] = ..., max: _Optional[int] = ...) -> None: ...

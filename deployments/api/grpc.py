@@ -1,0 +1,72 @@
+"""The gRPC methods. Serve's proxy calls them on the ingress by name, and answers reflection itself."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing, contextmanager
+from typing import Any
+
+import grpc
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+
+from deployments.api.errors import report, status_of
+from deployments.api.messages import read_request, write_reply
+from deployments.api.service import Service
+from specdec_core.errors import SpecdecError
+from specdec_core.proto.inference_pb2 import DESCRIPTOR, GenerateReply, GenerateRequest
+
+SERVICER_FUNCTIONS = [
+    "specdec_core.proto.inference_pb2_grpc.add_InferenceServicer_to_server",
+    "grpc_health.v1.health_pb2_grpc.add_HealthServicer_to_server",
+]
+HEALTH_NAMES = ("", DESCRIPTOR.services_by_name["Inference"].full_name)
+WATCH_INTERVAL_S = 1.0
+
+
+class GrpcApi:
+    """Serve passes the context only to a parameter named `grpc_context`."""
+
+    service: Service
+
+    async def Generate(self, request: GenerateRequest, grpc_context: Any) -> AsyncIterator[GenerateReply]:
+        with _status_for_errors(grpc_context):
+            self.service.access.check_peer(grpc_context.peer())
+            self.service.access.check_key(dict(grpc_context.invocation_metadata()).get("authorization", ""))
+            validated = await asyncio.to_thread(read_request, request)
+            async with aclosing(self.service.generate(validated)) as deltas:
+                async for delta in deltas:
+                    yield write_reply(delta)
+
+    async def Check(self, request: HealthCheckRequest, grpc_context: Any) -> HealthCheckResponse:
+        response = await self._health(request, grpc_context)
+        if response.status == HealthCheckResponse.SERVICE_UNKNOWN:
+            raise _refusal(grpc_context, grpc.StatusCode.NOT_FOUND, "there is no such service")
+        return response
+
+    async def Watch(self, request: HealthCheckRequest, grpc_context: Any) -> AsyncIterator[HealthCheckResponse]:
+        sent = None
+        while True:
+            if (response := await self._health(request, grpc_context)) != sent:
+                yield (sent := response)
+            await asyncio.sleep(WATCH_INTERVAL_S)
+
+    async def _health(self, request: HealthCheckRequest, grpc_context: Any) -> HealthCheckResponse:
+        with _status_for_errors(grpc_context):
+            self.service.access.check_peer(grpc_context.peer())
+        if request.service not in HEALTH_NAMES:
+            return HealthCheckResponse(status="SERVICE_UNKNOWN")
+        return HealthCheckResponse(status="SERVING" if await self.service.backend.is_ready() else "NOT_SERVING")
+
+
+@contextmanager
+def _status_for_errors(context: Any) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise _refusal(context, status_of(error).grpc, report(error)) from None
+
+
+def _refusal(context: Any, code: grpc.StatusCode, message: str) -> SpecdecError:
+    """Serve's context has no `abort`: it sends the status that is set when the method raises."""
+    context.set_code(code)
+    context.set_details(message)
+    return SpecdecError(message)

@@ -1,0 +1,81 @@
+"""One validated request in, one stream of deltas out. HTTP and gRPC are translations of this."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from deployments.api.access import Access
+from deployments.api.backend import Backend, Outcome
+from deployments.api.choice import Choice
+from deployments.api.errors import status_of
+from deployments.api.events import Delta
+from deployments.api.job import prepare
+from deployments.api.meter import Meter
+from deployments.api.model import ServedModel
+from deployments.api.schema import Request
+from specdec_core.errors import Unavailable
+from specdec_core.settings import ModelSettings
+
+Inbox = asyncio.Queue[Delta | asyncio.Task[Delta]]  # a choice's last delta, or its failure, comes as its task
+
+
+class Service:
+    def __init__(
+        self, model: ModelSettings, backend: Backend, *, api_key: str | None = None, loopback_only: bool = False
+    ) -> None:
+        """Blocks while the model's config and tokenizer load."""
+        self.model = ServedModel(model)
+        self.backend = backend
+        self.access = Access(api_key, loopback_only)
+
+    async def generate(self, request: Request, default_max_tokens: int | None = None) -> AsyncGenerator[Delta, None]:
+        """The first delta shows that the request was admitted. Closing the generator aborts every choice."""
+        arrival_s = time.monotonic()
+        job = await asyncio.to_thread(prepare, request, self.model, default_max_tokens)
+        meter = Meter(job.sequences, arrival_s)
+        # Unbounded, so that a client that stops reading keeps text waiting here, and no KV memory in a model.
+        inbox = Inbox()
+        choices = [Choice(job, index, self.model.codec) for index in range(len(job.sequences))]
+        tasks = [asyncio.create_task(self._follow(choice, meter, inbox)) for choice in choices]
+        for task in tasks:
+            task.add_done_callback(inbox.put_nowait)
+
+        outcome: Outcome = "cancelled"
+        num_open = len(choices)
+        try:
+            while num_open:
+                delta = _unwrap(await inbox.get())
+                delta.usage = meter.read(delta)
+                num_open -= delta.finish_reason is not None
+                if not num_open:
+                    delta.metrics, outcome = meter.metrics(), "ok"
+                yield delta
+        except Exception as error:
+            outcome = status_of(error).outcome
+            raise
+        finally:
+            for task in tasks:
+                task.cancel()  # on one that has failed too, this keeps asyncio from logging it
+            self.backend.record(meter.finished(outcome))
+
+    async def _follow(self, choice: Choice, meter: Meter, inbox: Inbox) -> Delta:
+        async with aclosing(self.backend.generate(choice.sequence)) as updates:
+            async for update in updates:
+                if update.prompt_logprobs:  # up to a context's worth of them
+                    delta = await asyncio.to_thread(choice.advance, update)
+                else:
+                    delta = choice.advance(update)
+                meter.produced(update, delta)
+                if delta.finish_reason:
+                    return delta
+                inbox.put_nowait(delta)
+        raise Unavailable("the answer broke off before its end")
+
+
+def _unwrap(item: Delta | asyncio.Task[Delta]) -> Delta:
+    if isinstance(item, Delta):
+        return item
+    if item.cancelled():
+        raise Unavailable("the answer was cancelled before its end")
+    return item.result()

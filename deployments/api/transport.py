@@ -1,0 +1,155 @@
+"""HTTP's plumbing: bounded bodies, errors in OpenAI's shape, event streams, and noticing a client that has left."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Mapping
+from contextlib import aclosing
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.routing import APIRoute
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from deployments.api import limits
+from deployments.api.errors import TooLarge, report, status_of
+from deployments.api.events import Delta
+from deployments.api.openai import Writer
+from deployments.api.schema import explain
+from deployments.api.strict_json import parse_json
+from specdec_core.errors import InvalidRequest
+
+RETRY_AFTER_S = 1  # a place in the queue opens whenever any sequence ends
+CLIENT_LEFT = 499  # only logs see it
+
+
+class GuardedRoute(APIRoute):
+    """Checks the key before it reads a byte of the body, and the body's size before it parses it."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def guarded(request: Request) -> Response:
+            try:
+                request.app.state.service.access.check_key(request.headers.get("authorization", ""))
+                return await handle(await _ParsedRequest.read(request) if self.body_field else request)
+            except ClientDisconnect:
+                return Response(status_code=CLIENT_LEFT)
+            except RequestValidationError as error:
+                first = error.errors()[0]
+                return error_response(explain(first | {"loc": first["loc"][1:]}))
+            except Exception as error:
+                return error_response(error)
+
+        return guarded
+
+
+class _ParsedRequest(Request):
+    """Hands FastAPI a body that was read within the limit, and parsed off the event loop."""
+
+    content: bytes
+    parsed: Any
+
+    @classmethod
+    async def read(cls, request: Request) -> "_ParsedRequest":
+        # A browser lets any page post a form to a local service, but not JSON.
+        if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+            raise InvalidRequest("should be application/json", "Content-Type")
+        content = bytearray()
+        async for piece in request.stream():
+            content += piece
+            if len(content) > limits.MAX_BODY_BYTES:
+                raise TooLarge(f"is longer than the limit of {limits.MAX_BODY_BYTES} bytes", "body")
+        self = cls(request.scope, request.receive)
+        self.content = bytes(content)
+        self.parsed = await asyncio.to_thread(parse_json, self.content)
+        return self
+
+    async def body(self) -> bytes:
+        return self.content
+
+    async def json(self) -> Any:
+        return self.parsed
+
+
+def error_response(error: Exception) -> Response:
+    status = status_of(error).http
+    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
+    if status in (429, 503):
+        headers["Retry-After"] = str(RETRY_AFTER_S)
+    return JSONResponse(_error_body(error), status, headers)
+
+
+async def routing_error_response(_: Request, error: HTTPException) -> Response:
+    return JSONResponse(_error_body(InvalidRequest(error.detail)), error.status_code, error.headers)
+
+
+def _error_body(error: Exception) -> dict[str, Any]:
+    status = status_of(error)
+    field = error.field[: limits.MAX_ERROR_CHARS] if isinstance(error, InvalidRequest) and error.field else None
+    return {"error": {"message": report(error), "type": status.type, "param": field, "code": status.code}}
+
+
+class GenerationResponse(Response):
+    """Sends nothing until the request is admitted, so that a refusal keeps its status, streamed or not."""
+
+    def __init__(self, deltas: AsyncGenerator[Delta, None], writer: Writer, *, stream: bool) -> None:
+        super().__init__()
+        self._deltas = deltas
+        self._writer = writer
+        self._stream = stream
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await _until_disconnect(self._respond(scope, receive, send), receive)
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._deltas):
+            try:
+                if self._stream:
+                    events = self._events(await anext(self._deltas))
+                else:
+                    deltas = [delta async for delta in self._deltas]
+                    whole = await asyncio.to_thread(lambda: JSONResponse(self._writer.body(deltas)))
+            except Exception as error:
+                return await error_response(error)(scope, receive, send)
+            if not self._stream:
+                return await whole(scope, receive, send)
+            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # or nginx in front holds chunks back
+            await StreamingResponse(events, headers=headers, media_type="text/event-stream").stream_response(send)
+
+    async def _events(self, first: Delta) -> AsyncGenerator[str, None]:
+        async def deltas() -> AsyncGenerator[Delta, None]:
+            yield first
+            async for delta in self._deltas:
+                yield delta
+
+        try:
+            async for chunk in self._writer.chunks(deltas()):
+                yield _event(chunk)
+        except Exception as error:
+            yield _event(_error_body(error))
+        else:
+            yield "data: [DONE]\n\n"
+
+
+def _event(data: Mapping[str, Any]) -> str:
+    # ASCII only, since some clients also end a line at U+2028 or U+0085.
+    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+
+
+async def _until_disconnect(work: Awaitable[None], receive: Receive) -> None:
+    async def disconnect() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working, watching = asyncio.ensure_future(work), asyncio.ensure_future(disconnect())
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+        if working.done():
+            working.result()
+    finally:
+        working.cancel()
+        watching.cancel()
