@@ -1,1 +1,1 @@
-"""Depth control: from measurements to a plan for each round. It reads no clock and holds no tensors."""
+"""Chooses how deep to draft. Start at controller.py; docs/controller.md explains the whole."""

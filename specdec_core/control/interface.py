@@ -65,7 +65,10 @@ class DraftTiming:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Outcome:
-    """How one draft fared. Positions past the end of the request are left out."""
+    """How one draft fared. Positions past the end of the request are left out.
+
+    If every verified token was accepted, the first one that `trim` cut off counts too: the target's own token checks it.
+    """
 
     sequence_id: str
     drafter: DrafterName
@@ -102,7 +105,7 @@ class Controller(Protocol):
     def observe_link(self, now_s: float, link_s: float) -> None:
         """Take the round trip of a heartbeat, or of a reply that came after its deadline."""
 
-    def expects_to_use(self, drafter: DrafterName) -> bool:
-        """Whether this drafter pays at present, so that it should read a new prompt while the target does."""
+    def expects_to_use(self, drafter: DrafterName, num_sequences: int = 1) -> bool:
+        """Whether this drafter pays in a batch of this size, so that it should read a prompt while the target does."""
 
     def forget(self, sequence_id: str) -> None: ...

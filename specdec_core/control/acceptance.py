@@ -1,0 +1,166 @@
+"""How likely a drafted token is to be accepted, given that those before it were."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from specdec_core.control.interface import Outcome
+from specdec_core.settings import DrafterName
+
+NUM_POSITIONS = 16  # later positions, and longer matches, share the last rate
+CONFIDENCE_EDGES = np.array([0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.97])
+
+PRIOR_TRIALS = 8.0  # a rate needs this many trials of its own to outweigh its table's, so that one miss bans nothing
+MEMORY_S = 120.0  # of the target's working time
+MAX_TRIALS = 2000.0  # a busy target must follow a change of text as fast as a quiet one
+MIN_TRIALS = 30.0  # fading stops here, or a useless drafter would look fresh again and be paid for again
+REQUEST_VARIANCE = 0.35  # of log-odds between requests: around a pooled 72%, most lie between 55% and 85%
+REQUEST_MEMORY = 0.98  # each round; a hard passage must not switch drafting off for the rest of the request
+
+
+def sigmoid(log_odds: np.ndarray) -> np.ndarray:
+    return 1 / (1 + np.exp(-log_odds))
+
+
+def logit(chances: np.ndarray) -> np.ndarray:
+    return np.log(chances / (1 - chances))
+
+
+@dataclass
+class RateTable:
+    """Acceptance rates by position, match length or confidence.
+
+    Each rate leans on a prior, and one `shift` fitted to all trials moves that prior. So a rate with few trials follows
+    the others.
+    """
+
+    prior: np.ndarray  # log-odds
+    hits: np.ndarray
+    trials: np.ndarray
+    shift: float = 0.0
+
+    @classmethod
+    def guess(cls, rates: np.ndarray) -> "RateTable":
+        return cls(logit(rates), np.zeros(len(rates)), np.zeros(len(rates)))
+
+    def __post_init__(self) -> None:
+        if not self.prior.shape == self.hits.shape == self.trials.shape or not np.all(self.hits <= self.trials):
+            raise ValueError("an acceptance table does not add up")
+
+    def rates(self) -> np.ndarray:
+        return (self.hits + PRIOR_TRIALS * sigmoid(self.prior + self.shift)) / (self.trials + PRIOR_TRIALS)
+
+    def log_odds(self, cells: np.ndarray) -> np.ndarray:
+        return logit(self.rates()).take(cells, mode="clip")
+
+    def add(self, cells: np.ndarray, num_accepted: int) -> None:
+        """Count a run of trials, of which the first `num_accepted` succeeded."""
+        cells = np.minimum(cells, len(self.prior) - 1)
+        np.add.at(self.trials, cells, 1)
+        np.add.at(self.hits, cells[:num_accepted], 1)
+        # One Newton step on the likelihood, with a wide prior on the shift. Clipped, it cannot overshoot.
+        chances = sigmoid(self.prior + self.shift)
+        slope = self.hits.sum() - self.trials @ chances - self.shift / 3
+        curvature = self.trials @ (chances * (1 - chances)) + 1 / 3
+        self.shift += min(max(float(slope / curvature), -1.0), 1.0)
+
+    def age(self, elapsed_s: float) -> None:
+        total = self.trials.sum()
+        if total > MIN_TRIALS:
+            kept = min(math.exp(-elapsed_s / MEMORY_S), MAX_TRIALS / total)
+            self.hits *= kept
+            self.trials *= kept
+
+
+@dataclass
+class Acceptance:
+    """One drafter's record, pooled over requests."""
+
+    by_position: RateTable  # for n-gram lookup, by match length: each accepted token makes the match one longer
+    by_confidence: RateTable
+    mean_log_confidence: float = -0.4
+    mean_log_chance: float = -0.4  # of the same tokens, once calibrated
+
+    @classmethod
+    def guess(cls, drafter: DrafterName) -> "Acceptance":
+        lengths = np.arange(1, NUM_POSITIONS + 1)
+        by_position = lengths / (lengths + 3.0) if drafter == "ngram" else np.full(NUM_POSITIONS, 0.7)
+        confidences = (np.append(0, CONFIDENCE_EDGES) + np.append(CONFIDENCE_EDGES, 1)) / 2
+        return cls(RateTable.guess(by_position), RateTable.guess(0.1 + 0.88 * confidences))
+
+    def add(self, outcome: Outcome) -> None:
+        self.by_position.add(position_cells(outcome), outcome.num_accepted)
+        if confidences := tried_confidences(outcome):
+            cells = confidence_cells(confidences)
+            self.by_confidence.add(cells, outcome.num_accepted)
+            for confidence, chance in zip(confidences, self.by_confidence.rates().take(cells), strict=True):
+                self.mean_log_confidence += 0.01 * (math.log(max(1e-9, confidence)) - self.mean_log_confidence)
+                self.mean_log_chance += 0.01 * (math.log(chance) - self.mean_log_chance)
+
+    def age(self, elapsed_s: float) -> None:
+        self.by_position.age(elapsed_s)
+        self.by_confidence.age(elapsed_s)
+
+    def confidence_for(self, chance: float) -> float:
+        """The product of the drafter's own confidences at which a run has about this real chance."""
+        modesty = self.mean_log_confidence / self.mean_log_chance
+        return min(chance, 1.0) ** max(modesty, 0.5)  # a drafter that is always sure must not stop at 0.99
+
+
+@dataclass(slots=True)
+class Leaning:
+    """How far one request lies from a pooled table, in log-odds. It starts at the pool and moves with evidence."""
+
+    shift: float = 0.0
+    variance: float = REQUEST_VARIANCE
+
+    def add(self, pooled_log_odds: np.ndarray, num_accepted: int) -> None:
+        chances = sigmoid(pooled_log_odds + self.shift)
+        self.variance = 1 / (1 / self.variance + float(chances @ (1 - chances)))
+        self.shift += self.variance * (num_accepted - float(chances.sum()))
+
+    def age(self) -> None:
+        self.shift *= REQUEST_MEMORY
+        self.variance += (1 - REQUEST_MEMORY**2) * (REQUEST_VARIANCE - self.variance)
+
+
+class RequestAcceptance:
+    """One drafter's record on one request."""
+
+    def __init__(self) -> None:
+        self.by_position = Leaning()
+        self.by_confidence = Leaning()
+        self.last_run = 0  # tokens accepted from its last draft
+
+    def add(self, pooled: Acceptance, outcome: Outcome) -> None:
+        self.last_run = outcome.num_accepted
+        self.by_position.add(pooled.by_position.log_odds(position_cells(outcome)), outcome.num_accepted)
+        if confidences := tried_confidences(outcome):
+            self.by_confidence.add(pooled.by_confidence.log_odds(confidence_cells(confidences)), outcome.num_accepted)
+
+    def age(self) -> None:
+        self.by_position.age()
+        self.by_confidence.age()
+
+
+def first_cell(match_length: int) -> int:
+    return max(match_length - 1, 0)
+
+
+def position_cells(outcome: Outcome) -> np.ndarray:
+    return first_cell(outcome.match_length) + np.arange(_num_tried(outcome))
+
+
+def confidence_cells(confidences: Sequence[float]) -> np.ndarray:
+    return np.searchsorted(CONFIDENCE_EDGES, confidences)
+
+
+def tried_confidences(outcome: Outcome) -> Sequence[float]:
+    return outcome.confidences[: _num_tried(outcome)]
+
+
+def _num_tried(outcome: Outcome) -> int:
+    """Tokens after the first rejection were built on a wrong prefix, and say nothing of their positions."""
+    return min(outcome.num_accepted + 1, outcome.num_checked)

@@ -1,0 +1,78 @@
+"""When to try a drafter again: one that the plan leaves out, and one that missed its deadline."""
+
+from specdec_core.control.estimates import REMOTE
+from specdec_core.settings import DrafterName
+
+MIN_INTERVAL_S = 1.0
+MAX_INTERVAL_S = 16.0  # a drafter that has become useful must not wait longer, unless its probes are dear
+# The most time that probes may take. Reading the tokens that it skipped costs a draft model about 1% by itself, so with
+# less it could never be probed within one long request.
+REMOTE_PROBE_SHARE = 0.015
+LOCAL_PROBE_SHARE = 0.004
+
+DEADLINE_SLACK_S = 0.25  # beyond twice the expected time, so that a busy scheduler does not pass for a dead draft
+UNTIMED_SLACK_S = 1.0  # for a draft whose cost is still a guess
+MAX_DEADLINE_FACTOR = 8
+MAX_PAUSE_FACTOR = 64  # a draft that is always late then costs under 2%
+
+
+class ProbeSchedule:
+    """Probes of one drafter. Time here is time spent decoding at automatic depth, so idling earns no probes."""
+
+    def __init__(self, drafter: DrafterName) -> None:
+        self._share = REMOTE_PROBE_SHARE if drafter == REMOTE else LOCAL_PROBE_SHARE
+        self._backoff_s = MIN_INTERVAL_S
+        self._cost_s = 0.0
+        self._waited_s = 0.0
+
+    @property
+    def interval_s(self) -> float:
+        return max(self._backoff_s, self._cost_s / self._share)
+
+    @property
+    def is_due(self) -> bool:
+        return self._waited_s >= self._backoff_s
+
+    def wait(self, elapsed_s: float) -> None:
+        self._waited_s += elapsed_s
+
+    def try_to_spend(self, cost_s: float) -> bool:
+        self._cost_s = cost_s
+        if self._waited_s < self.interval_s:
+            return False
+        self._waited_s = 0.0
+        self._backoff_s = min(2 * self._backoff_s, MAX_INTERVAL_S)
+        return True
+
+    def reset(self) -> None:
+        """The drafter is in use, or did better than predicted."""
+        self._backoff_s, self._cost_s, self._waited_s = MIN_INTERVAL_S, 0.0, 0.0
+
+
+class Lateness:
+    """Keeps a frozen or dead draft from costing more than one deadline."""
+
+    def __init__(self) -> None:
+        self._num_late = 0  # in a row
+        self._resume_s = float("-inf")
+        self.is_silent = False  # nothing has come over the link since a deadline passed
+
+    def allows(self, now_s: float) -> bool:
+        return not self.is_silent and now_s >= self._resume_s
+
+    def deadline_s(self, expected_s: float, is_timed: bool) -> float:
+        # It grows with each miss: a draft that is merely slow must get an answer in, or its cost is never learnt.
+        factor = min(2**self._num_late, MAX_DEADLINE_FACTOR)
+        return factor * (2 * expected_s + (DEADLINE_SLACK_S if is_timed else UNTIMED_SLACK_S))
+
+    def missed(self, now_s: float, waited_s: float) -> None:
+        self.is_silent = True
+        if self._num_late:  # its heartbeats come but its drafts do not
+            self._resume_s = now_s + waited_s * min(2**self._num_late, MAX_PAUSE_FACTOR)
+        self._num_late += 1
+
+    def heard(self) -> None:
+        self.is_silent = False
+
+    def answered(self) -> None:
+        self._num_late = 0

@@ -1,0 +1,110 @@
+"""Turns a pair's estimates into its status, with the reason for its depth in one sentence."""
+
+from dataclasses import asdict, replace
+
+import numpy as np
+
+from specdec_core.control.backoff import MIN_INTERVAL_S
+from specdec_core.control.costs import KNOTS, LinkTime
+from specdec_core.control.estimates import FREE, REMOTE, Estimates
+from specdec_core.control.messages import PairKey, Situation
+from specdec_core.control.outlook import TYPICAL_MATCH_LENGTH, Outlook, allows
+from specdec_core.control.status import DrafterStatus, PairStatus
+from specdec_core.settings import DrafterName
+
+_NAMES = {"model": "the draft model", "mtp": "the MTP head", "ngram": f"an n-gram match of {TYPICAL_MATCH_LENGTH}"}
+
+
+def describe(target_id: str, key: PairKey, version: int, estimates: Estimates, situation: Situation) -> PairStatus:
+    outlook = _outlook(estimates, situation)
+    drafters = _drafters(situation)
+    drafter, depth, reason = _decision(estimates, situation, drafters)
+    widths = KNOTS[: np.searchsorted(KNOTS, max(16, situation.num_sequences * (depth + 2))) + 1]
+    costs_s = estimates.verify.seconds(widths, widths * situation.context_length)
+    return {
+        "target_id": target_id,
+        "link": situation.link,
+        "key": asdict(key),
+        "policy_version": version,
+        "num_sequences": situation.num_sequences,
+        "drafter": drafter,
+        "depth": depth,
+        "reason": reason,
+        "link_ms": 1e3 * estimates.link.seconds if REMOTE in drafters and estimates.link.recent_s else None,
+        "cost_by_width": [
+            {"width": width, "verify_ms": 1e3 * cost_s}
+            for width, cost_s in zip(widths.tolist(), costs_s.tolist(), strict=True)
+        ],
+        "drafters": {name: _drafter_status(name, estimates, situation, outlook) for name in drafters},
+    }
+
+
+def _outlook(estimates: Estimates, situation: Situation) -> Outlook:
+    return Outlook(estimates, situation.settings, situation.num_sequences, situation.context_length)
+
+
+def _drafters(situation: Situation) -> list[DrafterName]:
+    known = {FREE, *situation.probe_intervals_s} - {REMOTE} | ({REMOTE} if situation.link is not None else set())
+    return sorted(drafter for drafter in known if allows(situation.settings, drafter))
+
+
+def _drafter_status(
+    drafter: DrafterName, estimates: Estimates, situation: Situation, outlook: Outlook
+) -> DrafterStatus:
+    step = None if drafter == FREE else estimates.step(drafter)
+    return {
+        "step_ms": 1e3 * float(step.seconds(situation.num_sequences)) if step else 0.0,
+        "catch_up_ms": 1e3 * step.per_token_s if step else 0.0,
+        "acceptance_by_position": estimates.acceptance(drafter).by_position.rates().tolist(),
+        "tokens_per_s_by_depth": outlook.tokens_per_s_by_depth(drafter).tolist(),
+        "probe_interval_s": situation.probe_intervals_s.get(drafter, MIN_INTERVAL_S),
+    }
+
+
+def _decision(
+    estimates: Estimates, situation: Situation, drafters: list[DrafterName]
+) -> tuple[DrafterName | None, int, str]:
+    settings = situation.settings
+    if not drafters:
+        return None, 0, "Depth 0, because no drafter that the settings allow is available."
+    if settings.max_depth == 0:
+        return None, 0, "Depth 0, because max_depth is 0."
+    if situation.is_draft_late and REMOTE in drafters:
+        return None, 0, "Depth 0 for the draft model, because it missed a deadline and has not answered since."
+    # N-gram lookup has a draft only now and then, so it speaks for the pair only where there is nothing else.
+    outlook = _outlook(estimates, situation)
+    drafter = max([name for name in drafters if name != FREE] or drafters, key=lambda name: outlook.plan(name)[1])
+    if settings.policy == "fixed":
+        depth = min(
+            max(settings.fixed_depth, settings.min_depth),
+            settings.max_depth or settings.fixed_depth + settings.min_depth,
+        )
+        return drafter if depth else None, depth, f"Depth {depth}, because the fixed policy is selected."
+    if settings.policy == "ladder":
+        depth = situation.depth
+        return drafter if depth else None, depth, f"Depth {depth}, because the ladder policy follows acceptance alone."
+    depth, tokens_per_s = outlook.plan(drafter)
+    if depth == 0:
+        return None, 0, f"Depth 0 for {_NAMES[drafter]}, because {_why_plain(drafter, estimates, situation)}."
+    speeds = outlook.tokens_per_s_by_depth(drafter)
+    comparison = f"{tokens_per_s:.1f} tokens a second against {speeds[0]:.1f} for plain decoding"
+    if depth == settings.min_depth and speeds.argmax() < depth:
+        cause = "min_depth demands it"
+    elif depth == settings.max_depth and speeds.argmax() > depth:
+        cause = "max_depth allows no more"
+    else:
+        cause = "it is predicted fastest"
+    return drafter, depth, f"Depth {depth} with {_NAMES[drafter]}, because {cause}: {comparison}."
+
+
+def _why_plain(drafter: DrafterName, estimates: Estimates, situation: Situation) -> str:
+    """Name the one thing which, taken away, would make drafting pay."""
+    if drafter == REMOTE and _outlook(replace(estimates, link=LinkTime()), situation).plan(drafter)[0]:
+        return f"a round trip of {1e3 * estimates.link.seconds:.0f} ms on the link costs more than drafting saves"
+    if _outlook(estimates, replace(situation, num_sequences=1)).plan(drafter)[0]:
+        return f"with {situation.num_sequences} sequences in the batch, more width costs more than it gains"
+    outlook = _outlook(estimates, situation)
+    prices, one = outlook.prices, np.array(1)
+    cost = float(prices.width_s(one) + prices.call_s(drafter, 1, one)) / prices.plain_s
+    chance = estimates.acceptance(drafter).by_position.rates()[TYPICAL_MATCH_LENGTH - 1 if drafter == FREE else 0]
+    return f"its first token is accepted {chance:.0%} of the time and adds {cost:.0%} to the time of a round"

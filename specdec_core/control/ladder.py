@@ -1,0 +1,25 @@
+"""The common acceptance ladder, for comparison. It knows nothing of costs, and never leaves depth 0."""
+
+NUM_WARM_UP_ROUNDS = 3
+WARM_UP_DEPTH = 5
+WEIGHT = 0.3  # of the newest round in the moving average
+RUNGS = ((0.75, 8), (0.5, 5), (0.3, 2), (0.0, 0))  # (least average, depth)
+
+
+class Ladder:
+    """The depth of one request."""
+
+    def __init__(self) -> None:
+        self._average = 0.0
+        self._num_rounds = 0
+
+    @property
+    def depth(self) -> int:
+        if self._num_rounds < NUM_WARM_UP_ROUNDS:
+            return WARM_UP_DEPTH
+        return next(depth for least, depth in RUNGS if self._average >= least)
+
+    def add(self, num_drafted: int, num_accepted: int) -> None:
+        weight = WEIGHT if self._num_rounds else 1.0
+        self._average += weight * (num_accepted / num_drafted - self._average)
+        self._num_rounds += 1
