@@ -56,6 +56,10 @@ class Drafter(ABC):
         """
         return None
 
+    def read_ahead(self, sequence_id: str) -> None:
+        """This sequence will probably be drafted: start on its prompt, if that can be done without waiting."""
+        return None
+
     def score_unused(self) -> Sequence[Outcome]:
         """After a commit: how guesses that were offered and not ordered would have fared."""
         return ()

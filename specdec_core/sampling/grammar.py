@@ -1,7 +1,7 @@
 """Which tokens a grammar allows, at the committed position and after each guess."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -64,10 +64,10 @@ class Grammar:
 class GrammarCompiler:
     """Compiles grammars for one model. Any thread may call it."""
 
-    def __init__(self, tokenizer: Any, vocab_size: int, end_ids: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Any, vocab_size: int, end_ids: Iterable[int]) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
-        self._end_ids = list(end_ids)
+        self._end_ids = sorted(end_ids)
 
     def compile(self, source: str) -> Grammar:
         from llguidance import LLMatcher

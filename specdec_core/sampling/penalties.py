@@ -31,7 +31,9 @@ class Penalties:
         in_output = counts > 0
         options = self._options
         if options.repetition_penalty != 1:
-            penalised = torch.where(scores > 0, scores / options.repetition_penalty, scores * options.repetition_penalty)
+            penalised = torch.where(
+                scores > 0, scores / options.repetition_penalty, scores * options.repetition_penalty
+            )
             scores.copy_(torch.where(in_output | self._in_prompt, penalised, scores))
         scores -= options.frequency_penalty * counts + options.presence_penalty * in_output
 

@@ -1,0 +1,172 @@
+"""The round loop: plan, draft, trim, verify, commit, observe."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from time import monotonic
+
+from specdec_core.control.controller import DepthController
+from specdec_core.control.interface import Measurement, Plan
+from specdec_core.drafters.interface import Drafter
+from specdec_core.engine import reporting
+from specdec_core.engine.drafting import Drafting, Proposal
+from specdec_core.engine.reporting import Commit, Failure
+from specdec_core.engine.scheduler import Batch, Scheduler
+from specdec_core.engine.sequence import LiveSequence
+from specdec_core.engine.verify import Slot, verify
+from specdec_core.errors import InvalidRequest, SpecdecError, Unavailable
+from specdec_core.request import SequenceRequest, SequenceUpdate
+from specdec_core.runner.interface import Runner
+from specdec_core.sampling.acceptance import accept
+from specdec_core.sampling.grammar import GrammarCompiler
+from specdec_core.settings import BatchSettings, SpeculationSettings
+
+logger = logging.getLogger(__name__)
+
+NOTHING_TO_DRAFT = Plan(orders={}, deadline_s=0.0)
+
+
+class Engine:
+    """Synchronous, and confined to the runner's thread. Only `prepare` may be called from another."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        grammars: GrammarCompiler,
+        drafters: Iterable[Drafter],
+        controller: DepthController,
+        batch: BatchSettings,
+        speculation: SpeculationSettings,
+        on_measurement: Callable[[Measurement], None] | None = None,
+    ) -> None:
+        self.runner = runner
+        self.controller = controller
+        self.drafting = Drafting(drafters, controller)
+        self.scheduler = Scheduler(runner, batch, self.drafting.open, self.drafting.close)
+        self._grammars = grammars
+        self._on_measurement = on_measurement
+        self._sequences: dict[str, LiveSequence] = {}
+        self._events: list[SequenceUpdate | Failure] = []
+        self.configure(speculation)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._sequences)
+
+    def configure(self, speculation: SpeculationSettings) -> None:
+        self.speculation = speculation
+        self.controller.configure(speculation)
+        self.drafting.enable(speculation.drafters)
+
+    def prepare(self, request: SequenceRequest) -> LiveSequence:
+        """Check a request and compile its grammar, which can be slow. Raises `InvalidRequest`."""
+        return LiveSequence(request, self.runner.info, self._grammars)
+
+    def add(self, sequence: LiveSequence) -> None:
+        if sequence.id in self._sequences:
+            raise InvalidRequest("a sequence with this id is already running", "sequence_id")
+        self.scheduler.add(sequence)
+        self._sequences[sequence.id] = sequence
+
+    def abort(self, sequence_id: str) -> None:
+        if sequence := self._sequences.pop(sequence_id, None):
+            self.scheduler.remove(sequence)
+            self.controller.forget(sequence_id)
+
+    def step(self) -> list[SequenceUpdate | Failure]:
+        """Run one forward of the target."""
+        batch = self.scheduler.schedule()
+        for sequence in batch.too_large:
+            self._end_too_large(sequence)
+        if batch.sequences:
+            try:
+                self._round(batch)
+            except Exception as error:
+                self._recover(batch.sequences, error)
+        events, self._events = self._events, []
+        return events
+
+    def observe(self, measurement: Measurement) -> None:
+        self.controller.observe(monotonic(), measurement)
+
+    def _round(self, batch: Batch) -> None:
+        candidates = [self.drafting.candidate(sequence) for sequence in batch.decoding]
+        plan = (
+            self.controller.plan(monotonic(), candidates, batch.num_prefill_tokens) if candidates else NOTHING_TO_DRAFT
+        )
+        proposal = self.drafting.draft(plan, candidates)
+        guesses = self._trim(proposal)
+
+        started_s = monotonic()
+        slots = verify(self.runner, batch, guesses, self.drafting.wants_hidden(batch.sequences))
+        commits = [commit for slot in slots if (commit := self._commit(slot))]
+        verify_s = monotonic() - started_s
+
+        self._events += [reporting.update(commit, proposal, verify_s) for commit in commits]
+        self._pass_on_hidden(slots)
+        measurement = reporting.measurement(slots, commits, proposal, self.drafting.score_unused(), verify_s)
+        self.observe(measurement)
+        self._retire(commits)
+        if self._on_measurement:
+            self._on_measurement(measurement)
+
+    def _trim(self, proposal: Proposal) -> dict[str, Sequence[int]]:
+        """Keep the guesses that are worth their width. None of them is worth a preemption."""
+        guesses = {}
+        for sequence_id, depth in self.controller.trim(proposal.drafts).items() if proposal.drafts else ():
+            token_ids = proposal.drafts[sequence_id].token_ids[:depth]
+            if self.runner.reserve(sequence_id, len(self._sequences[sequence_id].token_ids) + len(token_ids)):
+                guesses[sequence_id] = token_ids
+        return guesses
+
+    def _commit(self, slot: Slot) -> Commit | None:
+        sequence = slot.sequence
+        if not slot.is_due:
+            sequence.num_read += len(slot.feed.token_ids)
+            return None
+        token_ids = (
+            accept(slot.guesses, slot.picks.token_ids, sequence.request.sampling.stop_token_ids) if slot.picks else ()
+        )
+        try:
+            sequence.commit(token_ids)
+        except InvalidRequest as error:
+            self._fail(sequence, error)
+            return None
+        sequence.num_read = len(sequence.token_ids) - 1
+        sequence.is_decoding, sequence.is_suspect = True, False
+        self.runner.truncate(sequence.id, sequence.num_read + (not token_ids))
+        return Commit(slot, token_ids)
+
+    def _pass_on_hidden(self, slots: Iterable[Slot]) -> None:
+        for slot in slots:
+            sequence = slot.sequence
+            if slot.hidden is not None and sequence.id in self._sequences and not sequence.finish_reason:
+                self.drafting.read_hidden(sequence, slot.start, slot.hidden[: sequence.num_read - slot.start])
+
+    def _retire(self, commits: Iterable[Commit]) -> None:
+        for commit in commits:
+            sequence = commit.slot.sequence
+            sequence.has_reported = True
+            if sequence.finish_reason:
+                self.abort(sequence.id)
+
+    def _end_too_large(self, sequence: LiveSequence) -> None:
+        if sequence.has_reported:
+            self._events.append(SequenceUpdate(sequence_id=sequence.id, finish_reason="length"))
+            self.abort(sequence.id)
+        else:
+            problem = f"{len(sequence.token_ids)} tokens do not fit in the server's KV budget (kv_budget_mb)"
+            self._fail(sequence, InvalidRequest(problem, "prompt"))
+
+    def _recover(self, sequences: list[LiveSequence], error: Exception) -> None:
+        """Recompute each sequence of a failed round alone, so that only one that fails by itself is lost."""
+        logger.error("A round of %d sequences failed", len(sequences), exc_info=error)
+        if len(sequences) == 1 and sequences[0].is_suspect:
+            self._fail(sequences[0], Unavailable(f"the model failed twice on this request ({type(error).__name__})"))
+            return
+        for sequence in sequences:
+            sequence.is_suspect = True
+        self.scheduler.requeue(sequences)
+
+    def _fail(self, sequence: LiveSequence, error: SpecdecError) -> None:
+        self._events.append(Failure(sequence.id, error))
+        self.abort(sequence.id)

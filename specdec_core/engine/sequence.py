@@ -1,0 +1,75 @@
+"""One request inside the engine."""
+
+from collections.abc import Sequence
+from time import monotonic
+
+from specdec_core.errors import InvalidRequest
+from specdec_core.request import FinishReason, SequenceRequest, TokenLogprobs
+from specdec_core.runner.interface import RunnerInfo
+from specdec_core.sampling.grammar import GrammarCompiler
+from specdec_core.sampling.state import SamplingState
+from specdec_core.sampling.validation import check_options, check_token_ids
+
+
+class LiveSequence:
+    """Its tokens and sampling state follow from the request alone, which is why it can be resumed anywhere."""
+
+    def __init__(self, request: SequenceRequest, info: RunnerInfo, grammars: GrammarCompiler) -> None:
+        _check(request, info)
+        options = request.sampling
+        grammar = grammars.compile(options.grammar) if options.grammar else None
+        self.request = request
+        self.id = request.sequence_id
+        self.token_ids = list(request.prompt_ids)
+        self.sampling = SamplingState(options, request.prompt_ids, info.vocab_size, grammar)
+        self.commit(request.output_ids)
+
+        self.num_read = 0  # tokens in the KV cache; all but the last, once it decodes
+        self.is_decoding = False
+        self.is_suspect = False  # it was in a forward that failed, and runs alone until it is cleared
+
+        # For the first update.
+        self.has_reported = False
+        self.num_cached_tokens = 0
+        self.prompt_logprobs: list[TokenLogprobs] = []
+        self.created_s = monotonic()
+        self.admitted_s = self.created_s
+
+    @property
+    def num_remaining(self) -> int:
+        return len(self.request.prompt_ids) + self.request.max_tokens - len(self.token_ids)
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        has_output = len(self.token_ids) > len(self.request.prompt_ids)
+        if has_output and self.token_ids[-1] in self.request.sampling.stop_token_ids:
+            return "stop"
+        return "length" if self.num_remaining <= 0 else None
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.request.prompt_logprobs and not self.has_reported
+
+    def commit(self, token_ids: Sequence[int]) -> None:
+        self.sampling.commit(token_ids)
+        self.token_ids += token_ids
+
+
+def _check(request: SequenceRequest, info: RunnerInfo) -> None:
+    num_prompt_tokens = len(request.prompt_ids)
+    if not num_prompt_tokens:
+        raise InvalidRequest("must not be empty", "prompt")
+    if request.max_tokens < len(request.output_ids):
+        raise InvalidRequest(f"must be at least {len(request.output_ids)}", "max_tokens")
+    if num_prompt_tokens + request.max_tokens > info.context_length:
+        raise InvalidRequest(
+            f"{num_prompt_tokens} prompt tokens and {request.max_tokens} new ones exceed "
+            f"the context length of {info.context_length}",
+            "prompt" if num_prompt_tokens >= info.context_length else "max_tokens",
+        )
+    for field, count in (("depth", request.depth), ("logprobs", request.num_logprobs)):
+        if count is not None and count < 0:
+            raise InvalidRequest("must not be negative", field)
+    check_token_ids(request.prompt_ids, info.vocab_size, "prompt")
+    check_token_ids(request.output_ids, info.vocab_size, "output_ids")
+    check_options(request.sampling, info.vocab_size)

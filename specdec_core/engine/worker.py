@@ -1,0 +1,229 @@
+"""A target for asyncio: it loads the model and runs the engine on a thread of their own."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncGenerator, Callable, Generator
+from dataclasses import replace
+from functools import partial
+from time import monotonic
+from typing import TypeVar
+
+from specdec_core.control.controller import DepthController
+from specdec_core.control.interface import Measurement
+from specdec_core.drafters.interface import Drafter
+from specdec_core.drafters.mtp import load_mtp_drafter
+from specdec_core.drafters.ngram import NgramDrafter
+from specdec_core.drafters.remote import RemoteDrafter
+from specdec_core.engine import calibration
+from specdec_core.engine.engine import Engine
+from specdec_core.engine.scheduler import refuse_if_full
+from specdec_core.engine.snapshot import TargetSnapshot
+from specdec_core.engine.streams import Stream, Streams
+from specdec_core.errors import SpecdecError, Unavailable
+from specdec_core.link.client import LinkClient, LinkStatus
+from specdec_core.link.connection import Connection
+from specdec_core.link.transport import PROTOCOL_VERSION, LinkTls
+from specdec_core.model_thread import ModelThread
+from specdec_core.models import vocabulary
+from specdec_core.models.checkpoint import fetch
+from specdec_core.proto import draft_link_pb2 as wire
+from specdec_core.request import SequenceRequest, SequenceUpdate
+from specdec_core.runner.interface import RunnerInfo
+from specdec_core.runner.load import load_runner
+from specdec_core.runner.selftest import self_test
+from specdec_core.sampling.grammar import GrammarCompiler
+from specdec_core.settings import BatchSettings, DrafterName, ModelSettings, SpeculationSettings
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+class TargetWorker:
+    """Call `start` first, and everything on the same event loop. `on_measurement` runs on the engine's thread."""
+
+    info: RunnerInfo
+
+    def __init__(
+        self,
+        model: ModelSettings,
+        batch: BatchSettings,
+        speculation: SpeculationSettings,
+        *,
+        link_token: str = "",
+        link_tls: LinkTls | None = None,
+        on_measurement: Callable[[Measurement], None] | None = None,
+    ) -> None:
+        self._model = model
+        self._batch = batch
+        self._speculation = speculation
+        self._link_token = link_token
+        self._link_tls = link_tls
+        self._on_measurement = on_measurement
+        self._thread = ModelThread("specdec-target", self._turn, self._on_exit)
+        self._link: LinkClient | None = None
+        # These belong to the engine's thread.
+        self._connection: Connection | None = None
+        self._draft_calibration: Generator[Measurement, None, None] | None = None
+        self._num_forwards = 0
+
+    @property
+    def drafters(self) -> tuple[DrafterName, ...]:
+        """Those that this target has, counting the draft model only while a link is set."""
+        return tuple(name for name in self._engine.drafting.drafters if name != "model" or self._link)
+
+    async def start(self) -> None:
+        await self._thread.start(partial(self._load, asyncio.get_running_loop()))
+
+    async def stop(self) -> None:
+        """Unfinished requests raise `Unavailable`."""
+        self.disconnect_draft()
+        await self._thread.stop()
+
+    async def generate(self, request: SequenceRequest) -> AsyncGenerator[SequenceUpdate, None]:
+        """Closing the iterator aborts the sequence. Raises `InvalidRequest`, `Overloaded` or `Unavailable`."""
+        refuse_if_full(len(self._streams.unfinished), self._batch)
+        output_ids = list(request.output_ids)
+        is_resumed = False
+        while True:
+            async with contextlib.aclosing(self._generate_until_paused(request)) as updates:
+                async for update in updates:
+                    output_ids += update.token_ids
+                    yield replace(update, num_cached_tokens=0, queue_s=0.0, prefill_s=0.0) if is_resumed else update
+                    if update.finish_reason:
+                        return
+            request = replace(request, output_ids=tuple(output_ids), prompt_logprobs=False)
+            is_resumed = True
+
+    async def call(self, function: Callable[[Engine], T]) -> T:
+        """Run `function` on the engine's thread, between two rounds."""
+        return await self._thread.call(lambda: function(self._engine))
+
+    def connect_draft(self, address: str) -> None:
+        """Link to this draft server in place of any other, in the background, and reconnect whenever needed."""
+        if self._link and self._link.address == address:
+            return
+        link = LinkClient(
+            address,
+            self._hello,
+            token=self._link_token,
+            tls=self._link_tls,
+            added_delay_s=lambda: self._engine.speculation.added_link_delay_ms / 1000,
+            on_news=self._thread.wake,
+        )
+        self._set_link(link)
+
+    def disconnect_draft(self) -> None:
+        if self._link:
+            self._set_link(None)
+
+    def snapshot(self) -> TargetSnapshot:
+        """The state after the latest round. It never waits for the engine's thread."""
+        link = self._link.status() if self._link else LinkStatus()
+        if link.state == "up" and self._remote.is_late:
+            link = replace(link, state="late")
+        return replace(self._snapshot, link=link, stalled_s=self._thread.stalled_s, is_alive=self._thread.is_alive)
+
+    async def _generate_until_paused(self, request: SequenceRequest) -> AsyncGenerator[SequenceUpdate, None]:
+        if request.sampling.grammar:
+            sequence = await asyncio.to_thread(self._engine.prepare, request)
+        else:
+            sequence = self._engine.prepare(request)
+        if not self._thread.is_alive:
+            raise Unavailable("the replica has stopped")
+        stream: Stream = asyncio.Queue()
+        self._streams.unfinished.add(stream)
+        self._thread.submit(partial(self._streams.add, sequence, stream))
+        try:
+            while item := await stream.get():
+                if isinstance(item, SpecdecError):
+                    raise item
+                yield item
+        finally:
+            if stream in self._streams.unfinished:
+                self._streams.unfinished.remove(stream)
+                self._thread.submit(partial(self._streams.abort, request.sequence_id, stream))
+
+    def _set_link(self, link: LinkClient | None) -> None:
+        self._thread.submit(lambda: self._engine.controller.set_link(link.address if link else None))
+        previous, self._link = self._link, link
+        self._thread.wake()
+        if previous:
+            previous.close()
+
+    # From here on, the engine's thread.
+
+    def _load(self, loop: asyncio.AbstractEventLoop) -> None:
+        runner = load_runner(self._model)
+        checkpoint = fetch(self._model)
+        tokenizer = vocabulary.load_tokenizer(checkpoint)
+        info = runner.info
+        controller = DepthController(self._speculation)
+        self._remote = RemoteDrafter(info.vocab_size, lambda link_s: controller.observe_link(monotonic(), link_s))
+        drafters: list[Drafter] = []
+        if reason := self_test(runner):
+            info = replace(info, notes=(*info.notes, f"Served without speculation: {reason}"))
+            logger.warning("%s is served without speculation: %s", info.model, reason)
+        else:
+            mtp = load_mtp_drafter(runner, checkpoint) if checkpoint.has_mtp_head else None
+            drafters = [self._remote, NgramDrafter(), *([mtp] if mtp else [])]
+
+        grammars = GrammarCompiler(tokenizer, info.vocab_size, checkpoint.eos_token_ids)
+        self._engine = Engine(
+            runner, grammars, drafters, controller, self._batch, self._speculation, self._on_measurement
+        )
+        for measurement in calibration.measure_target(runner) if drafters else ():
+            self._engine.observe(measurement)
+        self._streams = Streams(self._engine, loop)
+        self._hello = wire.Hello(
+            protocol_version=PROTOCOL_VERSION,
+            tokenizer_fingerprint=vocabulary.fingerprint(tokenizer),
+            vocab_size=info.vocab_size,
+        )
+        self.info = info
+        self._publish()
+
+    def _turn(self) -> bool:
+        self._follow_link()
+        self._publish()
+        if not self._engine.has_work:
+            return self._calibrate_draft()
+        events = self._engine.step()
+        self._num_forwards += 1
+        self._publish()  # first, so that whoever has seen a sequence finish also sees it freed
+        self._streams.deliver(events)
+        return True
+
+    def _follow_link(self) -> None:
+        link = self._link
+        connection = link.connection if link else None
+        self._remote.poll(connection)
+        if connection is not self._connection:
+            self._connection = connection
+            if self._draft_calibration:
+                self._draft_calibration.close()
+            is_useful = connection and "model" in self._engine.drafting.drafters
+            self._draft_calibration = calibration.measure_draft(self._remote, self.info) if is_useful else None
+
+    def _calibrate_draft(self) -> bool:
+        """One call a turn, so that a request which arrives meanwhile goes first."""
+        measurement = next(self._draft_calibration, None) if self._draft_calibration else None
+        if measurement:
+            self._engine.observe(measurement)
+        self._publish()
+        return measurement is not None
+
+    def _publish(self) -> None:
+        scheduler = self._engine.scheduler
+        self._snapshot = TargetSnapshot(
+            num_running=len(scheduler.running),
+            num_queued=len(scheduler.waiting),
+            num_drafting=self._remote.num_drafting,
+            kv=self._engine.runner.usage(),
+            num_forwards=self._num_forwards,
+            num_preemptions=scheduler.num_preemptions,
+        )
+
+    def _on_exit(self) -> None:
+        if hasattr(self, "_streams"):  # it is not, if loading failed
+            self._streams.fail_all(Unavailable("the replica has stopped"))

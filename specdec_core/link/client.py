@@ -1,0 +1,99 @@
+"""Keeps a target connected to one draft server, whatever happens to the stream."""
+
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import grpc
+
+from specdec_core.link import transport
+from specdec_core.link.connection import Connection
+from specdec_core.proto import draft_link_pb2 as wire
+from specdec_core.runner.interface import RunnerInfo
+
+logger = logging.getLogger(__name__)
+
+# The pause between attempts doubles from the first to the second, so a draft that is back is found within two seconds.
+MIN_RETRY_S = 0.1
+MAX_RETRY_S = 2.0
+REFUSALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.FAILED_PRECONDITION)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class LinkStatus:
+    state: Literal["none", "connecting", "up", "late", "refused"] = "none"  # late: connected, with a reply overdue
+    address: str | None = None
+    detail: str = ""  # why the last attempt failed
+    draft: RunnerInfo | None = None
+
+
+class LinkClient:
+    def __init__(
+        self,
+        address: str,
+        hello: wire.Hello,
+        *,
+        token: str,
+        tls: transport.LinkTls | None,
+        added_delay_s: Callable[[], float],
+        on_news: Callable[[], None],
+    ) -> None:
+        self.address = address
+        self._hello = hello
+        self._authorization = transport.authorization(token)
+        self._tls = tls
+        self._added_delay_s = added_delay_s
+        self._on_news = on_news
+        self._connection = Connection(hello, added_delay_s)
+        self._failure: tuple[grpc.StatusCode, str] | None = None
+        self._closed = threading.Event()
+        self._lock = threading.Lock()  # so that no channel is opened after `close`
+        self._channel = transport.open_channel(address, tls)  # here, so that a bad TLS file is the caller's error
+        threading.Thread(target=self._run, name="specdec-link", daemon=True).start()
+
+    @property
+    def connection(self) -> Connection | None:
+        """The stream that is up, if one is. A reconnection gives a new object, and a draft that knows no sequence."""
+        connection = self._connection
+        return connection if connection.draft else None
+
+    def status(self) -> LinkStatus:
+        if draft := self._connection.draft:
+            return LinkStatus(state="up", address=self.address, draft=draft)
+        code, detail = self._failure or (None, "")
+        return LinkStatus(state="refused" if code in REFUSALS else "connecting", address=self.address, detail=detail)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed.set()
+            self._channel.close()
+
+    def _run(self) -> None:
+        pause_s = MIN_RETRY_S
+        while True:
+            self._stream()
+            self._on_news()
+            pause_s = MIN_RETRY_S if self._connection.was_up else min(2 * pause_s, MAX_RETRY_S)
+            self._closed.wait(pause_s)
+            with self._lock:
+                if self._closed.is_set():
+                    return
+                self._channel.close()
+                self._channel = transport.open_channel(self.address, self._tls)
+            self._connection = Connection(self._hello, self._added_delay_s)
+
+    def _stream(self) -> None:
+        try:
+            self._connection.run(self._channel, self._authorization, self._on_news)
+        except grpc.RpcError as error:
+            is_news = self._connection.was_up or not self._failure or self._failure[0] != error.code()
+            self._failure = (error.code(), error.details() or "")
+            if is_news and not self._closed.is_set():
+                logger.warning(
+                    "No link to the draft at %s, so decoding goes on without it: %s", self.address, error.details()
+                )
+        except ValueError:  # how gRPC reports a call on a closed channel
+            if not self._closed.is_set():
+                raise
