@@ -20,7 +20,7 @@ GEMMA3 = {
 }
 QWEN3_5 = {
     "num_hidden_layers": 3,
-    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"],
     "head_dim": 32,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
