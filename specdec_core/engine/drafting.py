@@ -37,7 +37,8 @@ class Drafting:
         self._warn_of_missing_head(names)
         self._enabled = set(self.drafters if names is None else names)
 
-    def open(self, sequence: LiveSequence) -> None:
+    def open(self, sequence: LiveSequence, num_sequences: int) -> None:
+        """`num_sequences` is the size that the batch is about to have."""
         request = sequence.request
         self._warn_of_missing_head(request.drafters)
         self._opened[sequence.id] = []
@@ -48,7 +49,9 @@ class Drafting:
                 with self._guarded(drafter, [sequence.id]):
                     drafter.open(sequence)
                     self._opened[sequence.id].append(drafter)
-                    if name in self._enabled and (request.depth or self._controller.expects_to_use(name)):
+                    if name in self._enabled and (
+                        request.depth or self._controller.expects_to_use(name, num_sequences)
+                    ):
                         drafter.read_ahead(sequence.id)
 
     def close(self, sequence: LiveSequence) -> None:

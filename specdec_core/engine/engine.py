@@ -41,7 +41,8 @@ class Engine:
         self.runner = runner
         self.controller = controller
         self.drafting = Drafting(drafters, controller)
-        self.scheduler = Scheduler(runner, batch, self.drafting.open, self.drafting.close)
+        self.scheduler = Scheduler(runner, batch, self._open_drafters, self.drafting.close)
+        self.num_forwards = 0
         self._grammars = grammars
         self._on_measurement = on_measurement
         self._sequences: dict[str, LiveSequence] = {}
@@ -78,15 +79,13 @@ class Engine:
         for sequence in batch.too_large:
             self._end_too_large(sequence)
         if batch.sequences:
+            self.num_forwards += 1
             try:
                 self._round(batch)
             except Exception as error:
                 self._recover(batch.sequences, error)
         events, self._events = self._events, []
         return events
-
-    def observe(self, measurement: Measurement) -> None:
-        self.controller.observe(monotonic(), measurement)
 
     def _round(self, batch: Batch) -> None:
         candidates = [self.drafting.candidate(sequence) for sequence in batch.decoding]
@@ -104,15 +103,18 @@ class Engine:
         self._events += [reporting.update(commit, proposal, verify_s) for commit in commits]
         self._pass_on_hidden(slots)
         measurement = reporting.measurement(slots, commits, proposal, self.drafting.score_unused(), verify_s)
-        self.observe(measurement)
+        self.controller.observe(monotonic(), measurement)
         self._retire(commits)
         if self._on_measurement:
             self._on_measurement(measurement)
 
+    def _open_drafters(self, sequence: LiveSequence) -> None:
+        self.drafting.open(sequence, num_sequences=min(len(self._sequences), self.scheduler.settings.max_sequences))
+
     def _trim(self, proposal: Proposal) -> dict[str, Sequence[int]]:
         """Keep the guesses that are worth their width. None of them is worth a preemption."""
         guesses = {}
-        for sequence_id, depth in self.controller.trim(proposal.drafts).items() if proposal.drafts else ():
+        for sequence_id, depth in self.controller.trim(proposal.drafts).items():
             token_ids = proposal.drafts[sequence_id].token_ids[:depth]
             if self.runner.reserve(sequence_id, len(self._sequences[sequence_id].token_ids) + len(token_ids)):
                 guesses[sequence_id] = token_ids

@@ -9,6 +9,7 @@ from specdec_core.engine.drafting import Proposal
 from specdec_core.engine.verify import Slot
 from specdec_core.errors import SpecdecError
 from specdec_core.request import RoundRecord, SequenceUpdate
+from specdec_core.sampling.acceptance import num_agreeing
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,20 +63,22 @@ def update(commit: Commit, proposal: Proposal, verify_s: float) -> SequenceUpdat
 def measurement(
     slots: Sequence[Slot], commits: Sequence[Commit], proposal: Proposal, unused: Sequence[Outcome], verify_s: float
 ) -> Measurement:
+    outcomes = [_outcome(commit, proposal) for commit in commits if commit.slot.sequence.id in proposal.drafts]
     return Measurement(
         width=sum(len(slot.feed.token_ids) for slot in slots),
         num_sequences=len(slots),
         num_prefill_tokens=sum(
             len(slot.feed.token_ids) for slot in slots if slot.sequence.id not in proposal.candidates
         ),
-        num_attended=sum(len(slot.feed.token_ids) * (slot.start + 1) for slot in slots),
+        num_attended=sum(map(_num_attended, slots)),
         verify_s=verify_s,
         timings=list(proposal.timings.values()),
-        outcomes=[
-            *(_outcome(commit, proposal) for commit in commits if commit.slot.guesses and commit.num_checked),
-            *unused,
-        ],
+        outcomes=[*outcomes, *unused],
     )
+
+
+def _num_attended(slot: Slot) -> int:
+    return sum(range(slot.start + 1, slot.start + 1 + len(slot.feed.token_ids)))
 
 
 def _record(commit: Commit, proposal: Proposal, verify_s: float) -> RoundRecord:
@@ -93,13 +96,14 @@ def _record(commit: Commit, proposal: Proposal, verify_s: float) -> RoundRecord:
 
 
 def _outcome(commit: Commit, proposal: Proposal) -> Outcome:
+    """Scores the draft as it was before trimming: the target's own token checks one more guess for free."""
     sequence_id = commit.slot.sequence.id
     draft = proposal.drafts[sequence_id]
     return Outcome(
         sequence_id=sequence_id,
         drafter=draft.drafter,
-        num_checked=commit.num_checked,
-        num_accepted=commit.num_accepted,
-        confidences=draft.confidences[: commit.num_checked],
+        num_checked=max(commit.num_checked, min(len(draft.token_ids), len(commit.token_ids))),
+        num_accepted=num_agreeing(draft.token_ids, commit.token_ids),
+        confidences=draft.confidences,
         match_length=proposal.candidates[sequence_id].offers[draft.drafter].match_length,
     )

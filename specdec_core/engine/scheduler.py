@@ -45,14 +45,14 @@ class Scheduler:
         self.running: list[LiveSequence] = []  # oldest first; exactly these are open in the runner
         self.num_preemptions = 0
         self._runner = runner
-        self._settings = settings
+        self.settings = settings
         self._on_open = on_open
         self._on_close = on_close
         # Set from a shortage of KV until a sequence leaves. Trying sooner would only start another preemption.
         self._is_short_of_kv = False
 
     def add(self, sequence: LiveSequence) -> None:
-        refuse_if_full(len(self.waiting) + len(self.running), self._settings)
+        refuse_if_full(len(self.waiting) + len(self.running), self.settings)
         self.waiting.append(sequence)
 
     def remove(self, sequence: LiveSequence) -> None:
@@ -76,7 +76,7 @@ class Scheduler:
         self._grow(batch)
         if not batch.too_large:
             self._admit(batch)
-        room = self._settings.prefill_chunk
+        room = self.settings.prefill_chunk
         suspects = [sequence for sequence in self.running if sequence.is_suspect]
         for sequence in suspects[:1] or self.running:
             if sequence in batch.too_large:
@@ -106,7 +106,7 @@ class Scheduler:
         # A prompt is opened only when its turn has come, so that it finds the prompts before it in the prefix cache.
         num_unread = sum(len(one.token_ids) - one.num_read for one in self.running if not one.is_decoding)
         while self.waiting and not self._is_short_of_kv:
-            if len(self.running) >= self._settings.max_sequences or num_unread >= self._settings.prefill_chunk:
+            if len(self.running) >= self.settings.max_sequences or num_unread >= self.settings.prefill_chunk:
                 return
             sequence = self.waiting[0]
             if not self._open(sequence):

@@ -1,6 +1,6 @@
 """A target's state, for health checks, autoscaling and metrics."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from specdec_core.link.client import LinkStatus
 from specdec_core.runner.interface import KvUsage
@@ -14,6 +14,6 @@ class TargetSnapshot:
     kv: KvUsage
     num_forwards: int  # since the start, as is the next
     num_preemptions: int
-    link: LinkStatus = LinkStatus()
+    link: LinkStatus = field(default_factory=LinkStatus)
     stalled_s: float = 0.0  # how long the current round has run: 0 when idle
     is_alive: bool = True  # False once the engine's thread has ended

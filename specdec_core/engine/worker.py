@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncGenerator, Callable, Generator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
 from functools import partial
 from time import monotonic
@@ -15,14 +15,13 @@ from specdec_core.drafters.interface import Drafter
 from specdec_core.drafters.mtp import load_mtp_drafter
 from specdec_core.drafters.ngram import NgramDrafter
 from specdec_core.drafters.remote import RemoteDrafter
-from specdec_core.engine import calibration
+from specdec_core.engine.calibration import calibrate
 from specdec_core.engine.engine import Engine
 from specdec_core.engine.scheduler import refuse_if_full
 from specdec_core.engine.snapshot import TargetSnapshot
 from specdec_core.engine.streams import Stream, Streams
 from specdec_core.errors import SpecdecError, Unavailable
 from specdec_core.link.client import LinkClient, LinkStatus
-from specdec_core.link.connection import Connection
 from specdec_core.link.transport import PROTOCOL_VERSION, LinkTls
 from specdec_core.model_thread import ModelThread
 from specdec_core.models import vocabulary
@@ -62,10 +61,6 @@ class TargetWorker:
         self._on_measurement = on_measurement
         self._thread = ModelThread("specdec-target", self._turn, self._on_exit)
         self._link: LinkClient | None = None
-        # These belong to the engine's thread.
-        self._connection: Connection | None = None
-        self._draft_calibration: Generator[Measurement, None, None] | None = None
-        self._num_forwards = 0
 
     @property
     def drafters(self) -> tuple[DrafterName, ...]:
@@ -165,15 +160,15 @@ class TargetWorker:
             info = replace(info, notes=(*info.notes, f"Served without speculation: {reason}"))
             logger.warning("%s is served without speculation: %s", info.model, reason)
         else:
-            mtp = load_mtp_drafter(runner, checkpoint) if checkpoint.has_mtp_head else None
+            mtp = load_mtp_drafter(runner, checkpoint)
             drafters = [self._remote, NgramDrafter(), *([mtp] if mtp else [])]
 
         grammars = GrammarCompiler(tokenizer, info.vocab_size, checkpoint.eos_token_ids)
         self._engine = Engine(
             runner, grammars, drafters, controller, self._batch, self._speculation, self._on_measurement
         )
-        for measurement in calibration.measure_target(runner) if drafters else ():
-            self._engine.observe(measurement)
+        for measurement in calibrate(runner) if drafters else ():
+            controller.observe(monotonic(), measurement)
         self._streams = Streams(self._engine, loop)
         self._hello = wire.Hello(
             protocol_version=PROTOCOL_VERSION,
@@ -184,34 +179,15 @@ class TargetWorker:
         self._publish()
 
     def _turn(self) -> bool:
-        self._follow_link()
+        link = self._link
+        self._remote.poll(link.connection if link else None)
         self._publish()
         if not self._engine.has_work:
-            return self._calibrate_draft()
+            return False
         events = self._engine.step()
-        self._num_forwards += 1
         self._publish()  # first, so that whoever has seen a sequence finish also sees it freed
         self._streams.deliver(events)
         return True
-
-    def _follow_link(self) -> None:
-        link = self._link
-        connection = link.connection if link else None
-        self._remote.poll(connection)
-        if connection is not self._connection:
-            self._connection = connection
-            if self._draft_calibration:
-                self._draft_calibration.close()
-            is_useful = connection and "model" in self._engine.drafting.drafters
-            self._draft_calibration = calibration.measure_draft(self._remote, self.info) if is_useful else None
-
-    def _calibrate_draft(self) -> bool:
-        """One call a turn, so that a request which arrives meanwhile goes first."""
-        measurement = next(self._draft_calibration, None) if self._draft_calibration else None
-        if measurement:
-            self._engine.observe(measurement)
-        self._publish()
-        return measurement is not None
 
     def _publish(self) -> None:
         scheduler = self._engine.scheduler
@@ -220,7 +196,7 @@ class TargetWorker:
             num_queued=len(scheduler.waiting),
             num_drafting=self._remote.num_drafting,
             kv=self._engine.runner.usage(),
-            num_forwards=self._num_forwards,
+            num_forwards=self._engine.num_forwards,
             num_preemptions=scheduler.num_preemptions,
         )
 

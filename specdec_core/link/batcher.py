@@ -18,6 +18,7 @@ from specdec_core.runner.interface import Feed, Runner
 from specdec_core.sampling.grammar import GrammarCompiler
 from specdec_core.sampling.sampler import Query, pick
 from specdec_core.sampling.state import SamplingState
+from specdec_core.sampling.transfer import upload
 from specdec_core.sampling.validation import check_options
 
 logger = logging.getLogger(__name__)
@@ -167,10 +168,10 @@ class DraftBatcher:
                 self._finish(job.sequence)
 
     def _guess(self, logits: torch.Tensor, jobs: list[Job]) -> None:
-        for row, job in enumerate(jobs):
-            if job.round.peer.vocab_size < logits.shape[1]:  # only the draft's head is padded
-                logits = logits.clone() if logits.is_inference() else logits
-                logits[row, job.round.peer.vocab_size :] = -math.inf
+        limits = [[job.round.peer.vocab_size] for job in jobs]
+        if min(limits)[0] < logits.shape[1]:  # the draft's head has padding that a target lacks
+            token_ids = torch.arange(logits.shape[1], device=logits.device)
+            logits = logits.masked_fill(token_ids >= upload(limits, torch.long, logits.device), -math.inf)
         queries = [Query(job.sequence.sampling, job.sequence.guesses) for job in jobs]
         for job, picks in zip(jobs, pick(logits, queries, with_confidence=True), strict=True):
             job.sequence.guesses += picks.token_ids

@@ -56,7 +56,7 @@ class DraftSequence:
 
     def feed(self, max_tokens: int) -> Feed:
         if self.guesses:
-            return Feed(self.key, self.guesses[-1:], num_guesses=len(self.guesses))
+            return Feed(self.key, self.guesses[-1:], num_guesses=1)
         start = self.num_held
         return Feed(self.key, self.token_ids[start : start + max_tokens])
 
