@@ -17,7 +17,7 @@ _KEYS = ("prompt", "messages", "turns")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _JSON_RECORD = re.compile(r"""^\s*\[?\s*(\{.*)?["'](prompt|messages|turns)["']\s*:|\A\s*\[?\s*\{\s*["']""", re.M | re.I)
-_BETWEEN_RECORDS = re.compile(r"[\s,\x1a\x1e]*")
+_BETWEEN_RECORDS = re.compile(r"(?:[\s,\x1a\x1e]+|(?:#|//|```).*)*")  # comments and code fences too
 
 
 @dataclass(frozen=True)
@@ -98,8 +98,8 @@ def _parse(record: object) -> Prompt:
     fields = {key.strip().lower(): value for key, value in record.items() if value is not None}
     keys = [key for key in _KEYS if key in fields]
     if len(keys) != 1:
-        found = " and ".join(keys) or ", ".join(map(repr, list(record)[:8])) or "no key"
-        raise ValueError(f"should have exactly one of prompt, messages and turns, but has {found}")
+        found = " and ".join(keys) or ", ".join(map(repr, list(fields)[:8])) or "nothing"
+        raise ValueError(f"should have exactly one of prompt, messages and turns, but has {found} set")
     value = fields[keys[0]]
     category = " ".join(str(fields.get("category", "")).encode(errors="replace").decode().split()) or "prompts"
     if keys == ["messages"]:
@@ -110,9 +110,12 @@ def _parse(record: object) -> Prompt:
 
 
 def _messages(value: object) -> tuple[dict[str, Any], ...]:
-    if not isinstance(value, list) or not all(isinstance(m, dict) and m.get("role") in _ROLES for m in value):
-        raise ValueError(f"messages should be a list of objects, each with a role among {', '.join(_ROLES)}")
-    messages = list(value)
+    if not isinstance(value, list) or not all(isinstance(message, dict) and "role" in message for message in value):
+        raise ValueError("messages should be a list of objects, each with a role and a content")
+    messages = [message | {"role": str(message["role"]).strip().lower()} for message in value]
+    for message in messages:
+        if message["role"] not in _ROLES:
+            raise ValueError(f"the role {message['role']!r} is none of {', '.join(_ROLES)}")
     while messages and messages[-1]["role"] == "assistant":  # a data set's reference answer
         messages.pop()
     if not messages:
