@@ -24,7 +24,7 @@ Kernel = Callable[[torch.Tensor, torch.Tensor | None], torch.nn.Module]  # (weig
 
 TRIAL_WEIGHTS = 24_000_000  # more than a cache holds. A smaller model gains nothing from a trial.
 TRIAL_WIDTHS = (1, 6)
-MARGIN = 1.3  # by which a later kernel must win, so that noise cannot flip the choice between two starts
+MARGIN = 1.5  # by which a later kernel must win, so that noise cannot flip the choice between two starts
 
 
 class TorchLinear(torch.nn.Module):
@@ -69,19 +69,15 @@ KERNELS: dict[str, Kernel] = {  # in order of preference
 
 
 def choose_kernel(model: torch.nn.Module, wanted: str) -> str:
-    """Time the kernels that work here on some of the model's own weights, or check that the wanted one works."""
-    sample: list[torch.Tensor] = []
-    num_sampled = 0
-    for weight in map(_weight_of, model.modules()):
-        if weight is not None and num_sampled < TRIAL_WEIGHTS:
-            sample.append(weight[: TRIAL_WEIGHTS // weight.shape[1]])
-            num_sampled += sample[-1].numel()
-    usable = [name for name in KERNELS if wanted in ("auto", name) and _works(name, sample[0])]
+    """Time the kernels that work here on the model's largest matrix, or check that the wanted one works."""
+    largest = max((w for w in map(_weight_of, model.modules()) if w is not None), key=torch.numel)
+    sample = largest[: TRIAL_WEIGHTS // largest.shape[1]]
+    usable = [name for name in KERNELS if wanted in ("auto", name) and _works(name, sample)]
     if not usable:
         raise ConfigError(f"kernel: {wanted} does not work on this machine with these weights. Use auto.")
-    if len(usable) == 1 or num_sampled < TRIAL_WEIGHTS:
+    if len(usable) == 1 or largest.numel() < TRIAL_WEIGHTS:
         return usable[0]
-    times_s = _time_in_turns({name: [KERNELS[name](weight, None) for weight in sample] for name in usable}, sample)
+    times_s = _time_in_turns({name: KERNELS[name](sample, None) for name in usable}, sample.shape[1])
     logger.info("Kernel trial: %s", ", ".join(f"{name} {1000 * t:.1f} ms" for name, t in times_s.items()))
     return next(name for name in usable if times_s[name] <= MARGIN * min(times_s.values()))
 
@@ -144,14 +140,12 @@ def _works(name: str, weight: torch.Tensor) -> bool:
     return True
 
 
-def _time_in_turns(layers: dict[str, list[torch.nn.Module]], weights: list[torch.Tensor]) -> dict[str, float]:
+def _time_in_turns(layers: dict[str, torch.nn.Module], num_inputs: int) -> dict[str, float]:
     """Taking turns empties the cache between passes, and spreads a busy moment over all the kernels."""
     passes: dict[tuple[str, int], list[float]] = {}
-    for width in TRIAL_WIDTHS * 5:
-        inputs = [torch.ones(width, weight.shape[1]) for weight in weights]
-        for name, stack in layers.items():
+    for width in TRIAL_WIDTHS * 7:
+        for name, layer in layers.items():
             start_s = time.perf_counter()
-            for layer, x in zip(stack, inputs, strict=True):
-                layer(x)
+            layer(torch.ones(width, num_inputs))
             passes.setdefault((name, width), []).append(time.perf_counter() - start_s)
     return {name: sum(min(passes[name, width]) for width in TRIAL_WIDTHS) for name in layers}

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kv_cache.h"
+#include "team.h"
 
 // As in batch.py.
 typedef struct {
@@ -119,11 +120,11 @@ static void attend_block(const Attention *a, const KvLayer *kv, const Batch *bat
     }
 }
 
-// qkv is [num_tokens, query heads + 2 * KV heads, head_dim]. Every thread of a parallel region calls this.
-static void attend(const Attention *a, const KvLayer *kv, const Batch *batch, const float *qkv, float *out) {
+// qkv is [num_tokens, query heads + 2 * KV heads, head_dim].
+static void attend(Worker *worker, const Attention *a, const KvLayer *kv, const Batch *batch, const float *qkv,
+                   float *out) {
     long dim = kv->head_dim, group = a->num_heads / kv->num_heads, stride = (a->num_heads + 2 * kv->num_heads) * dim;
-#pragma omp for collapse(2)
-    for (long head = 0; head < kv->num_heads; head++)
+    SHARED_FOR(worker, head, kv->num_heads)
         for (long token = 0; token < batch->num_tokens; token++) {
             const float *key = qkv + token * stride + (a->num_heads + head) * dim;
             write_token(kv, batch->slots[token], head, key, key + kv->num_heads * dim);
@@ -132,11 +133,11 @@ static void attend(const Attention *a, const KvLayer *kv, const Batch *batch, co
     float *scores = malloc(BLOCK_QUERIES * batch->max_pages * PAGE * sizeof(float));
     for (long sequence = 0; sequence < batch->num_sequences; sequence++) {
         long begin = batch->starts[sequence] * group, end = batch->starts[sequence + 1] * group;
-#pragma omp for collapse(2) schedule(dynamic) nowait
-        for (long head = 0; head < kv->num_heads; head++)
-            for (long first = begin; first < end; first += BLOCK_QUERIES)
-                attend_block(a, kv, batch, sequence, head, first, MIN(first + BLOCK_QUERIES, end) - 1, qkv, stride, out, scores);
+        long num_blocks = CEIL_DIV(end - begin, BLOCK_QUERIES);
+        SHARED_FOR(worker, item, kv->num_heads * num_blocks) {
+            long first = begin + item % num_blocks * BLOCK_QUERIES, last = MIN(first + BLOCK_QUERIES, end) - 1;
+            attend_block(a, kv, batch, sequence, item / num_blocks, first, last, qkv, stride, out, scores);
+        }
     }
     free(scores);
-#pragma omp barrier
 }

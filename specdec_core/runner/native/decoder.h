@@ -26,16 +26,15 @@ static void normalise(const float *x, const float *weight, float *y, long size, 
     for (long i = 0; i < size; i += LANES) VEC(y + i) = VEC(x + i) * scale * VEC(weight + i);
 }
 
-static void normalise_rows(const float *x, const float *weight, float *y, long num_rows, long size, float epsilon) {
-#pragma omp for
-    for (long row = 0; row < num_rows; row++) normalise(x + row * size, weight, y + row * size, size, epsilon);
+static void normalise_rows(Worker *worker, const float *x, const float *weight, float *y, long num_rows, long size,
+                           float epsilon) {
+    SHARED_FOR(worker, row, num_rows) normalise(x + row * size, weight, y + row * size, size, epsilon);
 }
 
 // turns is [num_tokens, 2, num_frequencies]: cosines, then sines.
-static void fill_turns(const Decoder *d, const Batch *batch, float *turns) {
+static void fill_turns(Worker *worker, const Decoder *d, const Batch *batch, float *turns) {
     long n = d->num_frequencies;
-#pragma omp for
-    for (long token = 0; token < batch->num_tokens; token++)
+    SHARED_FOR(worker, token, batch->num_tokens)
         for (long i = 0; i < n; i++) {
             float angle = batch->positions[token] * d->frequencies[i];
             turns[2 * n * token + i] = cosf(angle) * (float)d->rotary_scale;
@@ -43,11 +42,10 @@ static void fill_turns(const Decoder *d, const Batch *batch, float *turns) {
         }
 }
 
-static void embed_positions(const Decoder *d, const Layer *layer, const KvLayer *kv, long num_tokens, const float *turns,
-                            float *qkv) {
+static void embed_positions(Worker *worker, const Decoder *d, const Layer *layer, const KvLayer *kv, long num_tokens,
+                            const float *turns, float *qkv) {
     long n = d->num_frequencies, dim = kv->head_dim, num_heads = layer->attention.num_heads;
-#pragma omp for
-    for (long token = 0; token < num_tokens; token++)
+    SHARED_FOR(worker, token, num_tokens)
         for (long head = 0; head < num_heads + kv->num_heads; head++) {
             float *x = qkv + token * layer->qkv.num_outputs + head * dim;
             const float *cos = turns + 2 * n * token, *sin = cos + n;
@@ -60,22 +58,21 @@ static void embed_positions(const Decoder *d, const Layer *layer, const KvLayer 
         }
 }
 
-// hidden comes in as embeddings and leaves normalised. Every thread of a parallel region calls this.
-// `narrow`, `wide` and `turns` are scratch.
-static void run_layers(const Decoder *d, const KvLayer *kv, const Batch *batch, float *hidden, float *narrow, float *wide,
-                       float *turns) {
+// hidden comes in as embeddings and leaves normalised. `narrow`, `wide` and `turns` are scratch.
+static void run_layers(Worker *worker, const Decoder *d, const KvLayer *kv, const Batch *batch, float *hidden,
+                       float *narrow, float *wide, float *turns) {
     long rows = batch->num_tokens, size = d->layers->qkv.num_inputs;
-    fill_turns(d, batch, turns);
+    fill_turns(worker, d, batch, turns);
     for (const Layer *layer = d->layers; layer < d->layers + d->num_layers; layer++, kv++) {
-        normalise_rows(hidden, layer->attention_norm, narrow, rows, size, d->epsilon);
-        multiply(&layer->qkv, narrow, wide, rows, STORE);
-        embed_positions(d, layer, kv, rows, turns, wide);
-        attend(&layer->attention, kv, batch, wide, narrow);
-        multiply(&layer->out, narrow, hidden, rows, ADD);
+        normalise_rows(worker, hidden, layer->attention_norm, narrow, rows, size, d->epsilon);
+        multiply(worker, &layer->qkv, narrow, wide, rows, STORE);
+        embed_positions(worker, d, layer, kv, rows, turns, wide);
+        attend(worker, &layer->attention, kv, batch, wide, narrow);
+        multiply(worker, &layer->out, narrow, hidden, rows, ADD);
 
-        normalise_rows(hidden, layer->mlp_norm, narrow, rows, size, d->epsilon);
-        multiply(&layer->gate_up, narrow, wide, rows, GATE);
-        multiply(&layer->down, wide, hidden, rows, ADD);
+        normalise_rows(worker, hidden, layer->mlp_norm, narrow, rows, size, d->epsilon);
+        multiply(worker, &layer->gate_up, narrow, wide, rows, GATE);
+        multiply(worker, &layer->down, wide, hidden, rows, ADD);
     }
-    normalise_rows(hidden, d->final_norm, hidden, rows, size, d->epsilon);
+    normalise_rows(worker, hidden, d->final_norm, hidden, rows, size, d->epsilon);
 }

@@ -2,6 +2,7 @@
 // A few rows cost little more than one, because both wait for the same weights to come from memory.
 #pragma once
 
+#include "team.h"
 #include "tile.h"
 
 typedef struct {
@@ -63,16 +64,14 @@ INLINE void multiply_group(const Matrix *w, const float *x, float *y, long num_r
     }
 }
 
-// Every thread of a parallel region calls this, and they share the panels out.
-static void multiply(const Matrix *w, const float *x, float *y, long num_rows, Ending ending) {
+static void multiply(Worker *worker, const Matrix *w, const float *x, float *y, long num_rows, Ending ending) {
     long num_panels = CEIL_DIV(w->num_outputs, PANEL), num_blocks = CEIL_DIV(num_rows, BLOCK_ROWS);
     for (long block = 0; block < num_blocks; block++) {
         long start = num_rows * block / num_blocks, count = num_rows * (block + 1) / num_blocks - start;
         const float *xs = x + start * w->num_inputs;
         float *ys = y + start * w->num_outputs / (ending == GATE ? 2 : 1);
-#pragma omp for schedule(guided)
-        for (long first = 0; first < num_panels; first += GROUP) {
-            long size = MIN(GROUP, num_panels - first);
+        SHARED_FOR(worker, group, CEIL_DIV(num_panels, GROUP)) {
+            long first = group * GROUP, size = MIN(GROUP, num_panels - first);
             if (w->format == BFLOAT16) multiply_group(w, xs, ys, count, first, size, ending, BFLOAT16);
             else if (w->format == FLOAT16) multiply_group(w, xs, ys, count, first, size, ending, FLOAT16);
             else multiply_group(w, xs, ys, count, first, size, ending, FLOAT32);
