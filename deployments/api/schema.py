@@ -32,12 +32,10 @@ class Part(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _prepare(cls, data: Any) -> Any:
+    def _drop_nulls(cls, data: Any) -> Any:
         """Null means the same as a field left out."""
         if isinstance(data, dict):
-            data = {name: value for name, value in data.items() if value is not None}
-            if issubclass(cls, Generation):
-                check_other_fields(data, cls.model_fields)
+            return {name: value for name, value in data.items() if value is not None}
         return data
 
 
@@ -171,6 +169,13 @@ class Generation(Part):
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     return_token_origins: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_other_fields(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            check_other_fields(data, cls.model_fields)
+        return data
 
 
 def _as_prompts(prompt: Any) -> Any:

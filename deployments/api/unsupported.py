@@ -60,7 +60,7 @@ MIN_LIKENESS = 0.85  # takes "temprature" for a slip, and no field of another se
 
 def check_other_fields(body: Mapping[str, Any], known: Collection[str]) -> None:
     """What is left, such as `user` or `metadata`, has no bearing on the output."""
-    others = [name for name in body if name not in known]
+    others = [name for name, value in body.items() if name not in known and value is not None]
     if len(others) > MAX_OTHER_FIELDS:
         raise InvalidRequest(f"has more unknown fields than the limit of {MAX_OTHER_FIELDS}", "body")
     for name in others:

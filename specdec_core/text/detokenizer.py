@@ -26,7 +26,7 @@ class Detokenizer:
         except Exception:  # tokenizers has no narrower type
             # With byte fallback, one invalid byte changes how the bytes before it decode, and those are sent.
             piece = self._codec.decode(self._pending)
-            self._restart([])
+            self._restart(self._pending)
             return piece
         if piece:
             self._context, self._pending = self._pending, []
