@@ -6,7 +6,7 @@ from contextlib import aclosing, contextmanager
 from typing import Any
 
 import grpc
-from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse, HealthListRequest, HealthListResponse
 
 from deployments.api.errors import report, status_of
 from deployments.api.messages import read_request, write_reply
@@ -41,6 +41,10 @@ class GrpcApi:
         if response.status == HealthCheckResponse.SERVICE_UNKNOWN:
             raise _refusal(grpc_context, grpc.StatusCode.NOT_FOUND, "there is no such service")
         return response
+
+    async def List(self, request: HealthListRequest, grpc_context: Any) -> HealthListResponse:
+        response = await self._health(HealthCheckRequest(), grpc_context)
+        return HealthListResponse(statuses=dict.fromkeys(HEALTH_NAMES, response))
 
     async def Watch(self, request: HealthCheckRequest, grpc_context: Any) -> AsyncIterator[HealthCheckResponse]:
         sent = None
