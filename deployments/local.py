@@ -16,7 +16,7 @@ import psutil
 
 from deployments.config import ServiceConfig
 from deployments.placement import CLUSTER_ENV
-from deployments.preflight import NoProgress, Progress, check_machine, check_models
+from deployments.preflight import NoProgress, Progress, check_machine, check_models, check_resources
 from deployments.ray_environment import LOW_IDLE_CPU, home_for_ray, keep_ray_local, moved_home
 from specdec_core.errors import ConfigError
 
@@ -60,7 +60,11 @@ def run_service(
             host=node_ip if config.host in ("0.0.0.0", "::") else config.host,
             log_dir=os.path.join(context.address_info["session_dir"], "logs"),
         )
-        _deploy(service.config)
+        if ray_address is None:  # a cluster may yet add nodes
+            import ray
+
+            check_resources(config, ray.cluster_resources())
+        _deploy(config)
         _wait_until_ready(service, progress)
         yield service
 

@@ -1,9 +1,11 @@
-"""What can be found wrong before Ray starts, while an error still takes seconds and not minutes."""
+"""What can be found wrong before a model loads, while an error still takes seconds and not minutes."""
 
 import dataclasses
 import errno
 import os
 import socket
+from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Protocol
@@ -44,7 +46,7 @@ def check_machine(config: ServiceConfig) -> ServiceConfig:
 
 def check_link_files(link: Link) -> None:
     for name in ("cert_file", "key_file", "ca_file"):
-        if (path := getattr(link, name)) and not os.access(path, os.R_OK):
+        if (path := getattr(link, name)) and not os.access(os.path.expanduser(path), os.R_OK):
             raise ConfigError(f"link.{name}: cannot read {path}")
 
 
@@ -90,3 +92,19 @@ def check_models(config: ServiceConfig, progress: Progress, *, download: bool) -
         progress.step(f"Fetching {model.model}")
         fetch(model.settings())
     return config
+
+
+def check_resources(config: ServiceConfig, available: Mapping[str, float]) -> None:
+    """Serve would wait for ever for resources that this machine's Ray does not have."""
+    has_draft = config.draft.model != "none" and config.draft.address is None
+    needed: dict[str, float] = defaultdict(float)
+    for model in [config.target, config.draft] if has_draft else [config.target]:
+        each = {"CPU": model.resources.num_cpus, "GPU": model.resources.num_gpus or 0, **model.resources.custom}
+        for name, amount in each.items():
+            needed[name] += amount * max(model.autoscaling.min_replicas, 1)
+    for name, amount in needed.items():
+        if round(amount, 4) > available.get(name, 0):
+            raise ConfigError(
+                f"the config's `resources` need {amount:g} {name}, and this machine has {available.get(name, 0):g}; "
+                "lower them, or name a cluster with --ray-address"
+            )

@@ -18,19 +18,22 @@ _MARK_AT_LINE_START = re.compile("^\ufeff+", re.MULTILINE)  # joining files leav
 
 
 def read_text(path: str | Path) -> str:
-    """The file's text with "\\n" for every line end. An encoding that would be a guess is refused, with the line."""
     try:
-        data = Path(path).expanduser().read_bytes()
+        return decode(Path(path).expanduser().read_bytes(), str(path))
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
+
+
+def decode(data: bytes, name: str) -> str:
+    """The text, with "\\n" for every line end. An encoding that would be a guess is refused, with the line."""
     encoding = _encoding(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = len(_LINE_END.split(data[: error.start].decode(encoding, "replace")))
-        raise ConfigError(f"{path}:{line}: not valid {encoding.upper()}; save the file as UTF-8") from None
+        raise ConfigError(f"{name}:{line}: not valid {encoding.upper()}; save it as UTF-8") from None
     if "\0" in text:
-        raise ConfigError(f"{path}: not a text file")
+        raise ConfigError(f"{name}: not a text file")
     return _MARK_AT_LINE_START.sub("", _LINE_END.sub("\n", text))
 
 

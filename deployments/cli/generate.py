@@ -1,6 +1,7 @@
 """specdec generate"""
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -9,11 +10,13 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from deployments.cli.flags import Draft, Target
-from deployments.cli.terminal import console, started_service
+from deployments.cli.terminal import TerminalProgress, console, started_service
+from deployments.textfile import decode
 from specdec_core.errors import ConfigError, InvalidRequest
 
 if TYPE_CHECKING:
     from specdec_core.client import Client, GenerateReply, Options
+    from specdec_core.settings import ModelSettings
 
 
 def command(
@@ -34,13 +37,15 @@ def command(
 
     if server and (target or draft):
         raise ConfigError("--server has its own models; leave out --target and --draft")
-    prompt = sys.stdin.buffer.read().decode("utf-8-sig", "replace") if prompt == "-" else prompt
+    prompt = decode(sys.stdin.buffer.read(), "stdin") if prompt == "-" else decode(os.fsencode(prompt), "prompt")
     if not prompt.strip():
         raise InvalidRequest("is empty", "prompt")
     options: Options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed, "depth": _depth(depth)}
     with ExitStack() as stack:
         if server is None:
             config = load_config(None, {"target.model": target, "draft.model": draft, "http_port": 0, "grpc_port": 0})
+            _check_request(config.target.settings(), prompt, options)
+            os.environ["no_grpc_proxy"] = config.host  # a proxy that is set for the model hub cannot reach it
             server = stack.enter_context(started_service(config)).grpc_address
         client = stack.enter_context(Client(server, api_key=os.environ.get("SPECDEC_API_KEY")))
         _show(_replies(client, prompt, options))
@@ -52,12 +57,44 @@ def _depth(text: str) -> int | None:
     return None if text == "auto" else int(text)
 
 
+def _check_request(target: "ModelSettings", prompt: str, options: "Options") -> None:
+    """The gateway's own checks, made before the models take their time to load."""
+    from pydantic import ValidationError
+
+    from deployments.api.job import prepare
+    from deployments.api.model import ServedModel
+    from deployments.api.schema import ChatRequest, CompletionRequest, explain
+
+    fields = {**options, "speculation": {"depth": options["depth"]}}
+    del fields["depth"]
+    try:
+        chat = ChatRequest.model_validate(fields | {"messages": _as_chat(prompt)})
+    except ValidationError as error:
+        raise explain(error.errors()[0]) from None
+    with TerminalProgress() as progress:
+        progress.step("Checking the prompt")
+        model = ServedModel(target)
+    try:
+        prepare(chat, model)
+    except InvalidRequest as error:
+        _reraise_unless_no_template(error)
+        prepare(CompletionRequest.model_validate(fields | {"prompt": prompt}), model)
+
+
+def _as_chat(prompt: str) -> list[dict[str, str]]:
+    return [{"role": "user", "content": prompt}]
+
+
+def _reraise_unless_no_template(error: InvalidRequest) -> None:
+    if "no chat template" not in str(error):
+        raise InvalidRequest(re.sub(r"^messages:", "prompt:", str(error))) from None
+
+
 def _replies(client: "Client", prompt: str, options: "Options") -> Iterator["GenerateReply"]:
     try:
-        yield from client.stream([{"role": "user", "content": prompt}], **options)
+        yield from client.stream(_as_chat(prompt), **options)
     except InvalidRequest as error:
-        if "no chat template" not in str(error):
-            raise
+        _reraise_unless_no_template(error)
         yield from client.stream(prompt, **options)
 
 
@@ -72,7 +109,8 @@ def _show(replies: Iterator["GenerateReply"]) -> None:
 
 def figures(last: "GenerateReply") -> str:
     metrics, rounds = last.metrics, last.metrics.speculative_decoding
-    parts = [f"{last.usage.completion_tokens} tokens", f"first token in {metrics.time_to_first_token_ms:.0f} ms"]
+    cut = " (cut off by --max-tokens)" if last.finish_reason == "length" else ""
+    parts = [f"{last.usage.completion_tokens} tokens{cut}", f"first token in {metrics.time_to_first_token_ms:.0f} ms"]
     if metrics.HasField("decode_tokens_per_second"):
         parts.append(f"{metrics.decode_tokens_per_second:.1f} tokens/s")
     if rounds.num_draft_tokens:

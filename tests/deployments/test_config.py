@@ -77,7 +77,7 @@ def test_a_file_reads_the_same_however_it_was_saved(load, encoding, mark, line_e
         ("target:\n  model:\u00a0a\n", "c.yaml:2: a non-breaking space"),
         ("- a\n", "c.yaml: should be a section"),
         ("a: &a [*a]\n", "nested too deeply"),
-        ("host: a\n# café\n".encode("cp1252"), "c.yaml:2: not valid UTF-8; save the file as UTF-8"),
+        ("host: a\n# café\n".encode("cp1252"), "c.yaml:2: not valid UTF-8; save it as UTF-8"),
     ],
 )
 def test_a_fault_is_named_with_its_place(load, text, message):
