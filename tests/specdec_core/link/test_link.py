@@ -1,0 +1,325 @@
+"""The link between a real target and a real draft server."""
+
+import asyncio
+import contextlib
+import datetime
+import signal
+import sys
+import threading
+from pathlib import Path
+
+import grpc
+import pytest
+import torch
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from specdec_core.errors import ConfigError
+from specdec_core.link import batcher, messages, transport
+from specdec_core.link.server import DraftServer
+from specdec_core.models import vocabulary
+from specdec_core.proto import draft_link_pb2 as wire
+from specdec_core.proto.draft_link_pb2_grpc import DraftLinkStub
+from specdec_core.settings import SpeculationSettings
+from tests import pair, tiny
+from tests.pair import again, request, run, run_all
+
+
+@contextlib.asynccontextmanager
+async def raw_stream(server, version=transport.PROTOCOL_VERSION):
+    """Speak the protocol by hand. The Hello has been sent."""
+    async with grpc.aio.insecure_channel(f"127.0.0.1:{server.port}") as channel:
+        call = DraftLinkStub(channel).Connect(metadata=[transport.authorization(pair.TOKEN)])
+        fingerprint = vocabulary.fingerprint(tiny.byte_tokenizer())
+        hello = wire.Hello(protocol_version=version, tokenizer_fingerprint=fingerprint, vocab_size=tiny.VOCAB_SIZE)
+        await call.write(wire.TargetMessage(hello=hello))
+        yield call
+
+
+async def ask(call, **order):
+    await call.write(wire.TargetMessage(round=wire.RoundRequest(round_id=1, orders=[wire.Order(**order)])))
+    return (await call.read()).round.guesses[0]
+
+
+def first_order(handle, asked, **fields):
+    return {"handle": handle, "opening": messages.opening(asked), "new_ids": asked.prompt_ids, **fields}
+
+
+def watch_forwards(server, before):
+    runner = server._batcher.runner
+    forward = runner.forward
+    runner.forward = lambda feeds: (before(feeds), forward(feeds))[1]
+
+
+async def assert_exact(worker, asked):
+    plain, drafted = await run_all(worker, [again(asked, depth=0), asked])
+    assert drafted.token_ids == plain.token_ids
+    return drafted
+
+
+async def test_a_frozen_or_killed_draft_costs_one_deadline_and_speculation_resumes(tiny_target, tiny_draft):
+    script = Path(__file__).with_name("draft_process.py")
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, script, tiny_draft, pair.TOKEN, stdin=asyncio.subprocess.PIPE, stdout=asyncio.subprocess.PIPE
+    )
+    timings, permits = [], threading.Semaphore(0)
+
+    def pace(measurement):
+        timings.extend(measurement.timings)
+        permits.acquire(timeout=60)
+
+    async def take(updates, num_rounds):
+        permits.release(num_rounds)
+        return [await anext(updates) for _ in range(num_rounds)]
+
+    async def take_until_drafted(updates):
+        taken = await take(updates, 1)
+        while not taken[-1].round.num_drafted:
+            await asyncio.sleep(0.05)  # paces the request, so that it outlasts a reconnection
+            taken += await take(updates, 1)
+        return taken
+
+    try:
+        async with pair.target(tiny_target, on_measurement=pace) as worker, contextlib.AsyncExitStack() as stack:
+            stack.callback(permits.release, 10_000)
+            port = int(await process.stdout.readline())
+            await pair.link(worker, port)
+            asked = request(max_tokens=600, depth=3, temperature=0.8, seed=5, presence_penalty=0.3)
+            updates = worker.generate(asked)
+            seen = await take(updates, 3) + await take_until_drafted(updates)
+
+            timings.clear()
+            process.send_signal(signal.SIGSTOP)
+            seen += await take(updates, 20)
+            assert sum(timing.is_late for timing in timings) == 1
+            assert worker.snapshot().link.state == "late"
+            process.send_signal(signal.SIGCONT)
+            seen += await take_until_drafted(updates)
+
+            timings.clear()
+            process.kill()
+            await process.wait()
+            seen += await take(updates, 20)
+            assert sum(timing.is_late for timing in timings) <= 1
+            assert not any(update.round.num_drafted for update in seen[-15:])
+            await stack.enter_async_context(pair.draft(tiny_draft, port=port))
+            await pair.until(lambda: worker.snapshot().link.state == "up")
+            seen += await take_until_drafted(updates)
+
+            permits.release(10_000)
+            seen += [update async for update in updates]
+            assert pair.Result(seen).token_ids == (await run(worker, again(asked, depth=0))).token_ids
+    finally:
+        if process.returncode is None:
+            process.kill()
+            await process.wait()
+
+
+async def test_depth_zero_sends_nothing_to_the_draft(tiny_target, tiny_draft, monkeypatch):
+    async with pair.linked(tiny_target, tiny_draft) as (worker, _):
+        connection, kinds = worker._link.connection, []
+        send = connection.send
+        monkeypatch.setattr(connection, "send", lambda sent: (kinds.append(sent.WhichOneof("kind")), send(sent)))
+        await run(worker, request(depth=0))
+        await worker.call(lambda engine: engine.configure(SpeculationSettings(policy="fixed", fixed_depth=0)))
+        await run(worker, request(depth=None))
+        assert set(kinds) <= {"heartbeat"}
+
+
+async def test_added_delay_holds_rounds_and_heartbeats_and_stops_speculation(tiny_target):
+    speculation = SpeculationSettings(added_link_delay_ms=100)
+    async with pair.linked(tiny_target, tiny_target, speculation=speculation) as (worker, _):
+        heartbeats_s = []
+
+        def listen(engine):
+            observe = engine.controller.observe_link
+            engine.controller.observe_link = lambda now_s, link_s: (heartbeats_s.append(link_s), observe(now_s, link_s))
+
+        await worker.call(listen)
+        fixed = await run(worker, request(max_tokens=16, depth=4))
+        assert fixed.num_accepted and all(record.link_s >= 0.1 for record in fixed.rounds if record.num_drafted)
+        await pair.until(lambda: heartbeats_s)
+        assert min(heartbeats_s) >= 0.1
+        # Every guess would be accepted, but a round trip costs as much as a hundred plain rounds.
+        automatic = await run(worker, request(max_tokens=20, depth=None))
+        assert not any(record.num_drafted for record in automatic.rounds if not record.is_probe)
+
+
+async def test_one_draft_batches_across_targets_and_frees_a_target_that_leaves(tiny_draft):
+    async with pair.draft(tiny_draft) as server, raw_stream(server) as one, raw_stream(server) as two:
+        await one.read(), await two.read()
+        sizes = []
+        watch_forwards(server, lambda feeds: sizes.append(len(feeds)))
+        asked = [request("first"), request("second")]
+        guesses = await asyncio.gather(
+            ask(one, **first_order(1, asked[0], depth=300)), ask(two, **first_order(1, asked[1], depth=300))
+        )
+        assert 2 in sizes
+        for each, guess in zip(asked, guesses, strict=True):
+            assert guess.token_ids[:20] == tiny.reference_greedy(tiny_draft, each.prompt_ids, 20)
+        one.cancel()
+        await pair.until(lambda: (server.snapshot().num_links, server.snapshot().kv.num_sequences) == (1, 1))
+        await two.done_writing()
+        await pair.until_empty(server)
+
+
+async def test_the_draft_stops_on_confidence_and_caches_prefixes_by_salt(tiny_draft):
+    async with pair.draft(tiny_draft) as server, raw_stream(server) as call:
+        await call.read()
+        widths = []
+        watch_forwards(server, lambda feeds: widths.append(len(feeds[0].token_ids)))
+        asked = request("0123456789" * 10)
+        whole = await ask(call, **first_order(1, asked, depth=6))
+        first, second, third = whole.confidences[:3]
+        cut = await ask(call, **first_order(2, asked, depth=6, min_confidence=first * second * third**0.5))
+        assert cut.token_ids == whole.token_ids[:3]
+        await ask(call, **first_order(3, again(asked, cache_salt="other"), depth=1))
+        assert widths[0] == widths[-1] == 100 and widths[6] < 50
+
+
+@pytest.mark.parametrize(
+    "order",
+    [
+        {"handle": 9, "new_ids": [3], "depth": 1},
+        first_order(1, request(), depth=1, base_length=4),
+        first_order(1, request(temperature=float("nan")), depth=1),
+    ],
+)
+async def test_a_broken_order_ends_only_its_own_stream(tiny_draft, order):
+    async with pair.draft(tiny_draft) as server, raw_stream(server) as broken, raw_stream(server) as sound:
+        await broken.read(), await sound.read()
+        with pytest.raises(grpc.aio.AioRpcError) as caught:
+            await ask(broken, **order)
+        assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+        assert len((await ask(sound, **first_order(1, request(), depth=2))).token_ids) == 2
+
+
+async def test_a_silent_stream_survives_keep_alive_and_a_large_message(tiny_draft):
+    client, server_options = dict(transport.CLIENT_OPTIONS), dict(transport.SERVER_OPTIONS)
+    assert server_options["grpc.http2.min_ping_interval_without_data_ms"] < client["grpc.keepalive_time_ms"]
+    async with pair.draft(tiny_draft) as server, raw_stream(server) as call:
+        await call.read()
+        large = request(extra={"cache_salt": "s" * 5 * 2**20})
+        assert (await ask(call, **first_order(1, large, depth=1))).token_ids
+
+
+async def test_a_wrong_token_tokenizer_or_version_is_refused_by_name(tiny_target, tiny_draft, tmp_path):
+    other = tiny.save(tiny.build(vocab_size=tiny.VOCAB_SIZE + 1), tmp_path)
+    path = Path(other, "tokenizer.json")
+    path.write_text(path.read_text().replace('"a":', '"@@":').replace('"b":', '"a":').replace('"@@":', '"b":'))
+    for model, token, cause in [(tiny_draft, "wrong", "token is wrong"), (other, pair.TOKEN, "tokenizer")]:
+        async with pair.draft(model) as server, pair.target(tiny_target, link_token=token) as worker:
+            worker.connect_draft(f"127.0.0.1:{server.port}")
+            await pair.until(lambda worker=worker: worker.snapshot().link.state == "refused")
+            assert cause in worker.snapshot().link.detail
+            assert (await run(worker, request(depth=4))).num_drafted == 0
+            async with raw_stream(server, version=99) as call:
+                with pytest.raises(grpc.aio.AioRpcError, match="version 99"):
+                    await call.read()
+
+
+async def test_a_missing_token_and_a_taken_port_are_clear_errors(tiny_draft):
+    with pytest.raises(ConfigError, match="SPECDEC_LINK_TOKEN"):
+        DraftServer(pair.settings(tiny_draft), token="")
+    async with pair.draft(tiny_draft) as server:
+        with pytest.raises(ConfigError, match="taken"):
+            async with pair.draft(tiny_draft, port=server.port):
+                pass
+
+
+def self_signed(folder):
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "draft.test")])
+    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    builder = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName("draft.test")]), critical=False)
+    pem = serialization.Encoding.PEM
+    folder.mkdir()
+    (folder / "cert").write_bytes(builder.sign(key, hashes.SHA256()).public_bytes(pem))
+    (folder / "key").write_bytes(
+        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    )
+    return transport.LinkTls(cert_file=str(folder / "cert"), key_file=str(folder / "key"), server_name="draft.test")
+
+
+async def test_tls_links_only_to_a_trusted_draft(tiny_target, tiny_draft, tmp_path):
+    trusted, stranger = self_signed(tmp_path / "trusted"), self_signed(tmp_path / "stranger")
+    async with pair.target(tiny_target, link_tls=trusted) as worker:
+        for tls in (stranger, None):
+            async with pair.draft(tiny_draft, tls=tls) as server:
+                worker.connect_draft(f"127.0.0.1:{server.port}")
+                await pair.until(lambda: worker.snapshot().link.detail)
+                assert worker.snapshot().link.state == "connecting" and not server.snapshot().num_links
+        async with pair.draft(tiny_draft, tls=trusted) as server:
+            await pair.link(worker, server.port)
+            assert (await assert_exact(worker, request(depth=4))).num_accepted
+
+
+@pytest.mark.parametrize("padded_role", ["target", "draft"])
+async def test_a_padded_vocabulary_works_on_either_side(tiny_target, tmp_path, padded_role):
+    model = tiny.build()
+    model.resize_token_embeddings(tiny.VOCAB_SIZE + 128, mean_resizing=False)
+    assert torch.count_nonzero(model.lm_head.weight[-1])
+    padded = tiny.save(model, tmp_path)
+    async with pair.linked(*((padded, tiny_target) if padded_role == "target" else (tiny_target, padded))) as (
+        worker,
+        _,
+    ):
+        bias = {worker.info.vocab_size - 1: 1.0}
+        asked = request(max_tokens=80, depth=4, temperature=1.5, repetition_penalty=1.1, logit_bias=bias)
+        result = await assert_exact(worker, asked)
+    assert (max(result.token_ids) >= tiny.VOCAB_SIZE) == (padded_role == "target")
+    assert result.num_accepted and all(record.num_drafted for record in result.rounds[:-1])
+
+
+async def test_depth_is_clamped_to_a_shorter_draft_context(tiny_target):
+    async with pair.linked(
+        pair.settings(tiny_target, context_length=96), pair.settings(tiny_target, context_length=64)
+    ) as (worker, _):
+        for length, first_depth in [(56, 8), (60, 4), (63, 1), (65, 0)]:
+            result = await assert_exact(worker, request(range(3, 3 + length), 96 - length, 8))
+            assert len(result.token_ids) == 96 - length
+            assert [record.num_drafted for record in result.rounds][:2] == [first_depth, 0]
+
+
+async def test_a_draft_short_of_kv_serves_whom_it_can(tiny_target, tiny_draft):
+    async with pair.linked(tiny_target, pair.settings(tiny_draft, kv_budget_mb=0.0625)) as (worker, server):
+        asked = [request(f"prompt {index}", 150, 3) for index in range(4)]
+        results = await asyncio.gather(*(assert_exact(worker, each) for each in asked))
+        assert any(result.num_accepted for result in results)
+        assert not any(record.num_drafted for result in results for record in result.rounds[-5:])
+        await pair.until_empty(worker, server)
+
+
+async def test_an_idle_sequence_gives_up_its_kv_and_gets_it_back(tiny_draft, monkeypatch):
+    monkeypatch.setattr(batcher, "EVICTABLE_AFTER_S", 0)
+    async with pair.draft(pair.settings(tiny_draft, kv_budget_mb=0.0625)) as server, raw_stream(server) as call:
+        await call.read()
+        first = await ask(call, **first_order(1, request("a" * 100), depth=4))
+        assert len((await ask(call, **first_order(2, request("b" * 100), depth=4))).token_ids) == 4
+        later = await ask(call, handle=1, base_length=100, new_ids=first.token_ids[:1], depth=3)
+        assert later.token_ids == first.token_ids[1:]
+
+
+async def test_a_failing_draft_forward_is_answered_at_once(tiny_target, tiny_draft):
+    timings = []
+    async with pair.linked(tiny_target, tiny_draft, on_measurement=lambda m: timings.extend(m.timings)) as (
+        worker,
+        server,
+    ):
+        calls = []
+        watch_forwards(server, lambda feeds: (calls.append(feeds), 1 / (len(calls) != 5)))
+        result = await assert_exact(worker, request(max_tokens=80, depth=2))
+    assert not any(timing.is_late for timing in timings)
+    assert any(record.num_drafted for record in result.rounds[-5:])
+
+
+async def test_a_sliding_window_is_exact_on_both_sides_of_its_edge(tmp_path):
+    model = tiny.build("mistral", sliding_window=16)
+    target, poor = tiny.save(model, tmp_path / "target"), tiny.save(tiny.disturbed(model, 0.02), tmp_path / "draft")
+    async with pair.linked(target, poor) as (worker, _):
+        asked = request("abc", 100, 4)
+        result = await run(worker, asked)
+    assert result.token_ids == tiny.reference_greedy(target, asked.prompt_ids, 100)
+    assert 0 < result.num_accepted < result.num_drafted
