@@ -56,7 +56,7 @@ TEXT_FAMILIES = {
     "qwen3_moe": ("qwen3_moe", EXPERTS),
     "gemma3": ("gemma3_text", GEMMA3),
     "phi3": ("phi3", LONGROPE | {"sliding_window": WINDOW}),
-    "gpt2": ("gpt2", {}),
+    "gpt2": ("gpt2", {"num_key_value_heads": None, "initializer_range": 0.3}),
     "qwen3_5": ("qwen3_5_text", QWEN3_5),
     "qwen3_5_moe": ("qwen3_5_moe_text", QWEN3_5_MOE),
 }
@@ -84,6 +84,8 @@ def build(family, **overrides):
     for weight in model.parameters():
         if weight.ndim == 1:
             weight.data += 0.1 * torch.randn_like(weight)
+    if "gemma3" in family:  # its scaled, tied embedding would otherwise make every token predict itself
+        model.get_decoder().norm.weight.data[::2] -= 2
     return model
 
 

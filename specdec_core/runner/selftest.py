@@ -109,4 +109,5 @@ def opened(runner: Runner, *sequence_ids: str) -> Iterator[None]:
 
 
 def _describe(error: Exception) -> str:
-    return str(error) if isinstance(error, Mismatch) else f"{type(error).__name__}: {error}"
+    kind = "" if isinstance(error, Mismatch | ModelError) else f"{type(error).__name__}: "
+    return kind + str(error).rstrip(".")

@@ -1,0 +1,129 @@
+"""specdec check"""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from deployments.cli.draft import SPIN_COUNT
+from deployments.cli.flags import Draft, Target
+from deployments.cli.terminal import TerminalProgress
+from specdec_core.errors import ConfigError
+
+if TYPE_CHECKING:
+    from deployments.check import DrafterResult, Trial
+    from deployments.profile.prompts import Prompt
+    from specdec_core.models.checkpoint import Checkpoint
+
+NUM_BUILT_IN_PROMPTS = 5  # one of each category
+ROLES = ("target", "draft")
+DRAFTER_TITLES = {"model": "Draft model", "mtp": "MTP head"}
+
+Row = tuple[str, str]
+
+
+def command(
+    target: Target = None,
+    draft: Draft = None,
+    config: Annotated[Path | None, Option(metavar="FILE", help="Its `target` and `draft` sections apply.")] = None,
+    prompts: Annotated[
+        Path | None, Option(metavar="FILE", help="JSON Lines, or a prompt on each line.", show_default="5 built in")
+    ] = None,
+    max_tokens: Annotated[int, Option(metavar="N", min=8, help="New tokens for each prompt.")] = 48,
+) -> None:
+    """Judge a pair before deploying it: whether it can work, and what speed-up to expect. Starts no Ray."""
+    os.environ.setdefault("GOMP_SPINCOUNT", SPIN_COUNT)
+    import asyncio
+
+    from deployments.config import load_config
+    from deployments.profile.prompts import BUILT_IN, read_prompts
+    from specdec_core.models.checkpoint import fetch
+    from specdec_core.models.pairing import choose_draft
+    from specdec_core.models.vocabulary import load_tokenizer
+
+    settings = load_config(config, {"target.model": target, "draft.model": draft})
+    texts = read_prompts(prompts) if prompts else read_prompts(BUILT_IN)[:NUM_BUILT_IN_PROMPTS]
+    with TerminalProgress() as progress:
+        progress.step(f"Looking up {settings.target.model}")
+        target_settings, draft_settings = settings.target.settings(), settings.draft.settings()
+        choice = choose_draft(target_settings, draft_settings)
+        chosen = dataclasses.replace(draft_settings, model=choice.model) if choice.model else None
+        checkpoints = [fetch(model, weights=False) for model in (target_settings, chosen) if model]
+        tokenizer = load_tokenizer(checkpoints[0])
+        prompt_ids = [_encode(tokenizer, text, checkpoints[0].context_length - max_tokens) for text in texts]
+
+        from deployments.check import run_trial
+
+        stop_ids = checkpoints[0].eos_token_ids
+        trial = asyncio.run(run_trial(target_settings, chosen, prompt_ids, max_tokens, stop_ids, progress.step))
+
+    _print("Pair", _pair_rows(choice.reason, checkpoints, len(tokenizer), trial))
+    for drafter, result in trial.drafters.items():
+        _print(DRAFTER_TITLES[drafter], _drafter_rows(result))
+    print(_verdict(trial))
+
+
+def _encode(tokenizer: Any, prompt: "Prompt", max_length: int) -> list[int]:
+    if tokenizer.chat_template:
+        text = tokenizer.apply_chat_template(list(prompt.messages), tokenize=False, add_generation_prompt=True)
+    else:
+        text = prompt.as_request(chat=False)["prompt"]
+    token_ids = tokenizer.encode(text, add_special_tokens=not tokenizer.chat_template)
+    if len(token_ids) > max_length:
+        raise ConfigError(f"a prompt of {len(token_ids)} tokens and --max-tokens do not fit in the target's context")
+    return token_ids
+
+
+def _pair_rows(reason: str, checkpoints: Sequence["Checkpoint"], num_tokens: int, trial: "Trial") -> Iterator[Row]:
+    from specdec_core.models.files import format_bytes
+
+    models = list(zip(ROLES, checkpoints, trial.models, strict=False))
+    for role, checkpoint, model in models:
+        info = model.info
+        yield role.capitalize(), f"{info.model} ({checkpoint.text_config.model_type}, {info.dtype}, on {info.device})"
+        yield from (("Note", note) for note in info.notes)
+    yield "Choice", reason
+    if len(models) > 1:
+        yield "Tokenizers", f"agree ({num_tokens} tokens)"
+    yield "Padding", ", ".join(f"{role} {max(m.info.vocab_size - num_tokens, 0)} rows" for role, _, m in models)
+    lengths = [model.info.context_length for model in trial.models]
+    past = f"; past {lengths[-1]} the draft model is left out" if lengths[-1] < lengths[0] else ""
+    yield "Context", ", ".join(f"{role} {model.info.context_length}" for role, _, model in models) + past
+    yield "Self-test", ", ".join(f"{role} passed" for role, _, _ in models)
+    for role, checkpoint, model in models:
+        weights, per_token = format_bytes(checkpoint.weight_bytes), model.kv_bytes_per_token
+        kv = f"{per_token / 1024:.1f} KiB a token, {format_bytes(per_token * model.info.context_length)} a full context"
+        yield f"Memory, {role}", f"weights {weights} as stored; {model.info.kv_dtype} KV {kv}"
+    yield "Cost by width", ", ".join(f"{width}: {1e3 * cost_s:.1f} ms" for width, cost_s in trial.verify_s.items())
+
+
+def _drafter_rows(result: "DrafterResult") -> Iterator[Row]:
+    if not result.tallies:
+        yield "Acceptance", "not measured: the prompts exceed the draft's context, or the answers ended at once"
+        return
+    rates = (f"{accepted / tried:.0%} ({accepted}/{tried})" for accepted, tried in result.tallies)
+    yield "Acceptance", "by position " + ", ".join(rates)
+    yield "Draft step", f"{1e3 * result.step_s:.1f} ms"
+    where = f"at depth {result.depth}" if result.depth else "at best, so automatic depth would stay at 0"
+    yield "Speed-up", f"{result.speedup:.2f} predicted {where}"
+    if result.break_even_s is not None:
+        yield "Round trip", f"speculation stops paying at {1e3 * result.break_even_s:.0f} ms"
+
+
+def _verdict(trial: "Trial") -> str:
+    if not trial.drafters:
+        return "The target works, with n-gram lookup as its only drafter. `specdec profile` measures what that gains."
+    speedups = [result.speedup for result in trial.drafters.values() if result.tallies and result.depth]
+    if speedups:
+        return f"The pair works. Expect about {max(speedups):.1f} times plain decoding, for one greedy stream."
+    return "The pair works, but showed no gain on these prompts and this hardware."
+
+
+def _print(title: str, rows: Iterable[Row]) -> None:
+    print(title)
+    for label, text in rows:
+        print(f"  {label:<16}{text}")
+    print()

@@ -1,0 +1,99 @@
+import json
+import re
+import shutil
+import sys
+
+import pytest
+
+from deployments import check, cli
+from specdec_core.control.estimates import Estimates
+from specdec_core.control.interface import DraftTiming, Measurement, Outcome
+from tests import families, heads, tiny
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """`specdec check` on one short prompt: the exit status, stdout and stderr."""
+    (tmp_path / "prompts.txt").write_text("Count to ten.\n")
+    monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
+
+    def run(target, draft, *flags):
+        arguments = ["--target", target, "--draft", draft, "--prompts", tmp_path / "prompts.txt", *flags]
+        monkeypatch.setattr(sys, "argv", ["specdec", "check", "--max-tokens", "24", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_info:
+            cli.main()
+        return exit_info.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_a_working_pair_gets_a_full_report(run, tiny_target, tmp_path):
+    draft = tiny.build()
+    draft.resize_token_embeddings(tiny.VOCAB_SIZE + 128, mean_resizing=False)
+    draft.config.max_position_embeddings = 512
+
+    status, report, _ = run(tiny_target, tiny.save(draft, tmp_path / "[bold]draft"))
+
+    assert status == 0
+    for line in [
+        r"Draft +.*/\[bold\]draft \(llama, ",
+        r"Tokenizers +agree \(259 tokens\)",
+        r"Padding +target 0 rows, draft 128 rows",
+        r"Context +target 1024, draft 512; past 512",
+        r"Self-test +target passed, draft passed",
+        r"Memory, target +weights 0\.4 MiB .* KiB a token",
+        r"Cost by width +1: [\d.]+ ms, 2: ",
+        r"Acceptance +by position 100% ",
+        r"Speed-up +\d\.\d\d predicted",
+        r"The pair works",
+    ]:
+        assert re.search(line, report), line
+
+
+def test_a_head_is_measured_without_a_draft_model(run, tmp_path):
+    status, report, _ = run(heads.save(*heads.build("qwen3_5"), tmp_path / "target"), "none")
+    assert status == 0
+    assert re.search(r"MTP head\n +Acceptance +by position \d+%", report)
+    assert "Draft model" not in report
+
+
+def test_a_pair_with_different_tokenizers_exits_with_the_difference(run, tiny_target, tmp_path):
+    draft = shutil.copytree(tiny_target, tmp_path / "draft")
+    model = json.loads((draft / "tokenizer.json").read_text())["model"]
+    model["vocab"]["ab"] = model["vocab"].pop("a")
+    families.edit_json(draft / "tokenizer.json", model=model)
+    status, _, errors = run(tiny_target, draft)
+    assert status == 1
+    assert "is 'a' in the target and 'ab' in the draft" in errors
+
+
+def test_a_draft_that_fails_its_self_test_exits_with_the_reason(run, tiny_target, tmp_path):
+    draft = tiny.build()
+    draft.model.norm.weight.data.fill_(float("nan"))
+    status, _, errors = run(tiny_target, tiny.save(draft, tmp_path / "draft"))
+    assert status == 1
+    assert "failed its self-test" in errors
+
+
+def test_a_prompt_that_leaves_no_room_is_refused(run, tiny_target):
+    status, _, errors = run(tiny_target, "none", "--max-tokens", "1020")
+    assert status == 1
+    assert "do not fit in the target's context" in errors
+
+
+def estimates_of(step_s):
+    """A target that takes 100 ms at any width, and a draft that is right half the time."""
+    estimates = Estimates()
+    for index in range(400):
+        num_accepted = [0, 1, 0, 2, 0, 1, 0, 3, 0, 1, 0, 2, 0, 1, 0, 4][index % 16]
+        timing = DraftTiming(drafter="model", num_sequences=1, num_steps=4, draft_s=4 * step_s)
+        outcome = Outcome(sequence_id="", drafter="model", num_checked=4, num_accepted=num_accepted)
+        width = 1 + index % 17
+        estimates.add(Measurement(width=width, num_sequences=1, verify_s=0.1, timings=[timing], outcomes=[outcome]))
+    return estimates
+
+
+def test_the_break_even_round_trip_is_what_the_best_depth_saves():
+    # Depth 3 saves 0.875 forwards for three steps of 10 ms: 57.5 ms, less the controller's margin of 2 ms.
+    assert check.break_even_s(estimates_of(0.01), 0) == pytest.approx(0.0555, abs=0.004)
+    assert check.break_even_s(estimates_of(0.06), 0) is None
