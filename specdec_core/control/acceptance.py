@@ -12,7 +12,8 @@ from specdec_core.settings import DrafterName
 NUM_POSITIONS = 16  # later positions, and longer matches, share the last rate
 CONFIDENCE_EDGES = np.array([0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.97])
 
-PRIOR_TRIALS = 8.0  # a rate needs this many trials of its own to outweigh its table's, so that one miss bans nothing
+SHIFT_VARIANCE = 0.5  # of log-odds between pairs; with more, two early misses would switch a good drafter off
+PRIOR_TRIALS = 12.0  # a rate needs this many trials of its own to outweigh its table's, so that one miss bans nothing
 MEMORY_S = 120.0  # of the target's working time
 MAX_TRIALS = 2000.0  # a busy target must follow a change of text as fast as a quiet one
 MIN_TRIALS = 30.0  # fading stops here, or a useless drafter would look fresh again and be paid for again
@@ -60,11 +61,13 @@ class RateTable:
         cells = np.minimum(cells, len(self.prior) - 1)
         np.add.at(self.trials, cells, 1)
         np.add.at(self.hits, cells[:num_accepted], 1)
-        # One Newton step on the likelihood, with a wide prior on the shift. Clipped, it cannot overshoot.
+        # One Newton step towards the likeliest shift. Clipped, it cannot overshoot.
+        slope = self.hits.sum() - self.trials @ sigmoid(self.prior + self.shift) - self.shift / SHIFT_VARIANCE
+        self.shift += min(max(float(slope) * self.shift_variance(), -1.0), 1.0)
+
+    def shift_variance(self) -> float:
         chances = sigmoid(self.prior + self.shift)
-        slope = self.hits.sum() - self.trials @ chances - self.shift / 3
-        curvature = self.trials @ (chances * (1 - chances)) + 1 / 3
-        self.shift += min(max(float(slope / curvature), -1.0), 1.0)
+        return 1 / (float(self.trials @ (chances * (1 - chances))) + 1 / SHIFT_VARIANCE)
 
     def age(self, elapsed_s: float) -> None:
         total = self.trials.sum()
@@ -80,8 +83,7 @@ class Acceptance:
 
     by_position: RateTable  # for n-gram lookup, by match length: each accepted token makes the match one longer
     by_confidence: RateTable
-    mean_log_confidence: float = -0.4
-    mean_log_chance: float = -0.4  # of the same tokens, once calibrated
+    mean_log_confidence: float = 0.0  # over the trials of `by_confidence`
 
     @classmethod
     def guess(cls, drafter: DrafterName) -> "Acceptance":
@@ -93,11 +95,9 @@ class Acceptance:
     def add(self, outcome: Outcome) -> None:
         self.by_position.add(position_cells(outcome), outcome.num_accepted)
         if confidences := tried_confidences(outcome):
-            cells = confidence_cells(confidences)
-            self.by_confidence.add(cells, outcome.num_accepted)
-            for confidence, chance in zip(confidences, self.by_confidence.rates().take(cells), strict=True):
-                self.mean_log_confidence += 0.01 * (math.log(max(1e-9, confidence)) - self.mean_log_confidence)
-                self.mean_log_chance += 0.01 * (math.log(chance) - self.mean_log_chance)
+            self.by_confidence.add(confidence_cells(confidences), outcome.num_accepted)
+            deviations = np.log(np.fmax(confidences, 1e-9)) - self.mean_log_confidence
+            self.mean_log_confidence += float(deviations.sum() / self.by_confidence.trials.sum())
 
     def age(self, elapsed_s: float) -> None:
         self.by_position.age(elapsed_s)
@@ -105,7 +105,9 @@ class Acceptance:
 
     def confidence_for(self, chance: float) -> float:
         """The product of the drafter's own confidences at which a run has about this real chance."""
-        modesty = self.mean_log_confidence / self.mean_log_chance
+        trials = self.by_confidence.trials
+        log_chance = float(trials @ np.log(self.by_confidence.rates()))
+        modesty = (self.mean_log_confidence * float(trials.sum()) - 1) / (log_chance - 1)  # 1 before any trial
         return min(chance, 1.0) ** max(modesty, 0.5)  # a drafter that is always sure must not stop at 0.99
 
 

@@ -1,6 +1,6 @@
 """Shares out a round's width: line up every token that could be drafted, likeliest first, and find where to cut."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -21,35 +21,46 @@ class Prospects:
     min_depths: np.ndarray  # [rows], drafted whether they pay or not
     catch_up_s: np.ndarray  # [rows], this round's share of the drafter's catching up
 
+    def within(self, num_steps: int) -> "Prospects":
+        """Without the tokens for which a drafter would have to take more steps."""
+        limits = np.where(self.drafters == FREE, self.gains.shape[1], np.maximum(self.min_depths, num_steps))
+        return replace(self, gains=self.gains * np.greater.outer(limits, np.arange(self.gains.shape[1])))
+
 
 class Prices:
     """What drafting adds to the time of one round."""
 
     def __init__(
-        self, estimates: Estimates, num_sequences: int, context_length: float, num_prefill_tokens: int = 0
+        self,
+        estimates: Estimates,
+        num_sequences: int,
+        context_length: float,
+        max_depth: int,
+        num_prefill_tokens: int = 0,
     ) -> None:
-        self.estimates = estimates
+        curve = estimates.verify
+        self._estimates = estimates
         self.num_sequences = num_sequences
-        self.plain_s = float(estimates.verify.seconds(num_sequences, num_sequences * context_length))
-        self._context_length = context_length
-        self._base_width = num_sequences + num_prefill_tokens
-        self._base_s = float(estimates.verify.seconds(self._base_width))
+        self.plain_s = float(curve.seconds(num_sequences, num_sequences * context_length))
+        # These are indexed by the number of drafted tokens in the forward.
+        num_tokens = np.arange(num_sequences * max_depth + 1)
+        widths = num_sequences + num_prefill_tokens + num_tokens
+        self._forward_s = curve.seconds(widths)
+        self._attention_s = curve.per_token_s * context_length * num_tokens
+        self.doubts = curve.doubt(widths, base_size=widths[0])
 
-    def width_s(self, num_tokens: np.ndarray, optimism: float = 0.0) -> np.ndarray:
-        """The cost of verifying this many more tokens, less `optimism` standard deviations."""
-        curve, widths = self.estimates.verify, self._base_width + num_tokens
-        seconds = curve.seconds(widths)
-        if optimism:
-            seconds = seconds * np.exp(-optimism * curve.doubt(widths, self._base_width))
+    def width_s(self, optimism: float = 0.0) -> np.ndarray:
+        """The cost of verifying 0, 1, 2... drafted tokens, less `optimism` standard deviations."""
+        seconds = self._forward_s * np.exp(-optimism * self.doubts)
         # A wider forward can be faster than a narrower one, but counting on that would reward useless tokens.
-        return np.maximum(seconds - self._base_s, 0) + curve.per_token_s * self._context_length * num_tokens
+        return np.maximum(seconds - seconds[0], 0) + self._attention_s
 
     def call_s(self, drafter: DrafterName, num_sequences: np.ndarray | int, num_steps: np.ndarray) -> np.ndarray:
         """The cost of one call to a drafter, catching up aside."""
         if drafter == FREE:
             return np.zeros(np.shape(num_steps))
-        fixed_s = CALL_TOLL * self.plain_s + (self.estimates.link.seconds if drafter == REMOTE else 0.0)
-        step_s = self.estimates.step(drafter).seconds(np.maximum(num_sequences, 1))
+        fixed_s = CALL_TOLL * self.plain_s + (self._estimates.link.seconds if drafter == REMOTE else 0.0)
+        step_s = self._estimates.step(drafter).seconds(np.maximum(num_sequences, 1))
         return (num_steps > 0) * fixed_s + num_steps * step_s
 
 
@@ -58,7 +69,10 @@ class Allocation:
     prospects: Prospects
     depths: np.ndarray  # [rows]
     tokens_per_s: float
-    extra_s: float  # over a plain round
+
+    @property
+    def num_steps(self) -> int:
+        return int(self.depths[self.prospects.drafters != FREE].max(initial=0))
 
 
 class Lineup:
@@ -81,7 +95,7 @@ class Lineup:
         self._num_forced = int(is_forced.sum())
         self._plain_s = prices.plain_s
         self._tokens = prices.num_sequences + np.concatenate([[0], gains[order].cumsum()])
-        self._extra_s = prices.width_s(np.arange(len(rows) + 1), optimism)
+        self._extra_s = prices.width_s(optimism)[: len(rows) + 1]
         if not is_drafted:
             self._extra_s[1:] += self._drafting_s(positions[order], prices)
 
@@ -100,7 +114,6 @@ class Lineup:
             prospects=self._prospects,
             depths=np.bincount(self._rows[:cut], minlength=len(self._prospects.gains)),
             tokens_per_s=float(self._tokens[cut] / (self._plain_s + self._extra_s[cut])),
-            extra_s=float(self._extra_s[cut]),
         )
 
     def _drafting_s(self, positions: np.ndarray, prices: Prices) -> np.ndarray:

@@ -20,6 +20,8 @@ from specdec_core.control.planner import Probe, RoundPlanner, Row
 from specdec_core.settings import DrafterName, SpeculationSettings
 
 MAX_UNREPORTED = 512  # samples; bounds memory while the coordinator is down, and the pause to replay them
+PLAIN_ROUND_PERIOD = 4  # without them, a wide round that seemed cheap at load could stay a loss for ever
+REST_S = 0.25  # drafters that did not pay are not weighed again so soon: on a fast target, planning would be the cost
 PREFERENCE: tuple[DrafterName, ...] = ("model", "mtp", "ngram")  # where a depth is set and no costs are weighed
 
 
@@ -50,6 +52,9 @@ class DepthController:
         self._probes: dict[DrafterName, ProbeSchedule] = {}
         self._lateness = Lateness()
         self._round = _Round()
+        self._num_doubtful = 0
+        self._resting_ids: list[str] = []
+        self._resting_until_s = 0.0
         self._link: str | None = None
         self._num_sequences, self._context_length, self._depth = 1, 0, 0  # of the last round that the policy governed
         self._unreported: deque[Sample] = deque(maxlen=MAX_UNREPORTED)
@@ -61,12 +66,17 @@ class DepthController:
     # The round loop's side.
 
     def plan(self, now_s: float, candidates: Sequence[Candidate], num_prefill_tokens: int) -> Plan:
-        rows = [self._row(now_s, candidate) for candidate in candidates]
+        sequence_ids = [candidate.sequence_id for candidate in candidates]
+        is_resting = sequence_ids == self._resting_ids and now_s < self._resting_until_s
+        rows = [self._row(now_s, candidate, is_resting) for candidate in candidates]
         self._round = current = _Round(is_automatic=any(row.is_automatic for row in rows))
         if any(row.offers for row in rows):
             current.planner = RoundPlanner(self.estimates, rows, num_prefill_tokens)
-            current.orders = current.planner.orders()
-            current.probe = self._choose_probe(current.planner, rows, current.orders)
+            if not (is_resting or current.planner.best.depths.any()):
+                self._resting_ids, self._resting_until_s = sequence_ids, now_s + REST_S
+            if not self._is_plain_due(current.planner):
+                current.orders = current.planner.orders()
+                current.probe = self._choose_probe(current.planner, rows, current.orders)
         self._note_load(now_s, candidates, current.orders)
         if current.probe:
             current.orders[current.probe.sequence_id] = current.probe.order
@@ -149,6 +159,7 @@ class DepthController:
         for sample in self._unreported:
             self.estimates.add(sample)
         self.policy_version = policy.version
+        self._resting_ids = []
         self._is_draft_worth_waking = policy.is_draft_worth_waking
 
     def _add(self, sample: Sample) -> None:
@@ -156,7 +167,7 @@ class DepthController:
         self._unreported.append(sample)
         self._num_samples += 1
 
-    def _row(self, now_s: float, candidate: Candidate) -> Row:
+    def _row(self, now_s: float, candidate: Candidate, is_resting: bool) -> Row:
         request = self._requests[candidate.sequence_id]
         for record in request.records.values():
             record.age()
@@ -172,6 +183,8 @@ class DepthController:
         }
         if set_depth is not None:
             offers = dict(list(offers.items())[:1])
+        elif is_resting and not low:
+            offers = {FREE: offers[FREE]} if FREE in offers else {}
         low = min(low, max((offer.max_depth for offer in offers.values()), default=0))
         offers = {drafter: offer for drafter, offer in offers.items() if offer.max_depth >= low}
         return Row(
@@ -190,6 +203,11 @@ class DepthController:
                 settings.fixed_depth if settings.policy == "fixed" else request.ladder.depth, settings.min_depth
             )
         return depth if settings.max_depth is None else min(depth, settings.max_depth)
+
+    def _is_plain_due(self, planner: RoundPlanner) -> bool:
+        """Only a plain round can show what plain decoding costs. It forgoes little where the gain is in doubt."""
+        self._num_doubtful += (is_in_doubt := planner.is_gain_in_doubt)
+        return is_in_doubt and self._num_doubtful % PLAIN_ROUND_PERIOD == 0
 
     def _choose_probe(self, planner: RoundPlanner, rows: Sequence[Row], orders: Mapping[str, Order]) -> Probe | None:
         offered = {drafter for row in rows if row.is_automatic for drafter in row.offers}
@@ -233,8 +251,7 @@ class DepthController:
         if request := self._requests.get(outcome.sequence_id):
             request.records[outcome.drafter].add(self.estimates.acceptance(outcome.drafter), outcome)
             if outcome.was_verified:
-                num_drafted = max(outcome.num_checked, len(outcome.confidences))
-                request.ladder.add(num_drafted, outcome.num_accepted)
+                request.ladder.add(outcome.num_checked, outcome.num_accepted)
         probe = self._round.probe
         is_probed = probe and (probe.sequence_id, probe.order.drafter) == (outcome.sequence_id, outcome.drafter)
         if probe and is_probed and outcome.num_accepted > 2 * probe.expected_gain:

@@ -103,8 +103,7 @@ def _why_plain(drafter: DrafterName, estimates: Estimates, situation: Situation)
         return f"a round trip of {1e3 * estimates.link.seconds:.0f} ms on the link costs more than drafting saves"
     if _outlook(estimates, replace(situation, num_sequences=1)).plan(drafter)[0]:
         return f"with {situation.num_sequences} sequences in the batch, more width costs more than it gains"
-    outlook = _outlook(estimates, situation)
-    prices, one = outlook.prices, np.array(1)
-    cost = float(prices.width_s(one) + prices.call_s(drafter, 1, one)) / prices.plain_s
+    prices = _outlook(estimates, situation).prices
+    cost = float(prices.width_s()[1] + prices.call_s(drafter, 1, np.array(1))) / prices.plain_s
     chance = estimates.acceptance(drafter).by_position.rates()[TYPICAL_MATCH_LENGTH - 1 if drafter == FREE else 0]
     return f"its first token is accepted {chance:.0%} of the time and adds {cost:.0%} to the time of a round"

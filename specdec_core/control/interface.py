@@ -67,7 +67,7 @@ class DraftTiming:
 class Outcome:
     """How one draft fared. Positions past the end of the request are left out.
 
-    If every verified token was accepted, the first one that `trim` cut off counts too: the target's own token checks it.
+    If every verified token was accepted, the first that `trim` cut off counts too: the target's own token checks it.
     """
 
     sequence_id: str

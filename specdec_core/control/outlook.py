@@ -20,7 +20,7 @@ class Outlook:
         self._settings = settings
         self._num_sequences = max(num_sequences, 1)
         self._context_length = context_length
-        self.prices = Prices(estimates, self._num_sequences, context_length)
+        self.prices = Prices(estimates, self._num_sequences, context_length, LOOKAHEAD)
 
     def plan(self, drafter: DrafterName, num_behind: int = 0) -> tuple[int, float]:
         """The largest depth that the planner would give with this drafter alone, and the tokens a second it expects."""
@@ -49,7 +49,7 @@ class Outlook:
         cells = first_cell(_match_length(drafter)) + depths[:-1]
         gains = sigmoid(self._estimates.acceptance(drafter).by_position.log_odds(cells)).cumprod()
         prices, size = self.prices, self._num_sequences
-        seconds = prices.plain_s + prices.width_s(size * depths) + prices.call_s(drafter, size, depths)
+        seconds = prices.plain_s + prices.width_s()[size * depths] + prices.call_s(drafter, size, depths)
         return size * np.append(1, gains).cumsum() / seconds
 
 

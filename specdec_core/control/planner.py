@@ -13,9 +13,11 @@ from specdec_core.settings import DrafterName
 
 LOOKAHEAD = 16  # positions weighed beyond twice the last accepted run: bounds the work of a plan, but not the depth
 PAYBACK_TOKENS = 128  # catching up must pay within this many, since most requests end long before their limit
-HOPE = 0.35  # a draft that is going well has gains near the usual ones to this power; its order leaves room for that
+HOPE = 0.65  # a draft that is going well has gains near the usual ones to this power; its order leaves room for that
+CAUTION = 0.5  # standard deviations onto the cost of a width: among many widths, some look cheap by chance
 OPTIMISM = 0.5  # standard deviations off the cost of a width, so that one which looks dear by chance is tried again
 PROBE_OPTIMISM = 1.5
+CURIOSITY = 1.4  # log-odds added for each unit of their variance: a drafter is given up only once it has been tried
 _TINY = 1e-30  # keeps a hopeless token on offer, for when its depth is forced
 
 
@@ -43,9 +45,9 @@ class RoundPlanner:
         context_length = sum(row.candidate.context_length for row in rows) / len(rows)
         self._estimates = estimates
         self._rows = rows
-        self._prices = Prices(estimates, len(rows), context_length, num_prefill_tokens)
         self._min_depths = np.array([row.min_depth for row in rows])
         self._num_positions = max(map(_lookahead, rows))
+        self._prices = Prices(estimates, len(rows), context_length, self._num_positions, num_prefill_tokens)
         drafters = sorted({drafter for row in rows for drafter in row.offers})
         self._alone = {drafter: self._prospects(drafter) for drafter in drafters}
         self.best = self._choose()
@@ -58,7 +60,9 @@ class RoundPlanner:
         prospects = self.best.prospects
         # A draft that stopped for want of confidence could end under its minimum depth.
         may_stop = (prospects.drafters != FREE) & (self._min_depths <= 1) & [row.is_automatic for row in self._rows]
-        hopes = np.where(may_stop[:, None], prospects.gains**HOPE, prospects.gains) * (planned > 0)[:, None]
+        # A call lasts as long as its longest draft, so the more sequences share it, the less an early stop saves.
+        power = 1 - (1 - HOPE) * may_stop / np.count_nonzero(planned)
+        hopes = prospects.gains ** power[:, None] * (planned > 0)[:, None]
         hopeful = Lineup(replace(prospects, gains=hopes, min_depths=planned), self._prices, optimism=OPTIMISM)
         depths = hopeful.at_rate(self.best.tokens_per_s).depths
         drafters = prospects.drafters.tolist()
@@ -75,6 +79,14 @@ class RoundPlanner:
             for index in np.flatnonzero(depths)
         }
 
+    @property
+    def is_gain_in_doubt(self) -> bool:
+        """Whether the plan could be no faster than plain decoding, for all that the timings show."""
+        if not self.best.depths.any() or self._min_depths.any():
+            return False
+        gain = self.best.tokens_per_s * self._prices.plain_s / len(self._rows) - 1
+        return gain < 2 * float(self._prices.doubts[self.best.depths.sum()])
+
     def probe(self, drafter: DrafterName) -> Probe:
         """The depth predicted best for a drafter that the plan left out, on the sequence where trying is cheapest."""
         index = min(
@@ -86,7 +98,9 @@ class RoundPlanner:
         depth = Lineup(prospects, self._prices, optimism=PROBE_OPTIMISM).fastest(min_tokens=1).depths[index]
         row = self._rows[index]
         forgone = self.best.prospects.gains[index, : self.best.depths[index]].sum()
-        cost_s = self._prices.width_s(depth) + self._prices.call_s(drafter, 1, depth) + forgone / self.best.tokens_per_s
+        cost_s = (
+            self._prices.width_s()[depth] + self._prices.call_s(drafter, 1, depth) + forgone / self.best.tokens_per_s
+        )
         cost_s += row.offers[drafter].num_behind * self._catch_up_s(drafter)
         order = Order(drafter=drafter, depth=int(depth))
         return Probe(row.candidate.sequence_id, order, float(cost_s), float(prospects.gains[index, :depth].sum()))
@@ -112,7 +126,9 @@ class RoundPlanner:
         shifts = [row.records[drafter].by_position.shift if drafter in row.records else 0.0 for row in self._rows]
         positions = np.arange(self._num_positions)
         cells = np.add.outer([first_cell(offer.match_length) for offer in offers], positions)
-        log_odds = self._estimates.acceptance(drafter).by_position.log_odds(cells) + np.array(shifts)[:, None]
+        pooled = self._estimates.acceptance(drafter).by_position
+        curiosity = 0.0 if drafter == FREE else CURIOSITY * pooled.shift_variance()
+        log_odds = pooled.log_odds(cells) + np.array(shifts)[:, None] + curiosity
         gains = _run_chances(log_odds) * np.greater.outer([offer.max_depth for offer in offers], positions)
         # Catching up is paid once and serves all the rounds that follow.
         payback = np.array([min(max(row.candidate.num_remaining, 1), PAYBACK_TOKENS) for row in self._rows])
@@ -127,17 +143,28 @@ class RoundPlanner:
     def _choose(self) -> Allocation:
         """Weigh each drafter alone against a mix in which each sequence takes the one that suits it."""
         options = [self._without_laggards(prospects) for prospects in self._alone.values()]
-        alone = [Lineup(prospects, self._prices).fastest() for prospects in options]
-        fastest = max(alone, key=lambda allocation: allocation.tokens_per_s)
+        fastest = max(map(self._allocate, options), key=lambda allocation: allocation.tokens_per_s)
         if len(options) == 1 or len(self._rows) == 1:
             return fastest
         worth = [self._worth(prospects, fastest.tokens_per_s) for prospects in options]
-        mixed = Lineup(_mix(options, np.argmax(worth, axis=0)), self._prices).fastest()
+        mixed = self._allocate(_mix(options, np.argmax(worth, axis=0)))
         is_complete = fastest.depths[self._min_depths > 0].all()
         return fastest if is_complete and fastest.tokens_per_s >= mixed.tokens_per_s else mixed
 
+    def _allocate(self, prospects: Prospects) -> Allocation:
+        best = Lineup(prospects, self._prices, optimism=-CAUTION).fastest()
+        # One promising sequence gets its deep tokens to the front of the line, though it alone needs those steps.
+        for num_steps in range(best.num_steps if len(self._rows) > 1 else 0, 0, -1):
+            shallower = Lineup(prospects.within(num_steps), self._prices, optimism=-CAUTION).fastest()
+            if shallower.tokens_per_s < best.tokens_per_s:
+                break
+            best = shallower
+        return best
+
     def _without_laggards(self, prospects: Prospects) -> Prospects:
         """Drop sequences that could never repay their catching up, which would hold up the line for the others."""
+        if len(self._rows) == 1:
+            return prospects
         lost = prospects.catch_up_s * len(self._rows) / self._prices.plain_s
         stays = (prospects.gains.sum(axis=1) > lost) | (self._min_depths > 0)
         return replace(prospects, gains=prospects.gains * stays[:, None])
@@ -145,7 +172,9 @@ class RoundPlanner:
     def _worth(self, prospects: Prospects, tokens_per_s: float) -> np.ndarray:
         """Each sequence's net gain at its best depth, if it bears an equal share of a batch drafted that deep."""
         num_rows, depths = len(self._rows), np.arange(1, self._num_positions + 1)
-        batch_s = self._prices.width_s(num_rows * depths) + self._prices.call_s(prospects.drafters[0], num_rows, depths)
+        batch_s = self._prices.width_s()[num_rows * depths] + self._prices.call_s(
+            prospects.drafters[0], num_rows, depths
+        )
         net = prospects.gains.cumsum(axis=1) - tokens_per_s * (batch_s / num_rows + prospects.catch_up_s[:, None])
         return np.where(prospects.gains > 0, net, -np.inf).max(axis=1)
 
@@ -153,8 +182,8 @@ class RoundPlanner:
         """Another step pays while (the run's chance) * (the next token's chance) covers that step and its width."""
         is_own = (self.best.prospects.drafters == drafter) & (depths > 0)
         num_own, width = int(is_own.sum()), self.best.depths.sum()
-        step_s = self._estimates.step(drafter).seconds(num_own) / num_own
-        token_s = self._prices.width_s(width) / width
+        step_s = self._estimates.step(drafter).seconds(num_own) / num_own**2
+        token_s = self._prices.width_s()[width] / width
         acceptance = self._estimates.acceptance(drafter)
         next_chance = acceptance.by_position.rates()[1:4].mean()
         return acceptance.confidence_for(float(self.best.tokens_per_s * (step_s + token_s) / next_chance))
