@@ -19,6 +19,7 @@ from deployments.config import Autoscaling, ReplicaConfig, ServiceConfig, parse_
 from deployments.coordinator import LiveSettings
 from deployments.draft import Draft
 from deployments.gateway import Gateway
+from deployments.lease import LEASE_S
 from deployments.replica import Blueprint
 from deployments.target import Target
 from specdec_core import errors
@@ -93,7 +94,9 @@ def _target(config: ServiceConfig) -> serve.Deployment:
 
 
 def _draft(config: ServiceConfig) -> serve.Deployment:
-    return _model_deployment(Draft, config, config.draft, policy={"policy_function": scale_drafts})
+    # Targets hold their leases for `downscale_delay_s` after the draft was last of use, so that wait is over by then.
+    scaling = {"policy": {"policy_function": scale_drafts}, "downscale_to_zero_delay_s": LEASE_S}
+    return _model_deployment(Draft, config, config.draft, **scaling)
 
 
 def _model_deployment(cls: type, config: ServiceConfig, replica: ReplicaConfig, **scaling: Any) -> serve.Deployment:

@@ -21,25 +21,24 @@ class Draft:
         from specdec_core.link.server import DraftServer
 
         host = ray.util.get_node_ip_address()
-        host = f"[{host}]" if ":" in host else host
         self._blueprint = blueprint
         self._coordinator = blueprint.coordinator()
         self._server = DraftServer(model, token=blueprint.link_token, host=host, tls=blueprint.link_tls())
         await self._server.start()
-        self._address = f"{host}:{self._server.port}"
+        self._grantor = lease.Grantor(host, self._server.port)
         self._chores = replica.Chores()
         self._chores.repeat(self._check_in, pause_s=0)
         self._is_started = True
 
-    def lease(self) -> AsyncGenerator[str, None]:
-        return lease.grant(self._address)
+    async def lease(self) -> AsyncGenerator[str, None]:
+        return self._grantor.grant()
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return {LOAD_METRIC: self._server.snapshot().num_sequences}
 
     async def check_health(self) -> None:
         self._chores.check()
-        if fault := self._blueprint.find_stall(self._server.snapshot().stalled_s):
+        if fault := self._blueprint.find_fault(self._server.snapshot()):
             raise Unavailable(fault)
 
     async def __del__(self) -> None:
@@ -56,5 +55,5 @@ class Draft:
 
     def _status(self) -> dict[str, Any]:
         now = self._server.snapshot()
-        counts = {"num_sequences": now.num_sequences, "num_queued": 0, "num_links": now.num_links}
-        return replica.describe("draft", self._server.info, now.kv, address=self._address, **counts)
+        counts = {"num_sequences": now.num_sequences, "num_queued": 0, "num_leases": self._grantor.num_leases}
+        return replica.describe("draft", self._server.info, now.kv, address=self._grantor.address, **counts)

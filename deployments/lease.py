@@ -28,10 +28,20 @@ class Link(Protocol):
     def disconnect_draft(self) -> None: ...
 
 
-async def grant(address: str) -> AsyncGenerator[str, None]:
+class Grantor:
     """The draft's end."""
-    yield address
-    await asyncio.sleep(LEASE_S * random.uniform(0.5, 1))  # targets that renew together would all pick one replica
+
+    def __init__(self, host: str, port: int) -> None:
+        self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        self.num_leases = 0
+
+    async def grant(self) -> AsyncGenerator[str, None]:
+        self.num_leases += 1
+        try:
+            yield self.address
+            await asyncio.sleep(LEASE_S * random.uniform(0.5, 1))  # targets that renew together all pick one replica
+        finally:
+            self.num_leases -= 1
 
 
 class Binding:

@@ -19,6 +19,8 @@ from specdec_core.errors import Unavailable
 from specdec_core.settings import ModelSettings
 
 if TYPE_CHECKING:
+    from specdec_core.engine.snapshot import TargetSnapshot
+    from specdec_core.link.server import DraftSnapshot
     from specdec_core.link.transport import LinkTls
     from specdec_core.runner.interface import KvUsage, RunnerInfo
 
@@ -41,10 +43,12 @@ class Blueprint:
         files = self.config.link.model_dump()
         return LinkTls(**files) if any(files.values()) else None
 
-    def find_stall(self, stalled_s: float) -> str | None:
-        if stalled_s <= self.config.health.stuck_after_s:
-            return None
-        return f"one forward has run for {stalled_s:.0f} s, past health.stuck_after_s"
+    def find_fault(self, snapshot: "TargetSnapshot | DraftSnapshot") -> str | None:
+        if not snapshot.is_alive:
+            return "the model's thread has ended"
+        if snapshot.stalled_s > self.config.health.stuck_after_s:
+            return f"one round has run for {snapshot.stalled_s:.0f} s, past health.stuck_after_s"
+        return None
 
 
 def claim_cores(model: ModelSettings) -> None:
@@ -65,6 +69,7 @@ def describe(role: str, info: "RunnerInfo", kv: "KvUsage", **counts: Any) -> dic
         "role": role,
         "id": replica_id(),
         "node": ray.util.get_node_ip_address(),
+        "pid": os.getpid(),
         **dataclasses.asdict(info),
         **counts,
         "kv": dataclasses.asdict(kv),

@@ -43,6 +43,7 @@ class Target:
             config.speculation,
             link_token=blueprint.link_token,
             link_tls=blueprint.link_tls(),
+            release_draft_after_s=max(config.draft.autoscaling.downscale_delay_s, lease.LEASE_S),
         )
         await self._worker.start()
         self._chores = replica.Chores()
@@ -53,7 +54,7 @@ class Target:
         self._chores.repeat(self._report, pause_s=REPORT_PERIOD_S)
         self._is_started = True
 
-    def generate(self, request: SequenceRequest) -> AsyncGenerator[failover.Message, None]:
+    async def generate(self, request: SequenceRequest) -> AsyncGenerator[failover.Message, None]:
         silent_after_s = self._blueprint.config.health.silent_after_s
         return failover.send(self._worker.generate(request), self._find_fault, silent_after_s)
 
@@ -92,7 +93,7 @@ class Target:
                 await self._worker.stop()
 
     def _find_fault(self) -> str | None:
-        return self._blueprint.find_stall(self._worker.snapshot().stalled_s)
+        return self._blueprint.find_fault(self._worker.snapshot())
 
     def _bind(self, draft: DeploymentHandle | None) -> None:
         config = self._blueprint.config
