@@ -75,6 +75,7 @@ def _drafting_row(cell: Cell) -> dict[str, object]:
     assert drafting is not None
     return {
         "Setting": cell.setting.name,
+        "Drafter": None if cell.setting.policy == "plain" else cell.setting.drafter or "any",
         "Rounds": drafting.num_rounds,
         "Drafted": drafting.num_drafted,
         "Accepted": drafting.num_accepted,

@@ -13,12 +13,14 @@ from deployments.profile.client import Endpoint, Json, RequestFailed, Server
 from deployments.profile.matrix import Scenario, Setting
 from deployments.profile.prompts import WARM_UP_PROMPTS, Prompt, filler
 from deployments.profile.results import Results, Series, Trial, Turn
-from specdec_core.errors import ConfigError, SpecdecError
-from specdec_core.settings import KvDtype
+from specdec_core.errors import ConfigError, SpecdecError, Unavailable
+from specdec_core.settings import DrafterName, KvDtype
 
 _AUTO = Setting(name="auto", policy="auto")
 _FIRST_USE_TOKENS = 12  # enough to run each setting's code, and load a peer's weights, before either is timed
 _SETTLE_TOKENS = 32
+_LINK_TIMEOUT_S = 60.0
+_POLL_S = 0.25
 _FILLER_CHARS_PER_TOKEN = 8  # more than any tokenizer needs, so that there is always enough to cut from
 
 
@@ -68,19 +70,30 @@ class _Session:
         self._matrix = run.results.matrix
         self._service = Server(endpoint, run.timeout_s)
         self._peers = {name: Server(peer, run.timeout_s) for name, peer in run.peers.items()}
+        self._drafters: list[DrafterName] = []
         self._used: set[str] = set()
 
     async def measure(self, pending: Sequence[Series]) -> None:
         async with contextlib.AsyncExitStack() as stack:
             for server in (self._service, *self._peers.values()):
                 stack.push_async_callback(server.close)
-            status = await self._service.call("/v1/speculation")
+            status = await self._wait_for_link()
+            self._drafters = status["drafters"]
             stack.push_async_callback(self._service.call, "/v1/speculation", status["settings"])
             for series in pending:
                 _check_same_models(series.status, status)
                 series.error = None
-                series.settings = self._matrix.settings_for(series.scenario, status["drafters"])
+                series.settings = self._matrix.settings_for(series.scenario, self._drafters)
                 await self._measure_series(series)
+
+    async def _wait_for_link(self) -> Json:
+        """A service is ready before its draft is bound, and until then it lists no draft model among its drafters."""
+        end_s = time.monotonic() + _LINK_TIMEOUT_S
+        while not _is_linked(status := await self._service.call("/v1/speculation")):
+            if time.monotonic() > end_s:
+                raise Unavailable(f"the targets were not linked to their draft within {_LINK_TIMEOUT_S:g} s")
+            await asyncio.sleep(_POLL_S)
+        return status
 
     async def _measure_series(self, series: Series) -> None:
         scenario, settings = series.scenario, series.settings
@@ -115,6 +128,8 @@ class _Session:
                 return  # the measured trials will meet the same fault, and report it
 
     async def _trial(self, scenario: Scenario, setting: Setting, prompts: Sequence[Prompt], max_tokens: int) -> Trial:
+        if setting.drafter and setting.drafter not in self._drafters:  # the service would decode plain instead
+            return Trial(error=f"the service has no {setting.drafter} drafter")
         matrix = self._matrix
         options: Json = {"max_tokens": max_tokens, "temperature": matrix.temperature, "seed": matrix.seed}
         try:
@@ -167,6 +182,13 @@ def _live_settings(scenario: Scenario, setting: Setting) -> Json:
 def _request_settings(setting: Setting) -> Json:
     depth: Json = {} if setting.depth is None else {"depth": setting.depth}
     return depth | ({"drafters": [setting.drafter]} if setting.drafter else {})
+
+
+def _is_linked(status: Json) -> bool:
+    replicas = status["replicas"]
+    states = {replica["link"]["state"] for replica in replicas if replica["role"] == "target"}
+    has_draft = any(replica["role"] == "draft" for replica in replicas)
+    return states == {"up"} or (states == {"none"} and not has_draft)
 
 
 def _check_same_models(earlier: Json, now: Json) -> None:

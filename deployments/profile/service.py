@@ -24,7 +24,10 @@ def own_service(
 ) -> Iterator[Endpoint]:
     """Without `state_dir` the controller starts from nothing, so that no earlier run shapes this one."""
     with tempfile.TemporaryDirectory(prefix="specdec-profile-") as scratch:
+        scaling = config.draft.autoscaling
+        awake = scaling.model_copy(update={"min_replicas": max(scaling.min_replicas, 1)})  # fixed depths need a draft
         changes = {
+            "draft": dataclasses.replace(config.draft, autoscaling=awake),
             "target": dataclasses.replace(config.target, kv_dtype=kv_dtype or config.target.kv_dtype),
             "state_dir": state_dir or scratch,
         }

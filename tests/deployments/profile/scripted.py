@@ -21,7 +21,9 @@ def words(body):
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         replica = {"role": "target", "model": "m", "revision": self.server.revision, "peak_host_bytes": 2**30}
-        status = {"settings": self.server.settings, "drafters": ["model", "ngram"], "pairs": [], "replicas": [replica]}
+        replica["link"] = {"state": next(self.server.link_states, "up")}
+        drafters = ["model", "ngram"] if replica["link"]["state"] == "up" else ["ngram"]
+        status = {"settings": self.server.settings, "drafters": drafters, "pairs": [], "replicas": [replica]}
         self.send(200, json.dumps({"data": [{"id": "m"}]} if self.path == "/v1/models" else status))
 
     def do_POST(self):
@@ -52,6 +54,7 @@ def scripted(reply=words):
     """`reply(body)` gives the stream's events, or the message of a refusal."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.reply, server.requests, server.settings, server.revision = reply, [], SETTINGS, "r1"
+        server.link_states = iter(())
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:

@@ -71,7 +71,7 @@ def test_the_reports_figures_are_those_of_the_trials(tmp_path):
         "speculation:\n  policy: auto\n",
         "| auto | 15.00 | 12.40 | 2.00 (2.00 to 2.00) | 1.00 | 5.00 | 186 | 3 of 3 |",
         "| peer | 6.00 | 5.64 | 0.80 (0.80 to 0.80) | 1.00 | 11.00 | 186 | 0 of 3 |",
-        "| auto | 30 | 90 | 63 | 70% | 3.00 | 5 | 2.0% | 25.0% | 2.00 GiB | - |",
+        "| auto | any | 30 | 90 | 63 | 70% | 3.00 | 5 | 2.0% | 25.0% | 2.00 GiB | - |",
         "| fixed:4 (best fixed depth) | 1.25 (1.25 to 1.25) |",
         "| chat | 5.0 | 6.0 (1.20) | 8.0 (1.60) | 10.0 (2.00) | 4.0 (0.80) |",
     ]:

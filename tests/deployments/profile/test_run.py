@@ -89,6 +89,14 @@ def test_a_cell_with_no_first_token_and_a_failed_start_are_reported_and_the_rest
     assert "**Failed:** no room for the cache" in report
 
 
+def test_no_setting_is_measured_with_another_drafter_than_its_own(tmp_path):
+    with scripted() as service:
+        service.link_states = iter(["connecting"])
+        (series,) = profile(tmp_path, service, matrix(settings=("fixed:2", "auto:mtp"))).series
+    assert series.settings[1].drafter == "model"
+    assert series.turns[0].trials["auto:mtp"].error == "the service has no mtp drafter"
+
+
 def interrupt(description):
     if description.endswith("turn 2, auto:ngram"):
         raise KeyboardInterrupt
