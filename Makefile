@@ -7,7 +7,7 @@ MODELS := $(addprefix HuggingFaceTB/SmolLM2-,135M-Instruct 360M-Instruct 1.7B-In
 PROMPT ?= Write a Python function that merges two sorted lists.
 export PROMPT
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test lint gpu
 .DELETE_ON_ERROR:
 
 setup: $(VENV)/.installed $(VENV)/.downloaded
@@ -17,6 +17,13 @@ demo: setup
 
 test: setup
 	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# Needs no setup, so that it also runs with a GPU host's own Python.
+gpu: GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+gpu:
+	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU.')"
+	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest tests/specdec_core/runner/cuda; tests=$$?; \
+	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m benchmarks.gpu && exit $$tests
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check

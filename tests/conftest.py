@@ -1,10 +1,14 @@
+import os
 from contextlib import ExitStack
 
 import hypothesis
 import pytest
 
 from deployments import ray_environment
-from tests import tiny
+from tests import devices, tiny
+
+if not devices.HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when imported, which the first model of transformers does
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 hypothesis.settings.load_profile("seeded")

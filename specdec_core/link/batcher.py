@@ -162,7 +162,9 @@ class DraftBatcher:
         logits = self.runner.forward([feed for _, feed in batch]).logits
         ready = {row: job for row, (job, _) in enumerate(batch) if job.order.depth and not job.sequence.num_unread}
         if ready:
-            self._guess(logits if len(ready) == len(batch) else logits[list(ready)], list(ready.values()))
+            if len(ready) < len(batch):
+                logits = logits[upload(list(ready), torch.long, logits.device)]
+            self._guess(logits, list(ready.values()))
         for job, _ in batch:
             if job.is_done:
                 self._finish(job.sequence)

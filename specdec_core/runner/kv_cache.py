@@ -62,7 +62,7 @@ class KvLayer:
             if scales is None:
                 pool[at] = x.to(pool.dtype)
             else:
-                pool[at], scales[at] = self._quantise(self.rotate(x))
+                pool[at], scales[at] = self.quantise(self.rotate(x))
 
     def read(self, pages: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The pages' keys and values, still rotated, as [num_heads, len(pages) * PAGE_SIZE, head_dim]."""
@@ -74,7 +74,8 @@ class KvLayer:
     def unrotate(self, x: torch.Tensor) -> torch.Tensor:
         return x if self.unrotation is None else (x.float() @ self.unrotation).to(x.dtype)
 
-    def _quantise(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def quantise(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The codes and the scales of rotated vectors."""
         x = x.float()
         if self.keys.dtype == torch.int8:
             scale = x.abs().amax(-1).clamp_min(1e-20) / 127

@@ -11,6 +11,8 @@ from safetensors import SafetensorError, safe_open
 from specdec_core.errors import ConfigError, ModelError
 from specdec_core.models.checkpoint import Checkpoint, ensure_fits, fetch
 from specdec_core.runner import attention, hardware, kernels
+from specdec_core.runner.cuda import load as cuda
+from specdec_core.runner.cuda.graphs import GraphRecorder
 from specdec_core.runner.interface import RunnerInfo
 from specdec_core.runner.native import attention as native_attention
 from specdec_core.runner.native import network as native_network
@@ -31,7 +33,10 @@ def load_runner(settings: ModelSettings) -> PagedRunner:
     torch.set_num_threads(settings.num_threads or hardware.num_cores())
     _ensure_room(fetch(settings, weights=False), settings, device, dtype)
     checkpoint = fetch(settings)
-    network, kernel = _build_network(checkpoint, settings, device, dtype)
+    if device.type == "cuda":
+        network, kernel, notes = cuda.build_network(_read_model(checkpoint, dtype), checkpoint, settings, device)
+    else:
+        (network, kernel), notes = _build_host_network(checkpoint, settings, device, dtype), ()
     dtype_name = str(dtype).removeprefix("torch.")
     info = RunnerInfo(
         model=checkpoint.name,
@@ -43,10 +48,13 @@ def load_runner(settings: ModelSettings) -> PagedRunner:
         kv_dtype=dtype_name if settings.kv_dtype == "auto" else settings.kv_dtype,
         kernel=kernel,
         num_threads=torch.get_num_threads(),
-        notes=checkpoint.notes,
+        notes=(*checkpoint.notes, *notes),
     )
-    budget_bytes = _kv_budget_bytes(settings, network, info, device)
-    return PagedRunner(network, info, device, budget_bytes, prefix_cache=settings.prefix_cache)
+    budget_bytes = _kv_budget_bytes(settings, checkpoint, network, info, device)
+    runner = PagedRunner(network, info, device, budget_bytes, prefix_cache=settings.prefix_cache)
+    if device.type == "cuda":
+        cuda.capture_graphs(runner, GraphRecorder())
+    return runner
 
 
 def _choose_device(settings: ModelSettings) -> torch.device:
@@ -66,6 +74,7 @@ def _choose_dtype(settings: ModelSettings, device: torch.device) -> torch.dtype:
 def _free_bytes(settings: ModelSettings, device: torch.device) -> int:
     if device.type == "cpu":
         return hardware.free_host_bytes()
+    torch.cuda.empty_cache()  # what torch has freed but kept would count as used
     free, total = torch.cuda.mem_get_info(device)
     own_share = int(settings.gpu_memory_share * total) - torch.cuda.memory_reserved(device)
     return min(free, own_share) - GPU_WORKSPACE_BYTES
@@ -77,11 +86,11 @@ def _ensure_room(checkpoint: Checkpoint, settings: ModelSettings, device: torch.
     ensure_fits(checkpoint, needed_bytes, _free_bytes(settings, device), hardware.device_name(device))
 
 
-def _build_network(
+def _build_host_network(
     checkpoint: Checkpoint, settings: ModelSettings, device: torch.device, dtype: torch.dtype
 ) -> tuple[Network, str]:
-    if device.type != "cpu" or dtype != torch.float32:
-        return StockNetwork(_read_model(checkpoint, dtype).to(device), attention.attend, device), "torch"
+    if dtype != torch.float32:
+        return StockNetwork(_read_model(checkpoint, dtype), attention.attend, device), "torch"
     model = _read_model(checkpoint, None)
     kernel = kernels.choose_kernel(model, settings.kernel)
     network: Network
@@ -126,10 +135,12 @@ def _stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
     return narrow.get(floats, torch.float32)
 
 
-def _kv_budget_bytes(settings: ModelSettings, network: Network, info: RunnerInfo, device: torch.device) -> int:
+def _kv_budget_bytes(
+    settings: ModelSettings, checkpoint: Checkpoint, network: Network, info: RunnerInfo, device: torch.device
+) -> int:
     if settings.kv_budget_mb is not None:
         return int(settings.kv_budget_mb * 2**20)
     if device.type == "cuda":
-        return _free_bytes(settings, device)
+        return cuda.kv_budget_bytes(_free_bytes(settings, device), checkpoint, network)
     context_bytes = -(-info.context_length // PAGE_SIZE) * network.kv_shape.page_bytes(info.kv_dtype)
     return min(max(HOST_BUDGET_BYTES, context_bytes), _free_bytes(settings, device) // 2)

@@ -36,7 +36,7 @@ class PagedRunner:
         self.network = network
         self.info = info
         self.device = device
-        self._has_prefix_cache = prefix_cache
+        self.has_prefix_cache = prefix_cache
         self._sequences: dict[str, _Sequence] = {}
         self._snapshots: Snapshots | None = None
         if network.state_bytes:
@@ -45,7 +45,7 @@ class PagedRunner:
         self._page_bytes = network.kv_shape.page_bytes(info.kv_dtype)
         num_pages = max(1, budget_bytes // self._page_bytes)
         self._pool = PagePool(num_pages, int(num_pages * HOST_CACHE_SHARE) if device.type == "cpu" else num_pages)
-        self._cache = {i: KvLayer(network.kv_shape, info.kv_dtype, num_pages, device) for i in network.kv_shape.layers}
+        self.cache = {i: KvLayer(network.kv_shape, info.kv_dtype, num_pages, device) for i in network.kv_shape.layers}
 
     def open(self, sequence_id: str, reusable_ids: Sequence[int] = (), cache_salt: str = "") -> int:
         if sequence_id in self._sequences:
@@ -86,7 +86,7 @@ class PagedRunner:
             self._make_room(sequence, feed)
         steps = [self._recurrent_step(*pair) for pair in pairs] if self._snapshots else []
         batch = pack(feeds, [len(s.token_ids) for s in sequences], [s.pages for s in sequences], steps)
-        output = self.network.forward(batch, self._cache)
+        output = self.network.forward(batch, self.cache)
         for index, (sequence, feed) in enumerate(pairs):  # only now, so that a failed forward changes nothing
             self._finalise(sequence, feed.token_ids, _final_length(sequence, feed))
             if steps:
@@ -126,7 +126,7 @@ class PagedRunner:
         """Append tokens, and offer each page that no longer holds a guess to the prefix cache."""
         sequence.token_ids.extend(new_ids)
         sequence.num_final = num_final
-        if self._has_prefix_cache:
+        if self.has_prefix_cache:
             for index in range(len(sequence.keys) - 1, num_final // PAGE_SIZE):
                 token_ids = sequence.token_ids[index * PAGE_SIZE : (index + 1) * PAGE_SIZE]
                 sequence.keys.append(page_key(sequence.keys[-1], token_ids))
@@ -136,7 +136,7 @@ class PagedRunner:
         final_length = _final_length(sequence, feed)
         num_folded = next((layer.length for layer in sequence.state.values()), 0)
         boundary = (final_length - 1) // PAGE_SIZE * PAGE_SIZE  # short of the end: a reused prompt feeds its last token
-        is_new = self._has_prefix_cache and boundary >= max(num_folded, PAGE_SIZE)
+        is_new = self.has_prefix_cache and boundary >= max(num_folded, PAGE_SIZE)
         return RecurrentStep(sequence.state, final_length, boundary if is_new else None)
 
     def _keep_state(self, sequence: _Sequence, step: RecurrentStep, *, is_prefill: bool) -> None:

@@ -1,0 +1,79 @@
+"""Triton kernels for what lies between a layer's matrix products. All compute in float32."""
+
+import torch
+import triton
+import triton.language as tl
+
+GATE_BLOCK = 1024
+
+
+def add_and_norm(residual: torch.Tensor, update: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    """Add `update` to `residual` in place, and return the RMS norm of the sum. Both are contiguous."""
+    width, size = residual.shape
+    output = torch.empty_like(residual)
+    _add_and_norm[(width,)](residual, update, weight, output, eps, size, triton.next_power_of_2(size), num_warps=8)
+    return output
+
+
+def rotate_heads(
+    x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, norms: torch.Tensor | None, eps: float
+) -> torch.Tensor:
+    """RoPE on [num_tokens, heads, head_dim], after an RMS norm by each head's row of `norms`, if there are any."""
+    width, num_heads, size = x.shape
+    output = x.new_empty(x.shape)
+    _rotate_heads[width, num_heads](
+        x, x.stride(0), cos, sin, norms, output, eps, cos.shape[1], size, triton.next_power_of_2(size), num_warps=1
+    )
+    return output
+
+
+def gate(gate_up: torch.Tensor) -> torch.Tensor:
+    """SiLU of the first half of each row, times the second."""
+    width, size = len(gate_up), gate_up.shape[1] // 2
+    output = gate_up.new_empty((width, size))
+    _gate[width, triton.cdiv(size, GATE_BLOCK)](gate_up, output, size, GATE_BLOCK)
+    return output
+
+
+@triton.jit
+def _add_and_norm(residual, update, weight, output, eps, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    channels = tl.arange(0, BLOCK)
+    mask = channels < SIZE
+    at = tl.program_id(0).to(tl.int64) * SIZE + channels
+    x = tl.load(residual + at, mask, 0.0).to(tl.float32) + tl.load(update + at, mask, 0.0).to(tl.float32)
+    normed = x * tl.rsqrt(tl.sum(x * x, 0) / SIZE + eps) * tl.load(weight + channels, mask, 0.0).to(tl.float32)
+    tl.store(residual + at, x.to(residual.dtype.element_ty), mask)
+    tl.store(output + at, normed.to(output.dtype.element_ty), mask)
+
+
+@triton.jit
+def _rotate_heads(
+    heads, token_stride, cos, sin, norms, output, eps, NUM_PAIRS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr
+):
+    """Channel i turns with channel i + NUM_PAIRS. Those past the last pair stay as they are."""
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    channels = tl.arange(0, BLOCK)
+    mask, is_first, turns = channels < SIZE, channels < NUM_PAIRS, channels < 2 * NUM_PAIRS
+    partners = tl.where(is_first, channels + NUM_PAIRS, channels - NUM_PAIRS)
+    heads += token * token_stride + head * SIZE
+    x = tl.load(heads + channels, mask, 0.0).to(tl.float32)
+    partner = tl.load(heads + partners, turns, 0.0).to(tl.float32)
+    if norms is not None:
+        factor = tl.rsqrt(tl.sum(x * x, 0) / SIZE + eps)
+        x *= factor * tl.load(norms + head * SIZE + channels, mask, 0.0).to(tl.float32)
+        partner *= factor * tl.load(norms + head * SIZE + partners, turns, 0.0).to(tl.float32)
+    angles = token * NUM_PAIRS + channels % NUM_PAIRS
+    x = x * tl.load(cos + angles, turns, 1.0) + tl.where(is_first, -partner, partner) * tl.load(
+        sin + angles, turns, 0.0
+    )
+    tl.store(output + (token * tl.num_programs(1) + head) * SIZE + channels, x.to(output.dtype.element_ty), mask)
+
+
+@triton.jit
+def _gate(gate_up, output, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    token = tl.program_id(0).to(tl.int64)
+    channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    mask = channels < SIZE
+    x = tl.load(gate_up + token * 2 * SIZE + channels, mask, 0.0).to(tl.float32)
+    up = tl.load(gate_up + token * 2 * SIZE + SIZE + channels, mask, 0.0).to(tl.float32)
+    tl.store(output + token * SIZE + channels, (x * tl.sigmoid(x) * up).to(output.dtype.element_ty), mask)
