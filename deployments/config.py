@@ -209,7 +209,7 @@ def parse_config(data: Any, place: Callable[[KeyPath], str] = lambda keys: "args
 
 
 def load_config(path: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> ServiceConfig:
-    """The defaults, then the file, then `overrides` such as {"target.model": ...}, in which None is a flag not given."""
+    """The defaults, then the file, then `overrides` such as {"target.model": ...}, where None is an absent flag."""
     file = None if path is None else YamlFile(path)
     flags = {tuple(key.split(".")): value for key, value in (overrides or {}).items() if value is not None}
     data = None if file is None else file.data

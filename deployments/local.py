@@ -17,7 +17,7 @@ import psutil
 from deployments.config import ServiceConfig
 from deployments.placement import CLUSTER_ENV
 from deployments.preflight import NoProgress, Progress, check_machine, check_models, check_resources
-from deployments.ray_environment import LOW_IDLE_CPU, home_for_ray, keep_ray_local, moved_home
+from deployments.ray_environment import FAIR_SHARE, LOW_IDLE_CPU, home_for_ray, keep_ray_local, moved_home
 from specdec_core.errors import ConfigError
 
 OBJECT_STORE_BYTES = 80 * 2**20  # only small messages pass through it; Ray would take 30% of the memory
@@ -72,7 +72,7 @@ def run_service(
 @contextmanager
 def _own_ray() -> Iterator[Any]:
     keep_ray_local()
-    for name, value in (LOW_IDLE_CPU | CLUSTER_ENV).items():
+    for name, value in (LOW_IDLE_CPU | FAIR_SHARE | CLUSTER_ENV).items():
         os.environ.setdefault(name, value)
     workers_env = {"HOME": os.path.expanduser("~")}
     not_rays = set(psutil.Process().children())
