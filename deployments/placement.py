@@ -8,14 +8,17 @@ from deployments.config import ReplicaConfig
 # The head is the one node that outlives scaling, so it has the gateway, the coordinator and the state folder.
 ON_HEAD = {"node:__internal_head__": 0.001}
 
+# Ray runs its workers at niceness 15, where any busy process on the machine starves a model or a heartbeat.
+_PRIORITY_ENV = {"RAY_worker_niceness": "0"}
+
 # For the environment of Ray's head.
-CLUSTER_ENV = {
+CLUSTER_ENV = _PRIORITY_ENV | {
     # Otherwise a frozen replica is left to drain, and keeps the GPU that its replacement needs.
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
 }
 
 # Serve wakes ten times a second to flush its own metrics, on cores that the models need.
-_QUIET_ENV = {"RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000"}
+_REPLICA_ENV = _PRIORITY_ENV | {"RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000"}
 _MODEL_ENV = {
     # Target and draft take turns on the same cores: OpenMP's default spin steals them, and no spin wakes too slowly.
     "GOMP_SPINCOUNT": "10000",
@@ -59,7 +62,7 @@ def _with_gpus(replica: ReplicaConfig, offered: float) -> ReplicaConfig:
 
 def model_actor_options(replica: ReplicaConfig) -> dict[str, Any]:
     resources = replica.resources
-    env = _QUIET_ENV | _MODEL_ENV | ({} if resources.num_gpus else _NO_GPU_ENV)
+    env = _REPLICA_ENV | _MODEL_ENV | ({} if resources.num_gpus else _NO_GPU_ENV)
     return {
         "num_cpus": resources.num_cpus,
         "num_gpus": resources.num_gpus or 0,
@@ -69,4 +72,4 @@ def model_actor_options(replica: ReplicaConfig) -> dict[str, Any]:
 
 
 def gateway_actor_options() -> dict[str, Any]:
-    return {"num_cpus": 0, "resources": ON_HEAD, "runtime_env": {"env_vars": _QUIET_ENV | _NO_GPU_ENV}}
+    return {"num_cpus": 0, "resources": ON_HEAD, "runtime_env": {"env_vars": _REPLICA_ENV | _NO_GPU_ENV}}

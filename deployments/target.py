@@ -1,6 +1,5 @@
 """The Target deployment: the engine, bound to a draft and in touch with the coordinator."""
 
-import asyncio
 import contextlib
 import logging
 import time

@@ -1,0 +1,224 @@
+"""A Ray cluster of three nodes on this machine, and the service on it as its users and its operator see it."""
+
+import asyncio
+import contextlib
+import json
+import os
+import socket
+from dataclasses import dataclass, field
+
+import httpx
+import psutil
+import ray
+from prometheus_client.parser import text_string_to_metric_families
+from ray import serve
+from ray.cluster_utils import Cluster
+
+from deployments import app, coordinator, placement, ray_environment
+from deployments.api.grpc import SERVICER_FUNCTIONS
+from deployments.config import parse_config
+from specdec_core.client import AsyncClient
+
+API_KEY = "a-key-for-tests"
+SILENT_AFTER_S = 8
+PATIENCE_S = 120  # only a failing test waits this long
+# The byte tokenizer's printable ASCII. Favouring it gives the tiny models one character for each token.
+ASCII = {str(token_id): 30 for token_id in range(3, 97)}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+async def until(condition, what):
+    """Wait for an async `condition` to return something true, and return that."""
+    try:
+        async with asyncio.timeout(PATIENCE_S):
+            while not (result := await condition()):
+                await asyncio.sleep(0.2)
+    except TimeoutError:
+        raise AssertionError(f"gave up waiting until {what}") from None
+    return result
+
+
+class Nodes:
+    def __init__(self):
+        self.http_port, self.grpc_port = free_port(), free_port()
+        head = {"include_dashboard": False, "_system_config": {"health_check_period_ms": 500}}
+        self.ray = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, **head})
+        self.target_node = self.add("target_node")
+        self.draft_node = self.add("draft_node")
+
+    def add(self, group):
+        return self.ray.add_node(num_cpus=0, resources={group: 2})
+
+    def replace_draft_node(self):
+        self.ray.remove_node(self.draft_node, allow_graceful=False)
+        self.draft_node = self.add("draft_node")
+
+    @contextlib.contextmanager
+    def serving(self, args):
+        try:
+            serve.run(app.build_from(parse_config(args)), name=app.APP_NAME)
+            yield Service(self)
+        finally:
+            serve.delete(app.APP_NAME)
+
+
+@contextlib.contextmanager
+def running_cluster():
+    before = os.environ.copy()
+    os.environ.update(ray_environment.LOW_IDLE_CPU | placement.CLUSTER_ENV)
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.environ.update, before)
+        stack.callback(os.environ.clear)
+        nodes = Nodes()
+        stack.callback(nodes.ray.shutdown)
+        ray.init(address=nodes.ray.address, log_to_driver=False)
+        stack.callback(ray.shutdown)
+        serve.start(
+            proxy_location="HeadOnly",
+            http_options={"host": "127.0.0.1", "port": nodes.http_port},
+            grpc_options={"port": nodes.grpc_port, "grpc_servicer_functions": SERVICER_FUNCTIONS},
+            logging_config={"enable_access_log": False},
+        )
+        stack.callback(serve.shutdown)
+        yield nodes
+
+
+def service_args(target, draft, state_dir, *, targets=None, drafts=None, **sections):
+    """A config with each model pinned to its node. `targets` and `drafts` are their autoscaling sections."""
+
+    def replica(model, group, autoscaling):
+        resources = {"custom": {group: 1}}
+        return {"model": model, "num_threads": 1, "resources": resources, "autoscaling": autoscaling}
+
+    return {
+        "target": replica(target, "target_node", targets),
+        "draft": replica(draft, "draft_node", drafts),
+        "state_dir": str(state_dir),
+        "api_key": API_KEY,
+        "health": {"silent_after_s": SILENT_AFTER_S},
+    } | sections
+
+
+@dataclass
+class Answer:
+    """What has come of one completion so far."""
+
+    choices: dict = field(default_factory=dict)  # by index: (text, token ids, finish reason)
+    num_tokens: int | None = None
+    speculation: dict = field(default_factory=dict, compare=False)
+
+    def add(self, body):
+        assert "error" not in body, body
+        for choice in body["choices"]:
+            text, ids, _ = self.choices.get(choice["index"], ("", [], None))
+            ids = ids + (choice.get("token_ids") or [])
+            self.choices[choice["index"]] = (text + choice["text"], ids, choice["finish_reason"])
+        if body.get("usage"):
+            self.num_tokens = body["usage"]["completion_tokens"]
+            self.speculation = body["metrics"]["speculative_decoding"]
+
+
+class Service:
+    def __init__(self, nodes):
+        self.nodes = nodes
+        self.url = f"http://127.0.0.1:{nodes.http_port}"
+        self.grpc_address = f"127.0.0.1:{nodes.grpc_port}"
+
+    def http(self):
+        headers = {"Authorization": f"Bearer {API_KEY}"}
+        return httpx.AsyncClient(base_url=self.url, headers=headers, timeout=PATIENCE_S, trust_env=False, verify=False)
+
+    def grpc(self):
+        return AsyncClient(self.grpc_address, api_key=API_KEY)
+
+    async def request(self, method, path, body=None):
+        async with self.http() as http:
+            return await http.request(method, path, json=body)
+
+    async def complete(self, body, *, stream=True, answer=None):
+        answer = answer or Answer()
+        body = {"temperature": 0, "return_token_ids": True, "stream": stream} | body
+        if stream:
+            body["stream_options"] = {"include_usage": True}
+        async with self.http() as http, http.stream("POST", "/v1/completions", json=body) as response:
+            if not (stream and response.is_success):
+                await response.aread()
+                answer.add(response.raise_for_status().json())
+                return answer
+            async for line in response.aiter_lines():
+                if line.startswith("data: {"):
+                    answer.add(json.loads(line.removeprefix("data: ")))
+        assert answer.num_tokens is not None, "the stream was cut"
+        return answer
+
+    async def status(self):
+        async def answered():
+            response = await self.request("GET", "/v1/speculation")
+            return response.is_success and response.json()
+
+        return await until(answered, "the coordinator answers")
+
+    async def replicas(self, role):
+        """Without those that were killed, which the coordinator lists until they have been silent for long enough."""
+        return [r for r in (await self.status())["replicas"] if r["role"] == role and is_alive(r["pid"])]
+
+    async def configure(self, **changes):
+        await self.status()
+        return (await self.request("POST", "/v1/speculation", changes)).raise_for_status().json()
+
+    async def metric(self, name, **labels):
+        text = (await self.request("GET", "/metrics")).raise_for_status().text
+        samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
+        return sum(s.value for s in samples if s.name == f"specdec:{name}" and labels.items() <= s.labels.items())
+
+    async def until_sequences(self, count, role="target"):
+        async def is_reached():
+            return sum(r["num_sequences"] + r["num_queued"] for r in await self.replicas(role)) == count
+
+        await until(is_reached, f"{role} replicas hold {count} sequences")
+
+    async def until_settled(self, num_targets, num_drafts=1):
+        """Every replica is up and linked, and there is no sequence, KV page or stray lease."""
+
+        async def is_settled():
+            targets, drafts = await self.replicas("target"), await self.replicas("draft")
+            addresses = [draft["address"] for draft in drafts]
+            is_linked = all(t["link"]["state"] == "up" and t["link"]["address"] in addresses for t in targets)
+            return (
+                (len(targets), len(drafts)) == (num_targets, num_drafts)
+                and (not drafts or (is_linked and sum(draft["num_leases"] for draft in drafts) == num_targets))
+                and not any(r["num_sequences"] + r["num_queued"] + r["kv"]["num_live_pages"] for r in targets + drafts)
+                and replica_states("Target") == {"RUNNING": num_targets}
+            )
+
+        await until(is_settled, f"{num_targets} targets and {num_drafts} drafts are up and hold nothing")
+
+
+def replica_states(deployment):
+    return dict(serve.status().applications[app.APP_NAME].deployments[deployment].replica_states)
+
+
+def is_alive(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def coordinator_pid():
+    actor = ray.get_actor(coordinator.actor_name(app.APP_NAME), namespace="serve")
+    return ray.get(actor.__ray_call__.remote(lambda _: os.getpid()))
+
+
+def in_replica(deployment, replica_id, function):
+    """Run `function` on a deployment's object, inside its replica."""
+    actor = ray.get_actor(f"SERVE_REPLICA::{app.APP_NAME}#{deployment}#{replica_id}", namespace="serve")
+    return ray.get(actor.__ray_call__.remote(lambda _: function(serve.get_replica_context().servable_object)))
+
+
+def gateway_process():
+    title = f"ServeReplica:{app.APP_NAME}:Gateway"
+    return next(p for p in psutil.Process().children(recursive=True) if is_alive(p.pid) and title in p.cmdline()[0])

@@ -1,0 +1,92 @@
+"""Idle, burst, idle: each deployment follows its own load, and no stream is cut on the way down."""
+
+import asyncio
+
+import pytest
+
+from tests.deployments.cluster import harness
+from tests.deployments.cluster.harness import ASCII, replica_states, until
+
+pytestmark = pytest.mark.ray
+
+QUICK = {"max_replicas": 2, "sequences_per_replica": 4, "upscale_delay_s": 0.5, "downscale_delay_s": 2}
+SLOW = {"policy": "fixed", "fixed_depth": 1, "drafters": ["model"], "added_link_delay_ms": 400}
+LONG = {"prompt": "Once upon a time", "max_tokens": 1000, "logit_bias": ASCII}
+
+
+@pytest.fixture(scope="module")
+def service(cluster, tiny_target, tiny_draft, tmp_path_factory):
+    scaling = {"targets": QUICK | {"min_replicas": 1}, "drafts": QUICK | {"min_replicas": 0}}
+    args = harness.service_args(tiny_target, tiny_draft, tmp_path_factory.mktemp("state"), **scaling, speculation=SLOW)
+    with cluster.serving(args) as service:
+        yield service
+
+
+async def until_states(deployment, states):
+    async def is_reached():
+        return replica_states(deployment) == states
+
+    await until(is_reached, f"{deployment} has the replicas {states}")
+
+
+async def start_one_more(service, streams):
+    """Start a long stream, and return it with the id of the target that took it."""
+    before = {r["id"]: r["num_sequences"] for r in await service.replicas("target")}
+    streams.append(asyncio.create_task(service.complete(LONG)))
+    await service.until_sequences(sum(before.values()) + 1)
+    after = await service.replicas("target")
+    return next(r["id"] for r in after if r["num_sequences"] > before[r["id"]]), streams[-1]
+
+
+async def test_both_deployments_scale_up_under_load_and_back_down_with_no_stream_cut(service):
+    expected = await service.complete(LONG | {"speculation": {"depth": 0}})
+
+    async def is_linked():
+        await service.complete(LONG | {"max_tokens": 3})
+        return all(target["link"]["state"] == "up" for target in await service.replicas("target"))
+
+    await until(is_linked, "work has woken the draft")
+    (first,) = await service.replicas("target")
+    burst = [asyncio.create_task(service.complete(LONG)) for _ in range(6)]
+    await until_states("Target", {"RUNNING": 2})
+    await until_states("Draft", {"RUNNING": 2})
+
+    await until(is_linked, "the new target has a draft")
+    while True:
+        target_id, on_second = await start_one_more(service, burst)
+        if target_id != first["id"]:
+            break
+
+    async def are_both_drafting():
+        return [bool(draft["num_sequences"]) for draft in await service.replicas("draft")] == [True, True]
+
+    await until(are_both_drafting, "each target has its own draft")
+
+    on_first = burst[0]
+    for stream in set(burst) - {on_first, on_second}:
+        stream.cancel()
+    await until_states("Target", {"RUNNING": 1, "STOPPING": 1})
+    await until_states("Draft", {"RUNNING": 1})
+    assert not on_first.done()
+    assert not on_second.done()
+    await service.configure(added_link_delay_ms=0)
+    assert [await on_first, await on_second] == [expected, expected]
+    assert await service.metric("failovers_total") == 0, "the stopping replica finished its own stream"
+
+    await until_states("Draft", {})
+    await service.until_settled(num_targets=1, num_drafts=0)
+
+
+async def test_a_sleeping_draft_is_not_woken_by_work_that_it_cannot_help(service):
+    await service.configure(policy="auto", drafters=["ngram"])
+    await until_states("Draft", {})
+    for _ in range(3):
+        assert (await service.complete(LONG)).num_tokens == LONG["max_tokens"]
+    assert replica_states("Draft") == {}
+
+    await service.configure(**SLOW | {"added_link_delay_ms": 0})
+
+    async def is_drafted():
+        return (await service.complete(LONG | {"max_tokens": 20})).speculation["num_draft_tokens"]
+
+    await until(is_drafted, "the draft is awake")
