@@ -17,8 +17,6 @@ from specdec_core.proto.inference_pb2_grpc import InferenceStub
 __all__ = ["AsyncClient", "CallFailed", "Client", "GenerateReply", "Message", "Options", "Prompt", "Tool"]
 
 DEFAULT_ADDRESS = "127.0.0.1:9000"
-# gRPC's default of 4 MB would refuse the log-probabilities of a long prompt.
-_CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
 
 Prompt = str | Sequence[int] | Sequence[Message | Mapping[str, Any]]  # text, token ids or chat messages
 
@@ -78,9 +76,9 @@ class Client:
         self._address = address
         self._metadata = _metadata(api_key)
         self._channel = (
-            grpc.secure_channel(address, credentials, _CHANNEL_OPTIONS)
+            grpc.secure_channel(address, credentials, _channel_options(address))
             if credentials
-            else grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+            else grpc.insecure_channel(address, _channel_options(address))
         )
         self._stub = InferenceStub(self._channel)
 
@@ -124,9 +122,9 @@ class AsyncClient:
         self._address = address
         self._metadata = _metadata(api_key)
         self._channel = (
-            grpc.aio.secure_channel(address, credentials, _CHANNEL_OPTIONS)
+            grpc.aio.secure_channel(address, credentials, _channel_options(address))
             if credentials
-            else grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+            else grpc.aio.insecure_channel(address, _channel_options(address))
         )
         self._stub = InferenceStub(self._channel)
 
@@ -158,6 +156,14 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+def _channel_options(address: str) -> list[tuple[str, int]]:
+    is_local = address.startswith(("127.", "localhost:", "[::1]:"))
+    return [
+        ("grpc.max_receive_message_length", -1),  # the default would refuse the log-probabilities of a long prompt
+        ("grpc.enable_http_proxy", int(not is_local)),  # gRPC would send even loopback calls to $http_proxy
+    ]
 
 
 def _metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:

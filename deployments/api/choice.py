@@ -21,8 +21,8 @@ class Choice:
         self.sequence = job.sequences[index]
         self._codec = codec
         self._echo = job.echoes[index] if job.echoes else ""
-        # A completion goes on from its prompt, and a chat reply stands alone.
-        self._detokenizer = Detokenizer(codec, () if job.chat else self.sequence.prompt_ids)
+        continues_prompt = job.chat is None or job.chat.continues
+        self._detokenizer = Detokenizer(codec, self.sequence.prompt_ids if continues_prompt else ())
         self._scanner = StopScanner(job.stops)
         self._parser = job.chat and ReplyParser(job.tool_names, starts_in_reasoning=job.chat.starts_in_reasoning)
         self._num_tokens = 0
@@ -34,7 +34,7 @@ class Choice:
         delta = Delta(index=self.index, text=self._echo)
         self._echo = ""
         if update.prompt_logprobs is not None:
-            delta.logprobs = self._prompt_positions(update.prompt_logprobs)
+            delta.logprobs = self._prompt_positions(delta.text, update.prompt_logprobs)
         for slot in range(len(update.token_ids)):
             self._read_token(update, slot, delta)
             if self._scanner.has_stopped:
@@ -65,11 +65,13 @@ class Choice:
         self._num_tokens += 1
         self._num_chars += len(piece)
 
-    def _prompt_positions(self, logprobs: Sequence[TokenLogprobs]) -> list[Position]:
+    def _prompt_positions(self, prompt: str, logprobs: Sequence[TokenLogprobs]) -> list[Position]:
         positions, offset, detokenizer = [], 0, Detokenizer(self._codec)
         for token_id, scores in zip(self.sequence.prompt_ids, [None, *logprobs], strict=True):
             positions.append(self._position(token_id, scores, offset))
-            offset += len(detokenizer.push(token_id))
+            text = positions[-1].token.text
+            is_spelt_out = token_id in self._codec.hidden_ids and prompt.startswith(text, offset)  # not an added start
+            offset += len(text if is_spelt_out else detokenizer.push(token_id))
         return positions
 
     def _position(self, token_id: int, scores: TokenLogprobs | None, text_offset: int) -> Position:

@@ -120,6 +120,7 @@ async def metrics(service: TheService) -> Response:
 
 
 @public.get("/health")
+@public.head("/health", include_in_schema=False)
 async def health(service: TheService) -> Response:
     """200 while a target replica can serve, and otherwise 503."""
     if await service.backend.is_ready():

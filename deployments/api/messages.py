@@ -21,7 +21,7 @@ def read_request(request: pb.GenerateRequest) -> Request:
         raise TooLarge(f"is longer than the limit of {MAX_BODY_BYTES} bytes", "request")
     if sum(map(bool, (request.prompt, request.messages, request.prompt_token_ids))) > 1:
         raise InvalidRequest("give only one of prompt, messages and prompt_token_ids", "prompt")
-    body = _fields(request) | {
+    body: dict[str, Any] = _fields(request) | {
         "temperature": request.temperature,
         "logit_bias": {str(token_id): bias for token_id, bias in request.logit_bias.items()},
         "speculation": _fields(request.speculation),

@@ -45,8 +45,8 @@ class Speculation(Part):
     depth: Annotated[
         Annotated[int, Field(ge=0, le=limits.MAX_DEPTH)] | None,
         BeforeValidator(lambda depth: None if depth == "auto" else depth, json_schema_input_type=Literal["auto"] | int),
-    ] = Field(None, description="Draft tokens in each round. 0 is plain decoding.")
-    drafters: list[DrafterName] | None = Field(None, max_length=8)
+    ] = Field(default=None, description="Draft tokens in each round. 0 is plain decoding.")
+    drafters: list[DrafterName] | None = Field(default=None, max_length=8)
 
 
 class JsonSchema(Part):

@@ -15,7 +15,6 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "function_call": ("none",),
     "modalities": (["text"],),
     "verbosity": ("medium",),
-    "reasoning_effort": ("none",),
     "use_beam_search": (False,),
     "num_beams": (1,),
     "length_penalty": (1,),
@@ -49,7 +48,7 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
         *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs", "structural_tag"),
         *("json_schema", "regex", "ebnf", "stop_regex", "allowed_token_ids", "logits_processors", "samplers"),
         *("truncate_prompt_tokens", "prompt_logprobs", "prompt_embeds", "chat_template", "lora_path"),
-        *("thinking_token_budget", "enable_thinking"),
+        *("reasoning_effort", "thinking_token_budget", "enable_thinking", "min_new_tokens"),
     ],
     (),
 )

@@ -25,6 +25,7 @@ To call one, write its name and its arguments as JSON between these tags:
 @dataclass(frozen=True, slots=True)
 class ChatPrompt:
     text: str
+    continues: bool  # the reply goes on from the last message, and is not a turn of its own
     starts_in_reasoning: bool  # the template has opened the reasoning for the model
     may_open_reasoning: bool  # or leaves that to it
 
@@ -67,7 +68,7 @@ class ChatTemplate:
             raise InvalidRequest(f"the model's chat template refuses them: {error}", "messages") from None
         end = text.rstrip()
         may_open = self._knows_reasoning and not end.endswith((THINK_OPEN, THINK_CLOSE))
-        return ChatPrompt(text, end.endswith(THINK_OPEN), may_open)
+        return ChatPrompt(text, continue_final_message, end.endswith(THINK_OPEN), may_open)
 
     def _shows_tools_and_calls(self) -> bool:
         """Whether the template writes tools, and calls in the form that `ReplyParser` reads."""

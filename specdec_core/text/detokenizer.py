@@ -13,6 +13,10 @@ NUM_CONTEXT_TOKENS = 4
 class Detokenizer:
     """The pieces from `push`, and then `flush`, join up to the decoding of all the tokens."""
 
+    _stream: DecodeStream
+    _context: list[int]  # the tokens of the last piece
+    _pending: list[int]  # those since
+
     def __init__(self, codec: Codec, preceding_ids: Sequence[int] = ()) -> None:
         self._codec = codec
         self._restart([i for i in preceding_ids[-NUM_CONTEXT_TOKENS:] if i not in codec.hidden_ids])
@@ -41,5 +45,5 @@ class Detokenizer:
         while context and REPLACEMENT in self._codec.decode(context):
             context = context[1:]
         self._context = context
-        self._pending: list[int] = []
+        self._pending = []
         self._stream = DecodeStream(context, skip_special_tokens=False)

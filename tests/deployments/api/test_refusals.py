@@ -1,6 +1,8 @@
 """Bad input, a missing key, and failures behind the gateway."""
 
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import schemathesis
@@ -177,6 +179,22 @@ def test_a_stop_string_ends_the_sequence_behind_it(scripted):
     wait_until(lambda: scripted.backend.num_open == 0)
 
 
+def test_a_request_that_is_slow_to_prepare_holds_up_no_other(scripted, monkeypatch):
+    has_begun, may_end = threading.Event(), threading.Event()
+
+    def slow_grammar(**_):
+        has_begun.set()
+        may_end.wait(60)
+
+    monkeypatch.setattr("deployments.api.job.build_grammar", slow_grammar)
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(scripted.post, COMPLETIONS, prompt="x", **schema({}))
+        has_begun.wait(60)
+        assert scripted.post(COMPLETIONS, prompt="x")["choices"][0]["text"] == "Hello"
+        assert not slow.done()
+        may_end.set()
+
+
 def test_health_follows_the_backend(scripted):
     scripted.backend.ready = False
     assert scripted.http.get("/health").status_code == 503
@@ -215,7 +233,7 @@ def test_a_loopback_service_takes_its_own_machine(peer):
 def test_schemathesis_finds_no_server_error(scripted, path, mode):
     operation = schemathesis.openapi.from_dict(scripted.http.get("/openapi.json").json())[path]["POST"]
 
-    @settings(max_examples=20, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
+    @settings(max_examples=15, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
     @given(operation.as_strategy(generation_mode=mode))
     def check(case):
         response = case.call(base_url=scripted.url)

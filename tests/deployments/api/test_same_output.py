@@ -208,11 +208,11 @@ def test_what_lm_eval_needs(real, tiny_target, bias):
 
 
 def test_a_prompt_can_be_scored_alone(real):
-    reply = real.post(COMPLETIONS, prompt="abc", echo=True, logprobs=0, max_tokens=0)
+    reply = real.post(COMPLETIONS, prompt="a<|im_end|>c", echo=True, logprobs=0, max_tokens=0)
     (choice,) = reply["choices"]
     assert (choice["text"], choice["logprobs"]["text_offset"], reply["usage"]["completion_tokens"]) == (
-        "abc",
-        [0, 1, 2],
+        "a<|im_end|>c",
+        [0, 1, 11],
         0,
     )
 
