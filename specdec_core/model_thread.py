@@ -26,6 +26,7 @@ class ModelThread:
         self._lock = threading.Lock()  # so that no call enters the inbox after it was emptied for the last time
         self._is_open = True
         self._busy_since: float | None = None
+        self._loaded: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
 
     @property
@@ -39,11 +40,10 @@ class ModelThread:
         return 0.0 if since is None else time.monotonic() - since
 
     async def start(self, load: Callable[[], None]) -> None:
-        """Run `load` on the thread, before any other call. If it raises, the thread ends."""
-        loaded: concurrent.futures.Future[None] = concurrent.futures.Future()
-        self._load = (load, loaded)
+        """Run `load` on the thread, as the first call. If it raises, the thread ends."""
+        self._inbox.put((load, self._loaded))
         self._thread.start()
-        await asyncio.wrap_future(loaded)
+        await asyncio.wrap_future(self._loaded)
 
     def submit(self, function: Callable[[], T]) -> concurrent.futures.Future[T]:
         """Run `function` between two turns. Any thread may ask."""
@@ -62,8 +62,9 @@ class ModelThread:
         self.submit(lambda: None)
 
     async def stop(self) -> None:
+        """Wait for the current turn, but not for a load, which may be a download of many minutes."""
         self.submit(self._close)
-        if self._thread.is_alive():
+        if self._loaded.done() and self._thread.is_alive():
             await asyncio.to_thread(self._thread.join)
 
     def _close(self) -> None:
@@ -72,7 +73,7 @@ class ModelThread:
 
     def _run(self) -> None:
         try:
-            if _settle(*self._load):
+            if _settle(*self._inbox.get()):
                 self._serve()
         except Exception:
             logger.exception("The thread %s has died", self._thread.name)

@@ -6,6 +6,7 @@ from time import monotonic
 from specdec_core.control.costs import CALIBRATION_WIDTHS
 from specdec_core.control.interface import Measurement
 from specdec_core.request import SamplingOptions
+from specdec_core.runner.cuda.timing import Stopwatch
 from specdec_core.runner.interface import Feed, Runner
 from specdec_core.sampling.sampler import Query, pick
 from specdec_core.sampling.state import SamplingState
@@ -37,9 +38,9 @@ def _fits(runner: Runner, length: int) -> bool:
 
 def _measure(runner: Runner, state: SamplingState, width: int) -> Measurement:
     token_ids = list(range(width))
-    started_s = monotonic()
+    stopwatch = Stopwatch()
     logits = runner.forward([Feed(SEQUENCE_ID, token_ids, num_logits=width, num_guesses=width)]).logits
-    pick(logits, [Query(state, token_ids[1:], width)])  # which also waits for a GPU
+    pick(logits, [Query(state, token_ids[1:], width)])
     runner.truncate(SEQUENCE_ID, CONTEXT_LENGTH)
-    verify_s = monotonic() - started_s
+    verify_s = stopwatch.elapsed_s()
     return Measurement(width=width, num_sequences=1, num_attended=width * CONTEXT_LENGTH, verify_s=verify_s)

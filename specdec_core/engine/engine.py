@@ -5,24 +5,22 @@ from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
 
 from specdec_core.control.controller import DepthController
-from specdec_core.control.interface import Measurement, Plan
+from specdec_core.control.interface import Measurement
 from specdec_core.drafters.interface import Drafter
 from specdec_core.engine import reporting
 from specdec_core.engine.drafting import Drafting, Proposal
-from specdec_core.engine.reporting import Commit, Failure
+from specdec_core.engine.reporting import Failure
 from specdec_core.engine.scheduler import Batch, Scheduler
 from specdec_core.engine.sequence import LiveSequence
 from specdec_core.engine.verify import Slot, verify
 from specdec_core.errors import InvalidRequest, SpecdecError, Unavailable
 from specdec_core.request import SequenceRequest, SequenceUpdate
+from specdec_core.runner.cuda.timing import Stopwatch
 from specdec_core.runner.interface import Runner
-from specdec_core.sampling.acceptance import accept
 from specdec_core.sampling.grammar import GrammarCompiler
 from specdec_core.settings import BatchSettings, SpeculationSettings
 
 logger = logging.getLogger(__name__)
-
-NOTHING_TO_DRAFT = Plan(orders={}, deadline_s=0.0)
 
 
 class Engine:
@@ -78,6 +76,8 @@ class Engine:
         batch = self.scheduler.schedule()
         for sequence in batch.too_large:
             self._end_too_large(sequence)
+        for sequence in batch.unopenable:
+            self._fail(sequence, Unavailable("the model could not take on this request"))
         if batch.sequences:
             self.num_forwards += 1
             try:
@@ -89,24 +89,20 @@ class Engine:
 
     def _round(self, batch: Batch) -> None:
         candidates = [self.drafting.candidate(sequence) for sequence in batch.decoding]
-        plan = (
-            self.controller.plan(monotonic(), candidates, batch.num_prefill_tokens) if candidates else NOTHING_TO_DRAFT
-        )
+        plan = self.controller.plan(monotonic(), candidates, batch.num_prefill_tokens)
         proposal = self.drafting.draft(plan, candidates)
         guesses = self._trim(proposal)
 
-        started_s = monotonic()
+        stopwatch = Stopwatch()
         slots = verify(self.runner, batch, guesses, self.drafting.wants_hidden(batch.sequences))
-        commits = [commit for slot in slots if (commit := self._commit(slot))]
-        verify_s = monotonic() - started_s
+        verify_s = stopwatch.elapsed_s()
 
-        self._events += [reporting.update(commit, proposal, verify_s) for commit in commits]
-        self._pass_on_hidden(slots)
-        measurement = reporting.measurement(slots, commits, proposal, self.drafting.score_unused(), verify_s)
-        self.controller.observe(monotonic(), measurement)
-        self._retire(commits)
-        if self._on_measurement:
-            self._on_measurement(measurement)
+        for slot in slots:
+            self._commit(slot, proposal, verify_s)
+        self._observe(reporting.measurement(slots, proposal, self.drafting.score_unused(), verify_s))
+        for slot in slots:
+            if slot.is_due and slot.sequence.finish_reason:
+                self.abort(slot.sequence.id)
 
     def _open_drafters(self, sequence: LiveSequence) -> None:
         self.drafting.open(sequence, num_sequences=min(len(self._sequences), self.scheduler.settings.max_sequences))
@@ -120,39 +116,28 @@ class Engine:
                 guesses[sequence_id] = token_ids
         return guesses
 
-    def _commit(self, slot: Slot) -> Commit | None:
+    def _commit(self, slot: Slot, proposal: Proposal, verify_s: float) -> None:
+        """Tokens and their update are made together, so whatever fails afterwards loses neither."""
         sequence = slot.sequence
-        if not slot.is_due:
-            sequence.num_read += len(slot.feed.token_ids)
-            return None
-        token_ids = (
-            accept(slot.guesses, slot.picks.token_ids, sequence.request.sampling.stop_token_ids) if slot.picks else ()
-        )
-        try:
-            sequence.commit(token_ids)
-        except InvalidRequest as error:
-            self._fail(sequence, error)
-            return None
-        sequence.num_read = len(sequence.token_ids) - 1
-        sequence.is_decoding, sequence.is_suspect = True, False
-        self.runner.truncate(sequence.id, sequence.num_read + (not token_ids))
-        return Commit(slot, token_ids)
+        sequence.num_read = slot.final_length
+        if slot.is_due:
+            try:
+                sequence.commit(slot.token_ids)
+            except InvalidRequest as error:
+                self._fail(sequence, error)
+                return
+            self._events.append(reporting.update(slot, proposal, verify_s))
+            sequence.is_decoding, sequence.has_reported, sequence.is_suspect = True, True, False
+        if slot.hidden is not None and not sequence.finish_reason:
+            self.drafting.read_hidden(sequence, slot.start, slot.hidden[: slot.final_length - slot.start])
 
-    def _pass_on_hidden(self, slots: Iterable[Slot]) -> None:
-        for slot in slots:
-            sequence = slot.sequence
-            if slot.hidden is not None and sequence.id in self._sequences and not sequence.finish_reason:
-                self.drafting.read_hidden(sequence, slot.start, slot.hidden[: sequence.num_read - slot.start])
-
-    def _retire(self, commits: Iterable[Commit]) -> None:
-        for commit in commits:
-            sequence = commit.slot.sequence
-            sequence.has_reported = True
-            if sequence.finish_reason:
-                self.abort(sequence.id)
+    def _observe(self, measurement: Measurement) -> None:
+        self.controller.observe(monotonic(), measurement)
+        if self._on_measurement:
+            self._on_measurement(measurement)
 
     def _end_too_large(self, sequence: LiveSequence) -> None:
-        if sequence.has_reported:
+        if len(sequence.token_ids) > len(sequence.request.prompt_ids):
             self._events.append(SequenceUpdate(sequence_id=sequence.id, finish_reason="length"))
             self.abort(sequence.id)
         else:

@@ -1,4 +1,4 @@
-"""What a round tells its callers and its controller."""
+"""What a round tells its callers and its controller, once its tokens are committed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -20,34 +20,14 @@ class Failure:
     error: SpecdecError
 
 
-@dataclass(frozen=True, slots=True)
-class Commit:
-    slot: Slot
-    token_ids: Sequence[int]
-
-    @property
-    def num_accepted(self) -> int:
-        """The last token counts as the target's own, even a stop token that was guessed."""
-        return len(self.token_ids) - 1
-
-    @property
-    def num_checked(self) -> int:
-        """Guesses after a stop token lie past the end of the request, and are not rejections."""
-        guesses = self.slot.guesses
-        if not self.slot.sequence.finish_reason or self.num_accepted == len(guesses):
-            return len(guesses)
-        return self.num_accepted + (guesses[self.num_accepted] != self.token_ids[-1])
-
-
-def update(commit: Commit, proposal: Proposal, verify_s: float) -> SequenceUpdate:
-    sequence, picks = commit.slot.sequence, commit.slot.picks
-    logprobs = picks.logprobs[: len(commit.token_ids)] if picks and picks.logprobs else []
+def update(slot: Slot, proposal: Proposal, verify_s: float) -> SequenceUpdate:
+    sequence = slot.sequence
     result = SequenceUpdate(
         sequence_id=sequence.id,
-        token_ids=tuple(commit.token_ids),
-        logprobs=None if sequence.request.num_logprobs is None else tuple(logprobs),
+        token_ids=tuple(slot.token_ids),
+        logprobs=None if sequence.request.num_logprobs is None else tuple(slot.logprobs),
         finish_reason=sequence.finish_reason,
-        round=_record(commit, proposal, verify_s) if sequence.id in proposal.candidates else None,
+        round=_record(slot, proposal, verify_s) if sequence.id in proposal.candidates else None,
     )
     if sequence.has_reported:
         return result
@@ -60,34 +40,33 @@ def update(commit: Commit, proposal: Proposal, verify_s: float) -> SequenceUpdat
     )
 
 
-def measurement(
-    slots: Sequence[Slot], commits: Sequence[Commit], proposal: Proposal, unused: Sequence[Outcome], verify_s: float
-) -> Measurement:
-    outcomes = [_outcome(commit, proposal) for commit in commits if commit.slot.sequence.id in proposal.drafts]
+def measurement(slots: Sequence[Slot], proposal: Proposal, unused: Sequence[Outcome], verify_s: float) -> Measurement:
     return Measurement(
-        width=sum(len(slot.feed.token_ids) for slot in slots),
+        width=sum(slot.width for slot in slots),
         num_sequences=len(slots),
-        num_prefill_tokens=sum(
-            len(slot.feed.token_ids) for slot in slots if slot.sequence.id not in proposal.candidates
-        ),
-        num_attended=sum(map(_num_attended, slots)),
+        num_prefill_tokens=sum(slot.width for slot in slots if slot.sequence.id not in proposal.candidates),
+        num_attended=sum(sum(range(slot.start + 1, slot.start + 1 + slot.width)) for slot in slots),
         verify_s=verify_s,
         timings=list(proposal.timings.values()),
-        outcomes=[*outcomes, *unused],
+        outcomes=[*(_outcome(slot, proposal) for slot in slots if slot.sequence.id in proposal.drafts), *unused],
     )
 
 
-def _num_attended(slot: Slot) -> int:
-    return sum(range(slot.start + 1, slot.start + 1 + len(slot.feed.token_ids)))
+def _num_checked(slot: Slot) -> int:
+    """Guesses after a stop token lie past the end of the request, and are not rejections."""
+    if not slot.sequence.finish_reason or slot.num_accepted == len(slot.guesses):
+        return len(slot.guesses)
+    return slot.num_accepted + (slot.guesses[slot.num_accepted] != slot.token_ids[-1])
 
 
-def _record(commit: Commit, proposal: Proposal, verify_s: float) -> RoundRecord:
-    order = proposal.plan.orders.get(commit.slot.sequence.id)
+def _record(slot: Slot, proposal: Proposal, verify_s: float) -> RoundRecord:
+    order = proposal.plan.orders.get(slot.sequence.id)
     timing = proposal.timings.get(order.drafter) if order else None
+    num_checked = _num_checked(slot)
     return RoundRecord(
-        drafter=order.drafter if order and commit.num_checked else None,
-        num_drafted=commit.num_checked,
-        num_accepted=commit.num_accepted,
+        drafter=order.drafter if order and num_checked else None,
+        num_drafted=num_checked,
+        num_accepted=slot.num_accepted,
         draft_s=timing.draft_s if timing else 0.0,
         link_s=timing.link_s if timing else 0.0,
         verify_s=verify_s,
@@ -95,15 +74,15 @@ def _record(commit: Commit, proposal: Proposal, verify_s: float) -> RoundRecord:
     )
 
 
-def _outcome(commit: Commit, proposal: Proposal) -> Outcome:
+def _outcome(slot: Slot, proposal: Proposal) -> Outcome:
     """Scores the draft as it was before trimming: the target's own token checks one more guess for free."""
-    sequence_id = commit.slot.sequence.id
+    sequence_id = slot.sequence.id
     draft = proposal.drafts[sequence_id]
     return Outcome(
         sequence_id=sequence_id,
         drafter=draft.drafter,
-        num_checked=max(commit.num_checked, min(len(draft.token_ids), len(commit.token_ids))),
-        num_accepted=num_agreeing(draft.token_ids, commit.token_ids),
+        num_checked=max(_num_checked(slot), min(len(draft.token_ids), len(slot.token_ids))),
+        num_accepted=num_agreeing(draft.token_ids, slot.token_ids),
         confidences=draft.confidences,
         match_length=proposal.candidates[sequence_id].offers[draft.drafter].match_length,
     )

@@ -1,6 +1,7 @@
 """Decides which sequences are in the next forward. It counts tokens and pages, and holds no tensors."""
 
 import collections
+import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from time import monotonic
@@ -10,12 +11,15 @@ from specdec_core.errors import Overloaded
 from specdec_core.runner.interface import Runner
 from specdec_core.settings import BatchSettings
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass(slots=True)
 class Batch:
     decoding: list[LiveSequence] = field(default_factory=list)
     prefilling: list[tuple[LiveSequence, int]] = field(default_factory=list)  # and how many tokens each reads
     too_large: list[LiveSequence] = field(default_factory=list)  # for the whole KV budget, even alone
+    unopenable: list[LiveSequence] = field(default_factory=list)  # the runner raised
 
     @property
     def sequences(self) -> list[LiveSequence]:
@@ -109,7 +113,14 @@ class Scheduler:
             if len(self.running) >= self.settings.max_sequences or num_unread >= self.settings.prefill_chunk:
                 return
             sequence = self.waiting[0]
-            if not self._open(sequence):
+            try:
+                has_room = self._open(sequence)
+            except Exception:
+                logger.exception("A sequence could not be opened")
+                self._runner.close(sequence.id)
+                batch.unopenable.append(sequence)
+                return
+            if not has_room:
                 self._is_short_of_kv = True
                 if not self.running:
                     batch.too_large.append(sequence)

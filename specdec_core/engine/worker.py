@@ -52,6 +52,7 @@ class TargetWorker:
         link_token: str = "",
         link_tls: LinkTls | None = None,
         on_measurement: Callable[[Measurement], None] | None = None,
+        release_draft_after_s: float = 60.0,
     ) -> None:
         self._model = model
         self._batch = batch
@@ -59,6 +60,7 @@ class TargetWorker:
         self._link_token = link_token
         self._link_tls = link_tls
         self._on_measurement = on_measurement
+        self._release_draft_after_s = release_draft_after_s
         self._thread = ModelThread("specdec-target", self._turn, self._on_exit)
         self._link: LinkClient | None = None
 
@@ -153,7 +155,7 @@ class TargetWorker:
         checkpoint = fetch(self._model)
         tokenizer = vocabulary.load_tokenizer(checkpoint)
         info = runner.info
-        controller = DepthController(self._speculation)
+        controller = DepthController(self._speculation, release_after_s=self._release_draft_after_s)
         self._remote = RemoteDrafter(info.vocab_size, lambda link_s: controller.observe_link(monotonic(), link_s))
         drafters: list[Drafter] = []
         if reason := self_test(runner):

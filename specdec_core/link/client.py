@@ -15,9 +15,9 @@ from specdec_core.runner.interface import RunnerInfo
 
 logger = logging.getLogger(__name__)
 
-# The pause between attempts doubles from the first to the second, so a draft that is back is found within two seconds.
+# The pause between attempts doubles from the first to the second, so a draft that is back is soon found.
 MIN_RETRY_S = 0.1
-MAX_RETRY_S = 2.0
+MAX_RETRY_S = 1.0
 REFUSALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.FAILED_PRECONDITION)
 
 
@@ -43,14 +43,12 @@ class LinkClient:
         self.address = address
         self._hello = hello
         self._authorization = transport.authorization(token)
-        self._tls = tls
         self._added_delay_s = added_delay_s
         self._on_news = on_news
         self._connection = Connection(hello, added_delay_s)
         self._failure: tuple[grpc.StatusCode, str] | None = None
         self._closed = threading.Event()
-        self._lock = threading.Lock()  # so that no channel is opened after `close`
-        self._channel = transport.open_channel(address, tls)  # here, so that a bad TLS file is the caller's error
+        self._channel = transport.open_channel(address, tls)
         threading.Thread(target=self._run, name="specdec-link", daemon=True).start()
 
     @property
@@ -66,9 +64,8 @@ class LinkClient:
         return LinkStatus(state="refused" if code in REFUSALS else "connecting", address=self.address, detail=detail)
 
     def close(self) -> None:
-        with self._lock:
-            self._closed.set()
-            self._channel.close()
+        self._closed.set()
+        self._channel.close()
 
     def _run(self) -> None:
         pause_s = MIN_RETRY_S
@@ -76,12 +73,8 @@ class LinkClient:
             self._stream()
             self._on_news()
             pause_s = MIN_RETRY_S if self._connection.was_up else min(2 * pause_s, MAX_RETRY_S)
-            self._closed.wait(pause_s)
-            with self._lock:
-                if self._closed.is_set():
-                    return
-                self._channel.close()
-                self._channel = transport.open_channel(self.address, self._tls)
+            if self._closed.wait(pause_s):
+                return
             self._connection = Connection(self._hello, self._added_delay_s)
 
     def _stream(self) -> None:

@@ -17,14 +17,11 @@ def opening(request: SequenceRequest) -> wire.Opening:
 
 
 def sampling_options(message: wire.Opening) -> SamplingOptions:
-    return SamplingOptions(
-        **{name: getattr(message, name) for name in _OPTIONS}
-        | {
-            "logit_bias": dict(message.logit_bias),
-            "stop_token_ids": frozenset(message.stop_token_ids),
-            "grammar": message.grammar or None,
-        }
-    )
+    options = {name: getattr(message, name) for name in _OPTIONS}
+    options["logit_bias"] = dict(message.logit_bias)
+    options["stop_token_ids"] = frozenset(message.stop_token_ids)
+    options["grammar"] = message.grammar or None
+    return SamplingOptions(**options)
 
 
 def welcome(info: RunnerInfo) -> wire.Welcome:

@@ -97,8 +97,7 @@ class DraftServer:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, refusal)
 
         outbox: Outbox = asyncio.Queue()
-        post = partial(asyncio.get_running_loop().call_soon_threadsafe, outbox.put_nowait)
-        peer = Peer(hello.vocab_size, send=lambda reply: post(wire.DraftMessage(round=reply)))
+        peer = Peer(hello.vocab_size, send=partial(_post, asyncio.get_running_loop(), outbox))
         reader = asyncio.create_task(self._read(incoming, peer, outbox))
         self._num_links += 1
         try:
@@ -167,3 +166,7 @@ class DraftServer:
             kv=self._batcher.runner.usage(),
             num_drafted_tokens=self._batcher.num_drafted_tokens,
         )
+
+
+def _post(loop: asyncio.AbstractEventLoop, outbox: Outbox, reply: wire.RoundReply) -> None:
+    loop.call_soon_threadsafe(outbox.put_nowait, wire.DraftMessage(round=reply))

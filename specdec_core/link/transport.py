@@ -34,7 +34,11 @@ SERVER_OPTIONS = [
 CLIENT_OPTIONS = [
     *_BOTH_ENDS,
     ("grpc.enable_http_proxy", 0),  # a proxy meant for the model hub must not see the token
-    ("grpc.use_local_subchannel_pool", 1),  # or a new channel would inherit the last one's back-off
+    # By default a draft that was down for long, or has moved, would be found again only after minutes.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.dns_min_time_between_resolutions_ms", 2000),
+    ("grpc.use_local_subchannel_pool", 1),
 ]
 
 

@@ -130,6 +130,15 @@ async def test_a_failing_forward_loses_only_the_sequence_that_causes_it(tiny_tar
         await pair.until_empty(worker)
 
 
+async def test_a_sequence_that_the_runner_cannot_open_fails_alone(tiny_target):
+    async with pair.target(tiny_target) as worker:
+        asked = [request(), request([3.5] * 200), request()]
+        first, broken, last = await asyncio.gather(*(run(worker, each) for each in asked), return_exceptions=True)
+        assert isinstance(broken, Unavailable)
+        assert first.token_ids == last.token_ids and len(last.token_ids) == 24
+        await pair.until_empty(worker)
+
+
 async def test_a_failing_drafter_costs_only_its_guesses(tiny_target):
     async with pair.target(tiny_target) as worker:
         asked = request("ab" * 8, 30, 3, ("ngram",), logit_bias={pair.encode("a")[0]: 100.0})

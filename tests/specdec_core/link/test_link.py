@@ -15,7 +15,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from specdec_core.errors import ConfigError
+from specdec_core.errors import ConfigError, ModelError
 from specdec_core.link import batcher, messages, transport
 from specdec_core.link.server import DraftServer
 from specdec_core.models import vocabulary
@@ -195,7 +195,7 @@ async def test_a_broken_order_ends_only_its_own_stream(tiny_draft, order):
         assert len((await ask(sound, **first_order(1, request(), depth=2))).token_ids) == 2
 
 
-async def test_a_silent_stream_survives_keep_alive_and_a_large_message(tiny_draft):
+async def test_keep_alive_settings_agree_and_a_large_message_passes(tiny_draft):
     client, server_options = dict(transport.CLIENT_OPTIONS), dict(transport.SERVER_OPTIONS)
     assert server_options["grpc.http2.min_ping_interval_without_data_ms"] < client["grpc.keepalive_time_ms"]
     async with pair.draft(tiny_draft) as server, raw_stream(server) as call:
@@ -219,7 +219,10 @@ async def test_a_wrong_token_tokenizer_or_version_is_refused_by_name(tiny_target
                     await call.read()
 
 
-async def test_a_missing_token_and_a_taken_port_are_clear_errors(tiny_draft):
+async def test_a_missing_token_or_model_and_a_taken_port_are_clear_errors(tiny_draft, tmp_path):
+    with pytest.raises(ModelError):
+        async with pair.draft(str(tmp_path)):
+            pass
     with pytest.raises(ConfigError, match="SPECDEC_LINK_TOKEN"):
         DraftServer(pair.settings(tiny_draft), token="")
     async with pair.draft(tiny_draft) as server:
