@@ -14,7 +14,7 @@ CONFIDENCE_EDGES = np.array([0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.97])
 
 SHIFT_VARIANCE = 0.5  # of log-odds between pairs; with more, two early misses would switch a good drafter off
 PRIOR_TRIALS = 12.0  # a rate needs this many trials of its own to outweigh its table's, so that one miss bans nothing
-MEMORY_S = 120.0  # of the target's working time
+MEMORY_S = 30.0  # of the target's working time; with more, depth lags behind a change of text
 MAX_TRIALS = 2000.0  # a busy target must follow a change of text as fast as a quiet one
 MIN_TRIALS = 30.0  # fading stops here, or a useless drafter would look fresh again and be paid for again
 REQUEST_VARIANCE = 0.35  # of log-odds between requests: around a pooled 72%, most lie between 55% and 85%
@@ -47,7 +47,9 @@ class RateTable:
         return cls(logit(rates), np.zeros(len(rates)), np.zeros(len(rates)))
 
     def __post_init__(self) -> None:
-        if not self.prior.shape == self.hits.shape == self.trials.shape or not np.all(self.hits <= self.trials):
+        if not self.prior.shape == self.hits.shape == self.trials.shape or np.any(
+            self.hits.clip(0, self.trials) != self.hits
+        ):
             raise ValueError("an acceptance table does not add up")
 
     def rates(self) -> np.ndarray:
@@ -72,7 +74,7 @@ class RateTable:
     def age(self, elapsed_s: float) -> None:
         total = self.trials.sum()
         if total > MIN_TRIALS:
-            kept = min(math.exp(-elapsed_s / MEMORY_S), MAX_TRIALS / total)
+            kept = min(max(math.exp(-elapsed_s / MEMORY_S), MIN_TRIALS / total), MAX_TRIALS / total)
             self.hits *= kept
             self.trials *= kept
 

@@ -12,8 +12,9 @@ LOCAL_PROBE_SHARE = 0.004
 
 DEADLINE_SLACK_S = 0.25  # beyond twice the expected time, so that a busy scheduler does not pass for a dead draft
 UNTIMED_SLACK_S = 1.0  # for a draft whose cost is still a guess
-MAX_DEADLINE_FACTOR = 8
+MAX_DEADLINE_FACTOR = 8  # a dead draft must not hold up rounds for ever longer
 MAX_PAUSE_FACTOR = 64  # a draft that is always late then costs under 2%
+SILENCE_S = 5.0  # ten heartbeats; after that the status must not claim that the draft is in use
 
 
 class ProbeSchedule:
@@ -55,10 +56,14 @@ class Lateness:
     def __init__(self) -> None:
         self._num_late = 0  # in a row
         self._resume_s = float("-inf")
-        self.is_silent = False  # nothing has come over the link since a deadline passed
+        self._heard_s = float("-inf")
+        self._is_overdue = False  # nothing has come over the link since a deadline passed
 
     def allows(self, now_s: float) -> bool:
-        return not self.is_silent and now_s >= self._resume_s
+        return not self._is_overdue and now_s >= self._resume_s
+
+    def is_silent(self, now_s: float) -> bool:
+        return self._is_overdue or now_s - self._heard_s > SILENCE_S
 
     def deadline_s(self, expected_s: float, is_timed: bool) -> float:
         # It grows with each miss: a draft that is merely slow must get an answer in, or its cost is never learnt.
@@ -66,13 +71,14 @@ class Lateness:
         return factor * (2 * expected_s + (DEADLINE_SLACK_S if is_timed else UNTIMED_SLACK_S))
 
     def missed(self, now_s: float, waited_s: float) -> None:
-        self.is_silent = True
+        self._is_overdue = True
         if self._num_late:  # its heartbeats come but its drafts do not
             self._resume_s = now_s + waited_s * min(2**self._num_late, MAX_PAUSE_FACTOR)
         self._num_late += 1
 
-    def heard(self) -> None:
-        self.is_silent = False
+    def heard(self, now_s: float) -> None:
+        self._is_overdue, self._heard_s = False, now_s
 
-    def answered(self) -> None:
+    def answered(self, now_s: float) -> None:
+        self.heard(now_s)
         self._num_late = 0

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field, replace
 
 from specdec_core.control.acceptance import RequestAcceptance
 from specdec_core.control.backoff import Lateness, ProbeSchedule
-from specdec_core.control.estimates import FREE, REMOTE, Estimates, NewLink, RoundTrip, Sample
+from specdec_core.control.estimates import FREE, REMOTE, Estimates, Forward, NewLink, RoundTrip, Sample
 from specdec_core.control.interface import Candidate, Draft, Measurement, Order, Outcome, Plan
 from specdec_core.control.ladder import Ladder
 from specdec_core.control.messages import Policy, Report, Situation
-from specdec_core.control.outlook import Outlook, allows
+from specdec_core.control.outlook import Outlook, allows, clamp
 from specdec_core.control.planner import Probe, RoundPlanner, Row
 from specdec_core.settings import DrafterName, SpeculationSettings
 
@@ -52,6 +52,7 @@ class DepthController:
         self._probes: dict[DrafterName, ProbeSchedule] = {}
         self._lateness = Lateness()
         self._round = _Round()
+        self._planned_s = 0.0
         self._num_doubtful = 0
         self._resting_ids: list[str] = []
         self._resting_until_s = 0.0
@@ -99,15 +100,16 @@ class DepthController:
             if timing.drafter == REMOTE and timing.is_late:
                 self._lateness.missed(now_s, timing.link_s)
             elif timing.drafter == REMOTE:
-                self._lateness.answered()
+                self._lateness.answered(now_s)
         if self._round.is_automatic:
             for schedule in self._probes.values():
                 schedule.wait(measurement.verify_s)
+        is_speculative = self._round.is_automatic or measurement.timings
+        self._add(measurement if is_speculative else Forward(measurement))
         self._round = _Round()
-        self._add(measurement)
 
     def observe_link(self, now_s: float, link_s: float) -> None:
-        self._lateness.heard()
+        self._lateness.heard(now_s)
         self._add(RoundTrip(link_s))
 
     def expects_to_use(self, drafter: DrafterName, num_sequences: int = 1) -> bool:
@@ -120,6 +122,7 @@ class DepthController:
 
     def configure(self, settings: SpeculationSettings) -> None:
         self._settings = settings
+        self._resting_ids = []
 
     def set_link(self, name: str | None) -> None:
         if name != self._link:
@@ -137,7 +140,7 @@ class DepthController:
         situation = Situation(
             settings=self._settings,
             link=self._link,
-            is_draft_late=self._lateness.is_silent,
+            is_draft_silent=self._lateness.is_silent(self._planned_s),
             num_sequences=self._num_sequences,
             context_length=self._context_length,
             depth=self._depth,
@@ -172,37 +175,39 @@ class DepthController:
         for record in request.records.values():
             record.age()
         set_depth = self._set_depth(candidate, request)
-        low, high = (
-            (self._settings.min_depth, self._settings.max_depth) if set_depth is None else (set_depth, set_depth)
+        offers = self._offers(now_s, candidate, self._settings.max_depth if set_depth is None else set_depth)
+        min_depth = min(self._settings.min_depth, max((offer.max_depth for offer in offers.values()), default=0))
+        offers = {drafter: offer for drafter, offer in offers.items() if offer.max_depth >= min_depth}
+        if set_depth is not None and offers:
+            drafter, offer = next(iter(offers.items()))
+            offers, min_depth = {drafter: offer}, offer.max_depth
+        elif is_resting and not min_depth:
+            offers = {FREE: offers[FREE]} if FREE in offers else {}
+        return Row(
+            candidate=candidate,
+            offers=offers,
+            min_depth=min_depth,
+            is_automatic=set_depth is None,
+            records=request.records,
         )
-        offers = {
-            drafter: offer if high is None or offer.max_depth <= high else replace(offer, max_depth=high)
+
+    def _offers(self, now_s: float, candidate: Candidate, max_depth: int | None) -> dict[DrafterName, Offer]:
+        """Those that can be taken up, in order of preference and cut to `max_depth`."""
+        return {
+            drafter: offer if max_depth is None else replace(offer, max_depth=min(offer.max_depth, max_depth))
             for drafter in PREFERENCE
-            if (offer := candidate.offers.get(drafter)) and high != 0
+            if (offer := candidate.offers.get(drafter)) and max_depth != 0
             if drafter != REMOTE or self._lateness.allows(now_s)
         }
-        if set_depth is not None:
-            offers = dict(list(offers.items())[:1])
-        elif is_resting and not low:
-            offers = {FREE: offers[FREE]} if FREE in offers else {}
-        low = min(low, max((offer.max_depth for offer in offers.values()), default=0))
-        offers = {drafter: offer for drafter, offer in offers.items() if offer.max_depth >= low}
-        return Row(
-            candidate=candidate, offers=offers, min_depth=low, is_automatic=set_depth is None, records=request.records
-        )
 
     def _set_depth(self, candidate: Candidate, request: _Request) -> int | None:
         """The depth that the request or a simple policy dictates. A request may go under the minimum."""
         settings = self._settings
         if candidate.fixed_depth is not None:
-            depth = candidate.fixed_depth
-        elif settings.policy == "auto":
+            return min(candidate.fixed_depth, clamp(settings, candidate.fixed_depth))
+        if settings.policy == "auto":
             return None
-        else:
-            depth = max(
-                settings.fixed_depth if settings.policy == "fixed" else request.ladder.depth, settings.min_depth
-            )
-        return depth if settings.max_depth is None else min(depth, settings.max_depth)
+        return clamp(settings, settings.fixed_depth if settings.policy == "fixed" else request.ladder.depth)
 
     def _is_plain_due(self, planner: RoundPlanner) -> bool:
         """Only a plain round can show what plain decoding costs. It forgoes little where the gain is in doubt."""
@@ -233,6 +238,7 @@ class DepthController:
         return self._lateness.deadline_s(self.estimates.link.seconds + draft_s, is_timed=step.num_samples > 0)
 
     def _note_load(self, now_s: float, candidates: Sequence[Candidate], orders: Mapping[str, Order]) -> None:
+        self._planned_s = now_s
         is_governed = any(candidate.fixed_depth is None for candidate in candidates)
         if is_governed:
             self._num_sequences = len(candidates)

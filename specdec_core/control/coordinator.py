@@ -12,6 +12,7 @@ from specdec_core.control.status import Status
 
 SILENT_AFTER_S = 30.0  # a target that dies cannot say so, and must not be shown for ever
 LOOK_AGAIN_AFTER_S = 600.0  # of work without the draft; nothing else can show that a sleeping draft would now pay
+RESTART_AGE_S = 600.0  # an upgrade can change costs under the same key, so a new calibration must be able to move them
 REPLICA_VARIANCE = 0.1**2  # replicas of one key share the shape of a cost, but a noisy neighbour moves its level
 
 
@@ -28,6 +29,9 @@ class _Target:
 class CoordinatorState:
     def __init__(self, learnt: dict[PairKey, Estimates] | None = None) -> None:
         self.learnt = learnt or {}
+        for estimates in self.learnt.values():
+            for curve in estimates.curves:
+                curve.age(RESTART_AGE_S)
         self._targets: dict[str, _Target] = {}
         self._last_reporters: dict[PairKey, str] = {}
 
@@ -75,7 +79,7 @@ class CoordinatorState:
         estimates = self.learnt[target.key]
         if self._last_reporters.get(target.key) != target_id:
             self._last_reporters[target.key] = target_id
-            for curve in (estimates.verify, *estimates.steps.values()):
+            for curve in estimates.curves:
                 curve.doubt_level(REPLICA_VARIANCE)
         estimates.link = target.link
         for sample in report.samples[-num_new:]:

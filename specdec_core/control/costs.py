@@ -20,6 +20,7 @@ _LEVEL, _PER_TOKEN, _SHAPE = 0, 1, slice(2, None)  # where the terms lie in a cu
 LEVEL_DRIFT_PER_S = 0.002  # lets the level follow the machine, so that a drift is not blamed on the size in use
 SHAPE_MEMORY_S = 1800.0  # without fading, a size that once looked dear would never be tried again
 STALL_DEVIATIONS = 2.0  # a slower sample counts as only this slow, so that one stall cannot flip a choice
+MAX_STALLS = 3  # more in a row mean that the machine has changed, and perhaps not for all sizes alike
 MIN_NOISE = 0.02**2  # a run of equal timings must not make every later one look like a stall
 LINK_WINDOW = 5  # its median ignores two stalls, and follows a real change at the third sample
 
@@ -51,6 +52,7 @@ class CostCurve:
     covariance: np.ndarray
     noise: float = 0.1**2
     num_samples: int = 0
+    num_stalls: int = 0  # in a row
 
     @classmethod
     def guess(cls, seconds: float, per_token: float) -> "CostCurve":
@@ -63,6 +65,8 @@ class CostCurve:
     def __post_init__(self) -> None:
         if self.covariance.shape != _PRIOR_COVARIANCE.shape or self.state.shape != self.covariance.shape[:1]:
             raise ValueError("a cost curve has the wrong number of knots")
+        if self.noise <= 0 or np.any(self.covariance.diagonal() < 0):
+            raise ValueError("a cost curve has a negative variance")
 
     @property
     def per_token_s(self) -> float:
@@ -83,22 +87,34 @@ class CostCurve:
         self.covariance[_LEVEL, _LEVEL] += variance
 
     def age(self, elapsed_s: float) -> None:
-        self.covariance += -math.expm1(-elapsed_s / SHAPE_MEMORY_S) * (_PRIOR_COVARIANCE - self.covariance)
+        self._doubt_shape(-math.expm1(-elapsed_s / SHAPE_MEMORY_S))
         self.doubt_level(LEVEL_DRIFT_PER_S * elapsed_s)
 
     def add(self, size: int, num_tokens: float, seconds: float) -> None:
         if seconds <= 0:  # a clock too coarse for the forward
             return
         expected_s = float(self.seconds(size, num_tokens))
+        error = math.log(seconds / expected_s)
         slopes = self._slopes(size, token_share=self.per_token_s * num_tokens / expected_s)
+        if self._has_changed(error / math.sqrt(slopes @ self.covariance @ slopes + self.noise)):
+            self._doubt_shape(min(error**2, 1.0))
+            self.doubt_level(error**2)
         spread = self.covariance @ slopes
         variance = float(slopes @ spread) + self.noise
-        error = min(math.log(seconds / expected_s), STALL_DEVIATIONS * math.sqrt(variance))
+        error = min(error, STALL_DEVIATIONS * math.sqrt(variance))
         self.state += spread * (error / variance)
         self.covariance -= np.outer(spread, spread) / variance
-        surprise = min(error**2 / variance, STALL_DEVIATIONS**2)  # 1 on average when `noise` is right
+        surprise = min(error**2 / variance, STALL_DEVIATIONS**2)  # about 1 on average when `noise` is right
         self.noise = max(self.noise * (0.97 + 0.03 * surprise), MIN_NOISE)
         self.num_samples += 1
+
+    def _has_changed(self, deviations: float) -> bool:
+        """Stalls explain neither a run of slow samples nor a single one that is far too fast."""
+        self.num_stalls = self.num_stalls + 1 if deviations > STALL_DEVIATIONS else 0
+        return self.num_stalls > MAX_STALLS or deviations < -2 * STALL_DEVIATIONS
+
+    def _doubt_shape(self, share: float) -> None:
+        self.covariance += share * (_PRIOR_COVARIANCE - self.covariance)
 
     def _slopes(self, size: int, token_share: float) -> np.ndarray:
         """How the logarithm of one prediction moves with each term of the state."""

@@ -17,11 +17,18 @@ class RoundTrip:
 
 
 @dataclass(frozen=True, slots=True)
+class Forward:
+    """A forward in which nobody asked for speculation. It must not fade what is known of the drafters."""
+
+    measurement: Measurement
+
+
+@dataclass(frozen=True, slots=True)
 class NewLink:
     """The target has bound to another draft replica."""
 
 
-Sample = Measurement | RoundTrip | NewLink
+Sample = Measurement | Forward | RoundTrip | NewLink
 
 
 @dataclass
@@ -31,6 +38,10 @@ class Estimates:
     steps: dict[DrafterName, CostCurve] = field(default_factory=dict)
     acceptances: dict[DrafterName, Acceptance] = field(default_factory=dict)
     since_remote_s: float = 0.0  # the target's working time since the remote draft last answered
+
+    @property
+    def curves(self) -> tuple[CostCurve, ...]:
+        return self.verify, *self.steps.values()
 
     def step(self, drafter: DrafterName) -> CostCurve:
         """The cost of one draft step. A drafter not yet timed is taken to be cheap, so that it gets its chance."""
@@ -44,21 +55,26 @@ class Estimates:
     def add(self, sample: Sample) -> None:
         match sample:
             case Measurement():
-                self._add_measurement(sample)
+                self._age_drafters(self._add_measurement(sample))
+            case Forward(measurement):
+                self._add_measurement(measurement)
             case RoundTrip(link_s):
                 self.link.add(link_s)
             case NewLink():
                 self.link = self.link.as_guess()
 
-    def _add_measurement(self, measurement: Measurement) -> None:
-        # Samples fade with working time, so an idle night forgets nothing. A stall counts as an ordinary forward.
-        self._age(float(self.verify.seconds(measurement.width, measurement.num_attended)))
+    def _add_measurement(self, measurement: Measurement) -> float:
+        """Returns the working time that has passed. Samples fade by that, so an idle night forgets nothing."""
+        elapsed_s = float(self.verify.seconds(measurement.width, measurement.num_attended))  # a stall must not count
+        for curve in self.curves:
+            curve.age(elapsed_s)
         self.verify.add(measurement.width, measurement.num_attended, measurement.verify_s)
         for timing in measurement.timings:
             self._add_timing(timing)
         for outcome in measurement.outcomes:
             if outcome.num_checked:
                 self.acceptance(outcome.drafter).add(outcome)
+        return elapsed_s
 
     def _add_timing(self, timing: DraftTiming) -> None:
         if timing.drafter == REMOTE:
@@ -74,9 +90,7 @@ class Estimates:
             timing.num_sequences, timing.num_caught_up / num_steps, timing.draft_s / num_steps
         )
 
-    def _age(self, elapsed_s: float) -> None:
+    def _age_drafters(self, elapsed_s: float) -> None:
         self.since_remote_s += elapsed_s
-        for curve in (self.verify, *self.steps.values()):
-            curve.age(elapsed_s)
         for acceptance in self.acceptances.values():
             acceptance.age(elapsed_s)

@@ -8,7 +8,7 @@ from specdec_core.control.backoff import MIN_INTERVAL_S
 from specdec_core.control.costs import KNOTS, LinkTime
 from specdec_core.control.estimates import FREE, REMOTE, Estimates
 from specdec_core.control.messages import PairKey, Situation
-from specdec_core.control.outlook import TYPICAL_MATCH_LENGTH, Outlook, allows
+from specdec_core.control.outlook import TYPICAL_MATCH_LENGTH, Outlook, allows, clamp
 from specdec_core.control.status import DrafterStatus, PairStatus
 from specdec_core.settings import DrafterName
 
@@ -44,7 +44,9 @@ def _outlook(estimates: Estimates, situation: Situation) -> Outlook:
 
 
 def _drafters(situation: Situation) -> list[DrafterName]:
-    known = {FREE, *situation.probe_intervals_s} - {REMOTE} | ({REMOTE} if situation.link is not None else set())
+    known = {FREE, REMOTE, *situation.probe_intervals_s}
+    if situation.link is None:
+        known.remove(REMOTE)
     return sorted(drafter for drafter in known if allows(situation.settings, drafter))
 
 
@@ -69,32 +71,32 @@ def _decision(
         return None, 0, "Depth 0, because no drafter that the settings allow is available."
     if settings.max_depth == 0:
         return None, 0, "Depth 0, because max_depth is 0."
-    if situation.is_draft_late and REMOTE in drafters:
-        return None, 0, "Depth 0 for the draft model, because it missed a deadline and has not answered since."
+    if situation.is_draft_silent and REMOTE in drafters:
+        return None, 0, "Depth 0 with the draft model, because it does not answer."
     # N-gram lookup has a draft only now and then, so it speaks for the pair only where there is nothing else.
     outlook = _outlook(estimates, situation)
     drafter = max([name for name in drafters if name != FREE] or drafters, key=lambda name: outlook.plan(name)[1])
     if settings.policy == "fixed":
-        depth = min(
-            max(settings.fixed_depth, settings.min_depth),
-            settings.max_depth or settings.fixed_depth + settings.min_depth,
-        )
-        return drafter if depth else None, depth, f"Depth {depth}, because the fixed policy is selected."
-    if settings.policy == "ladder":
-        depth = situation.depth
-        return drafter if depth else None, depth, f"Depth {depth}, because the ladder policy follows acceptance alone."
-    depth, tokens_per_s = outlook.plan(drafter)
-    if depth == 0:
-        return None, 0, f"Depth 0 for {_NAMES[drafter]}, because {_why_plain(drafter, estimates, situation)}."
-    speeds = outlook.tokens_per_s_by_depth(drafter)
-    comparison = f"{tokens_per_s:.1f} tokens a second against {speeds[0]:.1f} for plain decoding"
-    if depth == settings.min_depth and speeds.argmax() < depth:
-        cause = "min_depth demands it"
-    elif depth == settings.max_depth and speeds.argmax() > depth:
-        cause = "max_depth allows no more"
+        depth, cause = clamp(settings, settings.fixed_depth), "the policy is a fixed depth"
+    elif settings.policy == "ladder":
+        depth, cause = situation.depth, "the policy is the ladder, which follows acceptance alone"
     else:
-        cause = "it is predicted fastest"
-    return drafter, depth, f"Depth {depth} with {_NAMES[drafter]}, because {cause}: {comparison}."
+        depth = outlook.plan(drafter)[0]
+        cause = _why_draft(drafter, outlook, situation) if depth else _why_plain(drafter, estimates, situation)
+    return drafter if depth else None, depth, f"Depth {depth} with {_NAMES[drafter]}, because {cause}."
+
+
+def _why_draft(drafter: DrafterName, outlook: Outlook, situation: Situation) -> str:
+    (depth, tokens_per_s), speeds = outlook.plan(drafter), outlook.tokens_per_s_by_depth(drafter)
+    if depth == situation.settings.min_depth and speeds.argmax() < depth:
+        cause = "min_depth demands it"
+    elif depth == situation.settings.max_depth and speeds.argmax() > depth:
+        cause = "max_depth allows no more"
+    elif tokens_per_s <= speeds[0]:
+        cause = "it has been tried too little to be ruled out"
+    else:
+        cause = "that pays best"
+    return f"{cause}: {tokens_per_s:.1f} tokens a second are expected, against {speeds[0]:.1f} from plain decoding"
 
 
 def _why_plain(drafter: DrafterName, estimates: Estimates, situation: Situation) -> str:
@@ -103,7 +105,7 @@ def _why_plain(drafter: DrafterName, estimates: Estimates, situation: Situation)
         return f"a round trip of {1e3 * estimates.link.seconds:.0f} ms on the link costs more than drafting saves"
     if _outlook(estimates, replace(situation, num_sequences=1)).plan(drafter)[0]:
         return f"with {situation.num_sequences} sequences in the batch, more width costs more than it gains"
-    prices = _outlook(estimates, situation).prices
+    outlook = _outlook(estimates, situation)
+    prices, chance = outlook.prices, outlook.chances(drafter)[0]
     cost = float(prices.width_s()[1] + prices.call_s(drafter, 1, np.array(1))) / prices.plain_s
-    chance = estimates.acceptance(drafter).by_position.rates()[TYPICAL_MATCH_LENGTH - 1 if drafter == FREE else 0]
     return f"its first token is accepted {chance:.0%} of the time and adds {cost:.0%} to the time of a round"

@@ -27,7 +27,7 @@ class Situation:
 
     settings: SpeculationSettings
     link: str | None  # the draft replica that it is bound to
-    is_draft_late: bool
+    is_draft_silent: bool
     num_sequences: int
     context_length: int  # the mean over those sequences
     depth: int  # the largest that it ordered

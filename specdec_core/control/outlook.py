@@ -20,19 +20,13 @@ class Outlook:
         self._settings = settings
         self._num_sequences = max(num_sequences, 1)
         self._context_length = context_length
-        self.prices = Prices(estimates, self._num_sequences, context_length, LOOKAHEAD)
+        self._max_depth = max(LOOKAHEAD, settings.min_depth)
+        self.prices = Prices(estimates, self._num_sequences, context_length, self._max_depth)
 
-    def plan(self, drafter: DrafterName, num_behind: int = 0) -> tuple[int, float]:
-        """The largest depth that the planner would give with this drafter alone, and the tokens a second it expects."""
-        settings = self._settings
-        max_depth = max(LOOKAHEAD, settings.min_depth) if settings.max_depth is None else settings.max_depth
-        offers = {drafter: Offer(max_depth=max_depth, num_behind=num_behind, match_length=_match_length(drafter))}
-        candidate = Candidate(
-            sequence_id="", context_length=self._context_length, num_remaining=PAYBACK_TOKENS, offers=offers
-        )
-        row = Row(candidate=candidate, offers=offers, min_depth=settings.min_depth)
-        best = RoundPlanner(self._estimates, [row] * self._num_sequences).best
-        return int(best.depths.max()), best.tokens_per_s
+    def plan(self, drafter: DrafterName) -> tuple[int, float]:
+        """The largest depth that the planner would give with this drafter alone, and the tokens a second to expect."""
+        depths = self._depths(drafter, num_behind=0)
+        return int(depths.max()), self._tokens_per_s(drafter, depths)
 
     def would_use(self, drafter: DrafterName) -> bool:
         """Whether the service's policy would draft with it, the cost of reading the prompts included."""
@@ -40,21 +34,44 @@ class Outlook:
         if not allows(settings, drafter) or settings.max_depth == 0:
             return False
         if settings.policy == "fixed":
-            return max(settings.fixed_depth, settings.min_depth) > 0
-        return settings.policy == "ladder" or self.plan(drafter, num_behind=self._context_length)[0] > 0
+            return clamp(settings, settings.fixed_depth) > 0
+        return settings.policy == "ladder" or bool(self._depths(drafter, num_behind=self._context_length).any())
 
     def tokens_per_s_by_depth(self, drafter: DrafterName) -> np.ndarray:
         """From depth 0, with every sequence at the same depth."""
-        depths = np.arange(LOOKAHEAD + 1)
-        cells = first_cell(_match_length(drafter)) + depths[:-1]
-        gains = sigmoid(self._estimates.acceptance(drafter).by_position.log_odds(cells)).cumprod()
-        prices, size = self.prices, self._num_sequences
-        seconds = prices.plain_s + prices.width_s()[size * depths] + prices.call_s(drafter, size, depths)
-        return size * np.append(1, gains).cumsum() / seconds
+        depths = range(LOOKAHEAD + 1)
+        return np.array([self._tokens_per_s(drafter, np.full(self._num_sequences, depth)) for depth in depths])
+
+    def chances(self, drafter: DrafterName) -> np.ndarray:
+        """By position, given that the earlier positions were accepted."""
+        cells = first_cell(_match_length(drafter)) + np.arange(self._max_depth)
+        return sigmoid(self._estimates.acceptance(drafter).by_position.log_odds(cells))
+
+    def _depths(self, drafter: DrafterName, num_behind: int) -> np.ndarray:
+        max_depth = clamp(self._settings, self._max_depth)
+        if max_depth == 0:
+            return np.zeros(self._num_sequences, dtype=int)
+        offers = {drafter: Offer(max_depth=max_depth, num_behind=num_behind, match_length=_match_length(drafter))}
+        candidate = Candidate(
+            sequence_id="", context_length=self._context_length, num_remaining=PAYBACK_TOKENS, offers=offers
+        )
+        row = Row(candidate=candidate, offers=offers, min_depth=self._settings.min_depth)
+        return RoundPlanner(self._estimates, [row] * self._num_sequences).best.depths
+
+    def _tokens_per_s(self, drafter: DrafterName, depths: np.ndarray) -> float:
+        tokens_by_depth = np.append(1, self.chances(drafter).cumprod()).cumsum()
+        prices = self.prices
+        call_s = prices.call_s(drafter, int(np.count_nonzero(depths)), depths.max())
+        return float(tokens_by_depth[depths].sum() / (prices.plain_s + prices.width_s()[depths.sum()] + call_s))
 
 
 def allows(settings: SpeculationSettings, drafter: DrafterName) -> bool:
     return settings.drafters is None or drafter in settings.drafters
+
+
+def clamp(settings: SpeculationSettings, depth: int) -> int:
+    depth = max(depth, settings.min_depth)
+    return depth if settings.max_depth is None else min(depth, settings.max_depth)
 
 
 def _match_length(drafter: DrafterName) -> int:

@@ -17,6 +17,7 @@ HOPE = 0.65  # a draft that is going well has gains near the usual ones to this 
 CAUTION = 0.5  # standard deviations onto the cost of a width: among many widths, some look cheap by chance
 OPTIMISM = 0.5  # standard deviations off the cost of a width, so that one which looks dear by chance is tried again
 PROBE_OPTIMISM = 1.5
+MAX_DOUBT = 0.25  # of a round's cost against a plain one; past this, not even a large gain is believed
 CURIOSITY = 1.4  # log-odds added for each unit of their variance: a drafter is given up only once it has been tried
 _TINY = 1e-30  # keeps a hopeless token on offer, for when its depth is forced
 
@@ -85,7 +86,8 @@ class RoundPlanner:
         if not self.best.depths.any() or self._min_depths.any():
             return False
         gain = self.best.tokens_per_s * self._prices.plain_s / len(self._rows) - 1
-        return gain < 2 * float(self._prices.doubts[self.best.depths.sum()])
+        doubt = float(self._prices.doubts[self.best.depths.sum()])
+        return gain < 2 * doubt or doubt > MAX_DOUBT
 
     def probe(self, drafter: DrafterName) -> Probe:
         """The depth predicted best for a drafter that the plan left out, on the sequence where trying is cheapest."""
@@ -183,7 +185,7 @@ class RoundPlanner:
         is_own = (self.best.prospects.drafters == drafter) & (depths > 0)
         num_own, width = int(is_own.sum()), self.best.depths.sum()
         step_s = self._estimates.step(drafter).seconds(num_own) / num_own**2
-        token_s = self._prices.width_s()[width] / width
+        token_s = np.median(np.diff(self._prices.width_s()[: width + 1]).clip(0))  # a step that the plan climbs is sunk
         acceptance = self._estimates.acceptance(drafter)
         next_chance = acceptance.by_position.rates()[1:4].mean()
         return acceptance.confidence_for(float(self.best.tokens_per_s * (step_s + token_s) / next_chance))

@@ -1,0 +1,102 @@
+"""specdec status"""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+from rich import box
+from rich.columns import Columns
+from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+from typer import Option
+
+from specdec_core.errors import ConfigError, Unavailable
+
+if TYPE_CHECKING:
+    from specdec_core.control.status import PairStatus
+
+TIMEOUT_S = 10.0
+NUM_SHOWN = 8  # positions and depths; more do not fit a terminal, and --json has them
+
+
+def command(
+    url: Annotated[str, Option(help="The service's HTTP address. Its key is read from SPECDEC_API_KEY.")] = (
+        "http://127.0.0.1:8000"
+    ),
+    as_json: Annotated[bool, Option("--json", help="Print every figure as JSON.")] = False,
+) -> None:
+    """Show what a running service has measured, and why it chose its depth."""
+    status = fetch(url, os.environ.get("SPECDEC_API_KEY"))
+    if as_json:
+        print(json.dumps(status, indent=2))
+        return
+    console = Console(markup=False, emoji=False, highlight=False)
+    for part in render(status):
+        console.print(part)
+
+
+def fetch(url: str, api_key: str | None) -> dict[str, Any]:
+    import httpx
+
+    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    headers = {b"Authorization": f"Bearer {api_key.strip()}".encode()} if api_key else {}
+    try:
+        is_local = httpx.URL(base).host in ("127.0.0.1", "localhost", "::1")  # which no proxy can reach
+        response = httpx.get(f"{base}/v1/speculation", headers=headers, timeout=TIMEOUT_S, trust_env=not is_local)
+    except (httpx.InvalidURL, httpx.UnsupportedProtocol, UnicodeError) as error:
+        raise ConfigError(f"--url should look like http://HOST:PORT ({error})") from None
+    except httpx.HTTPError as error:
+        raise Unavailable(f"no HTTP answer from {base} ({error}); is `specdec serve` running there?") from None
+    if response.status_code == 401:
+        raise ConfigError(f"{base} needs its API key in SPECDEC_API_KEY")
+    if response.status_code == 503:
+        raise Unavailable(f"{base} is starting or restarting; try again in a moment")
+    try:
+        status = response.json()
+    except ValueError:
+        status = None
+    if not (isinstance(status, dict) and status.keys() >= {"settings", "pairs", "replicas"}):
+        raise ConfigError(f"{base} does not answer as a specdec service does (HTTP {response.status_code})")
+    return status
+
+
+def render(status: dict[str, Any]) -> Iterator[RenderableType]:
+    yield f"Policy: {status['settings']['policy']}"
+    if status["replicas"]:
+        columns = ("role", "id", "model", "num_sequences", "num_queued")
+        rows = [[str(replica.get(column, "")) for column in columns] for replica in status["replicas"]]
+        yield _table(["Replica", "Id", "Model", "Sequences", "Queued"], rows)
+    if not status["pairs"]:
+        yield "No target has reported yet."
+    for pair in status["pairs"]:
+        yield from _render_pair(pair)
+
+
+def _render_pair(pair: "PairStatus") -> Iterator[RenderableType]:
+    link = "no draft link" if pair["link_ms"] is None else f"link to {pair['link']} {pair['link_ms']:.1f} ms"
+    yield f"Target {pair['target_id']}: batch of {pair['num_sequences']}, {link}, policy {pair['policy_version']}"
+    yield Text(pair["reason"], style="bold")
+    yield "\nVerify ms, by width"
+    costs = [Text(f"{cost['width']:>3}: {cost['verify_ms']:<6.1f}") for cost in pair["cost_by_width"]]
+    yield Padding(Columns(costs), (0, 0, 1, 0))
+    for name, drafter in pair["drafters"].items():
+        times = f"{drafter['step_ms']:.1f} ms a step, {drafter['catch_up_ms']:.2f} ms a token to catch up, "
+        probes = f"probe interval {drafter['probe_interval_s']:.0f} s"
+        yield f"Drafter {name}: {times if drafter['step_ms'] else ''}{probes}"
+        acceptance = ["", *(f"{rate:.0%}" for rate in drafter["acceptance_by_position"][:NUM_SHOWN])]
+        speeds = [f"{speed:.1f}" for speed in drafter["tokens_per_s_by_depth"][: NUM_SHOWN + 1]]
+        rows = [
+            ["Accepted, by match" if name == "ngram" else "Accepted, by position", *acceptance],
+            ["Tokens/s, by depth", *speeds],
+        ]
+        yield _table(["", *map(str, range(NUM_SHOWN + 1))], rows)
+
+
+def _table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
+    table = Table(*headers, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
+    for row in rows:
+        table.add_row(*map(Text, row))
+    return table

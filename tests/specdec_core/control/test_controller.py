@@ -1,0 +1,214 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from specdec_core.control.controller import DepthController
+from specdec_core.control.costs import CALIBRATION_WIDTHS, CostCurve, LinkTime
+from specdec_core.control.interface import Candidate, Draft, DraftTiming, Measurement, Offer, Outcome
+from specdec_core.settings import SpeculationSettings
+from tests.specdec_core.control.simulation import buckets, cpu, flat
+
+
+def calibrated(verify_ms=cpu, **options):
+    controller = DepthController(SpeculationSettings(**options))
+    for width in CALIBRATION_WIDTHS * 3:
+        controller.observe(0.0, Measurement(width=width, num_sequences=1, verify_s=verify_ms(width) / 1e3))
+    return controller
+
+
+def candidate(name="a", *, fixed_depth=None, num_remaining=100, **offers):
+    offers = offers or {"model": Offer(max_depth=50)}
+    return Candidate(
+        sequence_id=name, context_length=50, num_remaining=num_remaining, offers=offers, fixed_depth=fixed_depth
+    )
+
+
+def score(controller, num_accepted, num_checked, name="a", drafter="model", **fields):
+    outcome = Outcome(sequence_id=name, drafter=drafter, num_checked=num_checked, num_accepted=num_accepted, **fields)
+    controller.observe(0.0, Measurement(width=1, num_sequences=1, verify_s=0.11, outcomes=[outcome]))
+
+
+def depths(controller, *candidates):
+    return {name: order.depth for name, order in controller.plan(0.0, candidates, 0).orders.items()}
+
+
+def draft(*confidences):
+    return Draft(drafter="model", token_ids=[0] * len(confidences), confidences=confidences)
+
+
+def test_one_stall_barely_moves_a_cost():
+    curve = calibrated().estimates.verify
+    before = curve.seconds(np.arange(1, 9))
+    curve.add(4, 0, 30.0)
+    assert curve.seconds(np.arange(1, 9)) == pytest.approx(before, rel=0.05)
+
+
+def test_a_drift_of_the_machine_is_not_blamed_on_the_width_in_use():
+    controller = calibrated()
+    for step in range(300):
+        controller.observe(0.0, Measurement(width=5, num_sequences=1, verify_s=cpu(5) / 1e3 * (1 + step / 600)))
+    curve = controller.estimates.verify
+    assert curve.seconds(np.array([1, 5])) == pytest.approx([1.5e-3 * cpu(1), 1.5e-3 * cpu(5)], rel=0.05)
+
+
+def test_a_curve_learns_steps_and_the_cost_of_context():
+    curve = CostCurve.guess(1.0, per_token=2e-5)
+    for _ in range(30):
+        for width in (1, 16, 17, 32, 64, 65):
+            for context in (100, 4000):
+                curve.add(width, width * context, buckets(width) / 1e3 + 1e-7 * width * context)
+    widths = np.array([16, 17, 32, 64, 65])
+    assert curve.seconds(widths) == pytest.approx([buckets(width) / 1e3 for width in widths], rel=0.03)
+    assert curve.per_token_s == pytest.approx(1e-7, rel=0.1)
+
+
+def test_the_link_ignores_a_stall_and_follows_a_change():
+    link = LinkTime([0.002] * 5)
+    seen = []
+    for seconds in (3.0, 0.002, 0.002, 0.002, 0.4, 0.4, 0.4):
+        link.add(seconds)
+        seen.append(link.seconds)
+    assert seen == [0.002] * 6 + [0.4]
+
+
+def test_positions_after_a_rejection_or_the_end_of_a_request_are_not_trials():
+    controller = calibrated()
+    score(controller, num_accepted=1, num_checked=5)
+    score(controller, num_accepted=1, num_checked=1)
+    score(controller, num_accepted=0, num_checked=0)
+    table = controller.estimates.acceptance("model").by_position
+    assert (table.hits[:3].tolist(), table.trials[:3].tolist()) == ([2, 0, 0], [2, 1, 0])
+
+
+def test_width_goes_to_the_request_that_accepts_most():
+    controller, batch = calibrated(), [candidate("easy"), candidate("hard")]
+    for _ in range(15):
+        controller.plan(0.0, batch, 0)
+        score(controller, 3, 3, "easy")
+        score(controller, 0, 3, "hard")
+    planned = depths(controller, *batch)
+    assert planned["easy"] > planned.get("hard", 0) + 1
+
+
+def test_each_sequence_gets_the_drafter_that_suits_it():
+    def offers(name, match_length):
+        return candidate(name, model=Offer(max_depth=50), ngram=Offer(max_depth=50, match_length=match_length))
+
+    controller = calibrated(flat)
+    timing = DraftTiming(drafter="model", num_sequences=1, num_steps=4, draft_s=0.008)
+    for _ in range(3):
+        controller.observe(0.0, Measurement(width=1, num_sequences=1, verify_s=0.1, timings=[timing]))
+    orders = controller.plan(0.0, [offers("copying", 16), offers("writing", 1)], 0).orders
+    assert {name: order.drafter for name, order in orders.items()} == {"copying": "ngram", "writing": "model"}
+
+
+def test_unused_lookups_teach_the_controller_for_free():
+    controller, lookup = calibrated(lambda width: 50 + 50 * width), Offer(max_depth=50, match_length=2)
+    assert depths(controller, candidate(ngram=lookup)) == {}
+    for _ in range(10):
+        score(controller, 8, 8, drafter="ngram", match_length=2, was_verified=False)
+    assert depths(controller, candidate(ngram=lookup))["a"] > 2
+
+
+def test_catching_up_must_pay_before_the_request_ends():
+    behind = Offer(max_depth=9, num_behind=2000)
+    assert depths(calibrated(), candidate(num_remaining=10, model=behind)) == {}
+    plan = calibrated().plan(0.0, [candidate(num_remaining=500, model=behind)], 0)
+    assert plan.orders
+    assert plan.deadline_s > 2000 * 1e-3
+
+
+def test_trimming_fills_width_up_to_a_step_and_no_further():
+    controller = calibrated(lambda width: 100 if width <= 4 else 250)
+    controller.plan(0.0, [candidate()], 0)
+    assert controller.trim({"a": draft(0.9, 0.5, 0.45, 0.99, 0.99)}) == {"a": 3}
+
+
+def test_trimming_follows_real_acceptance_and_not_the_drafts_own_belief():
+    controller = calibrated(lambda width: 80 + 20 * width)
+    controller.plan(0.0, [candidate()], 0)
+    assert controller.trim({"a": draft(0.01, 0.01, 0.01)}) == {"a": 0}
+    for _ in range(20):
+        score(controller, 3, 3, confidences=[0.01] * 3)
+    assert controller.plan(0.0, [candidate()], 0).orders["a"].min_confidence < 0.01**3
+    assert controller.trim({"a": draft(0.01, 0.01, 0.01)}) == {"a": 3}
+
+
+def test_a_requests_own_depth_is_kept_whole_beside_automatic_ones():
+    controller = calibrated(min_depth=1, max_depth=12)
+    batch = [candidate("deep", fixed_depth=20), candidate("plain", fixed_depth=0), candidate("automatic")]
+    orders = controller.plan(0.0, batch, 0).orders
+    assert (orders["deep"].depth, orders["deep"].min_confidence) == (12, 0)
+    assert "plain" not in orders
+    assert controller.trim({"deep": draft(*[0.01] * 12), "automatic": draft(0.01)}) == {"deep": 12, "automatic": 1}
+
+
+@pytest.mark.parametrize(("num_accepted", "depth"), [(5, 8), (3, 5), (2, 2), (1, 0)])
+def test_the_ladder_warms_up_at_depth_5_and_then_follows_acceptance(num_accepted, depth):
+    controller = calibrated(policy="ladder")
+    for _ in range(3):
+        assert depths(controller, candidate()) == {"a": 5}
+        score(controller, num_accepted, 5)
+    assert depths(controller, candidate()).get("a", 0) == depth
+    controller.forget("a")
+    assert depths(controller, candidate()) == {"a": 5}
+
+
+def test_new_settings_hold_from_the_next_round():
+    controller = calibrated()
+    controller.configure(SpeculationSettings(policy="fixed", fixed_depth=7))
+    assert depths(controller, candidate()) == {"a": 7}
+
+
+def test_a_prompt_is_read_ahead_only_where_the_draft_would_be_used():
+    controller = calibrated()
+    assert controller.expects_to_use("model")
+    assert not controller.expects_to_use("model", num_sequences=32)
+    controller.observe_link(0.0, 0.4)
+    assert not controller.expects_to_use("model")
+
+
+any_offers = st.dictionaries(
+    st.sampled_from(["model", "ngram", "mtp"]),
+    st.builds(Offer, max_depth=st.integers(1, 40), num_behind=st.integers(0, 5000), match_length=st.integers(0, 30)),
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=100, database=None)
+@given(
+    batch=st.lists(st.tuples(any_offers, st.none() | st.integers(0, 30)), min_size=1, max_size=6),
+    policy=st.sampled_from(["auto", "auto", "fixed", "ladder"]),
+    min_depth=st.integers(0, 20) | st.just(0),
+    headroom=st.none() | st.integers(0, 5),
+    num_prefill_tokens=st.sampled_from([0, 1, 300]),
+    confidence=st.floats(0, 1),
+)
+def test_any_batch_gets_orders_within_its_offers_and_limits(
+    batch, policy, min_depth, headroom, num_prefill_tokens, confidence
+):
+    max_depth = None if headroom is None else min_depth + headroom
+    controller = DepthController(SpeculationSettings(policy=policy, min_depth=min_depth, max_depth=max_depth))
+    candidates = [
+        Candidate(sequence_id=str(index), context_length=9, num_remaining=41, offers=offers, fixed_depth=fixed_depth)
+        for index, (offers, fixed_depth) in enumerate(batch)
+    ]
+    orders = controller.plan(0.0, candidates, num_prefill_tokens).orders
+    drafts = {
+        name: Draft(
+            drafter=order.drafter,
+            token_ids=[0] * order.depth,
+            confidences=[confidence] * order.depth * (order.drafter != "ngram"),
+        )
+        for name, order in orders.items()
+    }
+    kept = controller.trim(drafts)
+    assert kept.keys() == drafts.keys()
+    for each in candidates:
+        order = orders.get(each.sequence_id)
+        if order:
+            assert 1 <= order.depth <= each.offers[order.drafter].max_depth
+            assert kept[each.sequence_id] <= order.depth <= (40 if max_depth is None else max_depth)
+        if each.fixed_depth is None and each.offers:
+            deepest = max(offer.max_depth for offer in each.offers.values())
+            assert kept.get(each.sequence_id, 0) >= min(min_depth, deepest)

@@ -1,0 +1,217 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from specdec_core.control import store
+from specdec_core.control.controller import DepthController
+from specdec_core.control.coordinator import CoordinatorState
+from specdec_core.control.interface import Candidate, Offer
+from specdec_core.settings import SpeculationSettings
+from tests.specdec_core.control.simulation import KEY, Target, World, steep
+
+BASE = World()
+FAR = replace(BASE, link_ms=400)
+USELESS = replace(BASE, acceptance=0.0)
+
+
+def trained(world, seconds=12, **settings):
+    target = Target.start(world, **settings)
+    target.run(world, seconds)
+    return target
+
+
+def first_depth(coordinator, key=KEY):
+    """Of a new replica that has measured nothing, and knows only its first policy."""
+    controller = DepthController(SpeculationSettings())
+    controller.apply(coordinator.report(0.0, "new", key, controller.take_report()))
+    coordinator.drop("new")
+    candidate = Candidate(sequence_id="a", context_length=0, num_remaining=99, offers={"model": Offer(max_depth=98)})
+    return sum(order.depth for order in controller.plan(0.0, [candidate], 0).orders.values())
+
+
+def test_a_change_of_link_time_reaches_the_coordinator_and_its_policy_changes_the_depth():
+    target = trained(BASE)
+    assert first_depth(target.coordinator) >= 3
+    version = target.controller.policy_version
+    target.run(FAR, 5)
+    assert target.coordinator.status()["pairs"][0]["link_ms"] == pytest.approx(400, rel=0.3)
+    assert target.controller.policy_version > version
+    assert first_depth(target.coordinator) == 0
+
+
+def test_replicas_share_acceptance_but_each_keeps_its_own_link():
+    far = trained(replace(FAR, acceptance=0.3))
+    near = Target.start(BASE, far.coordinator, name="near")
+    near.run(replace(BASE, acceptance=0.3), 20)
+    far.report()
+    links = {pair["target_id"]: pair["link_ms"] for pair in far.coordinator.status()["pairs"]}
+    assert links["near"] < 5 < 250 < links["target"]
+    assert far.controller.estimates.acceptance("model").by_position.rates()[0] < 0.45
+
+
+def test_a_lost_report_or_answer_neither_loses_nor_repeats_a_sample():
+    target = trained(BASE, 2)
+    coordinator, target.coordinator = target.coordinator, None
+    target.run(BASE, 2)
+    target.controller.take_report()
+    target.run(BASE, 2)
+    coordinator.report(target.now_s, target.name, KEY, target.controller.take_report())
+    target.run(BASE, 2)
+    policy = coordinator.report(target.now_s, target.name, KEY, target.controller.take_report())
+    assert policy.estimates.verify.num_samples == target.controller.estimates.verify.num_samples
+    target.run(BASE, 2)
+    num_samples = target.controller.estimates.verify.num_samples
+    target.controller.apply(policy)
+    assert target.controller.estimates.verify.num_samples == num_samples
+
+
+def test_a_coordinator_that_lost_everything_does_not_make_its_targets_forget():
+    target = trained(USELESS)
+    version, target.coordinator = target.controller.policy_version, CoordinatorState()
+    target.report()
+    assert first_depth(target.coordinator) == 0
+    assert target.controller.policy_version == version + 1
+
+
+def test_a_target_that_stopped_or_fell_silent_leaves_the_status():
+    first = trained(BASE, 1)
+    second = Target.start(BASE, first.coordinator, name="second")
+    assert len(first.coordinator.status()["pairs"]) == 2
+    second.run(BASE, 40)
+    assert [pair["target_id"] for pair in first.coordinator.status()["pairs"]] == ["second"]
+    first.coordinator.drop("second")
+    assert first.coordinator.status() == {"pairs": []}
+
+
+@pytest.mark.parametrize(
+    ("world", "settings", "reason"),
+    [
+        (BASE, {}, "with the draft model, because that pays best"),
+        (FAR, {}, "on the link costs more"),
+        (replace(BASE, num_streams=32), {}, "with 32 sequences in the batch"),
+        (USELESS, {}, "its first token is accepted"),
+        (replace(BASE, verify_ms=steep), {"min_depth": 2}, "Depth 2 with the draft model, because min_depth"),
+        (BASE, {"max_depth": 1}, "Depth 1 with the draft model, because max_depth"),
+        (BASE, {"max_depth": 0}, "max_depth is 0"),
+        (BASE, {"policy": "fixed", "fixed_depth": 3}, "Depth 3 with the draft model, because the policy is a fixed"),
+        (BASE, {"policy": "ladder"}, "the ladder"),
+        (replace(BASE, drafters=()), {"drafters": ()}, "no drafter"),
+        (replace(BASE, drafters=("ngram",)), {"drafters": ("ngram",)}, "an n-gram match"),
+        (replace(BASE, is_draft_frozen=True), {}, "it does not answer"),
+    ],
+)
+def test_the_status_is_json_and_gives_the_reason(world, settings, reason):
+    status = trained(world, 30 if world == USELESS else 6, **settings).coordinator.status()
+    assert json.loads(json.dumps(status, allow_nan=False)) == status
+    (pair,) = status["pairs"]
+    assert reason in pair["reason"]
+    assert pair["reason"].startswith(f"Depth {pair['depth']}")
+
+
+def test_the_status_shows_the_measured_terms():
+    world = replace(BASE, noise=0.02)
+    (pair,) = trained(world, 40).coordinator.status()["pairs"]
+    assert pair["cost_by_width"][7] == {"width": 8, "verify_ms": pytest.approx(world.verify_ms(8), rel=0.1)}
+    model = pair["drafters"]["model"]
+    assert model["step_ms"] == pytest.approx(10, rel=0.1)
+    assert model["acceptance_by_position"][0] == pytest.approx(0.72, abs=0.07)
+    assert model["tokens_per_s_by_depth"][pair["depth"]] == pytest.approx(max(model["tokens_per_s_by_depth"]), rel=0.03)
+
+
+def test_an_idle_target_lets_its_draft_go_and_work_wakes_it():
+    target = trained(BASE)
+    assert target.controller.wants_draft(target.now_s)
+    target.now_s += 100
+    assert not target.controller.wants_draft(target.now_s)
+    target.controller.set_link(None)
+    target.run(replace(BASE, drafters=()), 1)
+    assert target.controller.wants_draft(target.now_s)
+
+
+def test_a_draft_sleeps_under_load_and_wakes_when_the_load_falls():
+    target = trained(replace(BASE, num_streams=32), 90)
+    assert not target.controller.wants_draft(target.now_s)
+    target.controller.set_link(None)
+    target.run(replace(BASE, drafters=()), 2)
+    assert target.controller.wants_draft(target.now_s)
+
+
+def test_a_useless_draft_sleeps_until_it_is_time_to_look_again():
+    target = trained(USELESS, 80)
+    target.controller.set_link(None)
+    asleep = replace(USELESS, drafters=(), verify_ms=lambda width: 20 * BASE.verify_ms(width))
+    target.run(replace(asleep, verify_ms=BASE.verify_ms), 10)
+    assert not target.controller.wants_draft(target.now_s)
+    target.run(asleep, 750)
+    assert target.controller.wants_draft(target.now_s)
+
+
+def test_a_slow_link_stays_bound_so_that_its_recovery_is_seen():
+    target = trained(FAR, 80)
+    assert target.controller.wants_draft(target.now_s)
+
+
+@pytest.fixture(scope="module")
+def learnt():
+    return trained(USELESS).coordinator.learnt
+
+
+def test_a_restart_begins_at_the_proven_depth_for_its_own_key_only(tmp_path, learnt):
+    path = tmp_path / "new folder" / "state.json"
+    store.save(path, learnt)
+    restarted = CoordinatorState(store.load(path))
+    assert first_depth(restarted) == 0
+    assert first_depth(restarted, replace(KEY, draft_revision="2")) > 0
+
+
+def test_the_file_holds_every_figure_exactly(tmp_path, learnt):
+    store.save(tmp_path / "first", learnt)
+    store.save(tmp_path / "second", store.load(tmp_path / "first"))
+    assert (tmp_path / "first").read_bytes() == (tmp_path / "second").read_bytes()
+
+
+def test_a_failed_save_leaves_the_old_file_and_nothing_else(tmp_path, learnt, monkeypatch):
+    def disk_full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    store.save(tmp_path / "state.json", learnt)
+    monkeypatch.setattr(store.os, "fsync", disk_full)
+    with pytest.raises(OSError, match="No space"):
+        store.save(tmp_path / "state.json", {})
+    assert [path.name for path in tmp_path.iterdir()] == ["state.json"]
+    assert store.load(tmp_path / "state.json").keys() == {KEY}
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: b"",
+        lambda text: text[: len(text) // 2],
+        lambda text: b"\xff\x00\xfe" + text,
+        lambda text: b"[]",
+        lambda text: b"[" * 100_000,
+        lambda text: text.replace(b'"version": 1', b'"version": 2'),
+        lambda text: text.replace(b'"state": [', b'"state": [0.5, '),
+        lambda text: text.replace(b'"hits": [0.0', b'"hits": [NaN'),
+        lambda text: text.replace(b'"hits": [0.0', b'"hits": [-5.0'),
+        lambda text: text.replace(b'"noise": ', b'"noise": -'),
+        lambda text: text.replace(b'"recent_s": [', b'"recent_s": ["fast", '),
+        lambda text: text.replace(b'"model":', b'"oracle":'),
+        lambda text: text.replace(b'"shift"', b'"shaft"'),
+    ],
+)
+def test_a_damaged_file_is_set_aside_with_a_warning(tmp_path, learnt, caplog, damage):
+    path = tmp_path / "state.json"
+    store.save(path, learnt)
+    damaged = damage(path.read_bytes())
+    path.write_bytes(damaged)
+    assert store.load(path) == {}
+    assert not path.exists()
+    assert (tmp_path / "state.json.damaged").read_bytes() == damaged
+    assert "set aside" in caplog.text
+
+
+def test_a_missing_file_is_no_cause_for_a_warning(tmp_path, caplog):
+    assert store.load(tmp_path / "state.json") == {}
+    assert not caplog.text
