@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from specdec_core.control.acceptance import RequestAcceptance
 from specdec_core.control.backoff import Lateness, ProbeSchedule
 from specdec_core.control.estimates import FREE, REMOTE, Estimates, Forward, NewLink, RoundTrip, Sample
-from specdec_core.control.interface import Candidate, Draft, Measurement, Order, Outcome, Plan
+from specdec_core.control.interface import Candidate, Draft, Measurement, Offer, Order, Outcome, Plan
 from specdec_core.control.ladder import Ladder
 from specdec_core.control.messages import Policy, Report, Situation
 from specdec_core.control.outlook import Outlook, allows, clamp
