@@ -1,5 +1,7 @@
-"""A tiny checkpoint of each supported family, in the layout that its publisher uses."""
+"""A tiny checkpoint of each supported family, in the layout that its publisher uses, and a way to run them."""
 
+import contextlib
+import dataclasses
 import json
 from pathlib import Path
 
@@ -7,7 +9,8 @@ import safetensors.torch
 import torch
 import transformers
 
-from tests import tiny
+from specdec_core.settings import BatchSettings
+from tests import pair, tiny
 
 WINDOW = 16
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -64,8 +67,8 @@ QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_head
 SIGLIP = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
 # name: (model type, the text family inside, config fields)
 MULTIMODAL_FAMILIES = {
-    "gemma3_multimodal": ("gemma3", "gemma3", {"vision_config": SIGLIP}),
-    "qwen3_5_multimodal": ("qwen3_5", "qwen3_5", {"vision_config": QWEN_VISION}),
+    "gemma3_multimodal": ("gemma3", "gemma3", {"vision_config": SIGLIP, "tie_word_embeddings": True}),
+    "qwen3_5_multimodal": ("qwen3_5", "qwen3_5", {"vision_config": QWEN_VISION, "tie_word_embeddings": True}),
     "qwen3_5_moe_multimodal": ("qwen3_5_moe", "qwen3_5_moe", {"vision_config": QWEN_VISION}),
 }
 FAMILIES = [*TEXT_FAMILIES, *MULTIMODAL_FAMILIES]
@@ -74,7 +77,8 @@ FAMILIES = [*TEXT_FAMILIES, *MULTIMODAL_FAMILIES]
 def build(family, **overrides):
     if family in MULTIMODAL_FAMILIES:
         model_type, text_family, fields = MULTIMODAL_FAMILIES[family]
-        text_config = build(text_family, **overrides).config.to_dict()
+        is_tied = fields.get("tie_word_embeddings", False)
+        text_config = build(text_family, tie_word_embeddings=is_tied, **overrides).config.to_dict()
         config = transformers.AutoConfig.for_model(model_type, text_config=text_config, initializer_range=0.1, **fields)
         model = transformers.AutoModelForImageTextToText.from_config(config).eval()
     else:
@@ -97,3 +101,27 @@ def add_tensors(folder, tensors):
     path = Path(folder, "model.safetensors")
     stored = {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
     safetensors.torch.save_file(stored | tensors, path, metadata={"format": "pt"})
+
+
+def prompt(length, seed=0):
+    return [3 + (seed * 53 + index * index * 7 + index * 31) % 250 for index in range(length)]
+
+
+@contextlib.asynccontextmanager
+async def running(target, draft=None, *, prefill_chunk=256, draft_context=None, **settings):
+    """A target, linked to a draft that it always waits for, so that a busy machine cannot change what is drafted."""
+    async with contextlib.AsyncExitStack() as stack:
+        model, batch = pair.settings(target, device="cpu", **settings), BatchSettings(prefill_chunk=prefill_chunk)
+        worker = await stack.enter_async_context(pair.target(model, batch))
+        if draft:
+            model = pair.settings(draft, device="cpu", context_length=draft_context)
+            await pair.link(worker, (await stack.enter_async_context(pair.draft(model))).port)
+            remote = await worker.call(lambda engine: engine.drafting.drafters["model"])
+            draft_by_deadline = remote.draft
+            remote.draft = lambda orders, deadline_s: draft_by_deadline(orders, 60.0)
+        yield worker
+
+
+async def ask(worker, prompt_ids, max_tokens, depth=None, drafters=None, **fields):
+    request = pair.request(prompt_ids, max_tokens, depth, drafters)
+    return await pair.run(worker, dataclasses.replace(request, **fields))

@@ -19,7 +19,7 @@ class Checkpoint:
     config: Any  # transformers' config of the whole checkpoint
     text_config: Any  # that of its text model: the same, unless the checkpoint is multimodal
     weight_bytes: int  # on disk
-    context_length: int  # the least of the model's own, the RoPE cap and the setting
+    context_length: int  # the least of the model's own, any cap and the setting
     notes: tuple[str, ...]  # what an operator should be told at load
     eos_token_ids: frozenset[int]
     has_mtp_head: bool
@@ -103,9 +103,9 @@ def _context_length(settings: ModelSettings, text_config: Any) -> tuple[int, lis
     if not length:
         raise ModelError(f"{settings.model} does not state its context length. Set `context_length`.")
     notes = []
-    if (limit := support.rope_limit(text_config)) and limit[0] <= length:
-        length, rope_type = limit
-        notes.append(f"The context is capped at {length} tokens, where {rope_type} RoPE would change its scaling.")
+    if (cap := min(support.context_caps(text_config), default=None)) and cap[0] <= length:
+        length, reason = cap
+        notes.append(f"The context is capped at {length} tokens, where {reason}.")
     if settings.context_length is not None and settings.context_length > length:
         notes.append(f"context_length {settings.context_length} is more than the model allows; using {length}.")
     return min(length, settings.context_length or length), notes

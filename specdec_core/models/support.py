@@ -76,6 +76,15 @@ def rope_limit(text_config: Any) -> tuple[int, str] | None:
     return min(limits, default=None)
 
 
+def context_caps(text_config: Any) -> Iterator[tuple[int, str]]:
+    """Each length past which the output could be wrong, with the reason."""
+    if limit := rope_limit(text_config):
+        yield limit[0], f"{limit[1]} RoPE would change its scaling"
+    # Some families (Qwen2 MoE, Phi MoE) put their window only in the mask, which paged attention never sees.
+    if text_config.model_type not in TESTED_FAMILIES and (window := getattr(text_config, "sliding_window", None)):
+        yield window, "the sliding window of an untested family would begin"
+
+
 def _unsupported_features(config: Any, text_config: Any) -> Iterator[str]:
     for field, feature in UNSUPPORTED_FIELDS.items():
         if getattr(text_config, field, None) or getattr(config, field, None):

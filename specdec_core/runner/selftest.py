@@ -14,9 +14,10 @@ import torch
 from specdec_core.errors import ModelError, Overloaded
 from specdec_core.runner.interface import Feed, Runner
 
-# How far rounding alone may move a row of logits, as a share of the row's spread. Each is several times what
-# SmolLM2 and GPT-2 show, so that a sound model is not refused; a lost or stale token moves a row by far more.
-TOLERANCES = {"float32": 0.001, "float16": 0.02, "bfloat16": 0.15, "int8": 0.1, "int4": 0.3}
+# How far rounding alone may move a row of logits, as a share of the row's spread. The arithmetic's and the KV's add
+# up. Lower ones would refuse sound models: SmolLM2 shows 0.22 in bfloat16 with int4, and GPT-2 0.013 in float16.
+# For scale, one wrong token in the context moves their rows by 0.25 to 0.45.
+TOLERANCES = {"float32": 0.001, "float16": 0.05, "bfloat16": 0.15, "int8": 0.05, "int4": 0.3}
 
 # Short, because every start pays for them, and under one page, so that the prefix cache keeps nothing.
 LENGTHS = {"self-test-a": 10, "self-test-b": 6}
@@ -59,7 +60,7 @@ class Trial:
 
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
-        self.tolerance = max(TOLERANCES[runner.info.dtype], TOLERANCES[runner.info.kv_dtype])
+        self.tolerance = sum(TOLERANCES[dtype] for dtype in {runner.info.dtype, runner.info.kv_dtype})
         # From the lower half of the ids, which holds no padding rows.
         self.ids = range(runner.info.vocab_size // 2)
         self.random = random.Random(0)
@@ -75,7 +76,7 @@ class Trial:
             start, end = self.num_read[name], self.num_read[name] + count
             error = relative_error(rows[:count], self.expected[name][start:end])
             if not error <= self.tolerance:  # NaN too
-                raise Mismatch(f"{what} moved the logits by {error:.2g} of their spread, past {self.tolerance}")
+                raise Mismatch(f"{what} moved the logits by {error:.2g} of their spread, past {self.tolerance:.2g}")
             self.runner.truncate(name, end)
             self.num_read[name] = end
 

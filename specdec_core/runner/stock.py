@@ -60,7 +60,7 @@ def _paged_attention(
     query: torch.Tensor,  # [1, heads, num_tokens, head_dim], like key and value
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: None,
+    attention_mask: torch.Tensor | None,  # None, unless the model builds a bias of its own
     *,
     paged: Paged | None = None,
     scaling: float | None = None,
@@ -68,7 +68,7 @@ def _paged_attention(
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     layer = paged.cache.get(module.layer_idx) if paged else None
-    is_plain = options.get("softcap") is None and options.get("s_aux") is None
+    is_plain = attention_mask is None and options.get("softcap") is None and options.get("s_aux") is None
     if not (paged and layer and is_plain and key.shape == value.shape and key.shape[1::2] == layer.vector_shape):
         raise ModelError(f"{type(module).__name__} is not supported: its attention does not fit the paged KV cache.")
     queries, keys, values = (x[0].transpose(0, 1) for x in (query, key, value))

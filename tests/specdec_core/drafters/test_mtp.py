@@ -11,7 +11,7 @@ from specdec_core.models.pairing import choose_draft
 from specdec_core.request import SamplingOptions
 from specdec_core.settings import ModelSettings, SpeculationSettings
 from tests import families, heads, tiny
-from tests.pairs import ask, prompt, running
+from tests.families import ask, prompt, running
 
 BY_HEAD = {"depth": 3, "drafters": ("mtp",)}
 CYCLE = 32

@@ -5,11 +5,12 @@ import asyncio
 import pytest
 import torch
 
+from specdec_core.errors import ModelError
 from specdec_core.models import support
 from specdec_core.request import SamplingOptions
 from specdec_core.settings import SpeculationSettings
 from tests import families, tiny
-from tests.pairs import ask, prompt, running
+from tests.families import ask, prompt, running
 
 BY_MODEL = {"drafters": ("model",)}
 
@@ -43,6 +44,17 @@ async def test_a_family_equals_transformers_as_target_and_as_draft(tmp_path, fam
         assert answer.token_ids == tiny.reference_greedy(target, prompt(length, length), 24)
     assert len({token for answer in answers for token in answer.token_ids}) > 25, "too dull a model to show a fault"
     assert 10 < sum(answer.num_accepted for answer in answers) < sum(answer.num_drafted for answer in answers)
+
+
+async def test_an_untested_family_is_served_only_as_far_as_it_is_right(tmp_path):
+    """Phi MoE's window never reaches the attention function, and Doge brings a mask of its own."""
+    windowed = tiny.save(tiny.build("phimoe", sliding_window=24, num_local_experts=4), tmp_path / "phimoe")
+    async with running(windowed) as worker:
+        assert worker.info.context_length == 24
+        assert (await ask(worker, prompt(8), 16)).token_ids == tiny.reference_greedy(windowed, prompt(8), 16)
+    with pytest.raises(ModelError, match="DogeAttention is not supported"):
+        async with running(tiny.save(tiny.build("doge"), tmp_path / "doge")):
+            pass
 
 
 @pytest.mark.parametrize("family", ["mistral", "gemma3"])

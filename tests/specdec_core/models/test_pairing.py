@@ -95,6 +95,6 @@ def test_the_table_names_only_tested_families():
 
 
 def test_the_table_drafts_a_27b_qwen_given_as_a_folder(folder):
-    (folder / "config.json").write_text(json.dumps({"model_type": "qwen3_5", "dtype": "bfloat16"}))
+    (folder / "config.json").write_text(json.dumps({"model_type": "qwen3_5", "text_config": {"dtype": "bfloat16"}}))
     target = dataclasses.replace(fetch(settings(folder)), weight_bytes=54 * 10**9)
     assert [row.model for row in pairing.known_drafts() if row.suits(target)] == ["Qwen/Qwen3.5-0.8B"]
