@@ -2,13 +2,10 @@
 
 import contextlib
 import ctypes
-from typing import Any
 
 import torch
-import transformers
-from safetensors import SafetensorError, safe_open
 
-from specdec_core.errors import ConfigError, ModelError
+from specdec_core.errors import ConfigError
 from specdec_core.models.checkpoint import Checkpoint, ensure_fits, fetch
 from specdec_core.runner import attention, hardware, kernels
 from specdec_core.runner.cuda import load as cuda
@@ -19,7 +16,8 @@ from specdec_core.runner.native import network as native_network
 from specdec_core.runner.network import Network, kv_shape_of
 from specdec_core.runner.paged import PagedRunner
 from specdec_core.runner.pages import PAGE_SIZE
-from specdec_core.runner.stock import ATTENTION, StockNetwork
+from specdec_core.runner.stock import StockNetwork
+from specdec_core.runner.weights import read_model, read_model_as_stored
 from specdec_core.settings import ModelSettings
 
 HOST_BUDGET_BYTES = 4 << 30  # unless one whole context needs more, or the host has less
@@ -34,7 +32,7 @@ def load_runner(settings: ModelSettings) -> PagedRunner:
     _ensure_room(fetch(settings, weights=False), settings, device, dtype)
     checkpoint = fetch(settings)
     if device.type == "cuda":
-        network, kernel, notes = cuda.build_network(_read_model(checkpoint, dtype), checkpoint, settings, device)
+        network, kernel, notes = cuda.build_network(read_model(checkpoint, dtype), checkpoint, settings, device)
     else:
         (network, kernel), notes = _build_host_network(checkpoint, settings, device, dtype), ()
     dtype_name = str(dtype).removeprefix("torch.")
@@ -90,8 +88,8 @@ def _build_host_network(
     checkpoint: Checkpoint, settings: ModelSettings, device: torch.device, dtype: torch.dtype
 ) -> tuple[Network, str]:
     if dtype != torch.float32:
-        return StockNetwork(_read_model(checkpoint, dtype), attention.attend, device), "torch"
-    model = _read_model(checkpoint, None)
+        return StockNetwork(read_model(checkpoint, dtype), attention.attend, device), "torch"
+    model = read_model_as_stored(checkpoint)
     kernel = kernels.choose_kernel(model, settings.kernel)
     network: Network
     if kernel == "native" and native_network.supports(model) and not checkpoint.has_mtp_head:
@@ -103,36 +101,6 @@ def _build_host_network(
     with contextlib.suppress(AttributeError):  # glibc keeps what packing freed, unless it is asked
         ctypes.CDLL(None).malloc_trim(0)
     return network, kernel
-
-
-def _read_model(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:
-    """With no dtype, the weights stay as they are stored, mapped from their files."""
-    try:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            checkpoint.path,
-            dtype=dtype or _stored_dtype(checkpoint),
-            attn_implementation=ATTENTION,
-            trust_remote_code=checkpoint.trust_remote_code,
-            output_loading_info=True,
-        )
-    except (OSError, RuntimeError, ValueError, SafetensorError) as error:
-        raise ModelError(f"{checkpoint.name} could not be loaded: {error}") from error
-    if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
-        raise ModelError(f"{checkpoint.name} lacks {len(missing)} of its weights, such as {missing[0]}.")
-    if hasattr(model.base_model, "vision_tower"):
-        model.base_model.vision_tower = None
-    return model.eval().requires_grad_(False)
-
-
-def _stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
-    """The narrowest dtype that holds every weight exactly. The config's own word for it can be wrong."""
-    stored: set[str] = set()
-    for path in checkpoint.path.glob("*.safetensors"):
-        with safe_open(path, "pt") as file:
-            stored.update(file.get_slice(name).get_dtype() for name in list(file.keys()))
-    floats = tuple(name for name in stored if "F" in name)
-    narrow: dict[tuple[str, ...], torch.dtype] = {("BF16",): torch.bfloat16, ("F16",): torch.float16}
-    return narrow.get(floats, torch.float32)
 
 
 def _kv_budget_bytes(
