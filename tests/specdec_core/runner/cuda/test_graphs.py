@@ -19,6 +19,7 @@ from specdec_core.runner.kv_cache import KvLayer
 from specdec_core.runner.paged import PagedRunner
 from specdec_core.runner.pages import PAGE_SIZE
 from specdec_core.runner.selftest import self_test
+from specdec_core.runner.weights import read_model
 from specdec_core.sampling.sampler import Query, pick
 from specdec_core.sampling.state import SamplingState
 from specdec_core.settings import ModelSettings
@@ -42,7 +43,7 @@ def build(tmp_path, monkeypatch):
             monkeypatch.setattr(cuda, "_try_kernels", lambda *arguments: None)
         settings = ModelSettings(model=tiny.save(families.build(family, **SMALL | overrides), tmp_path))
         checkpoint = fetch(settings)
-        model = load._read_model(checkpoint, torch.float32)
+        model = read_model(checkpoint, torch.float32)
         network, kernel, notes = cuda.build_network(model, checkpoint, settings, DEVICE)
         info = RunnerInfo(
             **{"model": family, "revision": "", "device": "", "dtype": "float32", "kv_dtype": "float32"},
@@ -142,7 +143,7 @@ def test_the_code_of_transformers_that_is_captured_never_reads_a_tensor_on_the_h
     """Tensors on the meta device have no data, so any such read raises."""
     checkpoint = fetch(ModelSettings(model=tiny.save(families.build(family, num_key_value_heads=4), tmp_path)))
     meta = torch.device("meta")
-    model = load._read_model(checkpoint, torch.float32)
+    model = read_model(checkpoint, torch.float32)
     network = cuda._capturable(model, lambda batch, layer, queries, *rest: queries, meta)
     cache = {index: KvLayer(network.kv_shape, "float32", 1, meta) for index in network.kv_shape.layers}
     assert network.forward(StaticBatch(64, meta).view(8), cache).logits.shape == (8, tiny.VOCAB_SIZE)
