@@ -18,7 +18,7 @@ from deployments.config import ServiceConfig
 from deployments.placement import CLUSTER_ENV
 from deployments.preflight import NoProgress, Progress, check_machine, check_models, check_resources
 from deployments.ray_environment import FAIR_SHARE, LOW_IDLE_CPU, home_for_ray, keep_ray_local, moved_home
-from specdec_core.errors import ConfigError
+from specdec_core.errors import ConfigError, Unavailable
 
 OBJECT_STORE_BYTES = 80 * 2**20  # only small messages pass through it; Ray would take 30% of the memory
 POLL_S = 0.2
@@ -199,7 +199,8 @@ def _wait_until_ready(service: RunningService, progress: Progress) -> None:
         app = serve.status().applications[APP_NAME]
         if app.status == "DEPLOY_FAILED":
             failed = [state.message for state in app.deployments.values() if state.status == "DEPLOY_FAILED"]
-            raise explain_failure(RuntimeError(failed[0] if failed else app.message))
+            error = explain_failure(RuntimeError(failed[0] if failed else app.message))
+            raise Unavailable(f"{error} (the logs are in {service.log_dir})") if type(error) is Unavailable else error
         if app.status == "RUNNING" and _is_healthy(service):
             return
         waiting = [names.get(name, name) for name, state in app.deployments.items() if state.status != "HEALTHY"]

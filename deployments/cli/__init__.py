@@ -1,7 +1,6 @@
 """The `specdec` command. Each subcommand imports what is slow inside its function, so that `--help` is quick."""
 
 import importlib
-import importlib.util
 import os
 import signal
 import sys
@@ -18,8 +17,7 @@ COMMANDS = ["generate", "serve", "draft", "status", "check", "profile"]
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for name in COMMANDS:
-    if importlib.util.find_spec(f"{__name__}.{name}"):
-        app.command(name)(importlib.import_module(f"{__name__}.{name}").command)
+    app.command(name)(importlib.import_module(f"{__name__}.{name}").command)
 
 
 def _show_version(asked: bool) -> None:
