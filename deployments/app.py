@@ -12,6 +12,7 @@ from typing import Any
 import ray
 from ray import serve
 from ray.serve.config import AutoscalingConfig
+from ray.serve.schema import ApplicationStatusOverview
 
 from deployments import placement
 from deployments.autoscaling import scale_drafts
@@ -46,13 +47,15 @@ def build_from(config: ServiceConfig) -> serve.Application:
     return _gateway(config).bind(blueprint, _target(config).bind(blueprint, draft))
 
 
-def explain_failure(error: Exception) -> errors.SpecdecError:
-    """Find the cause of a failed `serve.run`, which Serve passes on as the text of a replica's traceback."""
-    text = re.sub(r"\x1b\[[0-9;]*m", "", str(error)).strip()
+def explain_failure(status: ApplicationStatusOverview) -> errors.SpecdecError:
+    """Find why a deployment failed, which Serve passes on as the text of a replica's traceback."""
+    messages = (each.message for each in status.deployments.values() if each.status == "DEPLOY_FAILED")
+    text = next(messages, status.message).strip()
     if causes := list(re.finditer(r"^specdec_core\.errors\.(\w+): ", text, re.MULTILINE)):
         kind: type[errors.SpecdecError] = getattr(errors, causes[-1][1], errors.SpecdecError)
         return kind(text[causes[-1].end() :])
-    return errors.Unavailable(f"the service failed to start: {text.rpartition(chr(10))[2]}")
+    last_line = text.rpartition("\n")[2]
+    return errors.Unavailable(f"the service failed to start: {last_line}")
 
 
 def _deploys_draft(config: ServiceConfig) -> bool:

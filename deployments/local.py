@@ -198,8 +198,7 @@ def _wait_until_ready(service: RunningService, progress: Progress) -> None:
     while True:
         app = serve.status().applications[APP_NAME]
         if app.status == "DEPLOY_FAILED":
-            failed = [state.message for state in app.deployments.values() if state.status == "DEPLOY_FAILED"]
-            error = explain_failure(RuntimeError(failed[0] if failed else app.message))
+            error = explain_failure(app)
             raise Unavailable(f"{error} (the logs are in {service.log_dir})") if type(error) is Unavailable else error
         if app.status == "RUNNING" and _is_healthy(service):
             return

@@ -21,7 +21,7 @@ from specdec_core.client import AsyncClient
 
 API_KEY = "a-key-for-tests"
 SILENT_AFTER_S = 8
-PATIENCE_S = 120  # only a failing test waits this long
+PATIENCE_S = 200  # only a failing test waits this long
 # The byte tokenizer's printable ASCII. Favouring it gives the tiny models one character for each token.
 ASCII = {str(token_id): 30 for token_id in range(3, 97)}
 
@@ -42,6 +42,16 @@ async def until(condition, what):
     return result
 
 
+async def until_running():
+    async def is_running():
+        status = serve.status().applications[app.APP_NAME]
+        if status.status == "DEPLOY_FAILED":
+            raise app.explain_failure(status)
+        return status.status == "RUNNING"
+
+    await until(is_running, "the application runs")
+
+
 class Nodes:
     def __init__(self):
         self.http_port, self.grpc_port = free_port(), free_port()
@@ -60,7 +70,9 @@ class Nodes:
     @contextlib.contextmanager
     def serving(self, args):
         try:
-            serve.run(app.build_from(parse_config(args)), name=app.APP_NAME)
+            application = serve.RunTarget(app.build_from(parse_config(args)), name=app.APP_NAME)
+            serve.run_many([application], wait_for_applications_running=False)
+            asyncio.run(until_running())
             yield Service(self)
         finally:
             serve.delete(app.APP_NAME)

@@ -2,7 +2,6 @@ import shutil
 
 import pytest
 
-from deployments import app
 from specdec_core.errors import ModelError
 from tests.deployments.cluster import harness
 
@@ -13,9 +12,7 @@ def test_a_model_that_fails_to_load_in_its_replica_gets_one_clear_message(cluste
     folder = shutil.copytree(tiny_target, tmp_path / "model")
     config = folder / "config.json"
     config.write_text(config.read_text().replace('"num_hidden_layers": 2', '"num_hidden_layers": 3'))
-    with pytest.raises(RuntimeError) as failure, cluster.serving(harness.service_args(str(folder), "none", tmp_path)):
+    with pytest.raises(ModelError) as failure, cluster.serving(harness.service_args(str(folder), "none", tmp_path)):
         pass
-    error = app.explain_failure(failure.value)
-    assert isinstance(error, ModelError)
-    assert str(error).startswith(f"{folder} lacks 9 of its weights")
-    assert "\n" not in str(error)
+    assert str(failure.value).startswith(f"{folder} lacks 9 of its weights")
+    assert "\n" not in str(failure.value)

@@ -74,14 +74,9 @@ def args(tiny_target, tiny_draft, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def service(cluster, args):
-    async def is_running():
-        status = serve.status().applications[app.APP_NAME]
-        assert status.status != "DEPLOY_FAILED", status
-        return status.status == "RUNNING"
-
     deploy(args, user_config=FIXED)
     try:
-        asyncio.run(until(is_running, "the application runs"))
+        asyncio.run(harness.until_running())
         yield harness.Service(cluster)
     finally:
         serve.delete(app.APP_NAME)
