@@ -12,7 +12,7 @@ LOCAL_PROBE_SHARE = 0.004
 
 DEADLINE_SLACK_S = 0.25  # beyond twice the expected time, so that a busy scheduler does not pass for a dead draft
 UNTIMED_SLACK_S = 1.0  # for a draft whose cost is still a guess
-MAX_DEADLINE_FACTOR = 8  # a dead draft must not hold up rounds for ever longer
+MAX_DEADLINE_FACTOR = 4  # a dead draft must not hold up rounds for ever longer
 MAX_PAUSE_FACTOR = 64  # a draft that is always late then costs under 2%
 SILENCE_S = 5.0  # ten heartbeats; after that the status must not claim that the draft is in use
 

@@ -18,7 +18,7 @@ CAUTION = 0.5  # standard deviations onto the cost of a width: among many widths
 OPTIMISM = 0.5  # standard deviations off the cost of a width, so that one which looks dear by chance is tried again
 PROBE_OPTIMISM = 1.5
 MAX_DOUBT = 0.25  # of a round's cost against a plain one; past this, not even a large gain is believed
-CURIOSITY = 1.4  # log-odds added for each unit of their variance: a drafter is given up only once it has been tried
+CURIOSITY = 2.0  # log-odds added for each unit of their variance: a drafter is given up only once it has been tried
 _TINY = 1e-30  # keeps a hopeless token on offer, for when its depth is forced
 
 
@@ -77,7 +77,7 @@ class RoundPlanner:
                 depth=int(depths[index]),
                 min_confidence=thresholds[drafters[index]] if may_stop[index] else 0.0,
             )
-            for index in np.flatnonzero(depths)
+            for index in np.flatnonzero(depths).tolist()
         }
 
     @property

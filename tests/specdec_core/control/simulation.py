@@ -226,7 +226,8 @@ class Target:
         num_steps = max(len(drafts[stream.name].token_ids) for stream in remote)
         num_behind = sum(stream.num_behind for stream in remote)
         draft_ms = world.step_ms * (num_steps * (0.9 + 0.1 * len(remote)) + 0.13 * num_behind)
-        draft_s, link_s = self._timed(world, draft_ms), self._timed(world, world.link_ms)
+        # These stalls end before the deadline, so that they reach the estimators. Longer ones are a frozen draft.
+        draft_s, link_s = self._timed(world, draft_ms, stall_s=0.2), self._timed(world, world.link_ms, stall_s=0.2)
         is_late = world.is_draft_frozen or draft_s + link_s > plan.deadline_s
         for stream in remote:
             stream.num_behind = 0
@@ -278,8 +279,8 @@ class Target:
             if self.coordinator:
                 self.report()
 
-    def _timed(self, world, milliseconds):
-        stall_s = 2.0 * (self._rng.random() < world.stall_chance)
+    def _timed(self, world, milliseconds, stall_s=2.0):
+        stall_s *= self._rng.random() < world.stall_chance
         return 1e-3 * milliseconds * math.exp(self._drift + self._rng.gauss(0, world.noise)) + stall_s
 
 

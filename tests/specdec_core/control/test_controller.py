@@ -99,6 +99,7 @@ def test_each_sequence_gets_the_drafter_that_suits_it():
     timing = DraftTiming(drafter="model", num_sequences=1, num_steps=4, draft_s=0.008)
     for _ in range(3):
         controller.observe(0.0, Measurement(width=1, num_sequences=1, verify_s=0.1, timings=[timing]))
+        score(controller, 8, 8, drafter="ngram", match_length=16, was_verified=False)
     orders = controller.plan(0.0, [offers("copying", 16), offers("writing", 1)], 0).orders
     assert {name: order.drafter for name, order in orders.items()} == {"copying": "ngram", "writing": "model"}
 

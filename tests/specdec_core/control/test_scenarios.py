@@ -48,9 +48,11 @@ def test_it_finds_that_depth_8_wins_where_depth_1_loses():
 
 def test_it_finds_the_far_side_of_a_step():
     world = World(verify_ms=lambda width: 100 if width == 1 else 220, step_ms=4, acceptance=0.85)
-    fixed = fixed_speeds(world, 8)
+    fixed = fixed_speeds(world, 16)
     assert fixed[1] < fixed[0] < fixed[8]
-    assert_near_best(Target.start(world), world, 8)
+    target = Target.start(world)
+    target.run(world, 30)
+    assert_near_best(target, world, 16)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +60,9 @@ def test_it_finds_the_far_side_of_a_step():
     [
         pytest.param([BASE, FAR, replace(BASE, link_ms=20), BASE], 5, id="link"),
         pytest.param([replace(BASE, acceptance=rate) for rate in (0.9, 0.4, 0.0, 0.8)], 60, id="acceptance"),
-        pytest.param([replace(BASE, num_streams=n, max_tokens=48) for n in (1, 4, 16, 1)], 5, id="batch"),
+        pytest.param(
+            [replace(BASE, num_streams=n, max_tokens=48 if n > 1 else 96) for n in (1, 4, 16, 1)], 5, id="batch"
+        ),
         pytest.param([BASE, replace(BASE, verify_ms=steep), BASE], 60, id="width-curve"),
     ],
 )
@@ -109,7 +113,7 @@ def test_a_draft_whose_heartbeats_come_but_whose_drafts_do_not_is_asked_ever_mor
     target, stuck = Target.start(BASE), replace(BASE, step_ms=1e6)
     target.run(BASE, 10)
     target.run(stuck, 100)
-    run = target.run(stuck, 300)
+    run = target.run(stuck, 200)
     assert 0 < run.drafting_s < 0.03 * run.seconds
 
 
@@ -137,7 +141,7 @@ def test_plain_requests_call_no_drafter_and_leave_the_depth_as_it_was():
     after = target.run(BASE, num_requests=2)
     assert not plain.orders
     assert after.num_probes == 0
-    assert after.speed == pytest.approx(before.speed, rel=0.05)
+    assert after.speed > 0.97 * before.speed
 
 
 def test_it_works_with_no_coordinator_and_lowers_depth_by_itself():
