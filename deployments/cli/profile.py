@@ -107,7 +107,7 @@ def command(
         peers=peers,
         warm_up_s=warm_up,
         timeout_s=timeout,
-        on_step=bar.step,
+        progress=bar,
     )
     _run_and_report(run, bar, min_speedup)
 

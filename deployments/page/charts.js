@@ -1,4 +1,4 @@
-// Small SVG charts. A series is { origin, points: [[x, y], ...], kind: "dots" | "area" | "bars" | "faint" }.
+// Small SVG charts. A series is { origin, label, points: [[x, y], ...], kind: "dots" | "area" | "bars" | "faint" }.
 
 import { byId, shape } from "./dom.js";
 
@@ -40,7 +40,13 @@ function draw(svg) {
       shape("text", { x: x(value), y: height - 5, "text-anchor": "middle" }, value + xUnit),
     ),
     ...series.map((each) => shape("g", { "data-origin": each.origin }, ...marks(each, x, y))),
+    ...series.filter((each) => each.label).map((each) => label(each, x, y)),
   );
+}
+
+function label({ label, origin, points }, x, y) {
+  const [at, value] = points.at(-1);
+  return shape("text", { class: "key", "data-origin": origin, x: x(at), y: y(value) - 7 }, label);
 }
 
 function marks({ kind, points }, x, y) {

@@ -1,7 +1,7 @@
 // What `GET /v1/speculation` says: the controller's beliefs, and the replicas.
 
 import { plot } from "./charts.js";
-import { byId, element } from "./dom.js";
+import { ORIGIN_NAMES, byId, element } from "./dom.js";
 
 const LINK_HISTORY_S = 60;
 const NOTHING_YET = "Nothing measured yet";
@@ -31,7 +31,12 @@ function showLink(linkMs, hasDraft) {
 function showBeliefs(pair) {
   const costs = (pair?.cost_by_width ?? []).map((cost) => [cost.width, cost.verify_ms]);
   const perDrafter = (points) =>
-    Object.entries(pair?.drafters ?? {}).map(([origin, drafter]) => ({ kind: "dots", origin, points: points(drafter) }));
+    Object.entries(pair?.drafters ?? {}).map(([origin, drafter]) => ({
+      kind: "dots",
+      origin,
+      label: ORIGIN_NAMES[origin],
+      points: points(drafter),
+    }));
   const acceptance = perDrafter((drafter) => drafter.acceptance_by_position.map((share, i) => [i + 1, 100 * share]));
   const expected = perDrafter((drafter) => drafter.tokens_per_s_by_depth.map((speed, depth) => [depth, speed]));
   plot("cost-chart", [{ kind: "dots", origin: "target", points: costs }], { empty: NOTHING_YET });

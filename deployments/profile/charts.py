@@ -91,8 +91,8 @@ def _speed(axes: Axes, summary: Summary, colours: Colours) -> None:
         places = [group + (index + 0.5) * width - 0.42 for group in range(len(groups))]
         speeds = [cells[name].speed or 0 for _, cells in groups]
         bars = axes.bar(places, speeds, width * 0.9, color=colours[name], label=name)
-        if len(groups) * len(names) <= 20:
-            axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
+        axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=7, rotation=0 if len(groups) * len(names) <= 20 else 90)
+    axes.margins(x=0.02, y=0.12)
     axes.set_xticks(range(len(groups)), [textwrap.fill(name.replace("_", " ")[:36], 13) for name, _ in groups])
     axes.tick_params(axis="x", length=0, labelsize=9 if len(groups) < 8 else 7.5)
     measure = "Decode speed" if summary.scenario.num_streams == 1 else "Throughput"
@@ -116,7 +116,8 @@ def _speedup(axes: Axes, summaries: Sequence[Summary], factor: Factor, colours: 
         axes.vlines(xs, lows, highs, color=colours[name], alpha=0.45)
         top = max(top, *ys)
     axes.set_ylim(top=1.3 * top)  # a wide interval must not flatten the lines
-    axes.set_xticks(range(len(chosen)), [f"{value(s.scenario):g}" for s in chosen])
+    labels = [f"{value(s.scenario):g}" if value(s.scenario) or factor != "context" else "as given" for s in chosen]
+    axes.set_xticks(range(len(chosen)), labels)
     axes.set(xlabel=unit, ylabel="times plain decoding", title=f"Speed-up against {subject}, with 95% intervals")
 
 

@@ -17,6 +17,8 @@ Json = dict[str, Any]
 CountTokens = Callable[[str], Awaitable[int]]
 
 _CONNECT_TIMEOUT_S = 10.0  # a wrong address should not cost the whole timeout of a request
+_CALL_TIMEOUT = httpx.Timeout(60.0, connect=_CONNECT_TIMEOUT_S)
+_RETRY_PAUSES_S = (0, 1, 4, 10)  # a coordinator that restarts must not cost a trial
 _KEEPALIVE_S = 2.0  # under the 5 s after which common servers close an idle connection beneath a new request
 _MAX_REASON_CHARS = 300  # a proxy's error page would swamp the report
 
@@ -64,9 +66,14 @@ class Server:
         await self._http.aclose()
 
     async def call(self, path: str, body: Json | None = None) -> Json:
-        """GET, or POST if there is a body."""
+        """GET, or POST if there is a body. Nothing is timed, so a server that is briefly unavailable is waited for."""
+        method = "GET" if body is None else "POST"
         try:
-            response = await self._http.request("GET" if body is None else "POST", path, json=body)
+            for pause_s in _RETRY_PAUSES_S:
+                await asyncio.sleep(pause_s)
+                response = await self._http.request(method, path, json=body, timeout=_CALL_TIMEOUT)
+                if response.status_code != httpx.codes.SERVICE_UNAVAILABLE:
+                    break
             await _raise_for_status(response)
             return dict(response.json())
         except (httpx.HTTPError, ValueError, TypeError) as error:

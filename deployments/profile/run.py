@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from deployments.preflight import NoProgress, Progress
 from deployments.profile.client import Endpoint, Json, RequestFailed, Server
 from deployments.profile.matrix import Scenario, Setting
 from deployments.profile.prompts import WARM_UP_PROMPTS, Prompt, filler
@@ -33,7 +34,7 @@ class Run:
     peers: Mapping[str, Endpoint] = field(default_factory=dict)
     warm_up_s: float
     timeout_s: float
-    on_step: Callable[[str], None] = lambda description: None  # called before each piece of work
+    progress: Progress = field(default_factory=NoProgress)
 
 
 def run_matrix(run: Run) -> None:
@@ -43,7 +44,7 @@ def run_matrix(run: Run) -> None:
         if not pending:
             continue
         try:
-            run.on_step("starting the service")
+            run.progress.step("Reaching the service")
             with run.start_service(kv_dtype) as endpoint:
                 asyncio.run(_Session(run, endpoint).measure(pending))
         except SpecdecError as error:
@@ -79,7 +80,8 @@ class _Session:
                 stack.push_async_callback(server.close)
             status = await self._wait_for_link()
             self._drafters = status["drafters"]
-            stack.push_async_callback(self._service.call, "/v1/speculation", status["settings"])
+            if "url" in self._matrix.service:  # it was running before, and goes on afterwards
+                stack.push_async_callback(self._restore, status["settings"])
             for series in pending:
                 _check_same_models(series.status, status)
                 series.error = None
@@ -95,6 +97,12 @@ class _Session:
             await asyncio.sleep(_POLL_S)
         return status
 
+    async def _restore(self, settings: Json) -> None:
+        try:
+            await self._service.call("/v1/speculation", settings)
+        except RequestFailed as error:
+            self._run.progress.note(f"Warning: the service's settings were not restored to {settings}: {error}")
+
     async def _measure_series(self, series: Series) -> None:
         scenario, settings = series.scenario, series.settings
         await self._warm_up(scenario, settings)
@@ -106,7 +114,7 @@ class _Session:
             series.turns[number : number + 1] = [turn]
             first = number % len(settings)  # no setting always runs first, or always after the same pause
             for setting in settings[first:] + settings[:first]:
-                self._run.on_step(f"{scenario.label}: turn {number + 1}, {setting.name}")
+                self._run.progress.step(f"{scenario.label}: turn {number + 1}, {setting.name}")
                 trial = await self._trial(scenario, setting, prompts, self._matrix.max_tokens)
                 if setting.policy != "peer" and trial.error is None:
                     await self._note_status(series, trial)
@@ -115,7 +123,7 @@ class _Session:
 
     async def _warm_up(self, scenario: Scenario, settings: Sequence[Setting]) -> None:
         """Use each setting once, then give the controller unmeasured traffic under the scenario's conditions."""
-        self._run.on_step(f"{scenario.label}: warming up")
+        self._run.progress.step(f"{scenario.label}: warming up")
         prompts = itertools.cycle(WARM_UP_PROMPTS)
         for setting in settings:
             if setting.name not in self._used:

@@ -22,7 +22,7 @@ MAX_TOKENS = 77  # tells measured requests from those of the warm-up
 
 def matrix(**changes):
     fields = {"settings": ("fixed:3", "ladder", "auto:ngram"), "num_prompts": 3, "max_tokens": MAX_TOKENS}
-    return Matrix(service={}, prompts_sha256="", **fields | changes)
+    return Matrix(service={"url": ""}, prompts_sha256="", **fields | changes)
 
 
 def profile(folder, service, matrix, **changes):
@@ -97,15 +97,16 @@ def test_no_setting_is_measured_with_another_drafter_than_its_own(tmp_path):
     assert series.turns[0].trials["auto:mtp"].error == "the service has no mtp drafter"
 
 
-def interrupt(description):
-    if description.endswith("turn 2, auto:ngram"):
-        raise KeyboardInterrupt
+class Interrupt:
+    def step(self, message):
+        if message.endswith("turn 2, auto:ngram"):
+            raise KeyboardInterrupt
 
 
 def test_an_interrupted_run_keeps_its_whole_turns_and_repeats_the_broken_one(tmp_path):
     with scripted() as service:
         with pytest.raises(KeyboardInterrupt):
-            profile(tmp_path, service, matrix(), on_step=interrupt)
+            profile(tmp_path, service, matrix(), progress=Interrupt())
         assert SETTINGS.items() <= service.settings.items()
         kept = open_results(tmp_path / "results.json", matrix()).series[0].turns
         assert [len(turn.trials) for turn in kept] == [4, 2]
@@ -120,7 +121,7 @@ def test_results_of_another_run_are_neither_mixed_in_nor_overwritten(tmp_path):
     path = tmp_path / "results.json"
     with scripted() as service:
         with pytest.raises(KeyboardInterrupt):
-            profile(tmp_path, service, matrix(), on_step=interrupt)
+            profile(tmp_path, service, matrix(), progress=Interrupt())
         service.revision = "r2"
         assert "another model or revision" in profile(tmp_path, service, matrix()).series[0].error
     with pytest.raises(ConfigError, match="differs in: max_tokens"):
