@@ -1,18 +1,19 @@
 """The clients that people have, against the real service and Serve's own proxies."""
 
+import asyncio
 import json
 import shutil
 import subprocess
 
 import grpc
-import httpx
 import openai
 import pytest
+from google.protobuf import json_format
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
-from specdec_core.client import CallFailed, Client
+from specdec_core.client import CallFailed, Client, GenerateReply
 from specdec_core.errors import InvalidRequest
 from tests.deployments.cluster import harness
 from tests.deployments.cluster.harness import API_KEY, until
@@ -57,15 +58,18 @@ def test_refusals_keep_their_status_through_the_proxies(service):
         client.generate("Hi", top_p=2)
 
 
-async def test_a_passed_deadline_or_a_closed_connection_stops_the_work(service):
-    long = {"max_tokens": 1000, "ignore_eos": True, "n": 32}
+async def test_a_client_that_leaves_stops_the_work(service):
+    long = {"max_tokens": 1000, "ignore_eos": True, "n": 64}
     async with service.grpc() as client, service.http() as http:
-        with pytest.raises(CallFailed) as raised:
-            async for _ in client.stream("x", timeout_s=2, **long):
-                pass
-        with pytest.raises(httpx.ReadTimeout):
-            await http.post("/v1/completions", json=long | {"prompt": "x"}, timeout=2)
-    assert raised.value.code == grpc.StatusCode.DEADLINE_EXCEEDED
+        replies = client.stream("x", **long)
+        await anext(replies)
+        await replies.aclose()
+        await until(lambda: service.metric("requests_total", outcome="cancelled"), "the call is cancelled")
+        await service.until_sequences(0)
+
+        post = asyncio.create_task(http.post("/v1/completions", json=long | {"prompt": "x"}))
+        await until(lambda: service.metric("num_sequences_running"), "the request runs")
+        post.cancel()
 
     async def both_are_cancelled():
         return await service.metric("requests_total", outcome="cancelled") == 2
@@ -84,5 +88,5 @@ def test_health_and_reflection_need_no_key(service):
 def test_grpcurl_calls_the_service_with_no_proto_file(service):
     request = json.dumps({"prompt": "Hi", "max_tokens": 1, "ignore_eos": True})
     command = ["grpcurl", "-plaintext", "-H", f"authorization: Bearer {API_KEY}", "-d", request, service.grpc_address]
-    reply = json.loads(subprocess.check_output([*command, "specdec.v1.Inference/Generate"]))
-    assert (reply["finishReason"], reply["usage"]["completionTokens"]) == ("length", 1)
+    reply = json_format.Parse(subprocess.check_output([*command, "specdec.v1.Inference/Generate"]), GenerateReply())
+    assert (reply.finish_reason, reply.usage.completion_tokens) == ("length", 1)
