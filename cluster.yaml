@@ -60,9 +60,9 @@ head_start_ray_commands:
   - ray stop
   - >-
     ulimit -n 65536;
-    RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS=1
+    RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS=1 RAY_worker_niceness=0
     ray start --head --port=6379 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
 
 worker_start_ray_commands:
   - ray stop
-  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379
+  - ulimit -n 65536; RAY_worker_niceness=0 ray start --address=$RAY_HEAD_IP:6379

@@ -4,6 +4,7 @@ import dataclasses
 import ipaddress
 import json
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -70,6 +71,10 @@ def _check_address(address: str) -> str:
     if not (host and "/" not in host and port.isdecimal() and 0 < int(port) < 65536):
         raise bad_value(f"should be HOST:PORT, not {address!r}")
     return address
+
+
+def _default_api_key() -> str | None:
+    return os.environ.get("SPECDEC_API_KEY") or None
 
 
 def _default_state_dir() -> str:
@@ -170,7 +175,7 @@ class ServiceConfig(Section):
     http_port: Port = 8000
     grpc_port: Port = 9000
     state_dir: Text = Field(default_factory=_default_state_dir)  # a "~" is that of the node that holds it
-    api_key: Text | None = Field(default_factory=lambda: os.environ.get("SPECDEC_API_KEY") or None, repr=False)
+    api_key: str | None = Field(default_factory=_default_api_key, validate_default=True, repr=False)
     link: Annotated[Link, MAY_BE_EMPTY] = Link()
     health: Annotated[Health, MAY_BE_EMPTY] = Health()
 
@@ -180,6 +185,14 @@ class ServiceConfig(Section):
         if version != CONFIG_VERSION:
             raise bad_value(f"this release of specdec reads version {CONFIG_VERSION}, not {version}")
         return version
+
+    @field_validator("api_key")
+    @classmethod
+    def _check_api_key(cls, key: str | None) -> str | None:
+        """A key that no header can carry would lock every client out. One read from a file often ends in a newline."""
+        if key is not None and not re.fullmatch(r"[!-~]+", key := key.strip()):
+            raise bad_value("should be visible ASCII characters with no spaces, here or in SPECDEC_API_KEY")
+        return key
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:

@@ -17,7 +17,7 @@ import psutil
 from deployments.config import ServiceConfig
 from deployments.placement import CLUSTER_ENV
 from deployments.preflight import NoProgress, Progress, check_machine, check_models, check_resources
-from deployments.ray_environment import FAIR_SHARE, LOW_IDLE_CPU, home_for_ray, keep_ray_local, moved_home
+from deployments.ray_environment import LOW_IDLE_CPU, home_for_ray, keep_ray_local, moved_home
 from specdec_core.errors import ConfigError, Unavailable
 
 OBJECT_STORE_BYTES = 80 * 2**20  # only small messages pass through it; Ray would take 30% of the memory
@@ -49,9 +49,7 @@ def run_service(
 ) -> Iterator[RunningService]:
     """Yield the service once it is ready. However the block ends, nothing that this started is left."""
     progress = progress or NoProgress()
-    if ray_address is None:
-        config = check_machine(config)
-    config = check_models(config, progress, download=ray_address is None)
+    config = check_models(check_machine(config), progress, download=ray_address is None)
     progress.step("Starting Ray" if ray_address is None else f"Connecting to Ray at {ray_address}")
     with _own_ray() if ray_address is None else _existing_ray(ray_address) as context:
         node_ip = "127.0.0.1" if ray_address is None else context.address_info["gcs_address"].rpartition(":")[0]
@@ -72,7 +70,7 @@ def run_service(
 @contextmanager
 def _own_ray() -> Iterator[Any]:
     keep_ray_local()
-    for name, value in (LOW_IDLE_CPU | FAIR_SHARE | CLUSTER_ENV).items():
+    for name, value in (LOW_IDLE_CPU | CLUSTER_ENV).items():
         os.environ.setdefault(name, value)
     workers_env = {"HOME": os.path.expanduser("~")}
     not_rays = set(psutil.Process().children())
@@ -125,23 +123,17 @@ def _existing_ray(address: str) -> Iterator[Any]:
     import ray
     from ray import serve
 
-    from deployments.app import APP_NAME
-
     try:
         context = _init_ray(address=address)
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise ConfigError(f"cannot connect to Ray at {address}: {error}") from None
     try:
-        before = serve.status()
-        if APP_NAME in before.applications:
-            raise ConfigError(f"the cluster at {address} already runs an application named {APP_NAME}")
+        if serve.status().proxies:  # its ports and gRPC services cannot be changed, and it is not ours to stop
+            raise ConfigError(f"Serve already runs at {address}; use `serve deploy` with a Serve config instead")
         try:
             yield context
         finally:
-            if before.proxies:  # Serve was there before, and is not ours to stop
-                serve.delete(APP_NAME)
-            else:
-                serve.shutdown()
+            serve.shutdown()
     finally:
         ray.shutdown()
 

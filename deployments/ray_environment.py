@@ -26,10 +26,6 @@ LOW_IDLE_CPU = {
 }
 
 
-# Ray runs its workers at niceness 15, where any busy program on the machine all but stops the models.
-FAIR_SHARE = {"RAY_worker_niceness": "0"}
-
-
 def keep_ray_local() -> None:
     os.environ.update(NO_OUTBOUND)
     os.environ["RAY_AUTH_MODE"] = "token"  # whoever reaches Ray's ports without it can run code

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 import hypothesis
 import pytest
 
-from deployments import ray_environment
+from deployments import placement, ray_environment
 from tests import devices, tiny
 
 if not devices.HAS_GPU:
@@ -17,7 +17,7 @@ hypothesis.settings.load_profile("seeded")
 def pytest_configure(config):
     """Whichever test starts Ray, and on whatever machine, it contacts no other. This runs before Ray is imported."""
     ray_environment.keep_ray_local()
-    os.environ.update(ray_environment.FAIR_SHARE)
+    os.environ.update(placement.CLUSTER_ENV)
     stack = ExitStack()
     stack.enter_context(ray_environment.moved_home(stack.enter_context(ray_environment.home_for_ray())))
     config.add_cleanup(stack.close)

@@ -41,13 +41,13 @@ def command(
     if not prompt.strip():
         raise InvalidRequest("is empty", "prompt")
     options: Options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed, "depth": _depth(depth)}
+    config = load_config(None, {"target.model": target, "draft.model": draft, "http_port": 0, "grpc_port": 0})
     with ExitStack() as stack:
         if server is None:
-            config = load_config(None, {"target.model": target, "draft.model": draft, "http_port": 0, "grpc_port": 0})
             _check_request(config.target.settings(), prompt, options)
-            os.environ["no_grpc_proxy"] = config.host  # noqa: SIM112  (a proxy set for the model hub cannot reach it)
+            os.environ.update(no_grpc_proxy=config.host)  # a proxy that is set for the model hub cannot reach it
             server = stack.enter_context(started_service(config)).grpc_address
-        client = stack.enter_context(Client(server, api_key=os.environ.get("SPECDEC_API_KEY")))
+        client = stack.enter_context(Client(server, api_key=config.api_key))
         _show(_replies(client, prompt, options))
 
 

@@ -60,6 +60,7 @@ spec:
                   valueFrom:
                     secretKeyRef: {name: specdec, key: api-key}
                 - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
+                - {name: RAY_worker_niceness, value: "0"}
               ports:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}

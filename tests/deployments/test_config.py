@@ -125,12 +125,13 @@ def test_a_bad_flag_is_not_blamed_on_the_file(load):
 
 
 def test_the_api_key_comes_from_the_environment_and_is_never_shown(monkeypatch):
-    monkeypatch.setenv("SPECDEC_API_KEY", "s3cret")
+    monkeypatch.setenv("SPECDEC_API_KEY", "s3cret\n")
     assert load_config().api_key == "s3cret"
     assert "s3cret" not in repr(load_config())
-    with pytest.raises(ConfigError) as caught:
-        parse_config({"api_key": ["s3cret"]})
-    assert "s3cret" not in str(caught.value)
+    for bad in (["s3cret"], "s3cret key", "s3creté", " "):
+        with pytest.raises(ConfigError, match="api_key: should be") as caught:
+            parse_config({"api_key": bad})
+        assert "s3cret" not in str(caught.value)
 
 
 def test_a_config_survives_the_trip_through_serves_args():

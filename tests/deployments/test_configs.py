@@ -97,7 +97,7 @@ def assert_drafts_and_matches(http_url, grpc_address, target):
 
 
 def is_healthy(http_url):
-    return httpx.get(f"{http_url}/health", trust_env=False).is_success
+    return httpx.get(f"{http_url}/health", trust_env=False, timeout=None).is_success  # waits for the gateway
 
 
 @pytest.mark.ray

@@ -20,7 +20,7 @@ def refusal(monkeypatch, capsys):
     monkeypatch.setattr(local, "_init_ray", lambda **options: pytest.fail("Ray was started"))
     monkeypatch.setattr(signal, "signal", lambda number, handler: None)
     monkeypatch.delenv("SPECDEC_LINK_TOKEN", raising=False)
-    for name in ("GOMP_SPINCOUNT", "TRANSFORMERS_VERBOSITY", "GRPC_VERBOSITY"):
+    for name in ("GOMP_SPINCOUNT", "TRANSFORMERS_VERBOSITY", "GRPC_VERBOSITY", "no_grpc_proxy"):
         monkeypatch.setenv(name, "")  # so that what the command sets is undone
         monkeypatch.delenv(name)
 
