@@ -93,8 +93,8 @@ class Section(BaseModel):
 class Resources(Section):
     """What Ray reserves for one replica."""
 
-    num_cpus: float = Field(0, ge=0)  # a reservation only; `num_threads` says how many cores a model uses
-    num_gpus: float | None = Field(None, ge=0)  # None: a share of the GPUs that the cluster has
+    num_cpus: float = Field(default=0, ge=0)  # a reservation only; `num_threads` says how many cores a model uses
+    num_gpus: float | None = Field(default=None, ge=0)  # None: a share of the GPUs that the cluster has
     custom: dict[str, Annotated[float, Field(gt=0)]] = {}  # Ray's custom resources, which pin it to a worker group
 
     @field_validator("num_gpus")
@@ -108,11 +108,11 @@ class Resources(Section):
 
 
 class Autoscaling(Section):
-    min_replicas: int = Field(1, ge=0)
-    max_replicas: int = Field(1, ge=1)
-    sequences_per_replica: float = Field(16, gt=0)  # the load that scaling aims for
-    upscale_delay_s: float = Field(10, ge=0)
-    downscale_delay_s: float = Field(300, ge=0)
+    min_replicas: int = Field(default=1, ge=0)
+    max_replicas: int = Field(default=1, ge=1)
+    sequences_per_replica: float = Field(default=16, gt=0)  # the load that scaling aims for
+    upscale_delay_s: float = Field(default=10, ge=0)
+    downscale_delay_s: float = Field(default=300, ge=0)
 
     @model_validator(mode="after")
     def _check_order(self) -> Self:
