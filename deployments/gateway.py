@@ -16,13 +16,13 @@ from deployments.api.backend import FinishedRequest
 from deployments.api.grpc import GrpcApi
 from deployments.api.http import create_app
 from deployments.api.service import Service
-from deployments.failover import Failover
+from deployments.failover import RETRY_PAUSE_S, Failover
 from deployments.metrics import Metrics
 from deployments.replica import Blueprint
 from specdec_core.errors import Unavailable
 from specdec_core.request import SequenceRequest, SequenceUpdate
 
-PROBE_TIMEOUT_S = 3.0  # load balancers give up on a health check not much later
+NUM_PROBES, PROBE_TIMEOUT_S = 3, 1.5  # in all, under the 5 s at which load balancers give up on a health check
 SCRAPE_TIMEOUT_S = 5.0  # Prometheus gives up at 10, and would lose the counters along with the gauges
 
 
@@ -63,12 +63,17 @@ class RayBackend:
 
     async def is_ready(self) -> bool:
         """Ask a target itself, since the service is ready without its coordinator or its draft."""
-        response = self._target.is_healthy.remote()
-        try:
-            return bool(await asyncio.wait_for(response, PROBE_TIMEOUT_S))
-        except (TimeoutError, RayError, RayServeException):
-            response.cancel()
-            return False
+        # More than once, so that one frozen replica or a burst in the router's queue does not condemn the service.
+        for _ in range(NUM_PROBES):
+            response = self._target.is_healthy.remote()
+            try:
+                if await asyncio.wait_for(response, PROBE_TIMEOUT_S):
+                    return True
+            except TimeoutError:
+                response.cancel()
+            except (RayError, RayServeException):
+                await asyncio.sleep(RETRY_PAUSE_S)
+        return False
 
     async def speculation_status(self) -> dict[str, Any]:
         settings, pairs, replicas = await self._coordinator.call("status")

@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import json
 import os
+import signal
 import socket
+import time
 from dataclasses import dataclass, field
 
 import httpx
@@ -182,6 +184,12 @@ class Service:
         await self.status()
         return (await self.request("POST", "/v1/speculation", changes)).raise_for_status().json()
 
+    async def slow_down(self, seconds):
+        """Keep streams open for as long as a test needs. Replicas that start later run at full speed."""
+        for target in await self.replicas("target"):
+            if psutil.Process(target["pid"]).status() != psutil.STATUS_STOPPED:
+                slow_down(target["id"], seconds)
+
     async def metric(self, name, **labels):
         text = (await self.request("GET", "/metrics")).raise_for_status().text
         samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
@@ -220,6 +228,18 @@ def is_alive(pid):
     return False
 
 
+def kill(pid):
+    os.kill(pid, signal.SIGKILL)
+    while is_alive(pid):
+        time.sleep(0.01)
+
+
+def freeze(pid):
+    os.kill(pid, signal.SIGSTOP)
+    while psutil.Process(pid).status() != psutil.STATUS_STOPPED:
+        time.sleep(0.01)
+
+
 def coordinator_pid():
     actor = ray.get_actor(coordinator.actor_name(app.APP_NAME), namespace="serve")
     return ray.get(actor.__ray_call__.remote(lambda _: os.getpid()))
@@ -229,6 +249,23 @@ def in_replica(deployment, replica_id, function):
     """Run `function` on a deployment's object, inside its replica."""
     actor = ray.get_actor(f"SERVE_REPLICA::{app.APP_NAME}#{deployment}#{replica_id}", namespace="serve")
     return ray.get(actor.__ray_call__.remote(lambda _: function(serve.get_replica_context().servable_object)))
+
+
+def slow_down(replica_id, seconds, *, once=False):
+    """Lengthen the target's forwards."""
+
+    def patch(target):
+        runner = target._worker._engine.runner
+
+        def forward(*args, **kwargs):
+            if once:
+                del runner.forward
+            time.sleep(seconds)
+            return type(runner).forward(runner, *args, **kwargs)
+
+        runner.forward = forward
+
+    in_replica("Target", replica_id, patch)
 
 
 def gateway_process():

@@ -8,15 +8,14 @@ import signal
 
 import psutil
 import pytest
+import ray
 
 from tests.deployments.cluster import harness
 from tests.deployments.cluster.harness import ASCII, until
 
 pytestmark = pytest.mark.ray
 
-# Rounds wait for the link, so a delay on it keeps streams open for as long as a test needs.
-SLOW = {"policy": "fixed", "fixed_depth": 2, "drafters": ["model"], "added_link_delay_ms": 700}
-FAST = SLOW | {"added_link_delay_ms": 0}
+FIXED = {"policy": "fixed", "fixed_depth": 2, "drafters": ["model"]}
 SCHEMA = {"type": "array", "items": {"enum": ["red", "green", "blue"]}, "minItems": 30}
 OPTIONS = {
     "greedy": {},
@@ -45,8 +44,10 @@ def service(cluster, tiny_target, tiny_draft, state_dir):
 
 @pytest.fixture(autouse=True)
 async def settled(service):
-    await service.configure(**FAST)
     await service.until_settled(num_targets=2)
+    await service.slow_down(0)
+    if not (await service.status())["settings"].items() >= FIXED.items():
+        await service.configure(**FIXED)
 
 
 async def plain(service, body):
@@ -63,7 +64,7 @@ async def open_streams(service):
     expected = {name: await plain(service, body) for name, body in bodies.items()}
     assert expected["stop string that matches"].choices[0][::2] == (text[:2], "stop")
 
-    await service.configure(**SLOW)
+    await service.slow_down(0.4)
     answers = {name: harness.Answer() for name in bodies}
     async with asyncio.TaskGroup() as group:
         streams = [group.create_task(service.complete(bodies[name], answer=answers[name])) for name in bodies]
@@ -75,7 +76,7 @@ async def open_streams(service):
         await service.until_sequences(len(bodies) + 1)
         assert not any(stream.done() for stream in streams)
         yield streams
-        await service.configure(**FAST)
+        await service.slow_down(0)
     assert answers == expected
     await service.until_settled(num_targets=2)
 
@@ -89,29 +90,30 @@ async def assert_speculates(service):
 
 
 async def test_each_model_runs_on_its_own_node_and_sees_no_gpu(service):
+    def whereabouts(_):
+        return ray.get_runtime_context().get_node_id(), os.environ["CUDA_VISIBLE_DEVICES"]
+
     for role, node in (("target", service.nodes.target_node), ("draft", service.nodes.draft_node)):
         for replica in await service.replicas(role):
-            environment = harness.in_replica(role.title(), replica["id"], lambda _: dict(os.environ))
-            assert environment["RAY_NODE_ID"] == node.node_id
-            assert environment["CUDA_VISIBLE_DEVICES"] == ""
+            assert harness.in_replica(role.title(), replica["id"], whereabouts) == (node.node_id, "")
 
 
 async def test_streams_survive_the_death_of_one_target_and_then_the_other(service):
     num_failovers = await service.metric("failovers_total")
     async with open_streams(service) as streams:
         first, second = sorted(await service.replicas("target"), key=lambda r: -r["num_sequences"])
-        os.kill(first["pid"], signal.SIGKILL)
+        harness.kill(first["pid"])
         await service.until_sequences(len(streams) + 1)
-        os.kill(second["pid"], signal.SIGKILL)
+        harness.kill(second["pid"])
     assert await service.metric("failovers_total") >= num_failovers + len(streams)
     assert (await service.status())["settings"]["policy"] == "fixed"
     answer = await service.complete(completion({}, max_tokens=30))
-    assert answer.speculation["max_depth"] == FAST["fixed_depth"], "new replicas have the live settings"
+    assert answer.speculation["max_depth"] == FIXED["fixed_depth"], "new replicas have the live settings"
 
 
 async def test_streams_survive_the_death_of_the_draft(service):
     async with open_streams(service):
-        os.kill((await service.replicas("draft"))[0]["pid"], signal.SIGKILL)
+        harness.kill((await service.replicas("draft"))[0]["pid"])
     await assert_speculates(service)
 
 
@@ -125,12 +127,12 @@ async def test_streams_survive_the_death_of_the_coordinator_which_gets_its_state
     async with open_streams(service):
         assert (state_dir / "coordinator.json").exists()
         pid = harness.coordinator_pid()
-        os.kill(pid, signal.SIGKILL)
+        harness.kill(pid)
         assert (await service.request("GET", "/health")).status_code == 200
 
         async def knows_both_pairs():
             status = await service.status()
-            return len(status["pairs"]) == 2 and status["settings"].items() >= SLOW.items()
+            return len(status["pairs"]) == 2 and status["settings"].items() >= FIXED.items()
 
         await until(knows_both_pairs, "the coordinator has its pairs and settings again")
         assert harness.coordinator_pid() != pid
@@ -139,8 +141,9 @@ async def test_streams_survive_the_death_of_the_coordinator_which_gets_its_state
 async def test_a_frozen_draft_leaves_plain_decoding_and_a_frozen_target_is_replaced(service):
     (draft,) = await service.replicas("draft")
     async with open_streams(service) as streams:
-        os.kill(draft["pid"], signal.SIGSTOP)
+        harness.freeze(draft["pid"])
         try:
+            await service.slow_down(0)
             await asyncio.wait(streams)
         finally:
             with contextlib.suppress(ProcessLookupError):
@@ -149,13 +152,13 @@ async def test_a_frozen_draft_leaves_plain_decoding_and_a_frozen_target_is_repla
 
     async with open_streams(service):
         target = max(await service.replicas("target"), key=lambda r: r["num_sequences"])
-        os.kill(target["pid"], signal.SIGSTOP)
+        harness.freeze(target["pid"])
     assert not harness.is_alive(target["pid"])
 
 
 @pytest.mark.parametrize("stream", [True, False])
 async def test_a_disconnect_frees_both_models(service, stream):
-    await service.configure(**SLOW | {"added_link_delay_ms": 2000})  # far too slow to end by itself
+    await service.slow_down(1)  # far too slow to end by itself
     call = asyncio.create_task(service.complete(completion({}, max_tokens=1000), stream=stream))
     await service.until_sequences(1, "draft")
     call.cancel()
@@ -193,7 +196,7 @@ async def test_a_soak_with_cancellations_and_kills_loses_nothing_and_memory_stay
     async def one_stream(client):
         for number in numbers:
             if number in kills:
-                os.kill(kills[number], signal.SIGKILL)
+                harness.kill(kills[number])
             if number == 800:
                 warm_bytes.extend(process.memory_info().rss for process in watched)
             await one_request(number, client)

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import subprocess
 import threading
-import time
 
 import grpc
 import pytest
@@ -20,7 +19,7 @@ from specdec_core.proto.inference_pb2 import GenerateRequest
 from specdec_core.proto.inference_pb2_grpc import InferenceStub
 from specdec_core.settings import ModelSettings
 from tests.deployments.cluster import harness
-from tests.deployments.cluster.harness import ASCII, until
+from tests.deployments.cluster.harness import ASCII, slow_down, until
 
 pytestmark = pytest.mark.ray
 
@@ -143,23 +142,6 @@ async def test_at_ten_times_capacity_the_excess_is_refused_at_once_and_the_rest_
         served = [response.json() for response in await asyncio.gather(*calls) if response.is_success]
     assert len(served) == 10 * CAPACITY - len(refused) > 0
     assert {body["choices"][0]["text"] for body in served} == {expected.choices[0][0]}
-
-
-def slow_down(replica_id, seconds, *, once=False):
-    """Lengthen the target's forwards."""
-
-    def patch(target):
-        runner = target._worker._engine.runner
-
-        def forward(*args, **kwargs):
-            if once:
-                del runner.forward
-            time.sleep(seconds)
-            return type(runner).forward(runner, *args, **kwargs)
-
-        runner.forward = forward
-
-    harness.in_replica("Target", replica_id, patch)
 
 
 async def test_a_change_in_link_time_reaches_the_coordinator_whose_policy_changes_the_depth(service):

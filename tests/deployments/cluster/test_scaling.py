@@ -10,14 +10,14 @@ from tests.deployments.cluster.harness import ASCII, replica_states, until
 pytestmark = pytest.mark.ray
 
 QUICK = {"max_replicas": 2, "sequences_per_replica": 4, "upscale_delay_s": 0.5, "downscale_delay_s": 2}
-SLOW = {"policy": "fixed", "fixed_depth": 1, "drafters": ["model"], "added_link_delay_ms": 400}
+FIXED = {"policy": "fixed", "fixed_depth": 1, "drafters": ["model"]}
 LONG = {"prompt": "Once upon a time", "max_tokens": 1000, "logit_bias": ASCII}
 
 
 @pytest.fixture(scope="module")
 def service(cluster, tiny_target, tiny_draft, tmp_path_factory):
     scaling = {"targets": QUICK | {"min_replicas": 1}, "drafts": QUICK | {"min_replicas": 0}}
-    args = harness.service_args(tiny_target, tiny_draft, tmp_path_factory.mktemp("state"), **scaling, speculation=SLOW)
+    args = harness.service_args(tiny_target, tiny_draft, tmp_path_factory.mktemp("state"), **scaling, speculation=FIXED)
     with cluster.serving(args) as service:
         yield service
 
@@ -40,22 +40,16 @@ async def start_one_more(service, streams):
 
 async def test_both_deployments_scale_up_under_load_and_back_down_with_no_stream_cut(service):
     expected = await service.complete(LONG | {"speculation": {"depth": 0}})
-
-    async def is_linked():
-        await service.complete(LONG | {"max_tokens": 3})
-        return all(target["link"]["state"] == "up" for target in await service.replicas("target"))
-
-    await until(is_linked, "work has woken the draft")
+    await service.slow_down(0.4)
     (first,) = await service.replicas("target")
     burst = [asyncio.create_task(service.complete(LONG)) for _ in range(6)]
     await until_states("Target", {"RUNNING": 2})
-    await until_states("Draft", {"RUNNING": 2})
-
-    await until(is_linked, "the new target has a draft")
+    await service.slow_down(0.4)
     while True:
         target_id, on_second = await start_one_more(service, burst)
         if target_id != first["id"]:
             break
+    await until_states("Draft", {"RUNNING": 2})
 
     async def are_both_drafting():
         return [bool(draft["num_sequences"]) for draft in await service.replicas("draft")] == [True, True]
@@ -69,7 +63,7 @@ async def test_both_deployments_scale_up_under_load_and_back_down_with_no_stream
     await until_states("Draft", {"RUNNING": 1})
     assert not on_first.done()
     assert not on_second.done()
-    await service.configure(added_link_delay_ms=0)
+    await service.slow_down(0)
     assert [await on_first, await on_second] == [expected, expected]
     assert await service.metric("failovers_total") == 0, "the stopping replica finished its own stream"
 
@@ -84,7 +78,7 @@ async def test_a_sleeping_draft_is_not_woken_by_work_that_it_cannot_help(service
         assert (await service.complete(LONG)).num_tokens == LONG["max_tokens"]
     assert replica_states("Draft") == {}
 
-    await service.configure(**SLOW | {"added_link_delay_ms": 0})
+    await service.configure(**FIXED)
 
     async def is_drafted():
         return (await service.complete(LONG | {"max_tokens": 20})).speculation["num_draft_tokens"]
