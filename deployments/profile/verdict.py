@@ -27,7 +27,7 @@ def verdict(summaries: Sequence[Summary]) -> list[str]:
         for each in summaries[1:]
         if "auto" in each.cells and (ratio := each.cells["auto"].speedup())
     ]
-    if chosen := recommend(first):
+    if chosen := recommend(first) or first.cells.get("plain"):
         sentences += [
             f"Against {name}, {chosen.setting.name} runs at {ratio} times its speed."
             for name, cell in first.cells.items()
@@ -66,11 +66,14 @@ def missed_gate(summaries: Sequence[Summary], min_speedup: float) -> str | None:
 
 def _headline(summary: Summary) -> str:
     chosen, where = recommend(summary), f"with {summary.scenario.label}"
-    if chosen is None:
+    plain = summary.cells.get("plain")
+    if plain and plain.speed and all(cell.setting.policy in ("plain", "peer") for cell in summary.cells.values()):
+        return f"Plain decoding runs at {plain.speed:.1f} tokens a second {where}."
+    if chosen is None or plain is None:
         errors = [error for cell in summary.cells.values() for error in cell.errors]
         reason = summary.error or next(iter(errors), "no setting was compared with plain decoding")
         return f"No verdict {where}: {reason}"
-    ratio, plain = chosen.speedup(), summary.cells["plain"]
+    ratio = chosen.speedup()
     if ratio is None:
         return f"Speculation does not pay {where}: plain decoding is faster, at {plain.speed:.1f} tokens a second."
     answer = "pays" if _is_gain(ratio) else "does not pay" if ratio.value <= 1 else "shows no gain beyond the noise"

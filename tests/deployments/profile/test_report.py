@@ -129,3 +129,10 @@ def test_categories_and_errors_stay_text(tmp_path):
     write_report(results(measured), tmp_path)
     report = (tmp_path / "report.md").read_text()
     assert r"| a\|\<b\> |" in report and r"\<html\> # \[x\](y)" in report
+
+
+def test_plain_decoding_alone_is_compared_with_a_peer():
+    assert verdict(summarise(results(series({"plain": [10] * 3, "peer": [8] * 3})))) == [
+        "Plain decoding runs at 10.0 tokens a second with one stream, no added delay.",
+        "Against peer, plain runs at 1.25 (1.25 to 1.25) times its speed.",
+    ]
