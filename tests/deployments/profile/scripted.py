@@ -2,7 +2,7 @@
 
 import json
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 SETTINGS = {"policy": "fixed", "fixed_depth": 7, "max_depth": 9, "added_link_delay_ms": 3.0}
@@ -41,9 +41,10 @@ class Handler(BaseHTTPRequestHandler):
         self.send(200, "".join(f"data: {json.dumps(event, ensure_ascii=False)}\r\n\r\n" for event in reply))
 
     def send(self, status, text):
-        self.send_response(status)
-        self.end_headers()
-        self.wfile.write(text.encode())
+        with suppress(ConnectionError):  # the client may have given up
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(text.encode())
 
     def log_message(self, *_):
         pass
