@@ -35,6 +35,11 @@ class Stream(Protocol):
     def cancel(self) -> None: ...
 
 
+def abandon(call: Stream) -> None:
+    with contextlib.suppress(RayError, RayServeException):  # cancelling raises again whatever kept it from a replica
+        call.cancel()
+
+
 async def send(
     updates: AsyncIterator[SequenceUpdate], find_fault: Callable[[], str | None], silent_after_s: float
 ) -> AsyncGenerator[Message, None]:
@@ -131,7 +136,7 @@ class Failover:
                     if update.finish_reason:
                         return
         finally:
-            stream.cancel()
+            abandon(stream)
 
     async def _receive(self, stream: Stream, failure: type[Exception]) -> list[SequenceUpdate]:
         try:

@@ -16,7 +16,7 @@ from deployments.api.backend import FinishedRequest
 from deployments.api.grpc import GrpcApi
 from deployments.api.http import create_app
 from deployments.api.service import Service
-from deployments.failover import RETRY_PAUSE_S, Failover
+from deployments.failover import RETRY_PAUSE_S, Failover, abandon
 from deployments.metrics import Metrics
 from deployments.replica import Blueprint
 from specdec_core.errors import Unavailable
@@ -70,7 +70,7 @@ class RayBackend:
                 if await asyncio.wait_for(response, PROBE_TIMEOUT_S):
                     return True
             except TimeoutError:
-                response.cancel()
+                abandon(response)
             except (RayError, RayServeException):
                 await asyncio.sleep(RETRY_PAUSE_S)
         return False

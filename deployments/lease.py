@@ -5,14 +5,15 @@ stays open. A queued lease wakes a deployment from zero, and a stopping replica 
 """
 
 import asyncio
-import contextlib
 import logging
 import random
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any, Protocol
 
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
+
+from deployments.failover import abandon
 
 logger = logging.getLogger("ray.serve")
 
@@ -64,21 +65,15 @@ class Binding:
 
     async def _hold_one_lease(self) -> bool:
         """False if no draft granted one, or if the draft died or froze before it expired."""
-        try:
-            with self._lease() as lease:
-                self._bind(await asyncio.wait_for(anext(lease), self._silent_after_s))
-                await asyncio.wait_for(anext(lease, None), LEASE_S + self._silent_after_s)
-        except (TimeoutError, RayError, RayServeException):
-            return False
-        return True
-
-    @contextlib.contextmanager
-    def _lease(self) -> Iterator[Any]:
         lease = self._open_lease()
         try:
-            yield lease
+            self._bind(await asyncio.wait_for(anext(lease), self._silent_after_s))
+            await asyncio.wait_for(anext(lease, None), LEASE_S + self._silent_after_s)
+        except (TimeoutError, RayError, RayServeException):
+            return False
         finally:
-            lease.cancel()
+            abandon(lease)
+        return True
 
     def _bind(self, address: str | None) -> None:
         if address == self._address:

@@ -88,7 +88,7 @@ class Client:
         """Yield replies as they come. Closing the generator cancels the request."""
         call = self._stub.Generate(_request(prompt, options), timeout=timeout_s, metadata=self._metadata)
         try:
-            yield from call
+            yield from (reply for reply in call if reply.ByteSize())  # an empty one only keeps the call alive
         except grpc.RpcError as error:
             raise _translate(error, self._address) from None
         finally:
@@ -135,7 +135,8 @@ class AsyncClient:
         call = self._stub.Generate(_request(prompt, options), timeout=timeout_s, metadata=self._metadata)
         try:
             async for reply in call:
-                yield reply
+                if reply.ByteSize():
+                    yield reply
         except grpc.RpcError as error:
             raise _translate(error, self._address) from None
         finally:

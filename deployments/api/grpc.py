@@ -1,7 +1,7 @@
 """The gRPC methods. Serve's proxy calls them on the ingress by name, and answers reflection itself."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing, contextmanager
 from typing import Any
 
@@ -9,6 +9,7 @@ import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse, HealthListRequest, HealthListResponse
 
 from deployments.api.errors import report, status_of
+from deployments.api.events import Delta
 from deployments.api.messages import read_request, write_reply
 from deployments.api.service import Service
 from specdec_core.errors import SpecdecError
@@ -20,6 +21,8 @@ SERVICER_FUNCTIONS = [
 ]
 HEALTH_NAMES = ("", DESCRIPTOR.services_by_name["Inference"].full_name)
 WATCH_INTERVAL_S = 1.0
+# Serve's proxy hangs up on a client that pings four times with no reply between, and has no setting for that.
+HEARTBEAT_S = 2.0
 
 
 class GrpcApi:
@@ -32,9 +35,9 @@ class GrpcApi:
             self.service.access.check_peer(grpc_context.peer())
             self.service.access.check_key(dict(grpc_context.invocation_metadata()).get("authorization", ""))
             validated = await asyncio.to_thread(read_request, request)
-            async with aclosing(self.service.generate(validated)) as deltas:
+            async with aclosing(_with_heartbeats(self.service.generate(validated))) as deltas:
                 async for delta in deltas:
-                    yield write_reply(delta)
+                    yield GenerateReply() if delta is None else write_reply(delta)
 
     async def Check(self, request: HealthCheckRequest, grpc_context: Any) -> HealthCheckResponse:
         response = await self._health(request, grpc_context)
@@ -59,6 +62,22 @@ class GrpcApi:
         if request.service not in HEALTH_NAMES:
             return HealthCheckResponse(status="SERVICE_UNKNOWN")
         return HealthCheckResponse(status="SERVING" if await self.service.backend.is_ready() else "NOT_SERVING")
+
+
+async def _with_heartbeats(deltas: AsyncGenerator[Delta, None]) -> AsyncGenerator[Delta | None, None]:
+    """Add a None for every `HEARTBEAT_S` of silence."""
+    async with aclosing(deltas):
+        while True:
+            coming = asyncio.ensure_future(anext(deltas, None))
+            try:
+                while not (await asyncio.wait([coming], timeout=HEARTBEAT_S))[0]:
+                    yield None
+            finally:
+                if coming.cancel():
+                    await asyncio.wait([coming])  # a generator cannot be closed while it runs
+            if (delta := coming.result()) is None:
+                return
+            yield delta
 
 
 @contextmanager

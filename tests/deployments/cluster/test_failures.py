@@ -119,7 +119,7 @@ async def test_streams_survive_the_death_of_the_draft(service):
 
 async def test_streams_survive_the_death_of_the_drafts_node(service):
     async with open_streams(service):
-        await asyncio.to_thread(service.nodes.replace_draft_node)
+        service.nodes.replace_draft_node()
     await assert_speculates(service)
 
 

@@ -122,7 +122,7 @@ async def test_the_metrics_count_what_the_replies_report(service):
 
 async def test_at_ten_times_capacity_the_excess_is_refused_at_once_and_the_rest_is_served(service):
     expected = await service.complete(STORY)
-    await service.configure(**FIXED | {"fixed_depth": 1, "added_link_delay_ms": 1500})
+    await service.slow_down(1)
     async with service.http() as http, service.grpc() as client:
         body = STORY | {"temperature": 0}
         calls = [asyncio.create_task(http.post("/v1/completions", json=body)) for _ in range(10 * CAPACITY)]
@@ -138,7 +138,7 @@ async def test_at_ten_times_capacity_the_excess_is_refused_at_once_and_the_rest_
             await client.generate("one more", max_tokens=1)
         assert (await http.get("/health")).status_code == 200
 
-        await service.configure(**FIXED)
+        await service.slow_down(0)
         served = [response.json() for response in await asyncio.gather(*calls) if response.is_success]
     assert len(served) == 10 * CAPACITY - len(refused) > 0
     assert {body["choices"][0]["text"] for body in served} == {expected.choices[0][0]}

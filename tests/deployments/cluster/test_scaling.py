@@ -31,11 +31,15 @@ async def until_states(deployment, states):
 
 async def start_one_more(service, streams):
     """Start a long stream, and return it with the id of the target that took it."""
-    before = {r["id"]: r["num_sequences"] for r in await service.replicas("target")}
+
+    async def loads():
+        return {r["id"]: r["num_sequences"] + r["num_queued"] for r in await service.replicas("target")}
+
+    before = await loads()
     streams.append(asyncio.create_task(service.complete(LONG)))
     await service.until_sequences(sum(before.values()) + 1)
-    after = await service.replicas("target")
-    return next(r["id"] for r in after if r["num_sequences"] > before[r["id"]]), streams[-1]
+    (taker,) = (target_id for target_id, load in (await loads()).items() if load > before[target_id])
+    return taker, streams[-1]
 
 
 async def test_both_deployments_scale_up_under_load_and_back_down_with_no_stream_cut(service):
