@@ -129,15 +129,16 @@ class Coordinator:
             self._save_error = error.strerror
 
 
-def actor_name(app_name: str) -> str:
-    return f"{app_name}:coordinator"
+def actor_address(app_name: str) -> dict[str, str]:
+    """As `ray.get_actor` takes it. The default namespace would be that of whichever job started Serve."""
+    return {"name": f"{app_name}:coordinator", "namespace": "specdec"}
 
 
 class CoordinatorClient:
     """Finds the application's coordinator, or starts it. It ends with its starter; the next caller starts another."""
 
     def __init__(self, app_name: str, state_dir: str, settings: LiveSettings, silent_after_s: float) -> None:
-        self._name = actor_name(app_name)
+        self._address = actor_address(app_name)
         self._arguments = (state_dir, settings, silent_after_s)
         self._timeout_s = 2 * silent_after_s + CHECK_IN_PERIOD_S  # beyond the longest wait inside it
         self._actor: Any = None
@@ -155,5 +156,5 @@ class CoordinatorClient:
             raise Unavailable("the coordinator is restarting; generation goes on without it") from None
 
     def start(self) -> None:
-        options = {"name": self._name, "get_if_exists": True, "num_cpus": 0, "resources": ON_HEAD}
+        options = self._address | {"get_if_exists": True, "num_cpus": 0, "resources": ON_HEAD}
         self._actor = ray.remote(Coordinator).options(**options).remote(*self._arguments)

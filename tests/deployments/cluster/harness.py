@@ -241,7 +241,7 @@ def freeze(pid):
 
 
 def coordinator_pid():
-    actor = ray.get_actor(coordinator.actor_name(app.APP_NAME), namespace="serve")
+    actor = ray.get_actor(**coordinator.actor_address(app.APP_NAME))
     return ray.get(actor.__ray_call__.remote(lambda _: os.getpid()))
 
 
