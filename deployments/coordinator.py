@@ -84,6 +84,7 @@ class Coordinator:
 
     async def change_settings(self, changes: Mapping[str, Any]) -> InvalidRequest | None:
         """Return once every target has applied the changes, or has been silent for too long to count."""
+        await self._wait(self._knows_a_target, 2 * CHECK_IN_PERIOD_S)  # or a restart would lose earlier changes
         try:
             settings = self._settings.followed_by(change_speculation(self._settings.speculation, changes))
         except InvalidRequest as error:
@@ -98,6 +99,9 @@ class Coordinator:
         self._forget_silent()
         replicas = [check_in.status for check_in in self._replicas.values()]
         return self._settings.speculation, self._state.status()["pairs"], replicas
+
+    def _knows_a_target(self) -> bool:
+        return any(replica.revision is not None for replica in self._replicas.values())
 
     def _is_applied(self, revision: int) -> bool:
         return all(replica.revision is None or replica.revision >= revision for replica in self._replicas.values())

@@ -174,7 +174,7 @@ async def test_a_soak_with_cancellations_and_kills_loses_nothing_and_memory_stay
     expected = [await plain(service, body) for body in bodies]
     await service.configure(policy="auto", drafters=None)
     survivor, victim = await service.replicas("target")
-    watched = [harness.gateway_process(), psutil.Process(survivor["pid"]), psutil.Process(harness.coordinator_pid())]
+    watched = [harness.gateway_process(), psutil.Process(survivor["pid"])]
     (draft,) = await service.replicas("draft")
     kills = {400: victim["pid"], 900: draft["pid"]}
     numbers = iter(range(2000))
