@@ -22,8 +22,9 @@ _REPLICA_ENV = _PRIORITY_ENV | {"RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000"}
 _MODEL_ENV = {
     # Target and draft take turns on the same cores: OpenMP's default spin steals them, and no spin wakes too slowly.
     "GOMP_SPINCOUNT": "10000",
-    # A lease is rare and long, so choose its replica by fresh counts.
+    # A lease is rare and long, so choose its replica by fresh counts, and wait for those of a busy one.
     "RAY_SERVE_QUEUE_LENGTH_CACHE_TIMEOUT_S": "0",
+    "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",
 }
 _NO_GPU_ENV = {"CUDA_VISIBLE_DEVICES": ""}  # Ray leaves every card visible to a process that it gave none
 
