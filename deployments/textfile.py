@@ -41,7 +41,7 @@ def _encoding(data: bytes) -> str:
     for mark, encoding in _MARKS.items():
         if data.startswith(mark):
             return encoding
-    # UTF-16 with no mark: text holds no zero byte, except as the high half of an ASCII character.
-    if b"\0" in data and len(data) % 2 == 0:
+    # UTF-16 with no mark: the high half of each ASCII character is a zero byte. A few are damage, not an encoding.
+    if data.count(0) > len(data) / 8 and len(data) % 2 == 0:
         return "utf-16-be" if data[::2].count(0) > data[1::2].count(0) else "utf-16-le"
     return "utf-8"

@@ -19,7 +19,11 @@ def test_joined_files_lose_each_mark(tmp_path):
 
 @pytest.mark.parametrize(
     ("data", "message"),
-    [(b"a\r\nb\r\n\xe9\r\n", "f:3: not valid UTF-8"), (b"PK\0\0\0\0\0", "f: not a text file")],
+    [
+        (b"a\r\nb\r\n\xe9\r\n", "f:3: not valid UTF-8"),
+        (b"PK\0\0\0\0\0", "f: not a text file"),
+        (b"one stray zero\0\n", "f: not a text file"),
+    ],
 )
 def test_what_cannot_be_read_for_sure_is_refused(tmp_path, data, message):
     (tmp_path / "f").write_bytes(data)
