@@ -126,7 +126,7 @@ def merge_splits(
     token = tl.program_id(0)
     row = token.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
     splits, channels = tl.arange(0, SPLITS), tl.arange(0, CHANNELS)
-    is_split = (splits < num_splits) & (token < tl.load(starts + num_sequences))
+    is_split = splits < tl.where(token < tl.load(starts + num_sequences), num_splits, 0)
     is_channel = channels < HEAD_DIM
     at = row * num_splits + splits
     logs = tl.load(log_weights + at, is_split, UNSEEN)
