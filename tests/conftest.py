@@ -1,4 +1,5 @@
 import os
+import signal
 from contextlib import ExitStack
 
 import hypothesis
@@ -9,6 +10,9 @@ from tests import devices, tiny
 
 if not devices.HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when imported, which the first model of transformers does
+
+# A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 hypothesis.settings.load_profile("seeded")
