@@ -13,6 +13,8 @@ import matplotlib.pyplot as plt
 PHASE_S = 15
 DELAYS_MS = (0, 400, 0, 400, 0)
 PROMPT = "Write a long, detailed guide to growing vegetables in a small garden, season by season."
+# Greedy text of this length begins to repeat itself, and then drafts so deep are right that they pay over any link.
+SAMPLING = {"temperature": 0.7, "seed": 0, "frequency_penalty": 0.3, "ignore_eos": True}
 WINDOW_S = 3  # of the speed's moving average
 
 
@@ -33,8 +35,8 @@ def record(http: httpx.Client) -> list[Round]:
             time.sleep(max(0, started_s + phase * PHASE_S - time.monotonic()))
             set_delay(delay_ms)
 
-    body = {"messages": [{"role": "user", "content": PROMPT}], "temperature": 0, "ignore_eos": True}
-    body |= {"max_tokens": 4000, "stream": True, "return_token_origins": True, "speculation": {"drafters": ["model"]}}
+    body = {"messages": [{"role": "user", "content": PROMPT}], "max_tokens": 4000, **SAMPLING}
+    body |= {"stream": True, "return_token_origins": True, "speculation": {"drafters": ["model"]}}
     rounds = []
     with ThreadPoolExecutor() as pool, http.stream("POST", "/v1/chat/completions", json=body) as response:
         started_s = time.monotonic()

@@ -22,6 +22,8 @@ from specdec_core.settings import DrafterName, SpeculationSettings
 MAX_UNREPORTED = 512  # samples; bounds memory while the coordinator is down, and the pause to replay them
 PLAIN_ROUND_PERIOD = 4  # without them, a wide round that seemed cheap at load could stay a loss for ever
 REST_S = 0.25  # drafters that did not pay are not weighed again so soon: on a fast target, planning would be the cost
+# A prompt read in vain delays every first token in the batch, while one left unread can be caught up on later.
+BATCH_READ_AHEAD_SPEEDUP = 1.1
 PREFERENCE: tuple[DrafterName, ...] = ("model", "mtp", "ngram")  # where a depth is set and no costs are weighed
 
 
@@ -112,8 +114,10 @@ class DepthController:
         self._lateness.heard(now_s)
         self._add(RoundTrip(link_s))
 
-    def expects_to_use(self, drafter: DrafterName, num_sequences: int = 1) -> bool:
-        return Outlook(self.estimates, self._settings, num_sequences, self._context_length).would_use(drafter)
+    def should_read_ahead(self, drafter: DrafterName, num_sequences: int, num_unread: int, num_remaining: int) -> bool:
+        outlook = Outlook(self.estimates, self._settings, num_sequences, self._context_length, num_remaining)
+        delays_others = num_unread > 0 and num_sequences > 1
+        return outlook.would_use(drafter, num_unread, BATCH_READ_AHEAD_SPEEDUP if delays_others else 1.0)
 
     def forget(self, sequence_id: str) -> None:
         self._requests.pop(sequence_id, None)

@@ -97,6 +97,5 @@ class CoordinatorState:
             return situation.settings.max_depth != 0
         if situation.link is not None:  # a slow link is no reason to let go: only its heartbeats can show it recover
             estimates = replace(estimates, link=LinkTime())
-        return Outlook(estimates, situation.settings, situation.num_sequences, situation.context_length).would_use(
-            REMOTE
-        )
+        outlook = Outlook(estimates, situation.settings, situation.num_sequences, situation.context_length)
+        return outlook.would_use(REMOTE, num_unread=situation.context_length)

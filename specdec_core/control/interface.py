@@ -105,7 +105,7 @@ class Controller(Protocol):
     def observe_link(self, now_s: float, link_s: float) -> None:
         """Take the round trip of a heartbeat, or of a reply that came after its deadline."""
 
-    def expects_to_use(self, drafter: DrafterName, num_sequences: int = 1) -> bool:
-        """Whether this drafter pays in a batch of this size, so that it should read a prompt while the target does."""
+    def should_read_ahead(self, drafter: DrafterName, num_sequences: int, num_unread: int, num_remaining: int) -> bool:
+        """Whether a drafter should read a prompt while the target does: the request must repay `num_unread` tokens."""
 
     def forget(self, sequence_id: str) -> None: ...

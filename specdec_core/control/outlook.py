@@ -3,7 +3,7 @@
 import numpy as np
 
 from specdec_core.control.acceptance import first_cell, sigmoid
-from specdec_core.control.allocation import Prices
+from specdec_core.control.allocation import Allocation, Prices
 from specdec_core.control.estimates import FREE, Estimates
 from specdec_core.control.interface import Candidate, Offer
 from specdec_core.control.planner import LOOKAHEAD, PAYBACK_TOKENS, RoundPlanner, Row
@@ -14,28 +14,38 @@ TYPICAL_MATCH_LENGTH = 4
 
 class Outlook:
     def __init__(
-        self, estimates: Estimates, settings: SpeculationSettings, num_sequences: int, context_length: int
+        self,
+        estimates: Estimates,
+        settings: SpeculationSettings,
+        num_sequences: int,
+        context_length: int,
+        num_remaining: int = PAYBACK_TOKENS,
     ) -> None:
         self._estimates = estimates
         self._settings = settings
         self._num_sequences = max(num_sequences, 1)
         self._context_length = context_length
+        self._num_remaining = num_remaining
         self._max_depth = max(LOOKAHEAD, settings.min_depth)
         self.prices = Prices(estimates, self._num_sequences, context_length, self._max_depth)
 
     def plan(self, drafter: DrafterName) -> tuple[int, float]:
         """The largest depth that the planner would give with this drafter alone, and the tokens a second to expect."""
-        depths = self._depths(drafter, num_behind=0)
+        is_off = self._settings.max_depth == 0
+        depths = np.zeros(self._num_sequences, dtype=int) if is_off else self._best(drafter, num_behind=0).depths
         return int(depths.max()), self._tokens_per_s(drafter, depths)
 
-    def would_use(self, drafter: DrafterName) -> bool:
-        """Whether the service's policy would draft with it, the cost of reading the prompts included."""
+    def would_use(self, drafter: DrafterName, num_unread: int, min_speedup: float = 1.0) -> bool:
+        """Whether the service's policy would draft with it, counting the cost of reading `num_unread` tokens each."""
         settings = self._settings
         if not allows(settings, drafter) or settings.max_depth == 0:
             return False
         if settings.policy == "fixed":
             return clamp(settings, settings.fixed_depth) > 0
-        return settings.policy == "ladder" or bool(self._depths(drafter, num_behind=self._context_length).any())
+        if settings.policy == "ladder" or settings.min_depth:
+            return True
+        best = self._best(drafter, num_behind=num_unread)
+        return bool(best.depths.any()) and best.tokens_per_s * self.prices.plain_s >= min_speedup * self._num_sequences
 
     def tokens_per_s_by_depth(self, drafter: DrafterName) -> np.ndarray:
         """From depth 0, with every sequence at the same depth."""
@@ -47,16 +57,14 @@ class Outlook:
         cells = first_cell(_match_length(drafter)) + np.arange(self._max_depth)
         return sigmoid(self._estimates.acceptance(drafter).by_position.log_odds(cells))
 
-    def _depths(self, drafter: DrafterName, num_behind: int) -> np.ndarray:
+    def _best(self, drafter: DrafterName, num_behind: int) -> Allocation:
         max_depth = clamp(self._settings, self._max_depth)
-        if max_depth == 0:
-            return np.zeros(self._num_sequences, dtype=int)
         offers = {drafter: Offer(max_depth=max_depth, num_behind=num_behind, match_length=_match_length(drafter))}
         candidate = Candidate(
-            sequence_id="", context_length=self._context_length, num_remaining=PAYBACK_TOKENS, offers=offers
+            sequence_id="", context_length=self._context_length, num_remaining=self._num_remaining, offers=offers
         )
         row = Row(candidate=candidate, offers=offers, min_depth=self._settings.min_depth)
-        return RoundPlanner(self._estimates, [row] * self._num_sequences).best.depths
+        return RoundPlanner(self._estimates, [row] * self._num_sequences).best
 
     def _tokens_per_s(self, drafter: DrafterName, depths: np.ndarray) -> float:
         tokens_by_depth = np.append(1, self.chances(drafter).cumprod()).cumsum()

@@ -37,8 +37,8 @@ class Drafting:
         self._warn_of_missing_head(names)
         self._enabled = set(self.drafters if names is None else names)
 
-    def open(self, sequence: LiveSequence, num_sequences: int) -> None:
-        """`num_sequences` is the size that the batch is about to have."""
+    def open(self, sequence: LiveSequence, num_sequences: int, num_unread: int) -> None:
+        """`num_sequences` is the size that the batch is about to have. Reading ahead costs `num_unread` tokens."""
         request = sequence.request
         self._warn_of_missing_head(request.drafters)
         self._opened[sequence.id] = []
@@ -50,7 +50,8 @@ class Drafting:
                     drafter.open(sequence)
                     self._opened[sequence.id].append(drafter)
                     if name in self._enabled and (
-                        request.depth or self._controller.expects_to_use(name, num_sequences)
+                        request.depth
+                        or self._controller.should_read_ahead(name, num_sequences, num_unread, sequence.num_remaining)
                     ):
                         drafter.read_ahead(sequence.id)
 

@@ -105,7 +105,10 @@ class Engine:
                 self.abort(slot.sequence.id)
 
     def _open_drafters(self, sequence: LiveSequence) -> None:
-        self.drafting.open(sequence, num_sequences=min(len(self._sequences), self.scheduler.settings.max_sequences))
+        num_sequences = min(len(self._sequences), self.scheduler.settings.max_sequences)
+        # A draft that reads beside a GPU costs it next to nothing. On a CPU the two usually share their cores.
+        num_unread = len(sequence.token_ids) - sequence.num_read if self.runner.device.type == "cpu" else 0
+        self.drafting.open(sequence, num_sequences, num_unread)
 
     def _trim(self, proposal: Proposal) -> dict[str, Sequence[int]]:
         """Keep the guesses that are worth their width. None of them is worth a preemption."""

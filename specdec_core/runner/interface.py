@@ -52,6 +52,7 @@ class Runner(Protocol):
     """Not thread-safe: load it and call it on one thread."""
 
     info: RunnerInfo
+    device: torch.device
 
     def open(self, sequence_id: str, reusable_ids: Sequence[int] = (), cache_salt: str = "") -> int:
         """Start a sequence at the longest cached prefix of `reusable_ids`, and return that length."""

@@ -164,10 +164,16 @@ def test_new_settings_hold_from_the_next_round():
 
 def test_a_prompt_is_read_ahead_only_where_the_draft_would_be_used():
     controller = calibrated()
-    assert controller.expects_to_use("model")
-    assert not controller.expects_to_use("model", num_sequences=32)
+
+    def reads(num_sequences=1, num_unread=60, num_remaining=100):
+        return controller.should_read_ahead("model", num_sequences, num_unread, num_remaining)
+
+    assert reads()
+    assert not reads(num_sequences=32)
+    assert reads(num_unread=700)
+    assert not reads(num_unread=700, num_remaining=8), "too few tokens are left to repay the reading"
     controller.observe_link(0.0, 0.4)
-    assert not controller.expects_to_use("model")
+    assert not reads()
 
 
 any_offers = st.dictionaries(
