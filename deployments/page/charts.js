@@ -4,6 +4,7 @@ import { byId, shape } from "./dom.js";
 
 const MARGIN = { left: 36, right: 8, top: 6, bottom: 22 };
 const MAX_BAR_PX = 14;
+const LABEL_PX = 14;
 
 const latest = new Map(); // by chart, for drawing it again at another size
 const resizes = new ResizeObserver((entries) => entries.forEach(({ target }) => draw(target)));
@@ -40,13 +41,19 @@ function draw(svg) {
       shape("text", { x: x(value), y: height - 5, "text-anchor": "middle" }, value + xUnit),
     ),
     ...series.map((each) => shape("g", { "data-origin": each.origin }, ...marks(each, x, y))),
-    ...series.filter((each) => each.label).map((each) => label(each, x, y)),
+    ...labels(series, x, y),
   );
 }
 
-function label({ label, origin, points }, x, y) {
-  const [at, value] = points.at(-1);
-  return shape("text", { class: "key", "data-origin": origin, x: x(at), y: y(value) - 7 }, label);
+// Each label stands over the end of its line. One that would cover a higher label goes under its line instead.
+function labels(series, x, y) {
+  const ends = series.filter(({ label }) => label).map((each) => ({ ...each, end: each.points.at(-1) }));
+  let free = -Infinity;
+  return ends.sort((a, b) => b.end[1] - a.end[1]).map(({ label, origin, end: [at, value] }) => {
+    const baseline = y(value) - 7 >= free ? y(value) - 7 : Math.max(y(value) + LABEL_PX, free);
+    free = baseline + LABEL_PX;
+    return shape("text", { class: "key", "data-origin": origin, x: x(at), y: baseline }, label);
+  });
 }
 
 function marks({ kind, points }, x, y) {

@@ -47,6 +47,7 @@ _PALETTE = (
     "#263238",
 )
 _MAX_CATEGORIES = 12  # more would be unreadable; the report's table has them all
+_MAX_LABELLED_BARS = 60
 _FACTORS: dict[Factor, tuple[str, str, Callable[[Scenario], float]]] = {
     "delay": ("link delay", "added round trip, ms", lambda scenario: scenario.link_delay_ms),
     "streams": ("the number of streams", "streams", lambda scenario: scenario.num_streams),
@@ -91,10 +92,11 @@ def _speed(axes: Axes, summary: Summary, colours: Colours) -> None:
         places = [group + (index + 0.5) * width - 0.42 for group in range(len(groups))]
         speeds = [cells[name].speed or 0 for _, cells in groups]
         bars = axes.bar(places, speeds, width * 0.9, color=colours[name], label=name)
-        axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=7, rotation=0 if len(groups) * len(names) <= 20 else 90)
+        if (num_bars := len(groups) * len(names)) <= _MAX_LABELLED_BARS:
+            axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=7, rotation=0 if num_bars <= 20 else 90)
     axes.margins(x=0.02, y=0.12)
     axes.set_xticks(range(len(groups)), [textwrap.fill(name.replace("_", " ")[:36], 13) for name, _ in groups])
-    axes.tick_params(axis="x", length=0, labelsize=9 if len(groups) < 8 else 7.5)
+    axes.tick_params(axis="x", length=0, labelsize=9 if len(groups) < 8 else 6.5)
     measure = "Decode speed" if summary.scenario.num_streams == 1 else "Throughput"
     axes.set(ylabel="tokens a second", title=f"{measure} with {summary.scenario.label}")
 
