@@ -16,7 +16,7 @@ demo: setup
 	HF_HUB_OFFLINE=1 $(BIN)/specdec generate "$$PROMPT"
 
 test: setup
-	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest $(PYTEST_ARGS)
+	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup $(PYTEST_ARGS)
 
 # Needs no setup, so that it also runs with a GPU host's own Python.
 gpu: GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))

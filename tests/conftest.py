@@ -27,6 +27,15 @@ def pytest_configure(config):
     config.add_cleanup(stack.close)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Tests that share a service stay in one process: those of a file, and all of those on the three-node cluster."""
+    if config.pluginmanager.hasplugin("xdist"):
+        for item in items:
+            group = "cluster" if item.path.parent.name == "cluster" else item.path.stem
+            item.add_marker(pytest.mark.xdist_group(group))
+
+
 @pytest.fixture(scope="session")
 def tiny_target(tmp_path_factory):
     """The folder of a tiny Llama with a byte tokenizer."""
