@@ -44,11 +44,11 @@ async def start_one_more(service, streams):
 
 async def test_both_deployments_scale_up_under_load_and_back_down_with_no_stream_cut(service):
     expected = await service.complete(LONG | {"speculation": {"depth": 0}})
-    await service.slow_down(0.4)
+    await service.slow_down(0.8)
     (first,) = await service.replicas("target")
     burst = [asyncio.create_task(service.complete(LONG)) for _ in range(6)]
     await until_states("Target", {"RUNNING": 2})
-    await service.slow_down(0.4)
+    await service.slow_down(0.8)
     while True:
         target_id, on_second = await start_one_more(service, burst)
         if target_id != first["id"]:
