@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from deployments.profile.run import Run
 
 # With no prompts, settings or factor named: sized to take under ten minutes on two cores.
-DEFAULT_DELAYS = "0,50,200"
+DEFAULT_DELAYS = "0,200"
 DEFAULT_STREAMS = "4"
 DEFAULT_NUM_PROMPTS = 5
 DEFAULT_MAX_TOKENS = 32
