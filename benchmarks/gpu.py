@@ -23,9 +23,9 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models
 
+from specdec_core.draft_server.server import DraftServer
 from specdec_core.engine.worker import TargetWorker
 from specdec_core.errors import SpecdecError
-from specdec_core.link.server import DraftServer
 from specdec_core.request import RoundRecord, SequenceRequest
 from specdec_core.runner.interface import RunnerInfo
 from specdec_core.settings import BatchSettings, ModelSettings, SpeculationSettings

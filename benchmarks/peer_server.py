@@ -19,8 +19,8 @@ from fastapi import FastAPI
 from fastapi.responses import StreamingResponse
 
 from benchmarks import DRAFT, TARGET
+from specdec_core.draft_server.server import DraftServer
 from specdec_core.engine.worker import TargetWorker
-from specdec_core.link.server import DraftServer
 from specdec_core.request import SamplingOptions, SequenceRequest
 from specdec_core.settings import BatchSettings, ModelSettings, SpeculationSettings
 

@@ -14,15 +14,15 @@ from ray import serve
 from ray.serve.config import AutoscalingConfig
 from ray.serve.schema import ApplicationStatusOverview
 
-from deployments import placement
-from deployments.autoscaling import scale_drafts
-from deployments.config import Autoscaling, ReplicaConfig, ServiceConfig, parse_config
-from deployments.coordinator import LiveSettings
-from deployments.draft import Draft
-from deployments.gateway import Gateway
-from deployments.lease import LEASE_S
-from deployments.replica import Blueprint
-from deployments.target import Target
+from deployments.service import placement
+from deployments.service.autoscaling import scale_drafts
+from deployments.service.coordinator import LiveSettings
+from deployments.service.draft import Draft
+from deployments.service.gateway import Gateway
+from deployments.service.lease import LEASE_S
+from deployments.service.replica import Blueprint
+from deployments.service.target import Target
+from deployments.settings.config import Autoscaling, ReplicaConfig, ServiceConfig, parse_config
 from specdec_core import errors
 from specdec_core.models.pairing import choose_draft
 

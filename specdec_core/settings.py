@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 DrafterName = Literal["model", "ngram", "mtp"]
+Quantization = Literal["auto", "none", "int8", "int4"]
 KvDtype = Literal["auto", "float32", "bfloat16", "float16", "int8", "int4"]
 
 
@@ -16,6 +17,7 @@ class ModelSettings:
     trust_remote_code: bool = False
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # of the arithmetic; float32 on CPU
+    quantization: Quantization = "auto"  # at load; auto: a target as stored, a draft as is fastest
     kernel: Literal["auto", "native", "fbgemm", "onednn", "torch"] = "auto"  # CPU only; auto times them
     num_threads: int | None = None  # None: every core this process may use
     context_length: int | None = None  # None: the model's own

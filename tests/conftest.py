@@ -5,7 +5,8 @@ from contextlib import ExitStack
 import hypothesis
 import pytest
 
-from deployments import placement, ray_environment
+from deployments.local import ray_environment
+from deployments.service import placement
 from tests import devices, tiny
 
 if not devices.HAS_GPU:

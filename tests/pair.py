@@ -5,8 +5,8 @@ import contextlib
 import itertools
 from dataclasses import dataclass, replace
 
+from specdec_core.draft_server.server import DraftServer
 from specdec_core.engine.worker import TargetWorker
-from specdec_core.link.server import DraftServer
 from specdec_core.request import SamplingOptions, SequenceRequest
 from specdec_core.settings import BatchSettings, ModelSettings, SpeculationSettings
 from tests import tiny

@@ -14,7 +14,7 @@ from deployments.cli.terminal import TerminalProgress
 from specdec_core.errors import ConfigError
 
 if TYPE_CHECKING:
-    from deployments.check import DrafterResult, Trial
+    from deployments.profile.check import DrafterResult, Trial
     from deployments.profile.prompts import Prompt
     from specdec_core.models.checkpoint import Checkpoint
 
@@ -38,8 +38,8 @@ def command(
     os.environ.setdefault("GOMP_SPINCOUNT", SPIN_COUNT)
     import asyncio
 
-    from deployments.config import load_config
     from deployments.profile.prompts import BUILT_IN, read_prompts
+    from deployments.settings.config import load_config
     from specdec_core.models.checkpoint import fetch
     from specdec_core.models.pairing import choose_draft
     from specdec_core.models.vocabulary import load_tokenizer
@@ -55,7 +55,7 @@ def command(
         tokenizer = load_tokenizer(checkpoints[0])
         prompt_ids = [_encode(tokenizer, text, checkpoints[0].context_length - max_tokens) for text in texts]
 
-        from deployments.check import run_trial
+        from deployments.profile.check import run_trial
 
         stop_ids = checkpoints[0].eos_token_ids
         trial = asyncio.run(run_trial(target_settings, chosen, prompt_ids, max_tokens, stop_ids, progress.step))

@@ -11,7 +11,7 @@ from deployments.cli.terminal import TerminalProgress, console
 from specdec_core.errors import ConfigError
 
 if TYPE_CHECKING:
-    from deployments.config import ServiceConfig
+    from deployments.settings.config import ServiceConfig
 
 # OpenMP's idle threads spin for this many turns. Its default takes the cores from a target on the same machine.
 SPIN_COUNT = "10000"
@@ -30,8 +30,8 @@ def command(
     os.environ.setdefault("GOMP_SPINCOUNT", SPIN_COUNT)  # read once, when torch loads
     import asyncio
 
-    from deployments.config import load_config
-    from deployments.preflight import check_link_files, listen
+    from deployments.settings.config import load_config
+    from deployments.settings.preflight import check_link_files, listen
 
     settings = load_config(config, {"draft.model": model})
     if settings.draft.model in ("auto", "none"):
@@ -46,11 +46,11 @@ def command(
 async def _serve(settings: "ServiceConfig", token: str, host: str, port: int) -> None:
     import asyncio
 
-    from deployments.local import host_and_port
+    from deployments.local.run import host_and_port
 
     with TerminalProgress() as progress:
         progress.step(f"Fetching {settings.draft.model}")
-        from specdec_core.link.server import DraftServer
+        from specdec_core.draft_server.server import DraftServer
         from specdec_core.link.transport import LinkTls
         from specdec_core.models.checkpoint import fetch
 

@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from deployments.cli.flags import Draft, Target
 from deployments.cli.terminal import TerminalProgress, console, started_service
-from deployments.textfile import decode
+from deployments.settings.textfile import decode
 from specdec_core.errors import ConfigError, InvalidRequest
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def command(
     depth: Annotated[str, Option(metavar="N|auto", help="Draft tokens a round; 0 is plain decoding.")] = "auto",
 ) -> None:
     """Stream an answer to stdout, and its figures to stderr."""
-    from deployments.config import load_config
+    from deployments.settings.config import load_config
     from specdec_core.client import Client
 
     if server and (target or draft):

@@ -60,7 +60,6 @@ def command(
     kv_dtypes: Annotated[str | None, _factor("LIST", "The target's KV precisions, as in auto,int8.")] = None,
 ) -> None:
     """Measure whether speculation pays for your models, hardware and prompts, and write a report with charts."""
-    from deployments.config import load_config
     from deployments.profile import options, service
     from deployments.profile.client import Endpoint
     from deployments.profile.matrix import Matrix
@@ -68,6 +67,7 @@ def command(
     from deployments.profile.prompts import BUILT_IN, fingerprint, read_prompts
     from deployments.profile.results import open_results
     from deployments.profile.run import Run
+    from deployments.settings.config import load_config
 
     if server and (target or draft or config or state_dir or kv_dtypes):
         raise ConfigError("--server leaves no room for --target, --draft, --config, --state-dir or --kv-dtypes")

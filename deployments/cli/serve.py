@@ -28,7 +28,7 @@ def command(
     ] = None,
 ) -> None:
     """Serve a model over gRPC and the OpenAI HTTP API, until Ctrl-C."""
-    from deployments.config import load_config
+    from deployments.settings.config import load_config
 
     flags = {
         "target.model": target,

@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.text import Text
 
 if TYPE_CHECKING:
-    from deployments.config import ServiceConfig
-    from deployments.local import RunningService
+    from deployments.local.run import RunningService
+    from deployments.settings.config import ServiceConfig
 
 # Messages quote paths and model names, which must not be read as markup or broken across lines.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -42,7 +42,7 @@ class TerminalProgress:
 @contextmanager
 def started_service(config: "ServiceConfig", ray_address: str | None = None) -> Iterator["RunningService"]:
     """`run_service`, with its progress shown."""
-    from deployments.local import run_service
+    from deployments.local.run import run_service
 
     with ExitStack() as stack:
         with TerminalProgress() as progress:

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from deployments.textfile import read_text
+from deployments.settings.textfile import read_text
 from specdec_core.errors import ConfigError
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")  # the five categories in rotation, so that any five hold them all

@@ -9,11 +9,11 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from deployments.preflight import NoProgress, Progress
 from deployments.profile.client import Endpoint, Json, RequestFailed, Server
 from deployments.profile.matrix import Scenario, Setting
 from deployments.profile.prompts import WARM_UP_PROMPTS, Prompt, filler
 from deployments.profile.results import Results, Series, Trial, Turn
+from deployments.settings.preflight import NoProgress, Progress
 from specdec_core.errors import ConfigError, SpecdecError, Unavailable
 from specdec_core.settings import DrafterName, KvDtype
 

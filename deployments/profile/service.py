@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from deployments.config import ServiceConfig
-from deployments.local import run_service
-from deployments.preflight import Progress
+from deployments.local.run import run_service
 from deployments.profile.client import Endpoint
+from deployments.settings.config import ServiceConfig
+from deployments.settings.preflight import Progress
 from specdec_core.settings import KvDtype
 
 

@@ -114,10 +114,12 @@ class DepthController:
         self._lateness.heard(now_s)
         self._add(RoundTrip(link_s))
 
-    def should_read_ahead(self, drafter: DrafterName, num_sequences: int, num_unread: int, num_remaining: int) -> bool:
+    def should_prefill(
+        self, drafter: DrafterName, num_sequences: int, num_pending_tokens: int, num_remaining: int
+    ) -> bool:
         outlook = Outlook(self.estimates, self._settings, num_sequences, self._context_length, num_remaining)
-        delays_others = num_unread > 0 and num_sequences > 1
-        return outlook.would_use(drafter, num_unread, BATCH_READ_AHEAD_SPEEDUP if delays_others else 1.0)
+        delays_others = num_pending_tokens > 0 and num_sequences > 1
+        return outlook.would_use(drafter, num_pending_tokens, BATCH_READ_AHEAD_SPEEDUP if delays_others else 1.0)
 
     def forget(self, sequence_id: str) -> None:
         self._requests.pop(sequence_id, None)

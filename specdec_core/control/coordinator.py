@@ -98,4 +98,4 @@ class CoordinatorState:
         if situation.link is not None:  # a slow link is no reason to let go: only its heartbeats can show it recover
             estimates = replace(estimates, link=LinkTime())
         outlook = Outlook(estimates, situation.settings, situation.num_sequences, situation.context_length)
-        return outlook.would_use(REMOTE, num_unread=situation.context_length)
+        return outlook.would_use(REMOTE, num_pending_tokens=situation.context_length)

@@ -105,7 +105,9 @@ class Controller(Protocol):
     def observe_link(self, now_s: float, link_s: float) -> None:
         """Take the round trip of a heartbeat, or of a reply that came after its deadline."""
 
-    def should_read_ahead(self, drafter: DrafterName, num_sequences: int, num_unread: int, num_remaining: int) -> bool:
-        """Whether a drafter should read a prompt while the target does: the request must repay `num_unread` tokens."""
+    def should_prefill(
+        self, drafter: DrafterName, num_sequences: int, num_pending_tokens: int, num_remaining: int
+    ) -> bool:
+        """Whether a drafter should prefill a prompt while the target does: the request must repay that work."""
 
     def forget(self, sequence_id: str) -> None: ...

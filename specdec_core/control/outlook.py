@@ -35,8 +35,8 @@ class Outlook:
         depths = np.zeros(self._num_sequences, dtype=int) if is_off else self._best(drafter, num_behind=0).depths
         return int(depths.max()), self._tokens_per_s(drafter, depths)
 
-    def would_use(self, drafter: DrafterName, num_unread: int, min_speedup: float = 1.0) -> bool:
-        """Whether the service's policy would draft with it, counting the cost of reading `num_unread` tokens each."""
+    def would_use(self, drafter: DrafterName, num_pending_tokens: int, min_speedup: float = 1.0) -> bool:
+        """Whether the service's policy would draft with it, counting the cost of prefilling each sequence."""
         settings = self._settings
         if not allows(settings, drafter) or settings.max_depth == 0:
             return False
@@ -44,7 +44,7 @@ class Outlook:
             return clamp(settings, settings.fixed_depth) > 0
         if settings.policy == "ladder" or settings.min_depth:
             return True
-        best = self._best(drafter, num_behind=num_unread)
+        best = self._best(drafter, num_behind=num_pending_tokens)
         return bool(best.depths.any()) and best.tokens_per_s * self.prices.plain_s >= min_speedup * self._num_sequences
 
     def tokens_per_s_by_depth(self, drafter: DrafterName) -> np.ndarray:

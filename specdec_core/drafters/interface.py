@@ -56,7 +56,7 @@ class Drafter(ABC):
         """
         return None
 
-    def read_ahead(self, sequence_id: str) -> None:
+    def prefill(self, sequence_id: str) -> None:
         """This sequence will probably be drafted: start on its prompt, if that can be done without waiting."""
         return None
 

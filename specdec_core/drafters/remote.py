@@ -23,15 +23,17 @@ class Remote:
     sequence: SequenceView
     handle: int | None = None  # None until the draft has been told of it
     num_sent: int = 0
-    num_read: int = 0
+    num_computed_tokens: int = 0
     read_guesses: Sequence[int] = ()  # its own guesses after those, which it keeps as far as they were right
     paused_until_length: int = 0
 
     @property
     def num_behind(self) -> int:
         token_ids = self.sequence.token_ids
-        num_kept = num_agreeing(self.read_guesses, token_ids[self.num_read : self.num_read + len(self.read_guesses)])
-        return max(0, len(token_ids) - 1 - self.num_read - num_kept)
+        num_kept = num_agreeing(
+            self.read_guesses, token_ids[self.num_computed_tokens : self.num_computed_tokens + len(self.read_guesses)]
+        )
+        return max(0, len(token_ids) - 1 - self.num_computed_tokens - num_kept)
 
 
 class RemoteDrafter(Drafter):
@@ -71,7 +73,7 @@ class RemoteDrafter(Drafter):
     def open(self, sequence: SequenceView) -> None:
         self._remotes[sequence.request.sequence_id] = Remote(sequence)
 
-    def read_ahead(self, sequence_id: str) -> None:
+    def prefill(self, sequence_id: str) -> None:
         if self._connection and self.offer(sequence_id, 1):
             self._send(self._connection, [self._order(self._remotes[sequence_id], 0, 0.0)])
 
@@ -147,7 +149,7 @@ class RemoteDrafter(Drafter):
         """Take from any reply, stale ones too, how far the draft has read."""
         for guess in reply.message.guesses:
             if remote := self._by_handle.get(guess.handle):
-                remote.num_read = guess.num_read
+                remote.num_computed_tokens = guess.num_read
                 remote.read_guesses = guess.token_ids[:-1]
                 if not guess.num_read and guess.base_length == remote.num_sent:
                     remote.paused_until_length = guess.base_length + NUM_TOKENS_AFTER_REFUSAL

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from time import monotonic
 
+from specdec_core.backends.cuda.timing import Stopwatch
 from specdec_core.control.costs import CALIBRATION_WIDTHS
 from specdec_core.control.interface import Measurement
 from specdec_core.request import SamplingOptions
-from specdec_core.runner.cuda.timing import Stopwatch
 from specdec_core.runner.interface import Feed, Runner
 from specdec_core.sampling.sampler import Query, pick
 from specdec_core.sampling.state import SamplingState

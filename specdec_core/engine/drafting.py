@@ -37,8 +37,8 @@ class Drafting:
         self._warn_of_missing_head(names)
         self._enabled = set(self.drafters if names is None else names)
 
-    def open(self, sequence: LiveSequence, num_sequences: int, num_unread: int) -> None:
-        """`num_sequences` is the size that the batch is about to have. Reading ahead costs `num_unread` tokens."""
+    def open(self, sequence: LiveSequence, num_sequences: int, num_pending_tokens: int) -> None:
+        """`num_sequences` is the size that the batch is about to have. A drafter would prefill the pending tokens."""
         request = sequence.request
         self._warn_of_missing_head(request.drafters)
         self._opened[sequence.id] = []
@@ -51,9 +51,11 @@ class Drafting:
                     self._opened[sequence.id].append(drafter)
                     if name in self._enabled and (
                         request.depth
-                        or self._controller.should_read_ahead(name, num_sequences, num_unread, sequence.num_remaining)
+                        or self._controller.should_prefill(
+                            name, num_sequences, num_pending_tokens, sequence.num_remaining
+                        )
                     ):
-                        drafter.read_ahead(sequence.id)
+                        drafter.prefill(sequence.id)
 
     def close(self, sequence: LiveSequence) -> None:
         for drafter in self._opened.pop(sequence.id):

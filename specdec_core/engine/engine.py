@@ -4,18 +4,18 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
 
+from specdec_core.backends.cuda.timing import Stopwatch
 from specdec_core.control.controller import DepthController
 from specdec_core.control.interface import Measurement
 from specdec_core.drafters.interface import Drafter
 from specdec_core.engine import reporting
 from specdec_core.engine.drafting import Drafting, Proposal
 from specdec_core.engine.reporting import Failure
-from specdec_core.engine.scheduler import Batch, Scheduler
+from specdec_core.engine.scheduler import ScheduledBatch, Scheduler
 from specdec_core.engine.sequence import LiveSequence
 from specdec_core.engine.verify import Slot, verify
 from specdec_core.errors import InvalidRequest, SpecdecError, Unavailable
 from specdec_core.request import SequenceRequest, SequenceUpdate
-from specdec_core.runner.cuda.timing import Stopwatch
 from specdec_core.runner.interface import Runner
 from specdec_core.sampling.grammar import GrammarCompiler
 from specdec_core.settings import BatchSettings, SpeculationSettings
@@ -87,7 +87,7 @@ class Engine:
         events, self._events = self._events, []
         return events
 
-    def _round(self, batch: Batch) -> None:
+    def _round(self, batch: ScheduledBatch) -> None:
         candidates = [self.drafting.candidate(sequence) for sequence in batch.decoding]
         plan = self.controller.plan(monotonic(), candidates, batch.num_prefill_tokens)
         proposal = self.drafting.draft(plan, candidates)
@@ -107,8 +107,10 @@ class Engine:
     def _open_drafters(self, sequence: LiveSequence) -> None:
         num_sequences = min(len(self._sequences), self.scheduler.settings.max_sequences)
         # A draft that reads beside a GPU costs it next to nothing. On a CPU the two usually share their cores.
-        num_unread = len(sequence.token_ids) - sequence.num_read if self.runner.device.type == "cpu" else 0
-        self.drafting.open(sequence, num_sequences, num_unread)
+        num_pending_tokens = (
+            len(sequence.token_ids) - sequence.num_computed_tokens if self.runner.device.type == "cpu" else 0
+        )
+        self.drafting.open(sequence, num_sequences, num_pending_tokens)
 
     def _trim(self, proposal: Proposal) -> dict[str, Sequence[int]]:
         """Keep the guesses that are worth their width. None of them is worth a preemption."""
@@ -122,7 +124,7 @@ class Engine:
     def _commit(self, slot: Slot, proposal: Proposal, verify_s: float) -> None:
         """Tokens and their update are made together, so whatever fails afterwards loses neither."""
         sequence = slot.sequence
-        sequence.num_read = slot.final_length
+        sequence.num_computed_tokens = slot.final_length
         if slot.is_due:
             try:
                 sequence.commit(slot.token_ids)

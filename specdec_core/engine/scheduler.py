@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
-class Batch:
+class ScheduledBatch:
     decoding: list[LiveSequence] = field(default_factory=list)
     prefilling: list[tuple[LiveSequence, int]] = field(default_factory=list)  # and how many tokens each reads
     too_large: list[LiveSequence] = field(default_factory=list)  # for the whole KV budget, even alone
@@ -74,9 +74,9 @@ class Scheduler:
             self.waiting.appendleft(sequence)
         self._is_short_of_kv = False
 
-    def schedule(self) -> Batch:
+    def schedule(self) -> ScheduledBatch:
         """Every sequence in the batch has room for its committed tokens."""
-        batch = Batch()
+        batch = ScheduledBatch()
         self._grow(batch)
         if not batch.too_large:
             self._admit(batch)
@@ -87,12 +87,12 @@ class Scheduler:
                 continue
             if sequence.is_decoding:
                 batch.decoding.append(sequence)
-            elif num_tokens := min(room, len(sequence.token_ids) - sequence.num_read):
+            elif num_tokens := min(room, len(sequence.token_ids) - sequence.num_computed_tokens):
                 batch.prefilling.append((sequence, num_tokens))
                 room -= num_tokens
         return batch
 
-    def _grow(self, batch: Batch) -> None:
+    def _grow(self, batch: ScheduledBatch) -> None:
         index = 0
         while index < len(self.running):
             sequence = self.running[index]
@@ -106,11 +106,13 @@ class Scheduler:
                 self.num_preemptions += 1
                 self._is_short_of_kv = True
 
-    def _admit(self, batch: Batch) -> None:
+    def _admit(self, batch: ScheduledBatch) -> None:
         # A prompt is opened only when its turn has come, so that it finds the prompts before it in the prefix cache.
-        num_unread = sum(len(one.token_ids) - one.num_read for one in self.running if not one.is_decoding)
+        num_pending_tokens = sum(
+            len(one.token_ids) - one.num_computed_tokens for one in self.running if not one.is_decoding
+        )
         while self.waiting and not self._is_short_of_kv:
-            if len(self.running) >= self.settings.max_sequences or num_unread >= self.settings.prefill_chunk:
+            if len(self.running) >= self.settings.max_sequences or num_pending_tokens >= self.settings.prefill_chunk:
                 return
             sequence = self.waiting[0]
             try:
@@ -127,17 +129,17 @@ class Scheduler:
                 return
             self.running.append(self.waiting.popleft())
             self._on_open(sequence)
-            num_unread += len(sequence.token_ids) - sequence.num_read
+            num_pending_tokens += len(sequence.token_ids) - sequence.num_computed_tokens
 
     def _open(self, sequence: LiveSequence) -> bool:
         # The cache holds no logits: the last token is always computed, and so is a prompt that is to be scored.
         reusable_ids = () if sequence.scores_prompt else sequence.token_ids[:-1]
-        sequence.num_read = self._runner.open(sequence.id, reusable_ids, sequence.request.cache_salt)
+        sequence.num_computed_tokens = self._runner.open(sequence.id, reusable_ids, sequence.request.cache_salt)
         if not self._runner.reserve(sequence.id, len(sequence.token_ids)):
             self._runner.close(sequence.id)
             return False
         if not sequence.has_reported:
-            sequence.num_cached_tokens = min(sequence.num_read, len(sequence.request.prompt_ids))
+            sequence.num_cached_tokens = min(sequence.num_computed_tokens, len(sequence.request.prompt_ids))
             sequence.prompt_logprobs = []
             sequence.admitted_s = monotonic()
         return True

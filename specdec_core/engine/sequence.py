@@ -24,7 +24,7 @@ class LiveSequence:
         self.sampling = SamplingState(options, request.prompt_ids, info.vocab_size, grammar)
         self.commit(request.output_ids)
 
-        self.num_read = 0  # tokens in the KV cache; all but the last, once it decodes
+        self.num_computed_tokens = 0  # tokens in the KV cache; all but the last, once it decodes
         self.is_decoding = False
         self.is_suspect = False  # it was in a forward that failed, and runs alone until it is cleared
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from specdec_core.engine.scheduler import Batch
+from specdec_core.engine.scheduler import ScheduledBatch
 from specdec_core.engine.sequence import LiveSequence
 from specdec_core.request import TokenLogprobs
 from specdec_core.runner.interface import Feed, Runner
@@ -43,7 +43,9 @@ class Slot:
         return self.start + self.width - len(self.guesses) + self.num_accepted
 
 
-def verify(runner: Runner, batch: Batch, guesses: Mapping[str, Sequence[int]], keep_hidden: bool) -> list[Slot]:
+def verify(
+    runner: Runner, batch: ScheduledBatch, guesses: Mapping[str, Sequence[int]], keep_hidden: bool
+) -> list[Slot]:
     slots = [_decode_slot(sequence, guesses.get(sequence.id, ())) for sequence in batch.decoding]
     slots += [_prefill_slot(sequence, num_tokens) for sequence, num_tokens in batch.prefilling]
     output = runner.forward([slot.feed for slot in slots], keep_hidden=keep_hidden)
@@ -59,11 +61,11 @@ def verify(runner: Runner, batch: Batch, guesses: Mapping[str, Sequence[int]], k
 def _decode_slot(sequence: LiveSequence, guesses: Sequence[int]) -> Slot:
     token_ids = [sequence.token_ids[-1], *guesses]
     feed = Feed(sequence.id, token_ids, num_logits=len(token_ids), num_guesses=len(guesses))
-    return Slot(sequence, feed, sequence.num_read, is_due=True, guesses=guesses)
+    return Slot(sequence, feed, sequence.num_computed_tokens, is_due=True, guesses=guesses)
 
 
 def _prefill_slot(sequence: LiveSequence, num_tokens: int) -> Slot:
-    start, end = sequence.num_read, sequence.num_read + num_tokens
+    start, end = sequence.num_computed_tokens, sequence.num_computed_tokens + num_tokens
     feed = Feed(sequence.id, sequence.token_ids[start:end], num_logits=num_tokens if sequence.scores_prompt else 1)
     return Slot(sequence, feed, start, is_due=end == len(sequence.token_ids))
 

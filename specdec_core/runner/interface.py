@@ -6,6 +6,8 @@ from typing import Protocol
 
 import torch
 
+from specdec_core.backends.interface import Output
+
 
 @dataclass(frozen=True, slots=True)
 class Feed:
@@ -16,12 +18,6 @@ class Feed:
     num_logits: int = 1  # logits come back for this many of the last tokens
     num_guesses: int = 0  # this many of the last tokens may be cut off again; all before them are final
     hidden: torch.Tensor | None = None  # [len(token_ids), hidden_size], the second input of an MTP head
-
-
-@dataclass(frozen=True, slots=True)
-class Output:
-    logits: torch.Tensor  # float32 [sum of num_logits, vocab_size], in the order of the feeds
-    hidden: torch.Tensor | None  # [all tokens fed, hidden_size], after the last norm, if asked for
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -5,19 +5,20 @@ import ctypes
 
 import torch
 
+from specdec_core.backends import attention, hardware
+from specdec_core.backends.cpu import attention as native_attention
+from specdec_core.backends.cpu import network as native_network
+from specdec_core.backends.cuda import load as cuda
+from specdec_core.backends.cuda.graphs import GraphRecorder
+from specdec_core.backends.interface import Network, kv_shape_of
+from specdec_core.backends.kv_cache import PAGE_SIZE
+from specdec_core.backends.stock import kernels
+from specdec_core.backends.stock.load import read_model, read_model_as_stored
+from specdec_core.backends.stock.network import StockNetwork
 from specdec_core.errors import ConfigError
 from specdec_core.models.checkpoint import Checkpoint, ensure_fits, fetch
-from specdec_core.runner import attention, hardware, kernels
-from specdec_core.runner.cuda import load as cuda
-from specdec_core.runner.cuda.graphs import GraphRecorder
 from specdec_core.runner.interface import RunnerInfo
-from specdec_core.runner.native import attention as native_attention
-from specdec_core.runner.native import network as native_network
-from specdec_core.runner.network import Network, kv_shape_of
 from specdec_core.runner.paged import PagedRunner
-from specdec_core.runner.pages import PAGE_SIZE
-from specdec_core.runner.stock import StockNetwork
-from specdec_core.runner.weights import read_model, read_model_as_stored
 from specdec_core.settings import ModelSettings
 
 HOST_BUDGET_BYTES = 4 << 30  # unless one whole context needs more, or the host has less

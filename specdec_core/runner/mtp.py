@@ -6,16 +6,15 @@ from typing import Any
 import torch
 from transformers.modeling_layers import MtpModel
 
+from specdec_core.backends.interface import ForwardBatch, Output, kv_shape_of
+from specdec_core.backends.kv_cache import KvCache
+from specdec_core.backends.stock import kernels
+from specdec_core.backends.stock.network import Paged, StockNetwork
 from specdec_core.errors import ModelError
 from specdec_core.models.checkpoint import Checkpoint
-from specdec_core.runner import kernels
-from specdec_core.runner.batch import Batch
-from specdec_core.runner.interface import Feed, Output, Runner
-from specdec_core.runner.kv_cache import KvCache
-from specdec_core.runner.network import kv_shape_of
+from specdec_core.runner.interface import Feed, Runner
 from specdec_core.runner.paged import PagedRunner
 from specdec_core.runner.selftest import opened
-from specdec_core.runner.stock import Paged, StockNetwork
 
 
 class MtpNetwork:
@@ -28,7 +27,7 @@ class MtpNetwork:
         self.target = target
         self.kv_shape = kv_shape_of(head.config)
 
-    def forward(self, batch: Batch, cache: KvCache) -> Output:
+    def forward(self, batch: ForwardBatch, cache: KvCache) -> Output:
         assert batch.hidden is not None
         device = self.target.device
         hidden = self.head.forward_layer(

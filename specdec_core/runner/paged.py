@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 
 import torch
 
+from specdec_core.backends.interface import Network, Output
+from specdec_core.backends.kv_cache import PAGE_SIZE, KvLayer
+from specdec_core.backends.recurrent import RecurrentStep, State
 from specdec_core.errors import Overloaded
 from specdec_core.runner.batch import pack
-from specdec_core.runner.interface import Feed, KvUsage, Output, RunnerInfo
-from specdec_core.runner.kv_cache import KvLayer
-from specdec_core.runner.network import Network
-from specdec_core.runner.pages import PAGE_SIZE, PagePool, page_key, root_key
-from specdec_core.runner.recurrent import RecurrentStep, Snapshots, State
+from specdec_core.runner.interface import Feed, KvUsage, RunnerInfo
+from specdec_core.runner.pages import PagePool, page_key, root_key
+from specdec_core.runner.snapshots import Snapshots
 
 HOST_CACHE_SHARE = 1 / 3  # of the budget: on the host, only live sequences make the pool grow past this
 STATES_PER_SEQUENCE = 2  # the current one, and that at the last page boundary

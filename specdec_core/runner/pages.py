@@ -5,8 +5,6 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 
-PAGE_SIZE = 16  # tokens
-
 
 def root_key(cache_salt: str) -> bytes:
     return hashlib.sha256(b"salt:" + cache_salt.encode(errors="surrogatepass")).digest()

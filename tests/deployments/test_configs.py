@@ -17,9 +17,9 @@ from ray.cluster_utils import Cluster
 from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
 
 from deployments.api.grpc import SERVICER_FUNCTIONS
-from deployments.config import ServiceConfig, parse_config
-from deployments.placement import CLUSTER_ENV
-from deployments.preflight import check_machine
+from deployments.service.placement import CLUSTER_ENV
+from deployments.settings.config import ServiceConfig, parse_config
+from deployments.settings.preflight import check_machine
 from specdec_core.client import Client
 from tests import tiny
 from tests.deployments.cli.process import running

@@ -17,10 +17,10 @@ from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 from deployments.api.grpc import GrpcApi
 from deployments.api.http import create_app
 from deployments.api.service import Service
-from deployments.config import change_speculation
+from deployments.settings.config import change_speculation
+from specdec_core.draft_server.server import DraftServer
 from specdec_core.engine.worker import TargetWorker
 from specdec_core.errors import SpecdecError
-from specdec_core.link.server import DraftServer
 from specdec_core.proto.inference_pb2_grpc import add_InferenceServicer_to_server
 from specdec_core.request import RoundRecord, SequenceUpdate
 from specdec_core.settings import BatchSettings, ModelSettings, SpeculationSettings

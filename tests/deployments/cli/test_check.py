@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from deployments import check, cli
+from deployments import cli
+from deployments.profile import check
 from specdec_core.control.estimates import Estimates
 from specdec_core.control.interface import DraftTiming, Measurement, Outcome
 from tests import families, heads, tiny

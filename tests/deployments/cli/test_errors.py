@@ -8,7 +8,8 @@ import sys
 
 import pytest
 
-from deployments import cli, local
+from deployments import cli
+from deployments.local import run as local
 from tests import tiny
 
 FREE_PORTS = ["--http-port", "0", "--grpc-port", "0"]

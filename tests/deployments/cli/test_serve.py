@@ -8,7 +8,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from deployments.ray_environment import NO_OUTBOUND
+from deployments.local.ray_environment import NO_OUTBOUND
 from tests import tiny
 from tests.deployments.cli.process import run, running
 

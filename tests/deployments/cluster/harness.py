@@ -16,9 +16,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from ray import serve
 from ray.cluster_utils import Cluster
 
-from deployments import app, coordinator, placement, ray_environment
+from deployments import app
 from deployments.api.grpc import SERVICER_FUNCTIONS
-from deployments.config import parse_config
+from deployments.local import ray_environment
+from deployments.service import coordinator, placement
+from deployments.settings.config import parse_config
 from specdec_core.client import AsyncClient
 
 API_KEY = "a-key-for-tests"

@@ -12,8 +12,8 @@ from ray.serve.context import _get_global_client
 from ray.serve.schema import ServeDeploySchema
 
 from deployments import app
+from specdec_core.draft_server.server import DraftServer
 from specdec_core.errors import Overloaded
-from specdec_core.link.server import DraftServer
 from specdec_core.link.transport import LinkTls
 from specdec_core.proto.inference_pb2 import GenerateRequest
 from specdec_core.proto.inference_pb2_grpc import InferenceStub

@@ -159,7 +159,7 @@ class Target:
         self._num_requests += 1
         self._streams.append(Stream(f"{self._num_requests}", number, num_behind=world.prompt_length))
         request = (world.num_streams, 0, world.max_tokens)  # reading ahead is free here
-        wants = self.controller.should_read_ahead("model", *request) if fixed_depth is None else fixed_depth > 0
+        wants = self.controller.should_prefill("model", *request) if fixed_depth is None else fixed_depth > 0
         if wants and "model" in world.drafters:
             self._streams[-1].num_behind = 0  # it read the prompt while the target did
 
@@ -302,7 +302,7 @@ class FixedDepth:
     def trim(self, drafts):
         return {name: len(draft.token_ids) for name, draft in drafts.items()}
 
-    def should_read_ahead(self, *_):
+    def should_prefill(self, *_):
         return self._depth > 0
 
     def observe(self, *_):

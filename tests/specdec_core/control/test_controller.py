@@ -162,16 +162,16 @@ def test_new_settings_hold_from_the_next_round():
     assert depths(controller, candidate()) == {"a": 7}
 
 
-def test_a_prompt_is_read_ahead_only_where_the_draft_would_be_used():
+def test_a_prompt_is_prefill_only_where_the_draft_would_be_used():
     controller = calibrated()
 
-    def reads(num_sequences=1, num_unread=60, num_remaining=100):
-        return controller.should_read_ahead("model", num_sequences, num_unread, num_remaining)
+    def reads(num_sequences=1, num_pending_tokens=60, num_remaining=100):
+        return controller.should_prefill("model", num_sequences, num_pending_tokens, num_remaining)
 
     assert reads()
     assert not reads(num_sequences=32)
-    assert reads(num_unread=700)
-    assert not reads(num_unread=700, num_remaining=8), "too few tokens are left to repay the reading"
+    assert reads(num_pending_tokens=700)
+    assert not reads(num_pending_tokens=700, num_remaining=8), "too few tokens are left to repay the reading"
     controller.observe_link(0.0, 0.4)
     assert not reads()
 

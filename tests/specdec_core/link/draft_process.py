@@ -3,7 +3,7 @@
 import asyncio
 import sys
 
-from specdec_core.link.server import DraftServer
+from specdec_core.draft_server.server import DraftServer
 from specdec_core.settings import ModelSettings
 
 

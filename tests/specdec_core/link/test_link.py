@@ -15,9 +15,10 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from specdec_core.draft_server import batcher
+from specdec_core.draft_server.server import DraftServer
 from specdec_core.errors import ConfigError, ModelError
-from specdec_core.link import batcher, messages, transport
-from specdec_core.link.server import DraftServer
+from specdec_core.link import messages, transport
 from specdec_core.models import vocabulary
 from specdec_core.proto import draft_link_pb2 as wire
 from specdec_core.proto.draft_link_pb2_grpc import DraftLinkStub
@@ -207,7 +208,7 @@ async def test_keep_alive_settings_agree_and_a_large_message_passes(tiny_draft):
 async def test_a_wrong_token_tokenizer_or_version_is_refused_by_name(tiny_target, tiny_draft, tmp_path):
     other = tiny.save(tiny.build(vocab_size=tiny.VOCAB_SIZE + 1), tmp_path)
     path = Path(other, "tokenizer.json")
-    path.write_text(path.read_text().replace('"a":', '"@@":').replace('"b":', '"a":').replace('"@@":', '"b":'))
+    path.write_text(path.read_text().replace('"a":', '"":').replace('"b":', '"a":').replace('"":', '"b":'))
     for model, token, cause in [(tiny_draft, "wrong", "token is wrong"), (other, pair.TOKEN, "tokenizer")]:
         async with pair.draft(model) as server, pair.target(tiny_target, link_token=token) as worker:
             worker.connect_draft(f"127.0.0.1:{server.port}")

@@ -5,11 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from specdec_core.backends.kv_cache import PAGE_SIZE
 from specdec_core.errors import Overloaded
 from specdec_core.runner.interface import Feed
 from specdec_core.runner.load import load_runner
 from specdec_core.runner.paged import PagedRunner
-from specdec_core.runner.pages import PAGE_SIZE
 from specdec_core.settings import ModelSettings
 from tests import families, tiny
 

@@ -3,8 +3,8 @@ import dataclasses
 import pytest
 import torch
 
+from specdec_core.backends import attention
 from specdec_core.errors import ModelError
-from specdec_core.runner import attention
 from specdec_core.runner.load import load_runner
 from specdec_core.runner.selftest import self_test
 from specdec_core.settings import ModelSettings

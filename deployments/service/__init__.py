@@ -1,0 +1,1 @@
+"""The Serve deployments and the coordinator, with leases, failover, placement, autoscaling and metrics."""

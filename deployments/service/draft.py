@@ -1,0 +1,59 @@
+"""The Draft deployment: a draft server, which targets find through leases."""
+
+import contextlib
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import ray
+
+from deployments.service import lease, replica
+from deployments.service.autoscaling import LOAD_METRIC
+from deployments.service.coordinator import CHECK_IN_PERIOD_S
+from specdec_core.errors import Unavailable
+
+
+class Draft:
+    _is_started = False
+
+    async def __init__(self, blueprint: replica.Blueprint) -> None:  # type: ignore[misc]
+        model = blueprint.config.draft.settings()
+        replica.claim_cores(model)
+        from specdec_core.draft_server.server import DraftServer
+
+        host = ray.util.get_node_ip_address()
+        self._blueprint = blueprint
+        self._coordinator = blueprint.coordinator()
+        self._server = DraftServer(model, token=blueprint.link_token, host=host, tls=blueprint.link_tls())
+        await self._server.start()
+        self._grantor = lease.Grantor(host, self._server.port)
+        self._chores = replica.Chores()
+        self._chores.repeat(self._check_in, pause_s=0)
+        self._is_started = True
+
+    async def lease(self) -> AsyncGenerator[str, None]:
+        return self._grantor.grant()
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return {LOAD_METRIC: self._server.snapshot().num_sequences}
+
+    async def check_health(self) -> None:
+        self._chores.check()
+        if fault := self._blueprint.find_fault(self._server.snapshot()):
+            raise Unavailable(fault)
+
+    async def __del__(self) -> None:
+        """Serve calls this once the leases have ended."""
+        if self._is_started:
+            self._is_started = False
+            self._chores.stop()
+            with contextlib.suppress(Unavailable):
+                await self._coordinator.call("check_out", replica.replica_id())
+            await self._server.stop()
+
+    async def _check_in(self) -> None:
+        await self._coordinator.call("check_in", self._status(), None, CHECK_IN_PERIOD_S)
+
+    def _status(self) -> dict[str, Any]:
+        now = self._server.snapshot()
+        counts = {"num_sequences": now.num_sequences, "num_queued": 0, "num_leases": self._grantor.num_leases}
+        return replica.describe("draft", self._server.info, now.kv, address=self._grantor.address, **counts)

@@ -1,0 +1,86 @@
+"""Bind a target replica to one draft replica.
+
+Serve cannot see traffic on the link. A lease makes it visible: a streaming call that yields the draft's address and
+stays open. A queued lease wakes a deployment from zero, and a stopping replica waits for its leases to end.
+"""
+
+import asyncio
+import logging
+import random
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Any, Protocol
+
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+
+from deployments.service.failover import abandon
+
+logger = logging.getLogger("ray.serve")
+
+# Leases expire, so that a dead holder frees its draft, and so that targets leave a draft that is stopping or
+# crowded: Serve announces neither, but it sends the next lease elsewhere.
+LEASE_S = 5.0
+PAUSE_S = 0.5  # keeps a target that has no draft, or wants none, from spinning
+
+
+class Link(Protocol):
+    def connect_draft(self, address: str) -> None: ...
+
+    def disconnect_draft(self) -> None: ...
+
+
+class Grantor:
+    """The draft's end."""
+
+    def __init__(self, host: str, port: int) -> None:
+        self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        self.num_leases = 0
+
+    async def grant(self) -> AsyncGenerator[str, None]:
+        self.num_leases += 1
+        try:
+            yield self.address
+            await asyncio.sleep(LEASE_S * random.uniform(0.5, 1))  # targets that renew together all pick one replica
+        finally:
+            self.num_leases -= 1
+
+
+class Binding:
+    """The target's end. The link stays open across renewals that return the same address."""
+
+    def __init__(
+        self, link: Link, open_lease: Callable[[], Any], is_wanted: Callable[[], Awaitable[bool]], silent_after_s: float
+    ) -> None:
+        self._link = link
+        self._open_lease = open_lease
+        self._is_wanted = is_wanted
+        self._silent_after_s = silent_after_s
+        self._address: str | None = None
+
+    async def renew(self) -> None:
+        """Call this over and over."""
+        if not (await self._is_wanted() and await self._hold_one_lease()):
+            self._bind(None)
+            await asyncio.sleep(PAUSE_S)
+
+    async def _hold_one_lease(self) -> bool:
+        """False if no draft granted one, or if the draft died or froze before it expired."""
+        lease = self._open_lease()
+        try:
+            self._bind(await asyncio.wait_for(anext(lease), self._silent_after_s))
+            await asyncio.wait_for(anext(lease, None), LEASE_S + self._silent_after_s)
+        except (TimeoutError, RayError, RayServeException):
+            return False
+        finally:
+            abandon(lease)
+        return True
+
+    def _bind(self, address: str | None) -> None:
+        if address == self._address:
+            return
+        logger.info("Draft replica: %s", address or "none")
+        self._address = address
+        if address is None:
+            self._link.disconnect_draft()
+        else:
+            self._link.connect_draft(address)

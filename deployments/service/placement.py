@@ -1,0 +1,76 @@
+"""Where each process runs, what Ray reserves for it, and its environment. Importing this does not import Ray."""
+
+import dataclasses
+from typing import Any
+
+from deployments.settings.config import ReplicaConfig
+
+# The head is the one node that outlives scaling, so it has the gateway, the coordinator and the state folder.
+ON_HEAD = {"node:__internal_head__": 0.001}
+
+# Ray runs its workers at niceness 15, where any busy process on the machine starves a model or a heartbeat.
+_PRIORITY_ENV = {"RAY_worker_niceness": "0"}
+
+# For the environment of Ray's head.
+CLUSTER_ENV = _PRIORITY_ENV | {
+    # Otherwise a frozen replica is left to drain, and keeps the GPU that its replacement needs.
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
+}
+
+# Serve wakes ten times a second to flush its own metrics, on cores that the models need.
+_REPLICA_ENV = _PRIORITY_ENV | {"RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000"}
+_MODEL_ENV = {
+    # Target and draft take turns on the same cores: OpenMP's default spin steals them, and no spin wakes too slowly.
+    "GOMP_SPINCOUNT": "10000",
+    # A lease is rare and long, so choose its replica by fresh counts, and wait for those of a busy one.
+    "RAY_SERVE_QUEUE_LENGTH_CACHE_TIMEOUT_S": "0",
+    "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",
+}
+_NO_GPU_ENV = {"CUDA_VISIBLE_DEVICES": ""}  # Ray leaves every card visible to a process that it gave none
+
+TARGET_SHARE_OF_ONE_GPU = 0.8
+
+
+def share_gpus(
+    target: ReplicaConfig, draft: ReplicaConfig | None, num_cluster_gpus: float
+) -> tuple[ReplicaConfig, ReplicaConfig | None]:
+    """Settle each `num_gpus` that was left open: a card each where there are two, and shares where there is one."""
+    is_card_shared = num_cluster_gpus < 2 and draft is not None and _may_use_gpu(draft)
+    if draft is None or not is_card_shared:
+        target_share = 1.0
+    else:
+        target_share = 1 - draft.resources.num_gpus if draft.resources.num_gpus else TARGET_SHARE_OF_ONE_GPU
+    target = _with_gpus(target, min(target_share, num_cluster_gpus))
+    num_left = max(0.0, num_cluster_gpus - (target.resources.num_gpus or 0))
+    return target, draft and _with_gpus(draft, min(1.0, num_left))
+
+
+def _may_use_gpu(replica: ReplicaConfig) -> bool:
+    return replica.device != "cpu" and replica.resources.num_gpus != 0
+
+
+def _with_gpus(replica: ReplicaConfig, offered: float) -> ReplicaConfig:
+    num_gpus = replica.resources.num_gpus
+    if num_gpus is None:
+        num_gpus = round(offered, 4) if _may_use_gpu(replica) else 0.0  # Ray counts in ten-thousandths
+    # Ray only counts fractions of a card. Keeping within one is up to the replica.
+    return dataclasses.replace(
+        replica,
+        resources=replica.resources.model_copy(update={"num_gpus": num_gpus}),
+        gpu_memory_share=replica.gpu_memory_share * (num_gpus or 1),
+    )
+
+
+def model_actor_options(replica: ReplicaConfig) -> dict[str, Any]:
+    resources = replica.resources
+    env = _REPLICA_ENV | _MODEL_ENV | ({} if resources.num_gpus else _NO_GPU_ENV)
+    return {
+        "num_cpus": resources.num_cpus,
+        "num_gpus": resources.num_gpus or 0,
+        "resources": resources.custom,
+        "runtime_env": {"env_vars": env},
+    }
+
+
+def gateway_actor_options() -> dict[str, Any]:
+    return {"num_cpus": 0, "resources": ON_HEAD, "runtime_env": {"env_vars": _REPLICA_ENV | _NO_GPU_ENV}}

@@ -1,0 +1,151 @@
+"""The Target deployment: the engine, bound to a draft and in touch with the coordinator."""
+
+import contextlib
+import logging
+import time
+from collections.abc import AsyncGenerator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from ray.serve.handle import DeploymentHandle
+
+from deployments.service import failover, lease, replica
+from deployments.service.coordinator import CHECK_IN_PERIOD_S, LiveSettings
+from deployments.settings.config import change_speculation
+from specdec_core.control.messages import PairKey
+from specdec_core.errors import ConfigError, InvalidRequest, Unavailable
+from specdec_core.request import SequenceRequest
+
+if TYPE_CHECKING:
+    from specdec_core.runner.interface import RunnerInfo
+
+logger = logging.getLogger("ray.serve")
+
+REPORT_PERIOD_S = 1.0  # soon enough for the policy to follow a link within a request, and rare enough to cost nothing
+
+
+class Target:
+    _is_started = False
+
+    async def __init__(self, blueprint: replica.Blueprint, draft: DeploymentHandle | None) -> None:  # type: ignore[misc]
+        config = blueprint.config
+        replica.claim_cores(config.target)
+        from specdec_core.engine.worker import TargetWorker
+
+        self._blueprint = blueprint
+        self._coordinator = blueprint.coordinator()
+        self._settings = blueprint.settings
+        self._has_user_config = False
+        self._draft_info: RunnerInfo | None = None
+        self._worker = TargetWorker(
+            config.target.settings(),
+            config.batch,
+            config.speculation,
+            link_token=blueprint.link_token,
+            link_tls=blueprint.link_tls(),
+            release_draft_after_s=max(config.draft.autoscaling.downscale_delay_s, lease.LEASE_S),
+        )
+        await self._worker.start()
+        self._chores = replica.Chores()
+        self._bind(draft)
+        with contextlib.suppress(Unavailable):
+            await self._check_in(wait_s=0)  # the first request must find the settings that the other replicas have
+        self._chores.repeat(self._check_in, pause_s=0)
+        self._chores.repeat(self._report, pause_s=REPORT_PERIOD_S)
+        self._is_started = True
+
+    async def generate(self, request: SequenceRequest) -> AsyncGenerator[failover.Message, None]:
+        silent_after_s = self._blueprint.config.health.silent_after_s
+        return failover.send(self._worker.generate(request), self._find_fault, silent_after_s)
+
+    async def is_healthy(self) -> bool:
+        return self._find_fault() is None
+
+    async def check_health(self) -> None:
+        self._chores.check()
+        if fault := self._find_fault():
+            raise Unavailable(fault)
+
+    async def reconfigure(self, user_config: Mapping[str, Any]) -> None:
+        """Serve calls this when the replica starts, and whenever `user_config` changes."""
+        is_change, self._has_user_config = self._has_user_config, True
+        built = self._blueprint.settings
+        try:
+            speculation = change_speculation(built.speculation, user_config)
+        except InvalidRequest as error:
+            if not is_change:
+                raise ConfigError(f"user_config: {error}") from None
+            logger.error("Keeping the settings in force, because of a fault in user_config: %s", error)
+            return  # raising would make Serve stop a replica that works
+        if is_change:
+            await self._apply(self._settings.followed_by(speculation))
+        elif user_config and self._settings.revision == built.revision:
+            await self._apply(LiveSettings(built.revision + 1, speculation))  # below every live change
+
+    async def __del__(self) -> None:
+        """Serve calls this once the streams have ended."""
+        if self._is_started:
+            self._is_started = False
+            self._chores.stop()
+            with contextlib.suppress(Unavailable):
+                await self._coordinator.call("check_out", replica.replica_id())
+            if self._find_fault() is None:  # a stuck engine would never stop
+                await self._worker.stop()
+
+    def _find_fault(self) -> str | None:
+        return self._blueprint.find_fault(self._worker.snapshot())
+
+    def _bind(self, draft: DeploymentHandle | None) -> None:
+        config = self._blueprint.config
+        if config.draft.address:
+            self._worker.connect_draft(config.draft.address)
+        elif draft is not None:
+            open_lease = draft.options(method_name="lease", stream=True).remote
+            binding = lease.Binding(self._worker, open_lease, self._wants_draft, config.health.silent_after_s)
+            self._chores.repeat(binding.renew, pause_s=0)
+
+    async def _wants_draft(self) -> bool:
+        if self._blueprint.config.draft.autoscaling.min_replicas > 0:
+            return True  # letting go would save nothing
+        return await self._worker.call(lambda engine: engine.controller.wants_draft(time.monotonic()))
+
+    async def _check_in(self, wait_s: float = CHECK_IN_PERIOD_S) -> None:
+        held = self._settings
+        settings = await self._coordinator.call("check_in", self._status(), held, wait_s)
+        if settings != held and self._settings is held:  # unless `reconfigure` came in between
+            await self._apply(settings)
+
+    async def _apply(self, settings: LiveSettings) -> None:
+        await self._worker.call(lambda engine: engine.configure(settings.speculation))
+        self._settings = settings
+
+    async def _report(self) -> None:
+        report = await self._worker.call(lambda engine: engine.controller.take_report())
+        policy = await self._coordinator.call("report", replica.replica_id(), self._pair_key(), report)
+        await self._worker.call(lambda engine: engine.controller.apply(policy))
+
+    def _pair_key(self) -> PairKey:
+        """An unbound target keeps its last draft's name, under which the coordinator knows whether to wake it."""
+        target = self._worker.info
+        draft = self._draft_info = self._worker.snapshot().link.draft or self._draft_info
+        return PairKey(
+            target_model=target.model,
+            target_revision=target.revision,
+            draft_model=draft.model if draft else None,
+            draft_revision=draft.revision if draft else None,
+            device=target.device,
+            dtype=target.dtype,
+            kernel=target.kernel,
+            num_threads=target.num_threads,
+        )
+
+    def _status(self) -> dict[str, Any]:
+        now = self._worker.snapshot()
+        return replica.describe(
+            "target",
+            self._worker.info,
+            now.kv,
+            num_sequences=now.num_running,
+            num_queued=now.num_queued,
+            drafters=list(self._worker.drafters),
+            link={"state": now.link.state, "address": now.link.address, "detail": now.link.detail},
+        )

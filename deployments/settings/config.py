@@ -1,0 +1,255 @@
+"""The service's settings: one typed schema for the config file, the flags, Serve's `args` and live changes."""
+
+import dataclasses
+import ipaddress
+import json
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from deployments.settings.errors import bad_value, explain
+from deployments.settings.yamlfile import KeyPath, YamlFile, dotted
+from specdec_core.errors import ConfigError, InvalidRequest, ModelError
+from specdec_core.models.support import refuse_several_gpus
+from specdec_core.settings import BatchSettings, ModelSettings, SpeculationSettings
+
+CONFIG_VERSION = 1
+DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+
+Port = Annotated[int, Field(ge=0, le=65535)]  # 0: a free one
+Seconds = Annotated[float, Field(gt=0)]
+Text = Annotated[str, Field(min_length=1)]
+
+# The core's settings are plain dataclasses, since the core does without pydantic. Their ranges are here, by name.
+_RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "model": (lambda name: bool(name.strip()), "a hub id or a folder"),
+    "num_threads": (lambda n: n >= 1, "at least 1"),
+    "context_length": (lambda n: n >= 2, "at least 2"),
+    "kv_budget_mb": (lambda mb: mb > 0, "above 0"),
+    "gpu_memory_share": (lambda share: 0 < share <= 1, "above 0 and at most 1"),
+    "max_sequences": (lambda n: n >= 1, "at least 1"),
+    "max_queued": (lambda n: n >= 0, "at least 0"),
+    "prefill_chunk": (lambda n: n >= 1, "at least 1"),
+    # A slip of the finger must not make every round a forward of a million tokens, or wait for an hour.
+    "fixed_depth": (lambda n: 0 <= n <= 1024, "between 0 and 1024"),
+    "min_depth": (lambda n: 0 <= n <= 1024, "between 0 and 1024"),
+    "max_depth": (lambda n: n >= 0, "at least 0"),
+    "added_link_delay_ms": (lambda ms: 0 <= ms <= 10_000, "between 0 and 10000"),
+}
+
+
+def _check_ranges(settings: Any) -> Any:
+    for name, (holds, expected) in _RANGES.items():
+        value = getattr(settings, name, None)
+        if value is not None and not holds(value):
+            raise bad_value(f"should be {expected}, not {value!r}", name)
+    return settings
+
+
+def _check_depths(settings: SpeculationSettings) -> SpeculationSettings:
+    if settings.max_depth is not None and settings.max_depth < settings.min_depth:
+        raise bad_value(f"should be at least min_depth ({settings.min_depth}), not {settings.max_depth}", "max_depth")
+    return settings
+
+
+def _check_address(address: str) -> str:
+    host, _, port = address.rpartition(":")
+    if not (host and "/" not in host and port.isdecimal() and 0 < int(port) < 65536):
+        raise bad_value(f"should be HOST:PORT, not {address!r}")
+    return address
+
+
+def _default_api_key() -> str | None:
+    return os.environ.get("SPECDEC_API_KEY") or None
+
+
+def _default_state_dir() -> str:
+    return os.path.join(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "specdec")
+
+
+IN_RANGE = AfterValidator(_check_ranges)
+MAY_BE_EMPTY = BeforeValidator(lambda section: {} if section is None else section)  # a heading with no keys under it
+Speculation = Annotated[SpeculationSettings, IN_RANGE, AfterValidator(_check_depths)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Resources(Section):
+    """What Ray reserves for one replica."""
+
+    num_cpus: float = Field(default=0, ge=0)  # a reservation only; `num_threads` says how many cores a model uses
+    num_gpus: float | None = Field(default=None, ge=0)  # None: a share of the GPUs that the cluster has
+    custom: dict[str, Annotated[float, Field(gt=0)]] = {}  # Ray's custom resources, which pin it to a worker group
+
+    @field_validator("num_gpus")
+    @classmethod
+    def _check_one_gpu(cls, num_gpus: float | None) -> float | None:
+        try:
+            refuse_several_gpus(num_gpus or 0)
+        except ModelError as error:
+            raise bad_value(str(error)) from None
+        return num_gpus
+
+
+class Autoscaling(Section):
+    min_replicas: int = Field(default=1, ge=0)
+    max_replicas: int = Field(default=1, ge=1)
+    sequences_per_replica: float = Field(default=16, gt=0)  # the load that scaling aims for
+    upscale_delay_s: float = Field(default=10, ge=0)
+    downscale_delay_s: float = Field(default=300, ge=0)
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.max_replicas < self.min_replicas:
+            raise bad_value(f"should be at least min_replicas ({self.min_replicas})", "max_replicas")
+        return self
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplicaConfig(ModelSettings):
+    """A model, and where and how many times it runs."""
+
+    resources: Annotated[Resources, MAY_BE_EMPTY] = field(default_factory=Resources)
+    autoscaling: Annotated[Autoscaling, MAY_BE_EMPTY] = field(default_factory=Autoscaling)
+
+    def settings(self) -> ModelSettings:
+        return ModelSettings(**{f.name: getattr(self, f.name) for f in dataclasses.fields(ModelSettings)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetConfig(ReplicaConfig):
+    model: str = DEFAULT_TARGET
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftConfig(ReplicaConfig):
+    model: str = "auto"  # or "none"
+    address: Annotated[str, AfterValidator(_check_address)] | None = None  # of a `specdec draft`, used instead
+
+
+class Link(Section):
+    """TLS on the draft link. The paths are to PEM files on the nodes."""
+
+    cert_file: Text | None = None  # the draft's certificate
+    key_file: Text | None = None  # and its private key
+    ca_file: Text | None = None  # what targets check that certificate against
+    server_name: Text | None = None  # the name in the certificate, where it is not the draft's address
+
+    @model_validator(mode="after")
+    def _check_pair(self) -> Self:
+        if bool(self.cert_file) != bool(self.key_file):
+            raise bad_value("cert_file and key_file are needed together", "cert_file" if self.cert_file else "key_file")
+        return self
+
+
+class Health(Section):
+    stuck_after_s: Seconds = 300  # a replica whose forward has run this long is stuck, not slow
+    silent_after_s: Seconds = 15  # one that answers nothing for this long is frozen
+    drain_s: Seconds = 600  # how long a stopping replica may take to finish its streams
+    wait_for_target_s: Seconds = 600  # how long a request waits while no target replica is up
+
+
+class ServiceConfig(Section):
+    version: int = CONFIG_VERSION
+    target: Annotated[TargetConfig, IN_RANGE, MAY_BE_EMPTY] = TargetConfig()
+    draft: Annotated[DraftConfig, IN_RANGE, MAY_BE_EMPTY] = DraftConfig()
+    batch: Annotated[BatchSettings, IN_RANGE, MAY_BE_EMPTY] = BatchSettings()
+    speculation: Annotated[Speculation, MAY_BE_EMPTY] = SpeculationSettings()
+    host: Text = "127.0.0.1"
+    http_port: Port = 8000
+    grpc_port: Port = 9000
+    state_dir: Text = Field(default_factory=_default_state_dir)  # a "~" is that of the node that holds it
+    api_key: str | None = Field(default_factory=_default_api_key, validate_default=True, repr=False)
+    link: Annotated[Link, MAY_BE_EMPTY] = Link()
+    health: Annotated[Health, MAY_BE_EMPTY] = Health()
+
+    @field_validator("version")
+    @classmethod
+    def _check_version(cls, version: int) -> int:
+        if version != CONFIG_VERSION:
+            raise bad_value(f"this release of specdec reads version {CONFIG_VERSION}, not {version}")
+        return version
+
+    @field_validator("api_key")
+    @classmethod
+    def _check_api_key(cls, key: str | None) -> str | None:
+        """A key that no header can carry would lock every client out. One read from a file often ends in a newline."""
+        if key is not None and not re.fullmatch(r"[!-~]+", key := key.strip()):
+            raise bad_value("should be visible ASCII characters with no spaces, here or in SPECDEC_API_KEY")
+        return key
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.http_port == self.grpc_port != 0:
+            raise bad_value(f"HTTP and gRPC cannot share port {self.http_port}", "grpc_port")
+        if self.target.autoscaling.min_replicas == 0:
+            raise bad_value("only the draft can scale to zero", "target", "autoscaling", "min_replicas")
+        if self.draft.address and self.draft.model != "auto":
+            raise bad_value("the draft server there has its own model; name no draft beside it", "draft", "address")
+        return self
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+
+def parse_config(data: Any, place: Callable[[KeyPath], str] = lambda keys: "args") -> ServiceConfig:
+    """Validate plain data. Each fault gets a line, which begins with what `place` says of its key."""
+    try:
+        return ServiceConfig.model_validate({} if data is None else data)
+    except ValidationError as error:
+        lines = ((place(keys), dotted(keys), message) for keys, message in explain(error, ServiceConfig))
+        raise ConfigError("\n".join(": ".join(filter(None, line)) for line in lines)) from None
+
+
+def load_config(path: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> ServiceConfig:
+    """The defaults, then the file, then `overrides` such as {"target.model": ...}, where None is an absent flag."""
+    file = None if path is None else YamlFile(path)
+    flags = {tuple(key.split(".")): value for key, value in (overrides or {}).items() if value is not None}
+    data = None if file is None else file.data
+    for keys, value in flags.items():
+        data = _with_value(data, keys, value)
+    return parse_config(data, lambda keys: "" if file is None or keys in flags else file.place(keys))
+
+
+def _with_value(data: Any, keys: tuple[str, ...], value: Any) -> Any:
+    if not keys:
+        return value
+    if data is None:
+        data = {}
+    if not isinstance(data, dict):
+        return data  # validation names this fault
+    return data | {keys[0]: _with_value(data.get(keys[0]), keys[1:], value)}
+
+
+class _LiveChange(Section):
+    speculation: Speculation
+
+
+def change_speculation(current: SpeculationSettings, changes: Mapping[str, Any]) -> SpeculationSettings:
+    """`current` with some fields changed by a JSON request, under the same rules as the file."""
+    merged = {"speculation": dataclasses.asdict(current) | dict(changes)}
+    try:
+        return _LiveChange.model_validate_json(json.dumps(merged), strict=True).speculation
+    except ValidationError as error:
+        keys, message = explain(error, _LiveChange)[0]
+        raise InvalidRequest(message, dotted(keys[1:])) from None

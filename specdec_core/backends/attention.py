@@ -1,0 +1,42 @@
+"""Attention over the paged cache in plain torch: it runs anywhere, and the fast kernels are held to it."""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+
+from specdec_core.backends.interface import ForwardBatch
+from specdec_core.backends.kv_cache import PAGE_SIZE, KvLayer
+
+# (batch, layer, queries, keys, values, scale, window) -> output. It stores the keys and values first.
+# All tensors are [num_tokens, heads, head_dim]. A token sees `window` tokens, itself included; 0 means all.
+Attend = Callable[[ForwardBatch, KvLayer, torch.Tensor, torch.Tensor, torch.Tensor, float, int], torch.Tensor]
+
+
+def attend(
+    batch: ForwardBatch,
+    layer: KvLayer,
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    scale: float,
+    window: int,
+) -> torch.Tensor:
+    device = queries.device
+    layer.write(batch.slots.to(device), keys, values)
+    queries = layer.rotate(queries).transpose(0, 1)
+    outputs = []
+    for pages, (start, end) in zip(batch.page_table, pairwise(batch.starts.tolist()), strict=True):
+        positions = batch.positions[start:end]
+        first_page = max(0, int(positions[0]) + 1 - window) // PAGE_SIZE if window else 0
+        distance = positions[:, None] - torch.arange(first_page * PAGE_SIZE, int(positions[-1]) + 1)
+        visible = (distance >= 0) & (distance < window) if window else distance >= 0
+        stored = layer.read(pages[first_page : int(positions[-1]) // PAGE_SIZE + 1].to(device))
+        keys, values = (x[None, :, : visible.shape[1]].to(queries.dtype) for x in stored)
+        outputs.append(
+            F.scaled_dot_product_attention(
+                queries[None, :, start:end], keys, values, visible.to(device), scale=scale, enable_gqa=True
+            )[0]
+        )
+    return layer.unrotate(torch.cat(outputs, dim=1).transpose(0, 1))

@@ -1,0 +1,1 @@
+"""transformers' own code around our attention, for families that have no `ModelSpec`."""

@@ -1,0 +1,172 @@
+"""The draft server: streams on the event loop, forwards on a thread of their own."""
+
+import asyncio
+import dataclasses
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from functools import partial
+from time import monotonic
+
+import grpc
+
+from specdec_core.draft_server.batcher import DraftBatcher, Peer
+from specdec_core.errors import ConfigError, InvalidRequest, ModelError
+from specdec_core.link import messages, transport
+from specdec_core.model_thread import ModelThread
+from specdec_core.models import vocabulary
+from specdec_core.models.checkpoint import fetch
+from specdec_core.proto import draft_link_pb2 as wire
+from specdec_core.proto.draft_link_pb2_grpc import add_DraftLinkServicer_to_server
+from specdec_core.runner.interface import KvUsage, RunnerInfo
+from specdec_core.runner.load import load_runner
+from specdec_core.runner.selftest import self_test
+from specdec_core.sampling.grammar import GrammarCompiler
+from specdec_core.settings import ModelSettings
+
+Outbox = asyncio.Queue[wire.DraftMessage | Exception | None]  # None: the target has hung up
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class DraftSnapshot:
+    num_sequences: int
+    kv: KvUsage
+    num_drafted_tokens: int
+    num_links: int = 0
+    stalled_s: float = 0.0  # how long the current forward has run
+    is_alive: bool = True
+
+
+class DraftServer:
+    """Serves any number of targets. Port 0 picks a free one."""
+
+    info: RunnerInfo
+
+    def __init__(
+        self,
+        model: ModelSettings,
+        *,
+        token: str,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        tls: transport.LinkTls | None = None,
+    ) -> None:
+        self.port = port
+        self._model = model
+        self._authorization = transport.authorization(token)
+        self._host = f"[{host}]" if ":" in host and not host.startswith("[") else host
+        self._credentials = tls.server_credentials() if tls else None
+        self._thread = ModelThread("specdec-draft", self._turn)
+        self._server: grpc.aio.Server | None = None
+        self._num_links = 0
+
+    async def start(self) -> None:
+        """Take the port, so that a taken one is reported before a long download, then load and serve."""
+        server = grpc.aio.server(options=transport.SERVER_OPTIONS)
+        add_DraftLinkServicer_to_server(self, server)
+        address = f"{self._host}:{self.port}"
+        try:
+            if self._credentials:
+                self.port = server.add_secure_port(address, self._credentials)
+            else:
+                self.port = server.add_insecure_port(address)
+        except RuntimeError:
+            causes = "the port is taken or the address is not this machine's"
+            raise ConfigError(
+                f"cannot listen on {address}: {causes}" + (", or the TLS files are bad" if self._credentials else "")
+            ) from None
+        self._server = server
+        await self._thread.start(self._load)
+        await server.start()
+
+    async def stop(self) -> None:
+        if self._server:
+            await self._server.stop(grace=None)
+        await self._thread.stop()
+
+    def snapshot(self) -> DraftSnapshot:
+        return dataclasses.replace(
+            self._snapshot, num_links=self._num_links, stalled_s=self._thread.stalled_s, is_alive=self._thread.is_alive
+        )
+
+    async def Connect(self, incoming: AsyncIterator[wire.TargetMessage], context: grpc.aio.ServicerContext) -> None:
+        if not transport.is_authorized(context, self._authorization):
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the link's token is wrong (SPECDEC_LINK_TOKEN)")
+        incoming = aiter(incoming)
+        hello = (await anext(incoming, wire.TargetMessage())).hello
+        if refusal := self._refusal(hello):
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, refusal)
+
+        outbox: Outbox = asyncio.Queue()
+        peer = Peer(hello.vocab_size, send=partial(_post, asyncio.get_running_loop(), outbox))
+        reader = asyncio.create_task(self._read(incoming, peer, outbox))
+        self._num_links += 1
+        try:
+            await context.write(wire.DraftMessage(welcome=messages.welcome(self.info)))
+            while isinstance(item := await outbox.get(), wire.DraftMessage):
+                await context.write(item)
+            if item:
+                is_theirs = isinstance(item, InvalidRequest)
+                await context.abort(
+                    grpc.StatusCode.INVALID_ARGUMENT if is_theirs else grpc.StatusCode.INTERNAL, str(item)
+                )
+        finally:
+            reader.cancel()
+            self._num_links -= 1
+            self._thread.submit(partial(self._batcher.close_all, peer))
+
+    def _refusal(self, hello: wire.Hello) -> str | None:
+        if hello.protocol_version != transport.PROTOCOL_VERSION:
+            return f"the target speaks link version {hello.protocol_version}, the draft {transport.PROTOCOL_VERSION}"
+        if hello.tokenizer_fingerprint != self._fingerprint:
+            return f"the tokenizer of the draft {self.info.model} is not the target's; `specdec check` shows how"
+        return None
+
+    async def _read(self, incoming: AsyncIterator[wire.TargetMessage], peer: Peer, outbox: Outbox) -> None:
+        loop = asyncio.get_running_loop()
+
+        def handle(message: wire.TargetMessage, arrived_s: float) -> None:
+            try:
+                if message.HasField("round"):
+                    self._batcher.submit(peer, message.round, arrived_s)
+                elif message.HasField("close"):
+                    self._batcher.close(peer, message.close.handle)
+            except Exception as error:
+                loop.call_soon_threadsafe(outbox.put_nowait, error)
+
+        try:
+            async for message in incoming:
+                if message.HasField("heartbeat"):
+                    outbox.put_nowait(wire.DraftMessage(heartbeat=message.heartbeat))
+                else:
+                    self._thread.submit(partial(handle, message, monotonic()))
+        finally:
+            outbox.put_nowait(None)
+
+    def _load(self) -> None:
+        runner = load_runner(self._model)
+        if reason := self_test(runner):
+            raise ModelError(f"{runner.info.model} cannot be a draft: {reason}")
+        checkpoint = fetch(self._model, weights=False)
+        tokenizer = vocabulary.load_tokenizer(checkpoint)
+        self._fingerprint = vocabulary.fingerprint(tokenizer)
+        self._batcher = DraftBatcher(
+            runner, GrammarCompiler(tokenizer, runner.info.vocab_size, checkpoint.eos_token_ids)
+        )
+        self.info = runner.info
+        self._publish()
+
+    def _turn(self) -> bool:
+        has_work = self._batcher.step()
+        self._publish()
+        return has_work
+
+    def _publish(self) -> None:
+        self._snapshot = DraftSnapshot(
+            num_sequences=len(self._batcher.sequences),
+            kv=self._batcher.runner.usage(),
+            num_drafted_tokens=self._batcher.num_drafted_tokens,
+        )
+
+
+def _post(loop: asyncio.AbstractEventLoop, outbox: Outbox, reply: wire.RoundReply) -> None:
+    loop.call_soon_threadsafe(outbox.put_nowait, wire.DraftMessage(round=reply))

@@ -1,0 +1,32 @@
+"""What every file format is read as."""
+
+from typing import Protocol
+
+import torch
+
+from specdec_core.weights.matrices import Stored
+
+ALL_ROWS = slice(None)
+
+
+class Weights(Protocol):
+    """A model's tensors under the names of `models/spec.py`. Nothing is held between two reads."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def shape(self, name: str) -> tuple[int, ...]: ...
+
+    def read(self, name: str, rows: slice = ALL_ROWS) -> Stored:
+        """Consecutive rows, at the cost of those alone, and with no rounding. Raises `ModelError`.
+
+        Only a matrix that is multiplied by, or an embedding, comes quantised. All slices of one have the same form.
+        """
+
+
+def read_float32(weights: Weights, name: str) -> torch.Tensor:
+    stored = weights.read(name)
+    return (stored if isinstance(stored, torch.Tensor) else stored.dequantise()).float().contiguous()
+
+
+def read_optional(weights: Weights, name: str) -> torch.Tensor | None:
+    return read_float32(weights, name) if name in weights else None

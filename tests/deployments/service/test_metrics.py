@@ -1,0 +1,56 @@
+import json
+import re
+from importlib.resources import files
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from deployments.api.backend import FinishedRequest
+from deployments.service.metrics import Metrics
+from specdec_core.request import RoundRecord
+
+KV = {"num_pages": 8, "num_live_pages": 2, "num_cached_pages": 1}
+STATUS = {
+    "replicas": [{"role": "target", "id": "t", "num_sequences": 3, "num_queued": 1, "kv": KV}],
+    "pairs": [{"target_id": "t", "depth": 2, "link_ms": 5.0, "cost_by_width": [{"width": 4, "verify_ms": 250.0}]}],
+}
+
+
+def scrape(status):
+    metrics = Metrics()
+    metrics.record_round(RoundRecord(drafter="model", num_drafted=4, num_accepted=2, link_s=0.005))
+    metrics.record_round(RoundRecord())
+    counts = {"num_prompt_tokens": 5, "num_cached_tokens": 0, "num_output_tokens": 4}
+    times = {"total_s": 1, "time_to_first_token_s": 0.4, "time_per_token_s": 0.2}
+    metrics.record_request(FinishedRequest(outcome="ok", **counts, **times))
+    families = text_string_to_metric_families(metrics.render(status).decode())
+    return [sample for family in families for sample in family.samples]
+
+
+def test_the_figures_are_those_of_the_rounds_and_the_status():
+    values = {(s.name.removeprefix("specdec:"), *s.labels.values()): s.value for s in scrape(STATUS)}
+    expected = {
+        ("spec_decode_num_drafts_total", "model"): 1,
+        ("spec_decode_num_draft_tokens_total", "model"): 4,
+        ("spec_decode_num_accepted_tokens_total", "model"): 2,
+        ("spec_decode_num_accepted_tokens_per_pos_total", "1"): 1,
+        ("depth_count",): 2,
+        ("kv_cache_usage_ratio", "t", "target"): 0.25,
+        ("verify_seconds", "t", "4"): 0.25,
+    }
+    assert {key: values[key] for key in expected} == expected
+
+
+def test_the_counters_are_served_while_the_coordinator_is_down():
+    values = {sample.name: sample.value for sample in scrape(None)}
+    assert (values["specdec:coordinator_up"], values["specdec:generation_tokens_total"]) == (0, 4)
+
+
+def test_the_dashboard_names_only_metrics_and_labels_that_exist():
+    labels = {sample.name: set(sample.labels) for sample in scrape(STATUS)}
+    dashboard = json.loads(files("deployments").joinpath("configs/grafana.json").read_text())
+    for query in (query for panel in dashboard["panels"] for query in panel["targets"]):
+        names = re.findall(r"specdec:\w+", query["expr"])
+        assert names
+        assert set(names) <= set(labels)
+        used = re.findall(r"by \((\w+)\)", query["expr"]) + re.findall(r"{{(\w+)}}", query["legendFormat"])
+        assert all(set(used) <= labels[name] for name in names[:1]), query

@@ -1,0 +1,61 @@
+from types import SimpleNamespace
+
+import pytest
+
+from deployments import app
+from deployments.service import placement
+from deployments.service.autoscaling import LOAD_METRIC, scale_drafts
+from deployments.settings.config import parse_config
+from specdec_core.errors import ConfigError
+
+
+def gpus(count):
+    return {"resources": {"num_gpus": count}}
+
+
+@pytest.mark.parametrize(
+    ("args", "num_cluster_gpus", "expected"),
+    [
+        ({}, 0, (0, 0)),
+        ({}, 1, (0.8, 0.2)),
+        ({}, 8, (1, 1)),
+        ({"draft": {"device": "cpu"}}, 1, (1, 0)),
+        ({"draft": gpus(0)}, 1, (1, 0)),
+        ({"draft": gpus(0.3)}, 1, (0.7, 0.3)),
+        ({"target": gpus(0.6)}, 1, (0.6, 0.4)),
+        ({"target": gpus(1)}, 1, (1, 0)),
+        ({"target": gpus(1), "draft": gpus(1)}, 0, (1, 1)),  # workers that have yet to start
+    ],
+)
+def test_gpus_are_shared_out(args, num_cluster_gpus, expected):
+    config = parse_config(args)
+    replicas = placement.share_gpus(config.target, config.draft, num_cluster_gpus)
+    for replica, num_gpus in zip(replicas, expected, strict=True):
+        options = placement.model_actor_options(replica)
+        assert options["num_gpus"] == num_gpus
+        assert ("CUDA_VISIBLE_DEVICES" in options["runtime_env"]["env_vars"]) == (num_gpus == 0)
+        assert replica.gpu_memory_share == pytest.approx(0.9 * (num_gpus or 1))
+
+
+def test_a_target_without_a_draft_gets_the_whole_card():
+    target, draft = placement.share_gpus(parse_config({}).target, None, 1)
+    assert (target.resources.num_gpus, draft) == (1, None)
+
+
+@pytest.mark.parametrize(
+    ("num_leases", "num_sequences", "expected"), [(0, 0, 0), (3, 0, 1), (3, 16, 1), (3, 17, 2), (3, 999, 3), (1, 99, 1)]
+)
+def test_drafts_follow_their_sequences_but_never_outnumber_their_targets(num_leases, num_sequences, expected):
+    context = SimpleNamespace(
+        current_num_replicas=1,
+        total_num_requests=num_leases,
+        aggregated_metrics={LOAD_METRIC: {"replica": num_sequences}},
+        config=SimpleNamespace(target_ongoing_requests=16),
+    )
+    assert scale_drafts(context) == (expected, {})
+
+
+def test_a_draft_address_needs_the_links_token(monkeypatch):
+    monkeypatch.delenv(app.TOKEN_VARIABLE, raising=False)
+    with pytest.raises(ConfigError, match=app.TOKEN_VARIABLE):
+        app.build({"draft": {"address": "127.0.0.1:1"}})

@@ -1,0 +1,36 @@
+import pytest
+
+from deployments.settings.textfile import read_text
+from specdec_core.errors import ConfigError
+
+TEXT = "김치 🦊\nline\u2028and\x85more\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_only_the_encoding_and_the_line_ends_change(tmp_path, encoding):
+    (tmp_path / "f").write_bytes(TEXT.replace("\n", "\r\n").encode(encoding))
+    assert read_text(tmp_path / "f") == TEXT
+
+
+def test_joined_files_lose_each_mark(tmp_path):
+    (tmp_path / "f").write_bytes(TEXT.encode("utf-8-sig") * 2)
+    assert read_text(tmp_path / "f") == TEXT * 2
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"a\r\nb\r\n\xe9\r\n", "f:3: not valid UTF-8"),
+        (b"PK\0\0\0\0\0", "f: not a text file"),
+        (b"one stray zero\0\n", "f: not a text file"),
+    ],
+)
+def test_what_cannot_be_read_for_sure_is_refused(tmp_path, data, message):
+    (tmp_path / "f").write_bytes(data)
+    with pytest.raises(ConfigError, match=message):
+        read_text(tmp_path / "f")
+
+
+def test_a_folder_is_refused(tmp_path):
+    with pytest.raises(ConfigError, match="Is a directory"):
+        read_text(tmp_path)

@@ -1,0 +1,58 @@
+"""Compile the kernels for GPUs that are not here, from real launches. Prints a line of JSON for each.
+
+It needs a process of its own, since Triton decides at import whether it interprets.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from specdec_core.backends.cuda import attention, layer_kernels
+from specdec_core.backends.cuda.padding import StaticBatch
+from specdec_core.backends.kv_cache import KvLayer, KvShape
+
+CPU = torch.device("cpu")
+
+
+def compile_in_place_of_launching(capability):
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: capability,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+
+    def launch(kernel, grid):
+        def compile_only(*arguments, **options):
+            compiled = kernel.warmup(*arguments, grid=grid, **options)
+            facts = {"cubin_bytes": len(compiled.asm["cubin"]), "shared_bytes": compiled.metadata.shared}
+            print(json.dumps({"name": compiled.name, "capability": capability} | facts))
+
+        return compile_only
+
+    triton.JITFunction.__getitem__ = launch
+
+
+def launch_attention(width, heads, head_dim, dtype, kv_dtype, window):
+    layer = KvLayer(KvShape((0,), heads[1], head_dim), kv_dtype, 2, CPU)
+    queries, keys = (torch.zeros(width, count, head_dim, dtype=dtype) for count in heads)
+    attention.attend(StaticBatch(64, CPU).view(width), layer, queries, keys, keys, 0.1, window)
+
+
+def launch_layer_kernels():
+    x, angles = torch.zeros(8, 4096, dtype=torch.bfloat16), torch.zeros(8, 64)
+    layer_kernels.add_and_norm(x, x, x[0], 1e-5)
+    layer_kernels.gate(x)
+    for norms in (None, x[0].view(32, 128)):
+        layer_kernels.rotate_heads(x.view(8, 32, 128), angles, angles, norms, 1e-5)
+
+
+if __name__ == "__main__":
+    compile_in_place_of_launching(int(sys.argv[1]))
+    launch_attention(64, (32, 8), 128, torch.bfloat16, "bfloat16", 0)
+    launch_attention(1, (8, 4), 256, torch.bfloat16, "int4", 1024)
+    launch_layer_kernels()
