@@ -19,14 +19,14 @@ WINDOW_S = 3  # of the speed's moving average
 
 
 @dataclass(frozen=True)
-class Round:
+class TimedRound:
     at_s: float
     drafter: str | None
     depth: int
     num_tokens: int
 
 
-def record(http: httpx.Client) -> list[Round]:
+def record(http: httpx.Client) -> list[TimedRound]:
     def set_delay(delay_ms: float) -> None:
         http.post("/v1/speculation", json={"added_link_delay_ms": delay_ms}).raise_for_status()
 
@@ -45,12 +45,12 @@ def record(http: httpx.Client) -> list[Round]:
             if (at_s := time.monotonic() - started_s) > PHASE_S * len(DELAYS_MS):
                 break
             for one in json.loads(line.removeprefix("data: "))["choices"][0].get("rounds") or ():
-                rounds.append(Round(at_s, one["drafter"], one["num_drafted"], one["num_accepted"] + 1))
+                rounds.append(TimedRound(at_s, one["drafter"], one["num_drafted"], one["num_accepted"] + 1))
         changes.result()
     return rounds
 
 
-def report(rounds: list[Round]) -> None:
+def report(rounds: list[TimedRound]) -> None:
     for phase, (before_ms, delay_ms) in enumerate(pairwise(DELAYS_MS), start=1):
         own = [one for one in rounds if 0 <= one.at_s - phase * PHASE_S < PHASE_S]
         drafted_at_s = [one.at_s - phase * PHASE_S for one in own if one.depth]
@@ -61,7 +61,7 @@ def report(rounds: list[Round]) -> None:
         )
 
 
-def draw(rounds: list[Round], path: str) -> None:
+def draw(rounds: list[TimedRound], path: str) -> None:
     figure, (depths, speeds) = plt.subplots(2, sharex=True, figsize=(9, 4.6), layout="constrained")
     depths.bar([one.at_s for one in rounds], [one.depth for one in rounds], width=0.13, color="#2a6fb0")
     ends_s = [one.at_s for one in rounds if one.at_s >= WINDOW_S]

@@ -29,7 +29,7 @@ class WrongPeer(SpecdecError):
 
 
 @dataclass(frozen=True, slots=True)
-class Status:
+class ErrorStatus:
     http: int
     grpc: grpc.StatusCode
     type: str  # as OpenAI calls it
@@ -37,19 +37,19 @@ class Status:
     outcome: Outcome = "invalid"
 
 
-_STATUSES: dict[type[Exception], Status] = {  # a subclass comes before its base
-    UnknownModel: Status(404, grpc.StatusCode.NOT_FOUND, "invalid_request_error", "model_not_found"),
-    TooLarge: Status(413, grpc.StatusCode.INVALID_ARGUMENT, "invalid_request_error", "request_too_large"),
-    InvalidRequest: Status(400, grpc.StatusCode.INVALID_ARGUMENT, "invalid_request_error"),
-    WrongKey: Status(401, grpc.StatusCode.UNAUTHENTICATED, "authentication_error", "invalid_api_key"),
-    WrongPeer: Status(403, grpc.StatusCode.PERMISSION_DENIED, "permission_error"),
-    Overloaded: Status(429, grpc.StatusCode.RESOURCE_EXHAUSTED, "rate_limit_error", "overloaded", "overloaded"),
-    Unavailable: Status(503, grpc.StatusCode.UNAVAILABLE, "server_error", "unavailable", "unavailable"),
-    Exception: Status(500, grpc.StatusCode.INTERNAL, "server_error", outcome="error"),
+_STATUSES: dict[type[Exception], ErrorStatus] = {  # a subclass comes before its base
+    UnknownModel: ErrorStatus(404, grpc.StatusCode.NOT_FOUND, "invalid_request_error", "model_not_found"),
+    TooLarge: ErrorStatus(413, grpc.StatusCode.INVALID_ARGUMENT, "invalid_request_error", "request_too_large"),
+    InvalidRequest: ErrorStatus(400, grpc.StatusCode.INVALID_ARGUMENT, "invalid_request_error"),
+    WrongKey: ErrorStatus(401, grpc.StatusCode.UNAUTHENTICATED, "authentication_error", "invalid_api_key"),
+    WrongPeer: ErrorStatus(403, grpc.StatusCode.PERMISSION_DENIED, "permission_error"),
+    Overloaded: ErrorStatus(429, grpc.StatusCode.RESOURCE_EXHAUSTED, "rate_limit_error", "overloaded", "overloaded"),
+    Unavailable: ErrorStatus(503, grpc.StatusCode.UNAVAILABLE, "server_error", "unavailable", "unavailable"),
+    Exception: ErrorStatus(500, grpc.StatusCode.INTERNAL, "server_error", outcome="error"),
 }
 
 
-def status_of(error: Exception) -> Status:
+def status_of(error: Exception) -> ErrorStatus:
     return next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
 
 

@@ -40,7 +40,7 @@ class Usage:
     cached_tokens: int = 0
 
 
-class Metrics(TypedDict):
+class RequestMetrics(TypedDict):
     time_to_first_token_ms: float
     queue_ms: float
     prefill_ms: float
@@ -62,7 +62,7 @@ class Delta:
     finish_reason: Literal["stop", "length", "tool_calls"] | None = None
     # Of the whole request:
     usage: Usage = field(default_factory=Usage)  # so far
-    metrics: Metrics | None = None  # on its last delta only
+    metrics: RequestMetrics | None = None  # on its last delta only
 
     def extend(self, later: "Delta") -> None:
         self.text += later.text

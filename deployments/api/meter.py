@@ -3,7 +3,7 @@
 import time
 
 from deployments.api.backend import FinishedRequest, Outcome
-from deployments.api.events import Delta, Metrics, Usage
+from deployments.api.events import Delta, RequestMetrics, Usage
 from specdec_core.control.stats import SpeculationStats
 from specdec_core.request import SequenceRequest, SequenceUpdate
 
@@ -41,7 +41,7 @@ class Meter:
         self._num_read += len(delta.tokens)
         return Usage(self._num_prompt, self._num_read, self._num_cached)
 
-    def metrics(self) -> Metrics:
+    def metrics(self) -> RequestMetrics:
         """The prefill is that of the choice that answered first."""
         index, first = next(iter(self._prefills.items()))
         num_computed = len(self._sequences[index].prompt_ids) - first.num_cached_tokens

@@ -14,7 +14,7 @@ from deployments.cli.terminal import TerminalProgress
 from specdec_core.errors import ConfigError
 
 if TYPE_CHECKING:
-    from deployments.profile.check import DrafterResult, Trial
+    from deployments.profile.check import DrafterResult, PairTrial
     from deployments.profile.prompts import Prompt
     from specdec_core.models.checkpoint import Checkpoint
 
@@ -77,7 +77,7 @@ def _encode(tokenizer: Any, prompt: "Prompt", max_length: int) -> list[int]:
     return token_ids
 
 
-def _pair_rows(reason: str, checkpoints: Sequence["Checkpoint"], num_tokens: int, trial: "Trial") -> Iterator[Row]:
+def _pair_rows(reason: str, checkpoints: Sequence["Checkpoint"], num_tokens: int, trial: "PairTrial") -> Iterator[Row]:
     from specdec_core.models.files import format_bytes
 
     models = list(zip(ROLES, checkpoints, trial.models, strict=False))
@@ -113,7 +113,7 @@ def _drafter_rows(result: "DrafterResult") -> Iterator[Row]:
         yield "Round trip", f"speculation stops paying at {1e3 * result.break_even_s:.0f} ms"
 
 
-def _verdict(trial: "Trial") -> str:
+def _verdict(trial: "PairTrial") -> str:
     if not trial.drafters:
         return "The target works, with n-gram lookup as its only drafter. `specdec profile` measures what that gains."
     speedups = [result.speedup for result in trial.drafters.values() if result.tallies and result.depth]

@@ -12,7 +12,7 @@ from deployments.cli.terminal import console
 from specdec_core.errors import ConfigError, SpecdecError
 
 if TYPE_CHECKING:
-    from deployments.profile.run import Run
+    from deployments.profile.run import ProfileRun
 
 # With no prompts, settings or factor named: sized to take under ten minutes on two cores.
 DEFAULT_DELAYS = "0,200"
@@ -62,11 +62,11 @@ def command(
     """Measure whether speculation pays for your models, hardware and prompts, and write a report with charts."""
     from deployments.profile import options, service
     from deployments.profile.client import Endpoint
-    from deployments.profile.matrix import Matrix
+    from deployments.profile.matrix import ProfileMatrix
     from deployments.profile.progress import ProgressBar
     from deployments.profile.prompts import BUILT_IN, fingerprint, read_prompts
     from deployments.profile.results import open_results
-    from deployments.profile.run import Run
+    from deployments.profile.run import ProfileRun
     from deployments.settings.config import load_config
 
     if server and (target or draft or config or state_dir or kv_dtypes):
@@ -81,7 +81,7 @@ def command(
     available = read_prompts(prompts or BUILT_IN)
     if num_prompts and num_prompts > len(available):
         raise ConfigError(f"--num-prompts: there are only {len(available)} prompts")
-    matrix = Matrix(
+    matrix = ProfileMatrix(
         service={"url": running.url} if running else service.describe(service_config),
         settings=options.parse_settings(settings),
         peers={name: endpoint.url for name, endpoint in peers.items()},
@@ -99,7 +99,7 @@ def command(
     results = open_results(path, matrix, fresh=fresh)
     bar = ProgressBar(console, results, available, warm_up)
     own_service = functools.partial(service.own_service, service_config, state_dir, bar)
-    run = Run(
+    run = ProfileRun(
         results=results,
         path=path,
         prompts=available,
@@ -112,7 +112,9 @@ def command(
     _run_and_report(run, bar, min_speedup)
 
 
-def _run_and_report(run: "Run", bar: contextlib.AbstractContextManager[object], min_speedup: float | None) -> None:
+def _run_and_report(
+    run: "ProfileRun", bar: contextlib.AbstractContextManager[object], min_speedup: float | None
+) -> None:
     from deployments.profile.report import write_report
     from deployments.profile.run import run_matrix
     from deployments.profile.verdict import missed_gate, verdict

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from statistics import mean
 
 from specdec_core.control.costs import LinkTime
-from specdec_core.control.estimates import FREE, REMOTE, Estimates
-from specdec_core.control.outlook import Outlook
+from specdec_core.control.estimates import NGRAM, REMOTE, Estimates
+from specdec_core.control.forecast import Forecast
 from specdec_core.draft_server.server import DraftServer
 from specdec_core.engine.worker import TargetWorker
 from specdec_core.errors import ModelError
@@ -44,7 +44,7 @@ class DrafterResult:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trial:
+class PairTrial:
     models: list[LoadedModel]  # the target, then the draft
     verify_s: dict[int, float]  # by width
     drafters: dict[DrafterName, DrafterResult]
@@ -57,11 +57,11 @@ async def run_trial(
     max_tokens: int,
     stop_token_ids: frozenset[int],
     on_step: Callable[[str], None],
-) -> Trial:
+) -> PairTrial:
     """Raises `ModelError` for a pair that cannot speculate."""
     rounds: dict[DrafterName, list[RoundRecord]] = {}
     async with _started(target, draft, on_step) as (worker, models):
-        for drafter in [name for name in worker.drafters if name != FREE]:
+        for drafter in [name for name in worker.drafters if name != NGRAM]:
             rounds[drafter] = []
             for index, prompt_ids in enumerate(prompts, 1):
                 on_step(f"Measuring the {drafter} drafter on prompt {index} of {len(prompts)}")
@@ -77,7 +77,7 @@ async def run_trial(
         estimates = await worker.call(lambda engine: copy.deepcopy(engine.controller.estimates))
 
     context_length = round(mean(map(len, prompts)) + max_tokens / 2)
-    return Trial(
+    return PairTrial(
         models=models,
         verify_s={width: float(estimates.verify.seconds(width, width * context_length)) for width in WIDTHS},
         drafters={name: _judge(name, records, estimates, context_length) for name, records in rounds.items()},
@@ -88,7 +88,7 @@ def break_even_s(estimates: Estimates, context_length: int) -> float | None:
     """The longest round trip over which the controller would still draft for one stream."""
 
     def pays(link_s: float) -> bool:
-        return _outlook(replace(estimates, link=LinkTime([link_s])), context_length).plan(REMOTE)[0] > 0
+        return _forecast(replace(estimates, link=LinkTime([link_s])), context_length).plan(REMOTE)[0] > 0
 
     if not pays(0.0):
         return None
@@ -101,14 +101,14 @@ def break_even_s(estimates: Estimates, context_length: int) -> float | None:
     return low_s
 
 
-def _outlook(estimates: Estimates, context_length: int) -> Outlook:
-    return Outlook(estimates, SpeculationSettings(), 1, context_length)
+def _forecast(estimates: Estimates, context_length: int) -> Forecast:
+    return Forecast(estimates, SpeculationSettings(), 1, context_length)
 
 
 def _judge(drafter: DrafterName, rounds: list[RoundRecord], estimates: Estimates, context_length: int) -> DrafterResult:
-    outlook = _outlook(estimates, context_length)
-    depth, tokens_per_s = outlook.plan(drafter)
-    by_depth = outlook.tokens_per_s_by_depth(drafter)
+    forecast = _forecast(estimates, context_length)
+    depth, tokens_per_s = forecast.plan(drafter)
+    by_depth = forecast.tokens_per_s_by_depth(drafter)
     tallies = [
         (sum(each.num_accepted > position for each in tried), len(tried))
         for position in range(DEPTH)

@@ -10,7 +10,7 @@ from typing import Any
 
 import httpx
 
-from deployments.profile.results import Answer, Speculation
+from deployments.profile.results import Answer, SpeculationCounts
 from specdec_core.errors import SpecdecError
 
 Json = dict[str, Any]
@@ -127,7 +127,7 @@ class _Stream:
         self.chunks: list[_Chunk] = []
         self._finished_at_s: float | None = None
         self._usage: Json = {}
-        self._speculation: Speculation | None = None
+        self._speculation: SpeculationCounts | None = None
 
     def add(self, at_s: float, event: Json) -> None:
         if event.get("error"):
@@ -135,7 +135,7 @@ class _Stream:
         usage = event.get("usage") or {}
         self._usage = usage or self._usage
         if counts := (event.get("metrics") or {}).get("speculative_decoding"):
-            self._speculation = Speculation.model_validate(counts)
+            self._speculation = SpeculationCounts.model_validate(counts)
         for choice in event.get("choices") or ():
             delta = choice.get("delta") or {}
             reasoning = delta.get("reasoning_content") or delta.get("reasoning") or ""

@@ -46,7 +46,7 @@ class Scenario(BaseModel, frozen=True):
         }[self.factor]
 
 
-class Matrix(BaseModel, frozen=True):
+class ProfileMatrix(BaseModel, frozen=True):
     """All that defines a run. Stored results are resumed only by an equal matrix."""
 
     service: dict[str, object]  # the models and their settings, or the URL of a running service

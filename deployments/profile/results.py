@@ -11,14 +11,14 @@ from typing import Any
 import psutil
 from pydantic import BaseModel, Field
 
-from deployments.profile.matrix import Matrix, Scenario, Setting
+from deployments.profile.matrix import ProfileMatrix, Scenario, Setting
 from specdec_core.errors import ConfigError
 
 VERSION = 1
 _LIBRARIES = ("specdec", "torch", "transformers", "ray", "grpcio")
 
 
-class Speculation(BaseModel):
+class SpeculationCounts(BaseModel):
     """The service's own account of one request, from `metrics.speculative_decoding`."""
 
     num_spec_steps: int = 0
@@ -46,7 +46,7 @@ class Answer(BaseModel):
     num_cached_tokens: int = 0
     text: str
     token_ids: list[int] | None = None
-    speculation: Speculation | None = None
+    speculation: SpeculationCounts | None = None
 
     def equals(self, other: "Answer") -> bool:
         if self.token_ids is not None and other.token_ids is not None:
@@ -97,7 +97,7 @@ class Results(BaseModel):
     version: int = VERSION
     started_at: str = Field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
     machine: dict[str, Any] = Field(default_factory=describe_machine)
-    matrix: Matrix
+    matrix: ProfileMatrix
     series: list[Series]
 
     def save(self, path: Path, summary: list[dict[str, Any]] | None = None) -> None:
@@ -108,7 +108,7 @@ class Results(BaseModel):
         temporary.replace(path)
 
 
-def open_results(path: Path, matrix: Matrix, *, fresh: bool = False) -> Results:
+def open_results(path: Path, matrix: ProfileMatrix, *, fresh: bool = False) -> Results:
     """The stored results of this matrix, to go on with, or else empty ones."""
     empty = Results(matrix=matrix, series=[Series(scenario=scenario) for scenario in matrix.scenarios])
     if fresh or not path.exists():
@@ -123,7 +123,7 @@ def open_results(path: Path, matrix: Matrix, *, fresh: bool = False) -> Results:
         raise ConfigError(f"{path} cannot be read as the results of a profile. {advice}") from None
     if not any(trial.answers for series in results.series for turn in series.turns for trial in turn.trials.values()):
         return empty  # a run that measured nothing, perhaps for a misspelt model, must not block the corrected one
-    changed = [name for name in Matrix.model_fields if getattr(results.matrix, name) != getattr(matrix, name)]
+    changed = [name for name in ProfileMatrix.model_fields if getattr(results.matrix, name) != getattr(matrix, name)]
     if changed:
         raise ConfigError(f"{path} holds another run, which differs in: {', '.join(changed)}. {advice}")
     return results

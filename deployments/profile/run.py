@@ -26,7 +26,7 @@ _FILLER_CHARS_PER_TOKEN = 8  # more than any tokenizer needs, so that there is a
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run:
+class ProfileRun:
     results: Results
     path: Path
     prompts: Sequence[Prompt]
@@ -37,7 +37,7 @@ class Run:
     progress: Progress = field(default_factory=NoProgress)
 
 
-def run_matrix(run: Run) -> None:
+def run_matrix(run: ProfileRun) -> None:
     """Measure whatever the results still lack, saving after every trial."""
     for kv_dtype in dict.fromkeys(series.scenario.kv_dtype for series in run.results.series):
         pending = [each for each in run.results.series if each.scenario.kv_dtype == kv_dtype and _lacks(run, each)]
@@ -53,7 +53,7 @@ def run_matrix(run: Run) -> None:
         run.results.save(run.path)
 
 
-def _lacks(run: Run, series: Series) -> bool:
+def _lacks(run: ProfileRun, series: Series) -> bool:
     num_turns = len(run.results.matrix.turns(series.scenario, len(run.prompts)))
     return len(series.turns) < num_turns or not all(_is_whole(series, turn) for turn in series.turns)
 
@@ -66,7 +66,7 @@ def _is_whole(series: Series, turn: Turn) -> bool:
 class _Session:
     """The measurements on one running service."""
 
-    def __init__(self, run: Run, endpoint: Endpoint) -> None:
+    def __init__(self, run: ProfileRun, endpoint: Endpoint) -> None:
         self._run = run
         self._matrix = run.results.matrix
         self._service = Server(endpoint, run.timeout_s)

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from deployments.profile.matrix import Scenario, Setting
 from deployments.profile.ratios import Ratio, Sample, paired_ratio, rate
-from deployments.profile.results import Results, Series, Speculation, Trial, Turn
+from deployments.profile.results import Results, Series, SpeculationCounts, Trial, Turn
 
 
 class Comparison(BaseModel):
@@ -19,7 +19,7 @@ class Comparison(BaseModel):
     first_token: Ratio | None  # of times, so lower is better
 
 
-class Drafting(BaseModel):
+class DraftingSummary(BaseModel):
     num_rounds: int
     num_drafted: int
     num_accepted: int
@@ -42,7 +42,7 @@ class Cell(BaseModel):
     num_compared: int  # answers that plain decoding gave too
     num_equal: int
     num_cached_tokens: int
-    drafting: Drafting | None
+    drafting: DraftingSummary | None
     peak_host_bytes: int | None
     peak_gpu_bytes: int | None
     over: dict[str, Comparison]  # by the other setting's name
@@ -144,7 +144,7 @@ def _first_token(trial: Trial) -> Sample:
     return sum(answer.first_chunk_s for answer in trial.answers), len(trial.answers)  # seconds per request
 
 
-def _drafting(accounts: Sequence[Speculation]) -> Drafting | None:
+def _drafting(accounts: Sequence[SpeculationCounts]) -> DraftingSummary | None:
     num_rounds = sum(each.num_rounds for each in accounts)
     if not num_rounds:
         return None
@@ -153,7 +153,7 @@ def _drafting(accounts: Sequence[Speculation]) -> Drafting | None:
     total_ms = wait_ms + sum(each.verify_ms for each in accounts)
     num_slices = max(len(each.depth_over_time) for each in accounts)
     slices = [each.depth_over_time for each in accounts if len(each.depth_over_time) == num_slices]
-    return Drafting(
+    return DraftingSummary(
         num_rounds=num_rounds,
         num_drafted=num_drafted,
         num_accepted=sum(each.num_accepted_draft_tokens for each in accounts),

@@ -83,7 +83,7 @@ def _default_state_dir() -> str:
 
 IN_RANGE = AfterValidator(_check_ranges)
 MAY_BE_EMPTY = BeforeValidator(lambda section: {} if section is None else section)  # a heading with no keys under it
-Speculation = Annotated[SpeculationSettings, IN_RANGE, AfterValidator(_check_depths)]
+CheckedSpeculation = Annotated[SpeculationSettings, IN_RANGE, AfterValidator(_check_depths)]
 
 
 class Section(BaseModel):
@@ -143,7 +143,7 @@ class DraftConfig(ReplicaConfig):
     address: Annotated[str, AfterValidator(_check_address)] | None = None  # of a `specdec draft`, used instead
 
 
-class Link(Section):
+class LinkConfig(Section):
     """TLS on the draft link. The paths are to PEM files on the nodes."""
 
     cert_file: Text | None = None  # the draft's certificate
@@ -170,13 +170,13 @@ class ServiceConfig(Section):
     target: Annotated[TargetConfig, IN_RANGE, MAY_BE_EMPTY] = TargetConfig()
     draft: Annotated[DraftConfig, IN_RANGE, MAY_BE_EMPTY] = DraftConfig()
     batch: Annotated[BatchSettings, IN_RANGE, MAY_BE_EMPTY] = BatchSettings()
-    speculation: Annotated[Speculation, MAY_BE_EMPTY] = SpeculationSettings()
+    speculation: Annotated[CheckedSpeculation, MAY_BE_EMPTY] = SpeculationSettings()
     host: Text = "127.0.0.1"
     http_port: Port = 8000
     grpc_port: Port = 9000
     state_dir: Text = Field(default_factory=_default_state_dir)  # a "~" is that of the node that holds it
     api_key: str | None = Field(default_factory=_default_api_key, validate_default=True, repr=False)
-    link: Annotated[Link, MAY_BE_EMPTY] = Link()
+    link: Annotated[LinkConfig, MAY_BE_EMPTY] = LinkConfig()
     health: Annotated[Health, MAY_BE_EMPTY] = Health()
 
     @field_validator("version")
@@ -242,7 +242,7 @@ def _with_value(data: Any, keys: tuple[str, ...], value: Any) -> Any:
 
 
 class _LiveChange(Section):
-    speculation: Speculation
+    speculation: CheckedSpeculation
 
 
 def change_speculation(current: SpeculationSettings, changes: Mapping[str, Any]) -> SpeculationSettings:

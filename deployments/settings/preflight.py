@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Protocol
 
-from deployments.settings.config import Link, ReplicaConfig, ServiceConfig
+from deployments.settings.config import LinkConfig, ReplicaConfig, ServiceConfig
 from specdec_core.errors import ConfigError
 
 
@@ -44,7 +44,7 @@ def check_machine(config: ServiceConfig) -> ServiceConfig:
     return config.model_copy(update=ports | {"state_dir": _writable_folder(config.state_dir)})
 
 
-def check_link_files(link: Link) -> None:
+def check_link_files(link: LinkConfig) -> None:
     for name in ("cert_file", "key_file", "ca_file"):
         if (path := getattr(link, name)) and not os.access(os.path.expanduser(path), os.R_OK):
             raise ConfigError(f"link.{name}: cannot read {path}")

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from specdec_core.control.estimates import FREE, REMOTE, Estimates
+from specdec_core.control.estimates import NGRAM, REMOTE, Estimates
 from specdec_core.settings import DrafterName
 
 # Each call to a drafter is charged this share of a plain round on top, so that noise in the estimates cannot pass for
@@ -23,7 +23,7 @@ class Prospects:
 
     def within(self, num_steps: int) -> "Prospects":
         """Without the tokens for which a drafter would have to take more steps."""
-        limits = np.where(self.drafters == FREE, self.gains.shape[1], np.maximum(self.min_depths, num_steps))
+        limits = np.where(self.drafters == NGRAM, self.gains.shape[1], np.maximum(self.min_depths, num_steps))
         return replace(self, gains=self.gains * np.greater.outer(limits, np.arange(self.gains.shape[1])))
 
 
@@ -57,7 +57,7 @@ class Prices:
 
     def call_s(self, drafter: DrafterName, num_sequences: np.ndarray | int, num_steps: np.ndarray) -> np.ndarray:
         """The cost of one call to a drafter, catching up aside."""
-        if drafter == FREE:
+        if drafter == NGRAM:
             return np.zeros(np.shape(num_steps))
         fixed_s = CALL_TOLL * self.plain_s + (self._estimates.link.seconds if drafter == REMOTE else 0.0)
         step_s = self._estimates.step(drafter).seconds(np.maximum(num_sequences, 1))
@@ -72,7 +72,7 @@ class Allocation:
 
     @property
     def num_steps(self) -> int:
-        return int(self.depths[self.prospects.drafters != FREE].max(initial=0))
+        return int(self.depths[self.prospects.drafters != NGRAM].max(initial=0))
 
 
 class Lineup:
@@ -120,7 +120,7 @@ class Lineup:
         is_first = positions == 0
         seconds = (self._prospects.catch_up_s[self._rows] * is_first).cumsum()
         drafters = self._prospects.drafters[self._rows]
-        for drafter in sorted(set(self._prospects.drafters.tolist()) - {FREE}):
+        for drafter in sorted(set(self._prospects.drafters.tolist()) - {NGRAM}):
             is_own = drafters == drafter
             num_steps = np.maximum.accumulate((positions + 1) * is_own)
             seconds += prices.call_s(drafter, (is_first & is_own).cumsum(), num_steps)

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field, replace
 
 from specdec_core.control.acceptance import RequestAcceptance
 from specdec_core.control.backoff import Lateness, ProbeSchedule
-from specdec_core.control.estimates import FREE, REMOTE, Estimates, Forward, NewLink, RoundTrip, Sample
-from specdec_core.control.interface import Candidate, Draft, Measurement, Offer, Order, Outcome, Plan
+from specdec_core.control.estimates import NGRAM, REMOTE, Estimates, Forward, NewLink, RoundTrip, Sample
+from specdec_core.control.forecast import Forecast, allows, clamp
+from specdec_core.control.interface import Candidate, DraftTokens, Measurement, Offer, Order, Outcome, Plan
 from specdec_core.control.ladder import Ladder
 from specdec_core.control.messages import Policy, Report, Situation
-from specdec_core.control.outlook import Outlook, allows, clamp
 from specdec_core.control.planner import Probe, RoundPlanner, Row
 from specdec_core.settings import DrafterName, SpeculationSettings
 
@@ -89,7 +89,7 @@ class DepthController:
             is_probe=current.probe is not None,
         )
 
-    def trim(self, drafts: Mapping[str, Draft]) -> Mapping[str, int]:
+    def trim(self, drafts: Mapping[str, DraftTokens]) -> Mapping[str, int]:
         current = self._round
         if not (drafts and current.planner and current.is_automatic):
             return {sequence_id: len(draft.token_ids) for sequence_id, draft in drafts.items()}
@@ -117,9 +117,9 @@ class DepthController:
     def should_prefill(
         self, drafter: DrafterName, num_sequences: int, num_pending_tokens: int, num_remaining: int
     ) -> bool:
-        outlook = Outlook(self.estimates, self._settings, num_sequences, self._context_length, num_remaining)
+        forecast = Forecast(self.estimates, self._settings, num_sequences, self._context_length, num_remaining)
         delays_others = num_pending_tokens > 0 and num_sequences > 1
-        return outlook.would_use(drafter, num_pending_tokens, BATCH_READ_AHEAD_SPEEDUP if delays_others else 1.0)
+        return forecast.would_use(drafter, num_pending_tokens, BATCH_READ_AHEAD_SPEEDUP if delays_others else 1.0)
 
     def forget(self, sequence_id: str) -> None:
         self._requests.pop(sequence_id, None)
@@ -188,7 +188,7 @@ class DepthController:
             drafter, offer = next(iter(offers.items()))
             offers, min_depth = {drafter: offer}, offer.max_depth
         elif is_resting and not min_depth:
-            offers = {FREE: offers[FREE]} if FREE in offers else {}
+            offers = {NGRAM: offers[NGRAM]} if NGRAM in offers else {}
         return Row(
             candidate=candidate,
             offers=offers,
@@ -227,7 +227,7 @@ class DepthController:
         for drafter in sorted(offered):
             schedule = self._probes.setdefault(drafter, ProbeSchedule(drafter))
             # N-gram guesses are scored for free, so their probes serve only to time widths that nothing else visits.
-            if drafter in in_use or (drafter == FREE and in_use):
+            if drafter in in_use or (drafter == NGRAM and in_use):
                 schedule.reset()
             elif probe is None and schedule.is_due:
                 proposal = planner.probe(drafter)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from specdec_core.control.costs import LinkTime
 from specdec_core.control.estimates import REMOTE, Estimates
 from specdec_core.control.explain import describe
+from specdec_core.control.forecast import Forecast, allows
 from specdec_core.control.messages import PairKey, Policy, Report, Situation
-from specdec_core.control.outlook import Outlook, allows
-from specdec_core.control.status import Status
+from specdec_core.control.status import CoordinatorStatus
 
 SILENT_AFTER_S = 30.0  # a target that dies cannot say so, and must not be shown for ever
 LOOK_AGAIN_AFTER_S = 600.0  # of work without the draft; nothing else can show that a sleeping draft would now pay
@@ -57,7 +57,7 @@ class CoordinatorState:
     def drop(self, target_id: str) -> None:
         self._targets.pop(target_id, None)
 
-    def status(self) -> Status:
+    def status(self) -> CoordinatorStatus:
         return {
             "pairs": [
                 describe(target_id, target.key, target.policy_version, self._estimates(target), target.situation)
@@ -97,5 +97,5 @@ class CoordinatorState:
             return situation.settings.max_depth != 0
         if situation.link is not None:  # a slow link is no reason to let go: only its heartbeats can show it recover
             estimates = replace(estimates, link=LinkTime())
-        outlook = Outlook(estimates, situation.settings, situation.num_sequences, situation.context_length)
-        return outlook.would_use(REMOTE, num_pending_tokens=situation.context_length)
+        forecast = Forecast(estimates, situation.settings, situation.num_sequences, situation.context_length)
+        return forecast.would_use(REMOTE, num_pending_tokens=situation.context_length)

@@ -8,7 +8,7 @@ from specdec_core.control.interface import DraftTiming, Measurement
 from specdec_core.settings import DrafterName
 
 REMOTE: DrafterName = "model"  # the drafter behind the link
-FREE: DrafterName = "ngram"  # the drafter that costs nothing but width
+NGRAM: DrafterName = "ngram"  # the drafter that costs nothing but width
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +80,7 @@ class Estimates:
         if timing.drafter == REMOTE:
             self.link.add(timing.link_s)
             self.since_remote_s = 0.0
-        if timing.drafter == FREE or timing.is_late or not timing.num_steps or not timing.num_sequences:
+        if timing.drafter == NGRAM or timing.is_late or not timing.num_steps or not timing.num_sequences:
             return
         if timing.drafter not in self.steps:  # a first call pays for warming up, and would set the level far too high
             self.steps[timing.drafter] = self.step(timing.drafter)

@@ -6,9 +6,9 @@ import numpy as np
 
 from specdec_core.control.backoff import MIN_INTERVAL_S
 from specdec_core.control.costs import KNOTS, LinkTime
-from specdec_core.control.estimates import FREE, REMOTE, Estimates
+from specdec_core.control.estimates import NGRAM, REMOTE, Estimates
+from specdec_core.control.forecast import TYPICAL_MATCH_LENGTH, Forecast, allows, clamp
 from specdec_core.control.messages import PairKey, Situation
-from specdec_core.control.outlook import TYPICAL_MATCH_LENGTH, Outlook, allows, clamp
 from specdec_core.control.status import DrafterStatus, PairStatus
 from specdec_core.settings import DrafterName
 
@@ -16,7 +16,7 @@ _NAMES = {"model": "the draft model", "mtp": "the MTP head", "ngram": f"an n-gra
 
 
 def describe(target_id: str, key: PairKey, version: int, estimates: Estimates, situation: Situation) -> PairStatus:
-    outlook = _outlook(estimates, situation)
+    forecast = _forecast(estimates, situation)
     drafters = _drafters(situation)
     drafter, depth, reason = _decision(estimates, situation, drafters)
     widths = KNOTS[: np.searchsorted(KNOTS, max(16, situation.num_sequences * (depth + 2))) + 1]
@@ -35,30 +35,30 @@ def describe(target_id: str, key: PairKey, version: int, estimates: Estimates, s
             {"width": width, "verify_ms": 1e3 * cost_s}
             for width, cost_s in zip(widths.tolist(), costs_s.tolist(), strict=True)
         ],
-        "drafters": {name: _drafter_status(name, estimates, situation, outlook) for name in drafters},
+        "drafters": {name: _drafter_status(name, estimates, situation, forecast) for name in drafters},
     }
 
 
-def _outlook(estimates: Estimates, situation: Situation) -> Outlook:
-    return Outlook(estimates, situation.settings, situation.num_sequences, situation.context_length)
+def _forecast(estimates: Estimates, situation: Situation) -> Forecast:
+    return Forecast(estimates, situation.settings, situation.num_sequences, situation.context_length)
 
 
 def _drafters(situation: Situation) -> list[DrafterName]:
-    known = {FREE, REMOTE, *situation.probe_intervals_s}
+    known = {NGRAM, REMOTE, *situation.probe_intervals_s}
     if situation.link is None:
         known.remove(REMOTE)
     return sorted(drafter for drafter in known if allows(situation.settings, drafter))
 
 
 def _drafter_status(
-    drafter: DrafterName, estimates: Estimates, situation: Situation, outlook: Outlook
+    drafter: DrafterName, estimates: Estimates, situation: Situation, forecast: Forecast
 ) -> DrafterStatus:
-    step = None if drafter == FREE else estimates.step(drafter)
+    step = None if drafter == NGRAM else estimates.step(drafter)
     return {
         "step_ms": 1e3 * float(step.seconds(situation.num_sequences)) if step else 0.0,
         "catch_up_ms": 1e3 * step.per_token_s if step else 0.0,
         "acceptance_by_position": estimates.acceptance(drafter).by_position.rates().tolist(),
-        "tokens_per_s_by_depth": outlook.tokens_per_s_by_depth(drafter).tolist(),
+        "tokens_per_s_by_depth": forecast.tokens_per_s_by_depth(drafter).tolist(),
         "probe_interval_s": situation.probe_intervals_s.get(drafter, MIN_INTERVAL_S),
     }
 
@@ -74,20 +74,20 @@ def _decision(
     if situation.is_draft_silent and REMOTE in drafters:
         return None, 0, "Depth 0 with the draft model, because it does not answer."
     # N-gram lookup has a draft only now and then, so it speaks for the pair only where there is nothing else.
-    outlook = _outlook(estimates, situation)
-    drafter = max([name for name in drafters if name != FREE] or drafters, key=lambda name: outlook.plan(name)[1])
+    forecast = _forecast(estimates, situation)
+    drafter = max([name for name in drafters if name != NGRAM] or drafters, key=lambda name: forecast.plan(name)[1])
     if settings.policy == "fixed":
         depth, cause = clamp(settings, settings.fixed_depth), "the policy is a fixed depth"
     elif settings.policy == "ladder":
         depth, cause = situation.depth, "the policy is the ladder, which follows acceptance alone"
     else:
-        depth = outlook.plan(drafter)[0]
-        cause = _why_draft(drafter, outlook, situation) if depth else _why_plain(drafter, estimates, situation)
+        depth = forecast.plan(drafter)[0]
+        cause = _why_draft(drafter, forecast, situation) if depth else _why_plain(drafter, estimates, situation)
     return drafter if depth else None, depth, f"Depth {depth} with {_NAMES[drafter]}, because {cause}."
 
 
-def _why_draft(drafter: DrafterName, outlook: Outlook, situation: Situation) -> str:
-    (depth, tokens_per_s), speeds = outlook.plan(drafter), outlook.tokens_per_s_by_depth(drafter)
+def _why_draft(drafter: DrafterName, forecast: Forecast, situation: Situation) -> str:
+    (depth, tokens_per_s), speeds = forecast.plan(drafter), forecast.tokens_per_s_by_depth(drafter)
     if depth == situation.settings.min_depth and speeds.argmax() < depth:
         cause = "min_depth demands it"
     elif depth == situation.settings.max_depth and speeds.argmax() > depth:
@@ -101,11 +101,11 @@ def _why_draft(drafter: DrafterName, outlook: Outlook, situation: Situation) -> 
 
 def _why_plain(drafter: DrafterName, estimates: Estimates, situation: Situation) -> str:
     """Name the one thing which, taken away, would make drafting pay."""
-    if drafter == REMOTE and _outlook(replace(estimates, link=LinkTime()), situation).plan(drafter)[0]:
+    if drafter == REMOTE and _forecast(replace(estimates, link=LinkTime()), situation).plan(drafter)[0]:
         return f"a round trip of {1e3 * estimates.link.seconds:.0f} ms on the link costs more than drafting saves"
-    if _outlook(estimates, replace(situation, num_sequences=1)).plan(drafter)[0]:
+    if _forecast(estimates, replace(situation, num_sequences=1)).plan(drafter)[0]:
         return f"with {situation.num_sequences} sequences in the batch, more width costs more than it gains"
-    outlook = _outlook(estimates, situation)
-    prices, chance = outlook.prices, outlook.chances(drafter)[0]
+    forecast = _forecast(estimates, situation)
+    prices, chance = forecast.prices, forecast.chances(drafter)[0]
     cost = float(prices.width_s()[1] + prices.call_s(drafter, 1, np.array(1))) / prices.plain_s
     return f"its first token is accepted {chance:.0%} of the time and adds {cost:.0%} to the time of a round"

@@ -44,7 +44,7 @@ class Plan:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Draft:
+class DraftTokens:
     drafter: DrafterName
     token_ids: Sequence[int]
     confidences: Sequence[float] = ()  # the drafter's own belief in each token; n-gram lookup has none
@@ -97,7 +97,7 @@ class Controller(Protocol):
 
     def plan(self, now_s: float, candidates: Sequence[Candidate], num_prefill_tokens: int) -> Plan: ...
 
-    def trim(self, drafts: Mapping[str, Draft]) -> Mapping[str, int]:
+    def trim(self, drafts: Mapping[str, DraftTokens]) -> Mapping[str, int]:
         """Given what came back for the last plan, say how many tokens of each draft are worth their width."""
 
     def observe(self, now_s: float, measurement: Measurement) -> None: ...

@@ -7,8 +7,8 @@ import numpy as np
 
 from specdec_core.control.acceptance import RequestAcceptance, confidence_cells, first_cell, sigmoid
 from specdec_core.control.allocation import Allocation, Lineup, Prices, Prospects
-from specdec_core.control.estimates import FREE, Estimates
-from specdec_core.control.interface import Candidate, Draft, Offer, Order
+from specdec_core.control.estimates import NGRAM, Estimates
+from specdec_core.control.interface import Candidate, DraftTokens, Offer, Order
 from specdec_core.settings import DrafterName
 
 LOOKAHEAD = 16  # positions weighed beyond twice the last accepted run: bounds the work of a plan, but not the depth
@@ -60,7 +60,7 @@ class RoundPlanner:
             return {}
         prospects = self.best.prospects
         # A draft that stopped for want of confidence could end under its minimum depth.
-        may_stop = (prospects.drafters != FREE) & (self._min_depths <= 1) & [row.is_automatic for row in self._rows]
+        may_stop = (prospects.drafters != NGRAM) & (self._min_depths <= 1) & [row.is_automatic for row in self._rows]
         # A call lasts as long as its longest draft, so the more sequences share it, the less an early stop saves.
         power = 1 - (1 - HOPE) * may_stop / np.count_nonzero(planned)
         hopes = prospects.gains ** power[:, None] * (planned > 0)[:, None]
@@ -107,7 +107,7 @@ class RoundPlanner:
         order = Order(drafter=drafter, depth=int(depth))
         return Probe(row.candidate.sequence_id, order, float(cost_s), float(prospects.gains[index, :depth].sum()))
 
-    def trim(self, drafts: Mapping[str, Draft], keep_whole: str | None) -> dict[str, int]:
+    def trim(self, drafts: Mapping[str, DraftTokens], keep_whole: str | None) -> dict[str, int]:
         """Share out the width again, now that the drafting is paid for and each token's confidence is known."""
         gains = np.zeros((len(self._rows), max(len(draft.token_ids) for draft in drafts.values())))
         min_depths = self._min_depths.copy()
@@ -129,7 +129,7 @@ class RoundPlanner:
         positions = np.arange(self._num_positions)
         cells = np.add.outer([first_cell(offer.match_length) for offer in offers], positions)
         pooled = self._estimates.acceptance(drafter).by_position
-        curiosity = 0.0 if drafter == FREE else CURIOSITY * pooled.shift_variance()
+        curiosity = 0.0 if drafter == NGRAM else CURIOSITY * pooled.shift_variance()
         log_odds = pooled.log_odds(cells) + np.array(shifts)[:, None] + curiosity
         gains = _run_chances(log_odds) * np.greater.outer([offer.max_depth for offer in offers], positions)
         # Catching up is paid once and serves all the rounds that follow.
@@ -190,7 +190,7 @@ class RoundPlanner:
         next_chance = acceptance.by_position.rates()[1:4].mean()
         return acceptance.confidence_for(float(self.best.tokens_per_s * (step_s + token_s) / next_chance))
 
-    def _gains_of(self, draft: Draft, index: int) -> np.ndarray:
+    def _gains_of(self, draft: DraftTokens, index: int) -> np.ndarray:
         if not draft.confidences:
             return self._alone[draft.drafter].gains[index, : len(draft.token_ids)]
         record = self._rows[index].records.get(draft.drafter)
@@ -198,7 +198,7 @@ class RoundPlanner:
         return _run_chances(log_odds + (record.by_confidence.shift if record else 0.0))
 
     def _catch_up_s(self, drafter: DrafterName) -> float:
-        return 0.0 if drafter == FREE else self._estimates.step(drafter).per_token_s
+        return 0.0 if drafter == NGRAM else self._estimates.step(drafter).per_token_s
 
 
 def _lookahead(row: Row) -> int:

@@ -32,5 +32,5 @@ class PairStatus(TypedDict):
     drafters: dict[str, DrafterStatus]
 
 
-class Status(TypedDict):
+class CoordinatorStatus(TypedDict):
     pairs: list[PairStatus]

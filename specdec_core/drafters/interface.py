@@ -7,7 +7,7 @@ from typing import ClassVar, Protocol
 
 import torch
 
-from specdec_core.control.interface import Draft, DraftTiming, Offer, Order, Outcome
+from specdec_core.control.interface import DraftTiming, DraftTokens, Offer, Order, Outcome
 from specdec_core.request import SequenceRequest
 from specdec_core.sampling.state import SamplingState
 from specdec_core.settings import DrafterName
@@ -23,7 +23,7 @@ class SequenceView(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Drafted:
-    drafts: Mapping[str, Draft]  # by sequence id; one may be short or missing
+    drafts: Mapping[str, DraftTokens]  # by sequence id; one may be short or missing
     timing: DraftTiming
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from specdec_core.control.interface import Draft, DraftTiming, Offer, Order
+from specdec_core.control.interface import DraftTiming, DraftTokens, Offer, Order
 from specdec_core.drafters.interface import Drafted, Drafter, SequenceView
 from specdec_core.errors import ModelError
 from specdec_core.models.checkpoint import Checkpoint
@@ -108,7 +108,7 @@ class MtpDrafter(Drafter):
             draft_s=time.perf_counter() - started_s,
         )
         drafts = {
-            sequence_id: Draft(drafter=self.name, token_ids=made.token_ids, confidences=made.confidences)
+            sequence_id: DraftTokens(drafter=self.name, token_ids=made.token_ids, confidences=made.confidences)
             for sequence_id, made in guesses.items()
         }
         return Drafted(drafts, timing)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 
-from specdec_core.control.interface import Draft, DraftTiming, Offer, Order, Outcome
+from specdec_core.control.interface import DraftTiming, DraftTokens, Offer, Order, Outcome
 from specdec_core.drafters.interface import Drafted, Drafter, SequenceView
 from specdec_core.sampling.acceptance import num_agreeing
 
@@ -78,7 +78,7 @@ class NgramDrafter(Drafter):
         drafts = {}
         for sequence_id, order in orders.items():
             token_ids = self._lookups[sequence_id].continuation(self._offered[sequence_id], order.depth)
-            drafts[sequence_id] = Draft(drafter=self.name, token_ids=token_ids)
+            drafts[sequence_id] = DraftTokens(drafter=self.name, token_ids=token_ids)
             self._unused.pop(sequence_id, None)
         elapsed_s = perf_counter() - started
         return Drafted(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from time import monotonic
 
-from specdec_core.control.interface import Draft, DraftTiming, Offer, Order
+from specdec_core.control.interface import DraftTiming, DraftTokens, Offer, Order
 from specdec_core.drafters.interface import Drafted, Drafter, SequenceView
 from specdec_core.link import messages
 from specdec_core.link.connection import Connection, Reply
@@ -157,14 +157,14 @@ class RemoteDrafter(Drafter):
             self._on_round_trip(max(0.0, reply.arrived_s - self._overdue[1] - reply.message.elapsed_s))
             self._overdue = None
 
-    def _drafts(self, message: wire.RoundReply, orders: Mapping[str, Order]) -> dict[str, Draft]:
+    def _drafts(self, message: wire.RoundReply, orders: Mapping[str, Order]) -> dict[str, DraftTokens]:
         guesses = {guess.handle: guess for guess in message.guesses}
         drafts = {}
         for sequence_id, order in orders.items():
             remote = self._remotes[sequence_id]
             guess = guesses.get(remote.handle or 0)
             if guess and guess.base_length == len(remote.sequence.token_ids) and self._is_sound(guess, order):
-                drafts[sequence_id] = Draft(
+                drafts[sequence_id] = DraftTokens(
                     drafter=self.name, token_ids=list(guess.token_ids), confidences=list(guess.confidences)
                 )
         return drafts

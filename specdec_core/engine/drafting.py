@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from specdec_core.control.interface import Candidate, Controller, Draft, DraftTiming, Offer, Outcome, Plan
+from specdec_core.control.interface import Candidate, Controller, DraftTiming, DraftTokens, Offer, Outcome, Plan
 from specdec_core.drafters.interface import Drafter
 from specdec_core.engine.sequence import LiveSequence
 from specdec_core.settings import DrafterName
@@ -21,7 +21,7 @@ class Proposal:
 
     plan: Plan
     candidates: dict[str, Candidate]
-    drafts: dict[str, Draft] = field(default_factory=dict)
+    drafts: dict[str, DraftTokens] = field(default_factory=dict)
     timings: dict[DrafterName, DraftTiming] = field(default_factory=dict)
 
 

@@ -35,7 +35,7 @@ def self_test(runner: Runner) -> str | None:
     if info.context_length <= max(LENGTHS.values()):
         raise ModelError(f"A context of {info.context_length} tokens is too short to serve {info.model}.")
     try:
-        trial = Trial(runner)
+        trial = SelfTest(runner)
         with opened(runner, A, B):
             trial.read({B: 3, A: 5}, "a batched forward")
             trial.read({A: 1, B: 1}, "a step of plain decoding")
@@ -46,7 +46,7 @@ def self_test(runner: Runner) -> str | None:
         raise ModelError(f"{info.model} failed its self-test and cannot be served: {_describe(error)}.") from error
 
 
-def _try_speculation(trial: "Trial") -> str | None:
+def _try_speculation(trial: "SelfTest") -> str | None:
     try:
         trial.read({A: 2, B: 1}, "a forward with guesses", guess=True)
         trial.read({A: 2, B: 1}, "the forward after a rollback")
@@ -55,7 +55,7 @@ def _try_speculation(trial: "Trial") -> str | None:
     return None
 
 
-class Trial:
+class SelfTest:
     """The texts, their logits from a fresh forward, and how far each has been read again."""
 
     def __init__(self, runner: Runner) -> None:

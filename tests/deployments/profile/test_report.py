@@ -4,14 +4,14 @@ import json
 
 import pytest
 
-from deployments.profile.matrix import Matrix, Scenario, Setting, parse_setting
+from deployments.profile.matrix import ProfileMatrix, Scenario, Setting, parse_setting
 from deployments.profile.report import write_report
-from deployments.profile.results import Answer, Results, Series, Speculation, Trial, Turn
+from deployments.profile.results import Answer, Results, Series, SpeculationCounts, Trial, Turn
 from deployments.profile.summary import summarise
 from deployments.profile.verdict import missed_gate, recommend, verdict
 
 BASE, DELAYED = Scenario(), Scenario(factor="delay", link_delay_ms=100)
-COUNTS = Speculation(
+COUNTS = SpeculationCounts(
     num_rounds=10,
     num_draft_tokens=30,
     num_accepted_draft_tokens=21,
@@ -54,7 +54,7 @@ def series(speeds, scenario=BASE, categories=("code", "chat", "code")):
 
 
 def results(*all_series):
-    matrix = Matrix(service={}, prompts_sha256="", num_prompts=3, max_tokens=62)
+    matrix = ProfileMatrix(service={}, prompts_sha256="", num_prompts=3, max_tokens=62)
     return Results(matrix=matrix, series=list(all_series))
 
 

@@ -6,13 +6,13 @@ import pytest
 
 from deployments.cli import profile as cli
 from deployments.profile.client import Endpoint
-from deployments.profile.matrix import Matrix, vary
+from deployments.profile.matrix import ProfileMatrix, vary
 from deployments.profile.options import parse_scenarios
 from deployments.profile.progress import estimate
 from deployments.profile.prompts import BUILT_IN, Prompt, read_prompts
 from deployments.profile.report import write_report
 from deployments.profile.results import open_results
-from deployments.profile.run import Run, run_matrix
+from deployments.profile.run import ProfileRun, run_matrix
 from specdec_core.errors import ConfigError, ModelError
 from tests.deployments.profile.scripted import SETTINGS, scripted, words
 
@@ -22,13 +22,15 @@ MAX_TOKENS = 77  # tells measured requests from those of the warm-up
 
 def matrix(**changes):
     fields = {"settings": ("fixed:3", "ladder", "auto:ngram"), "num_prompts": 3, "max_tokens": MAX_TOKENS}
-    return Matrix(service={"url": ""}, prompts_sha256="", **fields | changes)
+    return ProfileMatrix(service={"url": ""}, prompts_sha256="", **fields | changes)
 
 
 def profile(folder, service, matrix, **changes):
     fields = {"start_service": lambda kv_dtype: contextlib.nullcontext(Endpoint(service.url)), "warm_up_s": 0}
     results = open_results(folder / "results.json", matrix)
-    run_matrix(Run(results=results, path=folder / "results.json", prompts=PROMPTS, timeout_s=30, **fields | changes))
+    run_matrix(
+        ProfileRun(results=results, path=folder / "results.json", prompts=PROMPTS, timeout_s=30, **fields | changes)
+    )
     return results
 
 

@@ -11,7 +11,7 @@ from functools import cache
 from specdec_core.control.controller import DepthController
 from specdec_core.control.coordinator import CoordinatorState
 from specdec_core.control.costs import CALIBRATION_WIDTHS
-from specdec_core.control.interface import Candidate, Draft, DraftTiming, Measurement, Offer, Order, Outcome, Plan
+from specdec_core.control.interface import Candidate, DraftTiming, DraftTokens, Measurement, Offer, Order, Outcome, Plan
 from specdec_core.control.messages import PairKey
 from specdec_core.settings import SpeculationSettings
 
@@ -213,14 +213,16 @@ class Target:
         for stream in self._streams:
             order = plan.orders.get(stream.name)
             if order and order.drafter == "ngram":
-                drafts[stream.name] = Draft(drafter="ngram", token_ids=[0] * order.depth)
+                drafts[stream.name] = DraftTokens(drafter="ngram", token_ids=[0] * order.depth)
             elif order:
                 confidences = []
                 for token in text(world, stream.number)[stream.position :][: order.depth]:
                     confidences.append(token.confidence)
                     if math.prod(confidences) < order.min_confidence:
                         break
-                drafts[stream.name] = Draft(drafter="model", token_ids=[0] * len(confidences), confidences=confidences)
+                drafts[stream.name] = DraftTokens(
+                    drafter="model", token_ids=[0] * len(confidences), confidences=confidences
+                )
                 remote.append(stream)
         if not remote:
             return drafts, [], 0.0

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from specdec_core.control.controller import DepthController
 from specdec_core.control.costs import CALIBRATION_WIDTHS, CostCurve, LinkTime
-from specdec_core.control.interface import Candidate, Draft, DraftTiming, Measurement, Offer, Outcome
+from specdec_core.control.interface import Candidate, DraftTiming, DraftTokens, Measurement, Offer, Outcome
 from specdec_core.settings import SpeculationSettings
 from tests.specdec_core.control.simulation import buckets, cpu, flat
 
@@ -34,7 +34,7 @@ def depths(controller, *candidates):
 
 
 def draft(*confidences):
-    return Draft(drafter="model", token_ids=[0] * len(confidences), confidences=confidences)
+    return DraftTokens(drafter="model", token_ids=[0] * len(confidences), confidences=confidences)
 
 
 def test_one_stall_barely_moves_a_cost():
@@ -202,7 +202,7 @@ def test_any_batch_gets_orders_within_its_offers_and_limits(
     ]
     orders = controller.plan(0.0, candidates, num_prefill_tokens).orders
     drafts = {
-        name: Draft(
+        name: DraftTokens(
             drafter=order.drafter,
             token_ids=[0] * order.depth,
             confidences=[confidence] * order.depth * (order.drafter != "ngram"),

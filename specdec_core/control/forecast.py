@@ -4,7 +4,7 @@ import numpy as np
 
 from specdec_core.control.acceptance import first_cell, sigmoid
 from specdec_core.control.allocation import Allocation, Prices
-from specdec_core.control.estimates import FREE, Estimates
+from specdec_core.control.estimates import NGRAM, Estimates
 from specdec_core.control.interface import Candidate, Offer
 from specdec_core.control.planner import LOOKAHEAD, PAYBACK_TOKENS, RoundPlanner, Row
 from specdec_core.settings import DrafterName, SpeculationSettings
@@ -12,7 +12,7 @@ from specdec_core.settings import DrafterName, SpeculationSettings
 TYPICAL_MATCH_LENGTH = 4
 
 
-class Outlook:
+class Forecast:
     def __init__(
         self,
         estimates: Estimates,
@@ -83,4 +83,4 @@ def clamp(settings: SpeculationSettings, depth: int) -> int:
 
 
 def _match_length(drafter: DrafterName) -> int:
-    return TYPICAL_MATCH_LENGTH if drafter == FREE else 0
+    return TYPICAL_MATCH_LENGTH if drafter == NGRAM else 0
