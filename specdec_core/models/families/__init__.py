@@ -1,0 +1,55 @@
+"""The known families: from config.json to a `ModelSpec`, and to the names of the tensors in safetensors files.
+
+Nothing here imports torch or transformers, which take seconds. To add a family, write its `Family` and list it below.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from specdec_core.models.families import gemma3, gpt2, granite, llama, phi3, qwen, qwen3_5
+from specdec_core.models.families.config import Config, UnknownVariant
+from specdec_core.models.families.family import Family
+from specdec_core.models.spec import ModelSpec
+
+# By the text model's `model_type`.
+FAMILIES = {
+    "gemma3_text": gemma3.GEMMA3,
+    "gpt2": gpt2.GPT2,
+    "granite": granite.GRANITE,
+    "granitemoe": granite.GRANITE_MOE,
+    "llama": llama.LLAMA,
+    "mistral": llama.MISTRAL,
+    "phi3": phi3.PHI3,
+    "qwen2": qwen.QWEN2,
+    "qwen3": qwen.QWEN3,
+    "qwen3_5_moe_text": qwen3_5.QWEN3_5_MOE,
+    "qwen3_5_text": qwen3_5.QWEN3_5,
+    "qwen3_moe": qwen.QWEN3_MOE,
+}
+# The family inside each multimodal checkpoint.
+TEXT_MODEL_TYPES = {"gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
+
+
+def spec_of(config: Mapping[str, Any]) -> ModelSpec | None:
+    """From config.json. None for an unknown family, or a variant that a spec cannot say. Raises `ModelError`."""
+    if known := family_of(config):
+        family, text_config = known
+        with suppress(UnknownVariant):
+            return family.describe(text_config)
+    return None
+
+
+def family_of(config: Mapping[str, Any]) -> tuple[Family, Config] | None:
+    """With the config of the text model, whose missing fields have the family's defaults."""
+    model_type = str(config.get("model_type"))
+    text_model_type = TEXT_MODEL_TYPES.get(model_type, model_type)
+    if (family := FAMILIES.get(text_model_type)) is None:
+        return None
+    fields = {**family.defaults, **config}
+    if model_type in TEXT_MODEL_TYPES:
+        is_tied = fields.get("tie_word_embeddings")  # publishers state it at either level
+        fields = {**family.defaults, **Config(config).section("text_config")}
+        fields["tie_word_embeddings"] = is_tied or fields.get("tie_word_embeddings")
+    fields |= {name: fields[alias] for alias, name in family.aliases.items() if alias in fields}
+    return family, Config(fields | {"model_type": text_model_type})

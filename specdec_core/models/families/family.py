@@ -1,0 +1,31 @@
+"""What must be said of a family to serve it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from specdec_core.models.families.config import Config
+from specdec_core.models.spec import ModelSpec
+
+Transform = Literal["add_one", "negative_exp"]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A stored tensor that holds one or more of ours. Both names are relative to the layer, for a layer's tensors."""
+
+    stored: str  # without `.weight`. `{expert}` stands for an expert's number; without it, the experts are stacked
+    holds: str  # our names, in the order of their rows and with spaces between. `experts.up` stands for each expert's
+    bias: bool | str = False  # whether it has one, or the config's field that says so
+    is_by_head: bool = False  # the rows are in that order within each attention head
+    is_transposed: bool = False
+    transform: Transform | None = None  # from the stored values to ours
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    describe: Callable[[Config], ModelSpec]  # raises `UnknownVariant` or `ModelError`
+    defaults: Mapping[str, Any]  # transformers', for the fields that a config.json leaves out
+    sources: tuple[Source, ...]  # where several hold the same tensor, the first that a checkpoint has
+    aliases: Mapping[str, str] = field(default_factory=dict)  # another spelling of a field: the one that is read
+    layer_prefix: str = "layers"
