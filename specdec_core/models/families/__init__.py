@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from specdec_core.models.families import gemma3, gpt2, granite, llama, phi3, qwen, qwen3_5
+from specdec_core.models.families import gemma3, gpt2, granite, llama, phi3, qwen, qwen3_5, smollm3
 from specdec_core.models.families.config import Config, UnknownVariant
 from specdec_core.models.families.family import Family
 from specdec_core.models.spec import ModelSpec
@@ -26,6 +26,7 @@ FAMILIES = {
     "qwen3_5_moe_text": qwen3_5.QWEN3_5_MOE,
     "qwen3_5_text": qwen3_5.QWEN3_5,
     "qwen3_moe": qwen.QWEN3_MOE,
+    "smollm3": smollm3.SMOLLM3,
 }
 # The family inside each multimodal checkpoint.
 TEXT_MODEL_TYPES = {"gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
