@@ -12,7 +12,6 @@ import torch.nn.functional as F
 
 from benchmarks import long_text
 from specdec_core.models.checkpoint import fetch
-from specdec_core.models.vocabulary import load_tokenizer
 from specdec_core.runner.interface import Feed
 from specdec_core.runner.load import load_runner
 from specdec_core.runner.paged import PagedRunner
@@ -52,7 +51,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--contexts", type=int, nargs="+", default=[700, 3850, 7000])
     args = parser.parse_args()
-    token_ids = load_tokenizer(fetch(ModelSettings(model=args.model))).encode(long_text())
+    token_ids = fetch(ModelSettings(model=args.model)).tokenizer.encode(long_text())
     readers = {name: Reader(load_runner(ModelSettings(model=args.model, kv_dtype=name))) for name in KV_DTYPES}
     for reader in readers.values():
         reader.runner.open("text")

@@ -8,7 +8,6 @@ from deployments.api.schema import Conversation, Message, Tool
 from deployments.api.strict_json import parse_json
 from specdec_core.errors import InvalidRequest
 from specdec_core.models.checkpoint import fetch
-from specdec_core.models.vocabulary import load_tokenizer
 from specdec_core.settings import ModelSettings
 from specdec_core.text.chat import ChatPrompt, ChatTemplate
 from specdec_core.text.codec import Codec
@@ -17,16 +16,17 @@ from specdec_core.text.codec import Codec
 class ServedModel:
     def __init__(self, settings: ModelSettings) -> None:
         checkpoint = fetch(settings, weights=False)
-        tokenizer = load_tokenizer(checkpoint)
-        self.name = settings.model
+        tokenizer = checkpoint.tokenizer
+        self.name = checkpoint.short_name
+        self._names = {self.name, settings.model}
         self.context_length = checkpoint.context_length
-        self.vocab_size: int = checkpoint.text_config.vocab_size
+        self.vocab_size = checkpoint.vocab_size
         self.eos_token_ids = checkpoint.eos_token_ids
-        self.codec = Codec(tokenizer)
-        self._template = ChatTemplate(tokenizer)
+        self.codec = Codec(tokenizer.backend_tokenizer)
+        self._template = ChatTemplate(tokenizer.renderer)
 
     def check_name(self, name: str | None) -> None:
-        if name and name != self.name:
+        if name and name not in self._names:
             raise UnknownModel(f"this service has only {self.name!r}, not {name!r}", "model")
 
     def check_ids(self, token_ids: Collection[int], field: str) -> None:

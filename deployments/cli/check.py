@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from deployments.profile.check import DrafterResult, PairTrial
     from deployments.profile.prompts import Prompt
     from specdec_core.models.checkpoint import Checkpoint
+    from specdec_core.models.tokenizer import ModelTokenizer
 
 NUM_BUILT_IN_PROMPTS = 5  # one of each category
 ROLES = ("target", "draft")
@@ -42,7 +43,6 @@ def command(
     from deployments.settings.config import load_config
     from specdec_core.models.checkpoint import fetch
     from specdec_core.models.pairing import choose_draft
-    from specdec_core.models.vocabulary import load_tokenizer
 
     settings = load_config(config, {"target.model": target, "draft.model": draft})
     texts = read_prompts(prompts) if prompts else read_prompts(BUILT_IN)[:NUM_BUILT_IN_PROMPTS]
@@ -52,7 +52,7 @@ def command(
         choice = choose_draft(target_settings, draft_settings)
         chosen = dataclasses.replace(draft_settings, model=choice.model) if choice.model else None
         checkpoints = [fetch(model, weights=False) for model in (target_settings, chosen) if model]
-        tokenizer = load_tokenizer(checkpoints[0])
+        tokenizer = checkpoints[0].tokenizer
         prompt_ids = [_encode(tokenizer, text, checkpoints[0].context_length - max_tokens) for text in texts]
 
         from deployments.profile.check import run_trial
@@ -60,15 +60,15 @@ def command(
         stop_ids = checkpoints[0].eos_token_ids
         trial = asyncio.run(run_trial(target_settings, chosen, prompt_ids, max_tokens, stop_ids, progress.step))
 
-    _print("Pair", _pair_rows(choice.reason, checkpoints, len(tokenizer), trial))
+    _print("Pair", _pair_rows(choice.reason, checkpoints, tokenizer.backend_tokenizer.get_vocab_size(), trial))
     for drafter, result in trial.drafters.items():
         _print(DRAFTER_TITLES[drafter], _drafter_rows(result))
     print(_verdict(trial))
 
 
-def _encode(tokenizer: Any, prompt: "Prompt", max_length: int) -> list[int]:
+def _encode(tokenizer: "ModelTokenizer", prompt: "Prompt", max_length: int) -> list[int]:
     if tokenizer.chat_template:
-        text = tokenizer.apply_chat_template(list(prompt.messages), tokenize=False, add_generation_prompt=True)
+        text = tokenizer.renderer.apply_chat_template(list(prompt.messages), tokenize=False, add_generation_prompt=True)
     else:
         text = prompt.as_request(chat=False)["prompt"]
     token_ids = tokenizer.encode(text, add_special_tokens=not tokenizer.chat_template)
@@ -83,7 +83,7 @@ def _pair_rows(reason: str, checkpoints: Sequence["Checkpoint"], num_tokens: int
     models = list(zip(ROLES, checkpoints, trial.models, strict=False))
     for role, checkpoint, model in models:
         info = model.info
-        yield role.capitalize(), f"{info.model} ({checkpoint.text_config.model_type}, {info.dtype}, on {info.device})"
+        yield role.capitalize(), f"{info.model} ({checkpoint.family}, {info.dtype}, on {info.device})"
         yield from (("Note", note) for note in info.notes)
     yield "Choice", reason
     if len(models) > 1:

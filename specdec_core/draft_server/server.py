@@ -117,7 +117,7 @@ class DraftServer:
     def _refusal(self, hello: wire.Hello) -> str | None:
         if hello.protocol_version != transport.PROTOCOL_VERSION:
             return f"the target speaks link version {hello.protocol_version}, the draft {transport.PROTOCOL_VERSION}"
-        if hello.tokenizer_fingerprint != self._fingerprint:
+        if hello.tokenizer_fingerprint != self._fingerprint and hello.text_fingerprint != self._text_fingerprint:
             return f"the tokenizer of the draft {self.info.model} is not the target's; `specdec check` shows how"
         return None
 
@@ -147,8 +147,9 @@ class DraftServer:
         if reason := self_test(runner):
             raise ModelError(f"{runner.info.model} cannot be a draft: {reason}")
         checkpoint = fetch(self._model, weights=False)
-        tokenizer = vocabulary.load_tokenizer(checkpoint)
+        tokenizer = checkpoint.tokenizer
         self._fingerprint = vocabulary.fingerprint(tokenizer)
+        self._text_fingerprint = vocabulary.text_fingerprint(tokenizer)
         self._batcher = DraftBatcher(
             runner, GrammarCompiler(tokenizer, runner.info.vocab_size, checkpoint.eos_token_ids)
         )

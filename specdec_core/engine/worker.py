@@ -153,7 +153,7 @@ class TargetWorker:
     def _load(self, loop: asyncio.AbstractEventLoop) -> None:
         runner = load_runner(self._model)
         checkpoint = fetch(self._model)
-        tokenizer = vocabulary.load_tokenizer(checkpoint)
+        tokenizer = checkpoint.tokenizer
         info = runner.info
         controller = DepthController(self._speculation, release_after_s=self._release_draft_after_s)
         self._remote = RemoteDrafter(info.vocab_size, lambda link_s: controller.observe_link(monotonic(), link_s))
@@ -175,6 +175,7 @@ class TargetWorker:
         self._hello = wire.Hello(
             protocol_version=PROTOCOL_VERSION,
             tokenizer_fingerprint=vocabulary.fingerprint(tokenizer),
+            text_fingerprint=vocabulary.text_fingerprint(tokenizer),
             vocab_size=info.vocab_size,
         )
         self.info = info

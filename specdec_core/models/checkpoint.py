@@ -1,133 +1,194 @@
 """A model that has been found and judged fit to serve, before any of it is loaded."""
 
+import functools
+import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from specdec_core.errors import ModelError
-from specdec_core.models import support
+from specdec_core.models import families, gguf_names, support
+from specdec_core.models.context import limits_of
+from specdec_core.models.families import shapes
+from specdec_core.models.families.config import Config
 from specdec_core.models.files import ModelFiles, format_bytes, locate
+from specdec_core.models.spec import Experts, ModelSpec
+from specdec_core.models.tokenizer import ModelTokenizer, read_tokenizer
 from specdec_core.settings import ModelSettings
 
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
-    name: str  # as the user gave it
-    path: Path  # the folder to load from
-    revision: str  # the commit, or a digest of a folder
-    config: Any  # transformers' config of the whole checkpoint
-    text_config: Any  # that of its text model: the same, unless the checkpoint is multimodal
-    weight_bytes: int  # on disk
+    files: ModelFiles
+    spec: ModelSpec | None  # None: only transformers' code, or the checkpoint's own, can compute it
+    raw_config: dict[str, Any] = field(repr=False)  # config.json; empty for GGUF
+    family: str  # transformers' `model_type` of the text model
+    vocab_size: int  # rows of the head, padding included
+    num_parameters: int  # of the text model. With no spec, estimated from the size on disk
+    has_mtp_head: bool
+    stated_eos_ids: frozenset[int]  # by the configs, or by a GGUF header
     context_length: int  # the least of the model's own, any cap and the setting
     notes: tuple[str, ...]  # what an operator should be told at load
-    eos_token_ids: frozenset[int]
-    has_mtp_head: bool
     trust_remote_code: bool = False
 
     @property
-    def num_parameters(self) -> int:
-        """Estimated from the size on disk, so that it is known before the download."""
-        dtype = self.config.dtype or self.text_config.dtype
-        return self.weight_bytes // (dtype.itemsize if dtype else 4)
+    def name(self) -> str:
+        """As the user gave it."""
+        return self.files.name
+
+    @property
+    def short_name(self) -> str:
+        """The name, or for the path of a GGUF file, the file's own name with no part number and no extension."""
+        is_file = self.is_gguf and not self.files.repo and gguf_names.is_gguf(self.name)
+        return gguf_names.stem_of(self.files.gguf_parts[0]) if is_file else self.name
+
+    @property
+    def path(self) -> Path:
+        """The folder to load from."""
+        return self.files.path
+
+    @property
+    def revision(self) -> str:
+        return self.files.revision
+
+    @property
+    def is_gguf(self) -> bool:
+        return bool(self.files.gguf_parts)
+
+    @functools.cached_property
+    def weight_files(self) -> tuple[Path, ...]:
+        return tuple(self.path / name for name in self.files.weight_files())
+
+    @property
+    def weight_bytes(self) -> int:
+        """On disk. It is known before the download."""
+        return self.files.weight_bytes
+
+    @functools.cached_property
+    def tokenizer(self) -> ModelTokenizer:
+        return read_tokenizer(self.files, self.trust_remote_code)
+
+    @functools.cached_property
+    def eos_token_ids(self) -> frozenset[int]:
+        """Every end token that is named anywhere: chat models often list the end of a turn in one place alone."""
+        own = self.tokenizer.eos_token_id
+        return self.stated_eos_ids | ({own} if own is not None and own < self.vocab_size else set())
+
+    @functools.cached_property
+    def config(self) -> Any:
+        """transformers' config of the whole checkpoint. Importing that takes seconds."""
+        return support.read_stock_config(self.files, self.trust_remote_code)
+
+    @property
+    def text_config(self) -> Any:
+        """That of its text model: the same, unless the checkpoint is multimodal."""
+        return self.config.get_text_config()
 
 
 def fetch(settings: ModelSettings, *, weights: bool = True) -> Checkpoint:
-    """Find or download a model. One that cannot be served is refused before its weights are downloaded."""
+    """Find or download a model. One that cannot be served is refused before its safetensors are downloaded."""
     files = locate(settings)
-    config = _read_config(files, settings.trust_remote_code)
-    text_config = config.get_text_config()
-    context_length, notes = _context_length(settings, text_config)
-    if text_config.model_type not in support.TESTED_FAMILIES:
-        notes.append(f"{text_config.model_type} is not one of the tested families.")
+    if files.gguf_parts:
+        raise ModelError(f"{files.name} is in GGUF format, which is not supported.")
+    checkpoint = _from_config(files, settings)
     if weights:
         files.download_weights()
-    return Checkpoint(
-        name=settings.model,
-        path=files.path,
-        revision=files.revision,
-        config=config,
-        text_config=text_config,
-        weight_bytes=sum(files.sizes.get(name, 0) for name in files.weight_files()),
-        context_length=context_length,
-        notes=tuple(notes),
-        eos_token_ids=_eos_token_ids(files, config),
-        has_mtp_head=_has_mtp_head(text_config, files.tensor_names()),
-        trust_remote_code=settings.trust_remote_code,
-    )
+    return _with_stored_mtp_head(checkpoint)
 
 
 def ensure_fits(checkpoint: Checkpoint, needed_bytes: int, free_bytes: int, device: str) -> None:
     """Explain a model that is too large for its device, rather than let it run out of memory half loaded."""
     if needed_bytes <= free_bytes:
         return
-    missing = ["quantised weights", "a model across several GPUs"]
-    if support.has_experts(checkpoint.text_config):
+    missing = ["a model across several GPUs"]
+    if _has_experts(checkpoint):
         missing.append("streaming experts from host memory or disk")
     raise ModelError(
         f"{checkpoint.name} needs {format_bytes(needed_bytes)} on {device}, which has {format_bytes(free_bytes)} free. "
-        f"Choose a smaller model, a 16-bit `dtype` or a larger device. Not supported: {'; '.join(missing)}."
+        "Choose a smaller model, quantised weights, a 16-bit `dtype` or a larger device. "
+        f"Not supported: {'; '.join(missing)}."
     )
 
 
 def num_mtp_layers(text_config: Any) -> int:
-    """As the config declares it. Qwen3.5 has its own name for the field."""
+    """As transformers' config declares it. Qwen3.5 has its own name for the field."""
     return getattr(text_config, "mtp_num_hidden_layers", None) or getattr(text_config, "num_mtp_layers", None) or 0
 
 
-def _read_config(files: ModelFiles, trust_remote_code: bool) -> Any:
+def _from_config(files: ModelFiles, settings: ModelSettings) -> Checkpoint:
     raw_config = files.read_json("config.json")
     if not raw_config:
-        files.refuse_gguf()
-        raise ModelError(f"{files.name} has no config.json, so it is not a transformers checkpoint.")
-    support.refuse_by_format(files.name, raw_config)
-
-    import transformers  # takes seconds, which a mistyped name should not have to wait for
-
-    model_type = str(raw_config.get("model_type"))
-    if model_type not in transformers.CONFIG_MAPPING:
-        if "auto_map" not in raw_config:
-            raise ModelError(f"{files.name} has the model type {model_type!r}, which transformers does not know.")
-        if not trust_remote_code:
-            raise ModelError(f"{files.name} needs its own Python code. Read it, then set `trust_remote_code`.")
+        files.refuse_adapter()
+        raise ModelError(f"{files.name} has no config.json and no GGUF file, so it is not a checkpoint.")
+    runs_own_code = settings.trust_remote_code and support.has_own_model_code(raw_config)
     try:
-        config = transformers.AutoConfig.from_pretrained(files.path, trust_remote_code=trust_remote_code)
-    except Exception as error:  # each config class validates in its own way
-        raise ModelError(f"{files.name}: config.json is not valid: {error}") from error
-    support.refuse_by_architecture(files.name, config)
-    return config
+        spec = None if runs_own_code else families.spec_of(raw_config)
+    except ModelError as error:
+        raise ModelError(f"{files.name}: {error}") from None
+    support.refuse_by_format(files.name, raw_config, is_known=spec is not None)
+
+    if spec and (known := families.family_of(raw_config)):
+        text = known[1]
+        support.refuse_by_fields(files.name, Config(raw_config), text)
+        vocab_size, num_parameters, has_mtp_head = spec.vocab_size, _count_parameters(spec), bool(spec.mtp_layers)
+    else:
+        config = support.read_stock_config(files, settings.trust_remote_code)
+        text_config = config.get_text_config()
+        text = support.fields_of(text_config)
+        support.refuse_by_fields(files.name, support.fields_of(config), text)
+        if not runs_own_code:
+            support.refuse_by_code(files.name, config)
+        dtype = config.dtype or text_config.dtype
+        vocab_size, has_mtp_head = text_config.vocab_size, num_mtp_layers(text_config) > 0
+        num_parameters = files.weight_bytes // (dtype.itemsize if dtype else 4)
+
+    family = text.get("model_type")
+    context_length, notes = limits_of(text).apply(settings)
+    if family not in families.FAMILIES:
+        notes.append(f"{family} is not one of the tested families.")
+    return Checkpoint(
+        files=files,
+        spec=spec,
+        raw_config=raw_config,
+        family=family,
+        vocab_size=vocab_size,
+        num_parameters=num_parameters,
+        has_mtp_head=has_mtp_head,
+        stated_eos_ids=_stated_eos_ids(Config(files.read_json("generation_config.json")), Config(raw_config), text),
+        context_length=context_length,
+        notes=tuple(notes),
+        trust_remote_code=settings.trust_remote_code,
+    )
 
 
-def _context_length(settings: ModelSettings, text_config: Any) -> tuple[int, list[str]]:
-    length = getattr(text_config, "max_position_embeddings", None) or settings.context_length
-    if not length:
-        raise ModelError(f"{settings.model} does not state its context length. Set `context_length`.")
-    notes = []
-    if (cap := min(support.context_caps(text_config), default=None)) and cap[0] <= length:
-        length, reason = cap
-        notes.append(f"The context is capped at {length} tokens, where {reason}.")
-    if settings.context_length is not None and settings.context_length > length:
-        notes.append(f"context_length {settings.context_length} is more than the model allows; using {length}.")
-    return min(length, settings.context_length or length), notes
+def _stated_eos_ids(*configs: Config) -> frozenset[int]:
+    stated = [config.get("eos_token_id") for config in configs]
+    return frozenset(i for each in stated for i in (each if isinstance(each, list) else [each]) if type(i) is int)
 
 
-def _eos_token_ids(files: ModelFiles, config: Any) -> frozenset[int]:
-    """Every end token that the checkpoint names anywhere: chat models often list the end of a turn in one place."""
-    ids: set[int] = set()
-    for stated in (
-        files.read_json("generation_config.json").get("eos_token_id"),
-        getattr(config, "eos_token_id", None),
-        getattr(config.get_text_config(), "eos_token_id", None),
-    ):
-        ids.update([stated] if isinstance(stated, int) else stated or ())
-    eos_token = files.read_json("tokenizer_config.json").get("eos_token")
-    added_tokens = files.read_json("tokenizer.json").get("added_tokens", ())
-    return frozenset(ids | {token["id"] for token in added_tokens if token["content"] == eos_token})
-
-
-def _has_mtp_head(text_config: Any, tensor_names: list[str] | None) -> bool:
+def _with_stored_mtp_head(checkpoint: Checkpoint) -> Checkpoint:
     """Fine-tunes often keep the config's field and drop the weights, so the weights decide once they are known."""
-    if not num_mtp_layers(text_config):
-        return False
-    head = re.compile(rf"(^|\.)mtp[._]|^model\.layers\.{text_config.num_hidden_layers}\.")
-    return tensor_names is None or any(head.search(name) for name in tensor_names)
+    names, spec = checkpoint.files.tensor_names(), checkpoint.spec
+    if names is None or not checkpoint.has_mtp_head:
+        return checkpoint
+    after_the_last = "" if spec else rf"|^model\.layers\.{checkpoint.text_config.num_hidden_layers}\."
+    if any(map(re.compile(rf"(^|\.)mtp[._]{after_the_last}").search, names)):
+        return checkpoint
+    return replace(checkpoint, has_mtp_head=False, spec=spec and replace(spec, mtp_layers=()))
+
+
+def _count_parameters(spec: ModelSpec) -> int:
+    total = sum(math.prod(shape) for name, shape in shapes.outer_shapes(spec).items() if name != "head")
+    total += 0 if spec.is_tied else spec.vocab_size * spec.hidden_size
+    for layer in spec.layers:
+        num_experts = layer.mlp.num_experts if isinstance(layer.mlp, Experts) else 0
+        for name, shape in shapes.layer_shapes(spec, layer).items():
+            total += math.prod(shape) * (num_experts if name.startswith("experts.") else 1)
+    return total
+
+
+def _has_experts(checkpoint: Checkpoint) -> bool:
+    if checkpoint.spec:
+        return any(isinstance(layer.mlp, Experts) for layer in checkpoint.spec.layers)
+    return support.has_experts(checkpoint.text_config)

@@ -1,29 +1,25 @@
 """Find a model's files, in a folder or on the hub, and download only those that are needed."""
 
+import glob
 import hashlib
 import json
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub as hub
 import safetensors
-from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import tqdm
 
 from specdec_core.errors import ModelError
+from specdec_core.models import gguf_names, hub
 from specdec_core.settings import ModelSettings
 
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
-TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
-# By name, because repositories also hold the same weights as ONNX, GGUF and pickles.
-SMALL_FILES = (
-    "config.json",
-    "generation_config.json",
-    SHARD_INDEX,
-    *TOKENIZER_FILES,
+ADAPTER_CONFIG = "adapter_config.json"
+VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")  # a tokenizer has at least one
+TOKENIZER_FILES = (
+    *VOCABULARY_FILES,
     "merges.txt",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -31,35 +27,37 @@ SMALL_FILES = (
     "chat_template.*",
     "additional_chat_templates/*",
 )
-# Behind a firewall that drops packets, a download waits and retries for minutes before it looks in the cache.
-HUB_TIMEOUT_S = 10
+# By name, because repositories also hold the same weights as ONNX, GGUF and pickles.
+SMALL_FILES = ("config.json", "generation_config.json", SHARD_INDEX, *TOKENIZER_FILES)
 
 
-class LateProgressBar(tqdm):
-    """Appears only after a second, so that a model already in the cache prints nothing."""
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"delay": 1.0, "leave": False})
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelFiles:
-    """A folder that holds a model's config and tokenizer, and has or can get its weights."""
+    """A folder that has or can get a model's weights, and holds its config and tokenizer unless they are GGUF."""
 
-    name: str
+    name: str  # as the user gave it
     path: Path
-    commit: str | None  # None: a folder of the user's
     sizes: dict[str, int]  # in bytes, of every file that the model has, downloaded or not
+    repo: str | None = None  # None: a folder of the user's
+    gguf_parts: tuple[str, ...] = ()
+
+    @property
+    def commit(self) -> str | None:
+        return self.path.name if self.repo else None
 
     @property
     def revision(self) -> str:
         """The commit, or a digest that changes when a folder's config or weights do."""
         if self.commit:
             return self.commit
-        digest = hashlib.sha256((self.path / "config.json").read_bytes())
+        digest = hashlib.sha256(b"" if self.gguf_parts else (self.path / "config.json").read_bytes())
         for name in self.weight_files():
             digest.update(_sample(self.path / name))
         return digest.hexdigest()[:16]
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(self.sizes.get(name, 0) for name in self.weight_files())
 
     def read_json(self, name: str) -> dict[str, Any]:
         """The object in a file, or an empty one if the model has no such file."""
@@ -74,39 +72,50 @@ class ModelFiles:
         return content
 
     def weight_files(self) -> list[str]:
-        if SINGLE_FILE in self.sizes:
-            return [SINGLE_FILE]
-        if shards := self.read_json(SHARD_INDEX).get("weight_map"):
-            return sorted(set(shards.values()))
-        self.refuse_gguf()
+        """Those that transformers would load, whatever else lies beside them."""
+        if self.gguf_parts:
+            return list(self.gguf_parts)
+        stated = self.read_json("config.json").get("transformers_weights")
+        name = str(stated or (SINGLE_FILE if SINGLE_FILE in self.sizes else SHARD_INDEX))
+        if name.endswith(".safetensors"):
+            return [name]
+        if isinstance(shards := self.read_json(name).get("weight_map"), dict) and shards:
+            return sorted(set(map(str, shards.values())))
+        self.refuse_adapter()
         raise ModelError(
-            f"{self.name} has no {SINGLE_FILE} and no {SHARD_INDEX}. Only safetensors weights are loaded: "
+            f"{self.name} has no {SINGLE_FILE} and no {SHARD_INDEX}. Only safetensors weights and GGUF are loaded: "
             "convert others with transformers' save_pretrained."
         )
 
-    def refuse_gguf(self) -> None:
-        if any(name.endswith(".gguf") for name in self.sizes):
-            raise ModelError(
-                f"{self.name} is in GGUF format. GGUF and quantised weights are not supported: "
-                "name the original safetensors checkpoint."
-            )
+    def refuse_adapter(self) -> None:
+        if ADAPTER_CONFIG not in self.sizes:
+            return
+        if self.repo:
+            hub.download(self.repo, self.commit, [ADAPTER_CONFIG])
+        adapter = self.read_json(ADAPTER_CONFIG)
+        kind = "LoRA" if adapter.get("peft_type", "LORA") == "LORA" else "PEFT"
+        raise ModelError(
+            f"{self.name} is a {kind} adapter for {adapter.get('base_model_name_or_path') or 'another model'}, and not "
+            "a whole model. Merge the two with peft's merge_and_unload, save the result with its tokenizer, "
+            "and name that folder."
+        )
 
     def download_weights(self) -> None:
         """Make sure that every shard is here."""
-        if self.commit and (missing := self._missing_weights()):
+        if self.repo and (missing := self._missing_weights()):
             needed_bytes = sum(self.sizes.get(name, 0) for name in missing)
-            if needed_bytes > (free_bytes := shutil.disk_usage(self.path).free):
+            if needed_bytes > (free_bytes := shutil.disk_usage(hub.cache_folder()).free):
                 raise ModelError(
                     f"{self.name} needs {format_bytes(needed_bytes)} of disk, and {format_bytes(free_bytes)} is free "
-                    f"under {hub.constants.HF_HUB_CACHE}. Free some, or set HF_HOME to a larger disk."
+                    f"under {hub.cache_folder()}. Free some, or set HF_HOME to a larger disk."
                 )
-            _snapshot(self.name, self.commit, missing)
+            hub.download(self.repo, self.commit, [glob.escape(name) for name in missing])
         if missing := self._missing_weights():
-            advice = " The hub could not be reached to complete the download." if self.commit else ""
+            advice = " The hub could not be reached to complete the download." if self.repo else ""
             raise ModelError(f"{self.name} lacks {len(missing)} of its weight files, such as {missing[0]}.{advice}")
 
     def tensor_names(self) -> list[str] | None:
-        """None while the weights are one file that has not been downloaded."""
+        """Of safetensors. None while the weights are one file that has not been downloaded."""
         if self._missing_weights():
             return list(self.read_json(SHARD_INDEX).get("weight_map", ())) or None
         return [name for file in self.weight_files() for name in self._tensor_names_in(file)]
@@ -125,92 +134,54 @@ class ModelFiles:
 def locate(settings: ModelSettings) -> ModelFiles:
     """Find the model, downloading all but its weights."""
     name = settings.model
-    folder = Path(name).expanduser()
-    if name and folder.is_dir():
+    source, quant = _split_quant(name)
+    place = Path(source).expanduser()
+    if source and place.exists():
         if settings.revision is not None:
-            raise ModelError(f"{name} is a folder, which has no revision {settings.revision!r}.")
-        return ModelFiles(name, folder.resolve(), None, _sizes_in(folder))
-    if folder.is_file():
-        raise ModelError(f"{name} is a file. Name the folder with config.json; GGUF files are not supported.")
-    patterns = [*SMALL_FILES, "*.py"] if settings.trust_remote_code else list(SMALL_FILES)
-    snapshot = _snapshot(name, settings.revision, patterns)
-    commit = snapshot.name
-    return ModelFiles(name, snapshot, commit, _sizes_on_hub(name, commit) | _sizes_in(snapshot))
+            kind = "folder" if place.is_dir() else "file"
+            raise ModelError(f"{name} is a {kind}, which has no revision {settings.revision!r}.")
+        if place.is_file():
+            return _locate_file(name, place)
+        files = ModelFiles(name=name, path=place.resolve(), sizes=_sizes_in(place))
+    elif gguf_names.is_gguf(source) and source.count("/") != 1:  # with one slash, it may be a hub id
+        raise ModelError(f"There is no file {source}. For one on the hub, write REPO:QUANT, such as REPO:Q4_K_M.")
+    else:
+        patterns = [*SMALL_FILES, "*.py"] if settings.trust_remote_code else SMALL_FILES
+        snapshot = hub.download(source, settings.revision, patterns if quant is None else ())
+        sizes = hub.file_sizes(source, snapshot.name) | _sizes_in(snapshot)
+        files = ModelFiles(name=name, path=snapshot, sizes=sizes, repo=source)
+
+    models = gguf_names.models_among(files.sizes)
+    has_safetensors = "config.json" in files.sizes and any(".safetensors" in file for file in files.sizes)
+    if quant is None and (has_safetensors or not models):
+        return files
+    is_plain = quant is None and len(models) == 1 and not files.repo
+    chosen = models[0] if is_plain else gguf_names.choose(source, models, quant)
+    return replace(files, gguf_parts=tuple(gguf_names.parts_of(chosen)))
 
 
 def format_bytes(num_bytes: float) -> str:
     return f"{num_bytes / 2**30:.1f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:.1f} MiB"
 
 
-def _snapshot(name: str, revision: str | None, patterns: list[str]) -> Path:
-    """The cache's folder for one commit. Without a connection, that is what the revision last pointed to."""
-    try:
-        folder = hub.snapshot_download(
-            name,
-            revision=revision,
-            allow_patterns=patterns,
-            local_files_only=not _hub_answers(name),
-            tqdm_class=LateProgressBar,
-        )
-    except hub_errors.IncompleteSnapshotError as error:
-        return Path(error.snapshot_path)  # other tools fetch fewer files; what matters is checked by name
-    except (OSError, hub_errors.HTTPError, hub_errors.HFValidationError) as error:
-        raise ModelError(_explain(error, name, revision)) from error
-    return Path(folder)
+def _split_quant(name: str) -> tuple[str, str | None]:
+    source, _, quant = name.rpartition(":")
+    return (source, quant) if source and not Path(name).expanduser().exists() else (name, None)
 
 
-def _hub_answers(name: str) -> bool:
-    try:
-        hub.HfApi().model_info(name, expand=["sha"], timeout=HUB_TIMEOUT_S)
-    except hub_errors.HfHubHTTPError:
-        return True  # a refusal, which the download will meet again and explain
-    except (hub_errors.OfflineModeIsEnabled, hub_errors.HTTPError):
-        return False
-    return True
-
-
-def _explain(error: Exception, name: str, revision: str | None) -> str:
-    cause = error.__cause__ if isinstance(error, hub_errors.LocalEntryNotFoundError) else error
-    status = cause.response.status_code if isinstance(cause, hub_errors.HfHubHTTPError) else None
-    if isinstance(error, hub_errors.HFValidationError):
-        return f"{name!r} is neither a folder nor a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct."
-    if isinstance(cause, hub_errors.GatedRepoError):
-        return (
-            f"{name} is gated. Accept its terms at {hub.constants.ENDPOINT}/{name}, "
-            "then run `hf auth login` or set HF_TOKEN."
-        )
-    if isinstance(cause, hub_errors.RevisionNotFoundError):
-        return f"{name} has no revision {revision!r}."
-    if status in (401, 403, 404):
-        return (
-            f"{name} is not a folder, and the hub has no such model for you. Check the spelling; "
-            "for a private model, run `hf auth login` or set HF_TOKEN."
-        )
-    if isinstance(error, hub_errors.LocalEntryNotFoundError):
-        why = "HF_HUB_OFFLINE is set" if hub.constants.HF_HUB_OFFLINE else "the hub cannot be reached"
-        if commits := _cached_commits(name):
-            return (
-                f"Revision {revision or 'main'!r} of {name} is not in the cache, and {why}. "
-                f"Set `revision` to one that is: {', '.join(commits)}."
-            )
-        return f"{name} is not a folder and is not in the cache, and {why}."
-    return f"Cannot download {name}: {error}"
-
-
-def _cached_commits(name: str) -> list[str]:
-    snapshots = Path(hub.constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
-    return sorted(path.name for path in snapshots.glob("*"))
+def _locate_file(name: str, file: Path) -> ModelFiles:
+    with file.open("rb") as stream:  # Ollama's files have no extension
+        if not gguf_names.is_gguf(file.name) and stream.read(4) != b"GGUF":
+            raise ModelError(f"{name} is a file, and not a GGUF one. Name the folder with config.json.")
+    folder = file.parent.resolve()  # and not the file: in the hub's cache it is a link, and its parts are beside that
+    parts = tuple(gguf_names.parts_of(file.name))
+    sizes = {part: (folder / part).stat().st_size for part in parts if (folder / part).is_file()}
+    return ModelFiles(name=name, path=folder, sizes=sizes, gguf_parts=parts)
 
 
 def _sizes_in(folder: Path) -> dict[str, int]:
-    return {path.name: path.stat().st_size for path in folder.glob("*") if path.is_file()}
-
-
-def _sizes_on_hub(name: str, commit: str) -> dict[str, int]:
-    try:
-        return {file.path: file.size for file in hub.get_cached_repo_tree(name, revision=commit)}
-    except hub_errors.CachedRepoTreeNotFoundError:
-        return {}
+    paths = [*folder.glob("*"), *folder.glob("*/*.gguf")]
+    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths if path.is_file()}
 
 
 def _sample(path: Path, num_pieces: int = 16, piece_bytes: int = 4096) -> bytes:

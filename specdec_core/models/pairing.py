@@ -1,5 +1,6 @@
 """Choose a target's draft model, or confirm the one that the user named."""
 
+import math
 import tomllib
 from dataclasses import dataclass
 from importlib import resources
@@ -11,6 +12,8 @@ from specdec_core.settings import ModelSettings
 
 # A draft of more than half the target's size saves no time even when it is always right, and takes the KV's memory.
 MAX_DRAFT_SHARE = 0.5
+# Fine-tunes add tokens to a vocabulary, and drop or add rows of padding.
+VOCAB_SIZE_TOLERANCE = 0.01
 
 
 @dataclass(frozen=True)
@@ -26,12 +29,12 @@ class KnownDraft:
     model: str
     num_parameters: int
     model_types: list[str]
-    vocab_sizes: list[int]
+    vocab_size: int
 
     def suits(self, target: Checkpoint) -> bool:
         return (
-            target.text_config.model_type in self.model_types
-            and target.text_config.vocab_size in self.vocab_sizes
+            target.family in self.model_types
+            and math.isclose(target.vocab_size, self.vocab_size, rel_tol=VOCAB_SIZE_TOLERANCE)
             and self.num_parameters <= MAX_DRAFT_SHARE * target.num_parameters
         )
 
@@ -69,7 +72,7 @@ def _choose_from_table(target: Checkpoint) -> DraftChoice:
 
 def _confirm(target: Checkpoint, settings: ModelSettings) -> None:
     draft = fetch(settings, weights=False)
-    if difference := vocabulary.difference(vocabulary.load_tokenizer(target), vocabulary.load_tokenizer(draft)):
+    if difference := vocabulary.difference(target.tokenizer, draft.tokenizer):
         raise ModelError(f"{draft.name} cannot draft for {target.name}, as their tokenizers differ: {difference}.")
 
 

@@ -1,9 +1,13 @@
-"""Which architectures the runner computes exactly, and why the others are refused."""
+"""Which checkpoints are computed exactly, and why the others are refused."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from specdec_core.errors import ModelError
+from specdec_core.models.families.config import Config
+
+if TYPE_CHECKING:
+    from specdec_core.models.files import ModelFiles
 
 # By the text model's `model_type`. The tests hold each of these equal to transformers' own output.
 HYBRID_FAMILIES = frozenset({"qwen3_5_text", "qwen3_5_moe_text"})
@@ -25,7 +29,12 @@ UNSUPPORTED_FIELDS = {
 }
 
 
-def refuse_by_format(name: str, raw_config: Mapping[str, Any]) -> None:
+def has_own_model_code(raw_config: Mapping[str, Any]) -> bool:
+    """Whether transformers would run Python files of the checkpoint's for its model, if they were trusted."""
+    return bool(Config(raw_config).section("auto_map").keys() & {"AutoConfig", "AutoModelForCausalLM"})
+
+
+def refuse_by_format(name: str, raw_config: Mapping[str, Any], *, is_known: bool) -> None:
     """Judge config.json as it is written, since transformers may not be able to read these at all."""
     if str(raw_config.get("model_type")).startswith("gemma4") and "assistant" in raw_config["model_type"]:
         raise ModelError(
@@ -35,16 +44,62 @@ def refuse_by_format(name: str, raw_config: Mapping[str, Any]) -> None:
     for section in (raw_config, raw_config.get("text_config")):
         if isinstance(section, dict) and (scheme := section.get("quantization_config") or section.get("quantization")):
             method = scheme.get("quant_method") if isinstance(scheme, dict) else None
-            raise ModelError(
-                f"{name} has quantised weights{f' ({method})' if method else ''}, which are not supported. "
-                "Name the original checkpoint; `kv_dtype` can still quantise the KV cache."
-            )
+            if not is_known:
+                raise ModelError(
+                    f"{name} has quantised weights{f' ({method})' if method else ''}, which are read only for the "
+                    f"known families, and this {raw_config.get('model_type')} model is not of one. "
+                    "Name the original checkpoint; `kv_dtype` can still quantise the KV cache."
+                )
 
 
-def refuse_by_architecture(name: str, config: Any) -> None:
-    text_config = config.get_text_config()
-    if feature := next(_unsupported_features(config, text_config), None):
-        raise ModelError(f"{name} ({config.model_type}) is not supported: it has {feature}.")
+def read_stock_config(files: "ModelFiles", trust_remote_code: bool) -> Any:
+    import transformers  # takes seconds, which a known family should not have to wait for
+
+    raw_config = files.read_json("config.json")
+    model_type = str(raw_config.get("model_type"))
+    if model_type not in transformers.CONFIG_MAPPING:
+        if "auto_map" not in raw_config:
+            raise ModelError(f"{files.name} has the model type {model_type!r}, which transformers does not know.")
+        if not trust_remote_code:
+            raise ModelError(f"{files.name} needs its own Python code. Read it, then set `trust_remote_code`.")
+    try:
+        return transformers.AutoConfig.from_pretrained(files.path, trust_remote_code=trust_remote_code)
+    except Exception as error:  # each config class validates in its own way
+        raise ModelError(f"{files.name}: config.json is not valid: {error}") from error
+
+
+def fields_of(stock_config: Any) -> Config:
+    """Under their usual names too, where a family has its own."""
+    names = {*vars(stock_config), *stock_config.attribute_map, *UNSUPPORTED_FIELDS}
+    names |= {"model_type", "layer_types", "max_position_embeddings", "sliding_window"}  # properties, in some
+    return Config({name: getattr(stock_config, name, None) for name in names})
+
+
+def refuse_by_fields(name: str, whole: Config, text: Config) -> None:
+    if feature := next(_unsupported_features(whole, text), None):
+        raise ModelError(f"{name} ({whole.get('model_type')}) is not supported: it has {feature}.")
+
+
+def refuse_by_code(name: str, stock_config: Any) -> None:
+    """Judge the code that transformers has for a checkpoint."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(stock_config), None)
+    text_config = stock_config.get_text_config()
+    if model_class is None and text_config is not stock_config and type(text_config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ModelError(
+            f"{name} is a multimodal {stock_config.model_type} checkpoint, whose {text_config.model_type} text model "
+            "cannot be loaded alone. Name a text-only version of it, or a GGUF file of it."
+        )
+    if model_class is None or not getattr(stock_config, "is_decoder", True):
+        feature = "no causal language model"
+    elif not model_class.is_backend_compatible():
+        feature = "attention code that cannot be given a paged KV cache"
+    elif not model_class._supports_sdpa:
+        feature = "attention that is not a plain scaled dot product, such as attention sinks"
+    else:
+        return
+    raise ModelError(f"{name} ({stock_config.model_type}) is not supported: it has {feature}.")
 
 
 def refuse_several_gpus(num_gpus: float) -> None:
@@ -76,35 +131,12 @@ def rope_limit(text_config: Any) -> tuple[int, str] | None:
     return min(limits, default=None)
 
 
-def context_caps(text_config: Any) -> Iterator[tuple[int, str]]:
-    """Each length past which the output could be wrong, with the reason."""
-    if limit := rope_limit(text_config):
-        yield limit[0], f"{limit[1]} RoPE would change its scaling"
-    # Some families (Qwen2 MoE, Phi MoE) put their window only in the mask, which paged attention never sees.
-    if text_config.model_type not in TESTED_FAMILIES and (window := getattr(text_config, "sliding_window", None)):
-        yield window, "the sliding window of an untested family would begin"
-
-
-def _unsupported_features(config: Any, text_config: Any) -> Iterator[str]:
+def _unsupported_features(whole: Config, text: Config) -> Iterator[str]:
     for field, feature in UNSUPPORTED_FIELDS.items():
-        if getattr(text_config, field, None) or getattr(config, field, None):
+        if text.get(field) or whole.get(field):
             yield feature
     known_layers = {"full_attention", "sliding_attention"}
-    if text_config.model_type in HYBRID_FAMILIES:
+    if text.get("model_type") in HYBRID_FAMILIES:
         known_layers.add("linear_attention")
-    for layer_type in sorted(set(getattr(text_config, "layer_types", None) or ()) - known_layers):
+    for layer_type in sorted(set(map(str, text.entries("layer_types"))) - known_layers):
         yield f"layers of type {layer_type}"
-    if text_config.model_type not in TESTED_FAMILIES and "auto_map" not in vars(config):
-        yield from _unsupported_code(config)
-
-
-def _unsupported_code(config: Any) -> Iterator[str]:
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
-
-    model_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    if model_class is None or not getattr(config, "is_decoder", True):
-        yield "no causal language model"
-    elif not model_class.is_backend_compatible():
-        yield "attention code that cannot be given a paged KV cache"
-    elif not model_class._supports_sdpa:
-        yield "attention that is not a plain scaled dot product, such as attention sinks"

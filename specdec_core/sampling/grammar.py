@@ -79,7 +79,8 @@ class GrammarCompiler:
 
     @functools.cached_property
     def _vocabulary(self) -> "LLTokenizer":
-        from llguidance.hf import from_tokenizer
+        from llguidance import LLTokenizer
 
-        num_tokens = max(self._vocab_size, len(self._tokenizer))
-        return from_tokenizer(self._tokenizer, n_vocab=num_tokens, eos_token=self._end_ids or None)
+        backend = self._tokenizer.backend_tokenizer
+        num_tokens = max(self._vocab_size, backend.get_vocab_size())
+        return LLTokenizer(backend.to_str(), n_vocab=num_tokens, eos_token=self._end_ids or None)

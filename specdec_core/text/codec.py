@@ -1,7 +1,6 @@
 """A model's tokenizer as the gateway uses it. Any thread may call it."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from tokenizers import Tokenizer, decoders
 
@@ -11,12 +10,8 @@ REPLACEMENT = "\ufffd"  # what the bytes of an unfinished character decode to
 
 
 class Codec:
-    def __init__(self, tokenizer: Any) -> None:
-        """`tokenizer` is a transformers tokenizer."""
-        # A copy, since transformers changes the padding and truncation of its own from call to call.
-        self.tokenizer = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-        self.tokenizer.no_padding()
-        self.tokenizer.no_truncation()
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
         added = self.tokenizer.get_added_tokens_decoder()
         self._added = {token_id: token.content for token_id, token in added.items()}
         self.tag_ids = {text: token_id for token_id, text in self._added.items() if text in TAGS}

@@ -35,12 +35,13 @@ def test_an_architecture_that_the_runner_would_get_wrong_is_refused(folder, mode
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"quantization_config": {"quant_method": "fp8"}}, r"quantised weights \(fp8\), which are not supported"),
-        ({"text_config": {"quantization_config": {"bits": 4}}}, "quantised weights, which are not supported"),
+        ({"model_type": "olmo2", "quantization_config": {"quant_method": "fp8"}}, r"\(fp8\).*this olmo2 model"),
+        ({"model_type": "llava", "text_config": {"quantization_config": {"bits": 4}}}, "only for the known families"),
         ({"model_type": "gemma4_assistant"}, "Gemma 4 assistants are not supported"),
         ({"model_type": "novel"}, "transformers does not know"),
         ({"model_type": "novel", "auto_map": {"AutoConfig": "code.Config"}}, "trust_remote_code"),
-        ({"hidden_size": "wide"}, "config.json is not valid"),
+        ({"hidden_size": "wide"}, "model: .*config is not valid: `hidden_size`"),
+        ({"model_type": "olmo2", "hidden_size": "wide"}, "config.json is not valid"),
     ],
 )
 def test_a_config_that_cannot_be_served(folder, changes, message):

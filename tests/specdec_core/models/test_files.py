@@ -46,7 +46,7 @@ def test_the_size_is_known_before_the_weights_are_downloaded(hub, folder):
 
 
 def test_a_refused_model_costs_no_download_of_weights(hub, folder):
-    families.edit_json(folder / "config.json", quantization_config={"quant_method": "awq"})
+    families.edit_json(folder / "config.json", model_type="olmo2", quantization_config={"quant_method": "awq"})
     hub.publish(NAME, folder)
     with pytest.raises(ModelError, match=r"quantised weights \(awq\)"):
         get()
@@ -148,7 +148,7 @@ def test_a_damaged_folder(folder, file, content, message):
 def test_gguf_is_refused_as_a_file_and_as_a_folder(tmp_path):
     (tmp_path / "model-q4.gguf").write_bytes(b"GGUF")
     for name in (tmp_path, tmp_path / "model-q4.gguf"):
-        with pytest.raises(ModelError, match=r"GGUF.*not supported"):
+        with pytest.raises(ModelError, match="GGUF"):
             get(name)
 
 

@@ -1,11 +1,11 @@
-import dataclasses
 import json
 
 import pytest
 
 from specdec_core.errors import ModelError
-from specdec_core.models import pairing, support, vocabulary
+from specdec_core.models import pairing, vocabulary
 from specdec_core.models.checkpoint import fetch
+from specdec_core.models.families import FAMILIES
 from specdec_core.models.pairing import KnownDraft, choose_draft
 from specdec_core.settings import ModelSettings
 from tests import families, tiny
@@ -16,7 +16,7 @@ def settings(folder):
 
 
 def tokenizer_of(folder):
-    return vocabulary.load_tokenizer(fetch(settings(folder)))
+    return fetch(settings(folder)).tokenizer
 
 
 def swap_two_ids(folder):
@@ -26,7 +26,7 @@ def swap_two_ids(folder):
 
 
 def list_drafts(monkeypatch, *names, num_parameters=1000):
-    fields = {"num_parameters": num_parameters, "model_types": ["llama"], "vocab_sizes": [tiny.VOCAB_SIZE]}
+    fields = {"num_parameters": num_parameters, "model_types": ["llama"], "vocab_size": tiny.VOCAB_SIZE}
     monkeypatch.setattr(pairing, "known_drafts", lambda: [KnownDraft(model=name, **fields) for name in names])
 
 
@@ -91,10 +91,10 @@ def test_none_and_a_named_draft(tiny_target, tiny_draft):
 
 
 def test_the_table_names_only_tested_families():
-    assert {model_type for row in pairing.known_drafts() for model_type in row.model_types} <= support.TESTED_FAMILIES
+    assert {model_type for row in pairing.known_drafts() for model_type in row.model_types} <= set(FAMILIES)
 
 
-def test_the_table_drafts_a_27b_qwen_given_as_a_folder(folder):
+def test_the_table_drafts_a_large_qwen_given_as_a_folder(folder):
     (folder / "config.json").write_text(json.dumps({"model_type": "qwen3_5", "text_config": {"dtype": "bfloat16"}}))
-    target = dataclasses.replace(fetch(settings(folder)), weight_bytes=54 * 10**9)
+    target = fetch(settings(folder))
     assert [row.model for row in pairing.known_drafts() if row.suits(target)] == ["Qwen/Qwen3.5-0.8B"]

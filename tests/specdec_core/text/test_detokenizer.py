@@ -1,4 +1,3 @@
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -9,7 +8,7 @@ from specdec_core.text.codec import Codec
 from specdec_core.text.detokenizer import Detokenizer
 from tests import tiny
 
-BYTES = Codec(tiny.byte_tokenizer())
+BYTES = Codec(tiny.byte_tokenizer().backend_tokenizer)
 
 
 def sentencepiece():
@@ -20,7 +19,7 @@ def sentencepiece():
     tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     tokenizer.decoder = decoders.Sequence(steps)
-    return Codec(SimpleNamespace(backend_tokenizer=tokenizer))
+    return Codec(tokenizer)
 
 
 PIECES = sentencepiece()

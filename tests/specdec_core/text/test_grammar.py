@@ -17,7 +17,7 @@ def allows(request):
     tokenizer = tiny.byte_tokenizer()
     if "tokens" in request.param:
         tokenizer.add_tokens(list(TAGS), special_tokens="special" in request.param)
-    codec = Codec(tokenizer)
+    codec = Codec(tokenizer.backend_tokenizer)
     vocabulary = LLTokenizer(codec.tokenizer.to_str(), eos_token=tiny.EOS)
 
     def allows(text, answer=None, tools=None, **options):

@@ -1,0 +1,109 @@
+"""A model's tokenizer, exactly as transformers builds it, for processes that do not import transformers.
+
+transformers does more than read tokenizer.json: it converts older formats, adds tokens from other files, and for many
+families replaces the rules that split text. That takes seconds of imports, so it is done once and kept on disk.
+"""
+
+import contextlib
+import functools
+import hashlib
+import json
+import tempfile
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, models
+
+from specdec_core.cache import cache_folder
+from specdec_core.errors import ModelError
+from specdec_core.models.files import TOKENIZER_FILES, VOCABULARY_FILES, ModelFiles
+
+CACHE_FORMAT = 1  # raise it when `_convert` would give another result for the same files
+
+
+@dataclass(frozen=True)
+class ModelTokenizer:
+    """The fields have the names that they have in transformers' tokenizers."""
+
+    backend_tokenizer: Tokenizer  # neither pads nor truncates
+    chat_template: str | dict[str, str] | None
+    special_tokens_map: dict[str, str]  # such as `eos_token`; a template may use each
+    own_code: Any = None  # the checkpoint's own kind of tokenizer, which may render a chat in its own way
+
+    @property
+    def eos_token_id(self) -> int | None:
+        token = self.special_tokens_map.get("eos_token")
+        return self.backend_tokenizer.token_to_id(token) if token else None
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self.backend_tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+
+    @functools.cached_property
+    def renderer(self) -> Any:
+        """A transformers tokenizer for `apply_chat_template` alone, which needs no vocabulary to write text."""
+        if self.own_code is not None:
+            return self.own_code
+        from transformers import PreTrainedTokenizerFast
+
+        empty = Tokenizer(models.BPE())
+        return PreTrainedTokenizerFast(
+            tokenizer_object=empty, chat_template=self.chat_template, **self.special_tokens_map
+        )
+
+
+def read_tokenizer(files: ModelFiles, trust_remote_code: bool) -> ModelTokenizer:
+    # Without its files, transformers would quietly build an empty tokenizer.
+    if not any((files.path / name).is_file() for name in VOCABULARY_FILES):
+        raise ModelError(f"{files.name} has no tokenizer: none of {', '.join(VOCABULARY_FILES)} is there.")
+    if trust_remote_code:
+        return _convert(files, trust_remote_code)
+    path = cache_folder() / "tokenizers" / f"{_digest(files)}.jsonl"
+    with contextlib.suppress(Exception):  # absent or damaged; `tokenizers` raises bare exceptions
+        fields, backend = path.read_text(encoding="utf-8").split("\n", 1)
+        return ModelTokenizer(Tokenizer.from_str(backend), **json.loads(fields))
+    tokenizer = _convert(files, trust_remote_code)
+    with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
+        _save(tokenizer, path)
+    return tokenizer
+
+
+def _convert(files: ModelFiles, trust_remote_code: bool) -> ModelTokenizer:
+    import transformers
+
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(files.path, trust_remote_code=trust_remote_code)
+    except Exception as error:  # `tokenizers` raises bare exceptions
+        raise ModelError(f"{files.name}: cannot load the tokenizer: {error}") from error
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ModelError(f"{files.name} needs a tokenizer.json: its {type(tokenizer).__name__} is not supported.")
+    # transformers reads this file only for the processor of a multimodal model.
+    tokenizer.chat_template = tokenizer.chat_template or files.read_json("chat_template.json").get("chat_template")
+    backend = tokenizer.backend_tokenizer
+    backend.no_padding()
+    backend.no_truncation()
+    own_code = tokenizer if trust_remote_code else None
+    return ModelTokenizer(backend, tokenizer.chat_template, tokenizer.special_tokens_map, own_code)
+
+
+def _digest(files: ModelFiles) -> str:
+    """Of all that decides what transformers builds."""
+    config = files.read_json("config.json")
+    stated = [config.get(field) for field in ("model_type", "model_name", "tokenizer_class")]
+    digest = hashlib.sha256(repr([CACHE_FORMAT, version("transformers"), version("tokenizers"), stated]).encode())
+    for path in sorted(path for pattern in TOKENIZER_FILES for path in files.path.glob(pattern) if path.is_file()):
+        try:
+            digest.update(path.name.encode() + hashlib.sha256(path.read_bytes()).digest())
+        except OSError as error:
+            raise ModelError(f"{files.name}: cannot read {path.name}: {error}") from error
+    return digest.hexdigest()[:32]
+
+
+def _save(tokenizer: ModelTokenizer, path: Path) -> None:
+    fields = {"chat_template": tokenizer.chat_template, "special_tokens_map": tokenizer.special_tokens_map}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:  # replicas may save at the same moment
+        written = Path(scratch, path.name)
+        written.write_text(f"{json.dumps(fields)}\n{tokenizer.backend_tokenizer.to_str()}", encoding="utf-8")
+        written.replace(path)
