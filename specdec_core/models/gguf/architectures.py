@@ -1,0 +1,249 @@
+"""What GGUF calls each family, and its metadata as transformers' config would state it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from gguf import GGMLQuantizationType
+
+from specdec_core.errors import ModelError
+from specdec_core.models.gguf.header import Header
+from specdec_core.models.gguf.metadata import Metadata
+
+Config = dict[str, Any]
+
+MAX_HEAD_DIM = MAX_EXPERTS = MAX_LAYERS = 1 << 12
+MAX_CONTEXT = 1 << 31
+GEMMA3_27B_LAYERS = 62
+
+# By `general.type`, or for older files the architecture.
+NOT_MODELS = {
+    "adapter": "a LoRA adapter",
+    "imatrix": "an importance matrix",
+    "mmproj": "a multimodal projector",
+    "clip": "a multimodal projector",
+}
+UNSUPPORTED_KEYS = {
+    "{arch}.final_logit_softcapping": "soft-capped logits",
+    "prism.hadamard.version": "weights under a Hadamard transform",
+}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    model_type: str
+    own_fields: Callable[[Metadata, Config], Config] = lambda metadata, config: {}  # given the common ones
+    pairs_rope_channels: bool = False  # the rows of a query or key head are reordered, so that neighbours turn together
+    tensor_names: Mapping[str, str] = field(default_factory=dict)  # where they are not those of `layout.py`
+
+
+def _gpt2(metadata: Metadata, config: Config) -> Config:
+    return {
+        "n_embd": config["hidden_size"],
+        "n_inner": config["intermediate_size"],
+        "n_head": config["num_attention_heads"],
+        "n_layer": config["num_hidden_layers"],
+        "n_positions": config["max_position_embeddings"],
+        "layer_norm_epsilon": metadata.factor("{arch}.attention.layer_norm_epsilon"),
+    }
+
+
+def _phi3(metadata: Metadata, config: Config) -> Config:
+    return {
+        "sliding_window": _window(metadata),
+        "original_max_position_embeddings": _original_context(metadata, config),
+    }
+
+
+def _smollm3(metadata: Metadata, config: Config) -> Config:
+    has_rope = _pattern(metadata, "{arch}.attention.rope_pattern", period=4)
+    return {"no_rope_layers": list(map(int, has_rope))}
+
+
+def _gemma3(metadata: Metadata, config: Config) -> Config:
+    window = _window(metadata)
+    slides = _pattern(metadata, "{arch}.attention.sliding_window_pattern", period=6)
+    local_rope = {"rope_type": "default", "rope_theta": metadata.factor("{arch}.rope.freq_base_swa", 1e4)}
+    # The file does not hold the scale of attention. Like llama.cpp, know the one model that differs by its depth.
+    is_27b = config["num_hidden_layers"] == GEMMA3_27B_LAYERS
+    scalar = config["hidden_size"] // config["num_attention_heads"] if is_27b else config["head_dim"]
+    return {
+        "sliding_window": window,
+        "layer_types": ["sliding_attention" if window and is_local else "full_attention" for is_local in slides],
+        "rope_parameters": {"full_attention": config["rope_parameters"], "sliding_attention": local_rope},
+        "query_pre_attn_scalar": scalar,
+    }
+
+
+def _granite(metadata: Metadata, config: Config) -> Config:
+    return {
+        "attention_multiplier": metadata.factor("{arch}.attention.scale", config["head_dim"] ** -0.5),
+        "embedding_multiplier": metadata.factor("{arch}.embedding_scale", 1.0),
+        "residual_multiplier": metadata.factor("{arch}.residual_scale", 1.0),
+        "logits_scaling": metadata.factor("{arch}.logit_scale", 1.0),
+    }
+
+
+def _granite_moe(metadata: Metadata, config: Config) -> Config:
+    return _granite(metadata, config) | _routing(metadata, "num_local_experts")
+
+
+def _qwen3_moe(metadata: Metadata, config: Config) -> Config:
+    size = metadata.size("{arch}.expert_feed_forward_length")
+    return _routing(metadata, "num_experts") | {"moe_intermediate_size": size, "norm_topk_prob": True}
+
+
+def _qwen3_5(metadata: Metadata, config: Config) -> Config:
+    period = metadata.size("{arch}.full_attention_interval", 4)
+    is_recurrent = _pattern(metadata, "{arch}.attention.recurrent_layers", period)[: config["num_hidden_layers"]]
+    num_key_heads, num_value_heads = metadata.size("{arch}.ssm.group_count"), metadata.size("{arch}.ssm.time_step_rank")
+    if num_value_heads % num_key_heads:
+        raise metadata.invalid("{arch}.ssm.group_count", f"{num_key_heads}, for {num_value_heads} value heads")
+    return {
+        "layer_types": ["linear_attention" if is_linear else "full_attention" for is_linear in is_recurrent],
+        "linear_conv_kernel_dim": metadata.size("{arch}.ssm.conv_kernel"),
+        "linear_num_key_heads": num_key_heads,
+        "linear_num_value_heads": num_value_heads,
+        "linear_key_head_dim": metadata.size("{arch}.ssm.state_size"),
+        "linear_value_head_dim": metadata.size("{arch}.ssm.inner_size") // num_value_heads,
+    }
+
+
+def _qwen3_5_moe(metadata: Metadata, config: Config) -> Config:
+    shared = {"shared_expert_intermediate_size": metadata.size("{arch}.expert_shared_feed_forward_length")}
+    return _qwen3_5(metadata, config) | _qwen3_moe(metadata, config) | shared
+
+
+QWEN3_5_NAMES = {"mlp_norm": "post_attention_norm"}
+
+# By `general.architecture`. Mistral is written as llama.
+ARCHITECTURES = {
+    "gemma3": Architecture("gemma3_text", _gemma3),
+    "gpt2": Architecture("gpt2", _gpt2),
+    "granite": Architecture("granite", _granite, pairs_rope_channels=True),
+    "granitemoe": Architecture("granitemoe", _granite_moe, pairs_rope_channels=True),
+    "llama": Architecture("llama", pairs_rope_channels=True),
+    "phi3": Architecture("phi3", _phi3),
+    "qwen2": Architecture("qwen2"),
+    "qwen3": Architecture("qwen3"),
+    "qwen3moe": Architecture("qwen3_moe", _qwen3_moe),
+    "qwen35": Architecture("qwen3_5_text", _qwen3_5, tensor_names=QWEN3_5_NAMES),
+    "qwen35moe": Architecture("qwen3_5_moe_text", _qwen3_5_moe, tensor_names=QWEN3_5_NAMES),
+    "smollm3": Architecture("smollm3", _smollm3, pairs_rope_channels=True),
+}
+
+
+def architecture_of(metadata: Metadata) -> Architecture:
+    """Raises `ModelError` unless the file is a language model of a known family."""
+    for key in ("general.type", "general.architecture"):
+        if what := NOT_MODELS.get(metadata.get(key, str, "")):
+            raise ModelError(f"{metadata.file_name} is {what}, and not a language model.")
+    name = metadata.get("general.architecture", str)
+    if name not in ARCHITECTURES:
+        raise ModelError(
+            f"{metadata.file_name} has the architecture {name!r}, which is not supported in GGUF. "
+            f"These are: {', '.join(ARCHITECTURES)}."
+        )
+    features = [feature for key, feature in UNSUPPORTED_KEYS.items() if key in metadata]
+    if not metadata.get("{arch}.attention.causal", bool, True):
+        features.append("bidirectional attention")
+    if metadata.get("{arch}.expert_count", int, 0) and not name.endswith("moe"):
+        features.append("experts")
+    if features:
+        raise ModelError(f"{metadata.file_name} is not supported: it is a {name} with {features[0]}.")
+    return ARCHITECTURES[name]
+
+
+def config_of(header: Header) -> Config:
+    """The fields of config.json that decide what the model computes, but for Llama 3's scaling of RoPE."""
+    metadata, architecture = header.metadata, architecture_of(header.metadata)
+    if "token_embd.weight" not in header.tensors:
+        raise ModelError(f"{metadata.file_name} has no tensor token_embd.weight.")
+    hidden_size, num_heads = metadata.size("{arch}.embedding_length"), metadata.size("{arch}.attention.head_count")
+    num_kv_heads = metadata.size("{arch}.attention.head_count_kv", num_heads)
+    if num_heads % num_kv_heads:
+        raise metadata.invalid("{arch}.attention.head_count_kv", f"{num_kv_heads}, for {num_heads} query heads")
+    num_blocks = metadata.size("{arch}.block_count", most=MAX_LAYERS)
+    num_mtp_layers = metadata.size("{arch}.nextn_predict_layers", 0, least=0, most=num_blocks - 1)
+    num_layers = num_blocks - num_mtp_layers
+    config: Config = {
+        "model_type": architecture.model_type,
+        "vocab_size": header.tensors["token_embd.weight"].shape[0],
+        "hidden_size": hidden_size,
+        "intermediate_size": metadata.size("{arch}.feed_forward_length", 0, least=0),
+        "num_hidden_layers": num_layers,
+        "num_attention_heads": num_heads,
+        "num_key_value_heads": num_kv_heads,
+        "head_dim": metadata.size("{arch}.attention.key_length", hidden_size // num_heads, most=MAX_HEAD_DIM),
+        "max_position_embeddings": metadata.size("{arch}.context_length", most=MAX_CONTEXT),
+        "tie_word_embeddings": "output.weight" not in header.tensors,
+    }
+    if num_mtp_layers and f"blk.{num_layers}.nextn.eh_proj.weight" in header.tensors:
+        config["mtp_num_hidden_layers"] = num_mtp_layers
+    if "position_embd.weight" not in header.tensors:
+        config["rms_norm_eps"] = metadata.factor("{arch}.attention.layer_norm_rms_epsilon")
+        config["rope_parameters"] = _rope(header, config, architecture)
+    return config | architecture.own_fields(metadata, config)
+
+
+def read_factors(header: Header, name: str, count: int) -> list[float]:
+    """A tensor of numbers that RoPE's frequencies are divided by."""
+    tensor = header.tensors.get(name)
+    if tensor and (tensor.type, tensor.shape) == (GGMLQuantizationType.F32, (count,)):
+        factors = np.fromfile(tensor.path, np.float32, count, offset=tensor.offset).tolist()
+        if all(1e-6 < factor < 1e6 for factor in factors):
+            return factors
+    raise header.metadata.invalid(name, f"not {count} positive numbers")
+
+
+def _rope(header: Header, config: Config, architecture: Architecture) -> Config:
+    metadata, head_dim = header.metadata, config["head_dim"]
+    rope: Config = {"rope_type": "default", "rope_theta": metadata.factor("{arch}.rope.freq_base", 1e4)}
+    num_channels = metadata.size("{arch}.rope.dimension_count", head_dim, most=head_dim)
+    if num_channels % 2 or (architecture.pairs_rope_channels and num_channels < head_dim):
+        raise metadata.invalid("{arch}.rope.dimension_count", f"{num_channels}, for heads of {head_dim}")
+    rope["partial_rotary_factor"] = num_channels / head_dim
+    original_context = {"original_max_position_embeddings": _original_context(metadata, config)}
+    if "rope_factors_short.weight" in header.tensors:
+        for length in ("short", "long"):
+            rope[f"{length}_factor"] = read_factors(header, f"rope_factors_{length}.weight", num_channels // 2)
+        scale = metadata.factor("{arch}.rope.scaling.attn_factor", 1.0)
+        return rope | original_context | {"rope_type": "longrope", "attention_factor": scale}
+
+    factor = metadata.get("{arch}.rope.scaling.factor", float, metadata.get("{arch}.rope.scale_linear", float, 0.0))
+    scaling = metadata.get("{arch}.rope.scaling.type", str, "linear")
+    if scaling == "none" or not factor:
+        return rope
+    if scaling not in ("linear", "yarn"):
+        raise ModelError(f"{metadata.file_name} is not supported: it scales RoPE by {scaling!r}.")
+    rope |= {"rope_type": scaling, "factor": metadata.factor("{arch}.rope.scaling.factor", factor)}
+    if scaling == "yarn":
+        rope |= original_context | {"truncate": metadata.get("{arch}.rope.scaling.yarn_truncate", bool, True)}
+        for ours, theirs in (("attention_factor", "attn_factor"), ("beta_fast",) * 2, ("beta_slow",) * 2):
+            if (key := "{arch}.rope.scaling.yarn_" + theirs) in metadata:
+                rope[ours] = metadata.factor(key)
+    return rope
+
+
+def _original_context(metadata: Metadata, config: Config) -> int:
+    key = "{arch}.rope.scaling.original_context_length"
+    return metadata.size(key, config["max_position_embeddings"], most=MAX_CONTEXT)
+
+
+def _window(metadata: Metadata) -> int | None:
+    return metadata.size("{arch}.attention.sliding_window", 0, least=0, most=MAX_CONTEXT) or None
+
+
+def _routing(metadata: Metadata, count_field: str) -> Config:
+    count = metadata.size("{arch}.expert_count", most=MAX_EXPERTS)
+    return {count_field: count, "num_experts_per_tok": metadata.size("{arch}.expert_used_count", most=count)}
+
+
+def _pattern(metadata: Metadata, key: str, period: int) -> list[bool]:
+    """A flag for each layer: as listed under `key`, or else set on all but the last layer of each period."""
+    num_blocks = metadata.size("{arch}.block_count")
+    if isinstance(metadata.get(key, object, period), np.ndarray):
+        return list(map(bool, metadata.numbers(key, num_blocks)))
+    period = metadata.size(key, period)
+    return [(index + 1) % period != 0 for index in range(num_blocks)]

@@ -1,0 +1,94 @@
+"""A GGUF file that has been judged fit to serve."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from specdec_core.errors import ModelError
+from specdec_core.models.families import spec_of
+from specdec_core.models.gguf import tokenizer
+from specdec_core.models.gguf.architectures import config_of, read_factors
+from specdec_core.models.gguf.header import Header, read_header
+from specdec_core.models.gguf.layout import locate_tensors
+from specdec_core.models.spec import Attention, Layer, ModelSpec
+
+ROPE_DIVISORS = "rope_freqs.weight"
+# Read with the config, or an MTP layer's copies of what the model has.
+UNLISTED_TENSORS = ("rope_freqs.", "rope_factors_", ".nextn.embed_tokens.", ".nextn.shared_head_head.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GgufModel:
+    header: Header
+    config: dict[str, Any]  # as config.json would have it, `max_position_embeddings` included. Shared: do not edit it
+    spec: ModelSpec  # use this, and not `spec_of(config)`. It has MTP layers only if the file has their weights
+    num_parameters: int
+    eos_token_ids: frozenset[int]
+
+    @property
+    def chat_template(self) -> str | dict[str, str] | None:
+        return tokenizer.chat_template_of(self.header.metadata)
+
+    def tokenizer(self) -> Tokenizer:
+        """Built anew, without importing transformers. Special tokens after the last ordinary one are added tokens."""
+        return tokenizer.build_tokenizer(self.header.metadata)
+
+    def chat_tokenizer(self) -> Any:
+        """transformers' tokenizer, with the chat template."""
+        return tokenizer.build_chat_tokenizer(self.header.metadata)
+
+
+def read_gguf(files: Sequence[Path]) -> GgufModel:
+    """`files` is one file, or all parts of a split one. Each process reads a header once, unless its file changes.
+
+    Raises `ModelError` for a file that cannot be served, or a part that is missing.
+    """
+    try:
+        stamps = tuple((status.st_size, status.st_mtime_ns) for status in map(Path.stat, files))
+    except OSError as error:
+        raise ModelError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    return _read(tuple(files), stamps)
+
+
+@functools.lru_cache(maxsize=4)
+def _read(files: tuple[Path, ...], stamps: object) -> GgufModel:
+    header = read_header(files)
+    name, config = header.metadata.file_name, config_of(header)
+    try:
+        spec = spec_of(config)
+    except (ModelError, ArithmeticError, ValueError) as error:
+        raise ModelError(f"{name} is damaged: its header describes no model: {error}") from error
+    if spec is None:
+        raise ModelError(f"{name} is not supported: it is a {config['model_type']} of a kind that is not known.")
+    if ROPE_DIVISORS in header.tensors:
+        divisors = read_factors(header, ROPE_DIVISORS, config["head_dim"] // 2)
+        spec = replace(spec, layers=tuple(_with_slower_rope(layer, divisors) for layer in spec.layers))
+
+    # A tensor that nothing reads would be a part of the model that is not computed.
+    for unread in sorted(header.tensors.keys() - {source.tensor.name for source in locate_tensors(header, spec).values()}):
+        if not any(part in unread for part in UNLISTED_TENSORS):
+            raise ModelError(f"{name} is not supported: a {spec.family} has no use for its tensor {unread}.")
+    vocabulary = tokenizer.read_vocabulary(header.metadata)
+    if len(vocabulary.tokens) > spec.vocab_size:
+        raise header.metadata.invalid("tokenizer.ggml.tokens", f"longer than the embedding's {spec.vocab_size} rows")
+    return GgufModel(
+        header=header,
+        config=config,
+        spec=spec,
+        num_parameters=sum(math.prod(tensor.shape) for tensor in header.tensors.values()),
+        eos_token_ids=vocabulary.end_ids,
+    )
+
+
+def _with_slower_rope(layer: Layer, divisors: list[float]) -> Layer:
+    if not isinstance(layer.attention, Attention) or not (rope := layer.attention.rope):
+        return layer
+    frequencies = np.array(rope.frequencies, np.float32) / np.array(divisors[: len(rope.frequencies)], np.float32)
+    rope = replace(rope, frequencies=tuple(frequencies.tolist()))
+    return replace(layer, attention=replace(layer.attention, rope=rope))

@@ -1,0 +1,161 @@
+"""The tokenizer that a GGUF file describes, with its end tokens and chat templates.
+
+transformers can build one too, but it needs a second reading of the file, and imports torch.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gguf import TokenType
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from specdec_core.errors import ModelError
+from specdec_core.models.gguf.metadata import Metadata
+from specdec_core.models.gguf.splitting import Splitting, splitting_of
+
+SPACE = "▁"  # as SentencePiece writes it
+BASE_TYPES = (TokenType.NORMAL, TokenType.BYTE)
+ADDED_TYPES = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+
+# Most files state one end token, though their model ends a turn with another. llama.cpp also knows these by name.
+END_TOKENS = frozenset(
+    {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<eos>"}
+    | {"<EOT>", f"{SPACE}<EOT>", f"<\uff5cend{SPACE}of{SPACE}sentence\uff5c>"}
+)
+PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")  # its other added tokens swallow the white space after them
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokens: list[str]  # by id, without the padding at the end
+    types: list[int]
+    splitting: Splitting | None  # of a byte-level vocabulary; None for SentencePiece
+    special_ids: dict[str, int]  # by GGUF's name for the role, such as "bos"
+
+    @property
+    def end_ids(self) -> frozenset[int]:
+        stated = {self.special_ids[role] for role in ("eos", "eot", "eom") if role in self.special_ids}
+        named = {
+            index
+            for index, token in enumerate(self.tokens)
+            if token in END_TOKENS or (token == "</s>" and self.types[index] == TokenType.CONTROL)  # or it is HTML
+        }
+        return frozenset(stated | named)
+
+
+def read_vocabulary(metadata: Metadata) -> Vocabulary:
+    kind = metadata.get("tokenizer.ggml.model", str)
+    if kind not in ("gpt2", "llama"):
+        raise ModelError(f"{metadata.file_name} has a tokenizer of the kind {kind!r}, which is not supported.")
+    tokens = metadata.strings("tokenizer.ggml.tokens")
+    types = metadata.numbers("tokenizer.ggml.token_type", len(tokens))
+    if TokenType.NORMAL not in types:
+        raise metadata.invalid("tokenizer.ggml.tokens", "without an ordinary token")
+    while types[-1] == TokenType.UNUSED:
+        del tokens[-1], types[-1]
+    if kind == "llama":  # the converter respells these
+        tokens = [t.replace(" ", SPACE) if k == TokenType.USER_DEFINED else t for t, k in zip(tokens, types, strict=True)]
+    if len(set(tokens) - {""}) < len(tokens):
+        raise metadata.invalid("tokenizer.ggml.tokens", "a list with an empty or repeated token")
+    roles = ("bos", "eos", "eot", "eom", "unknown", "padding")
+    ids = {role: metadata.get(f"tokenizer.ggml.{role}_token_id", int, -1) for role in roles}
+    special_ids = {role: index for role, index in ids.items() if 0 <= index < len(tokens)}
+    return Vocabulary(tokens, types, splitting_of(metadata) if kind == "gpt2" else None, special_ids)
+
+
+def build_tokenizer(metadata: Metadata) -> Tokenizer:
+    """The file does not say which special tokens are part of the base vocabulary. Here, those at its end are not."""
+    vocabulary = read_vocabulary(metadata)
+    tokens, types, splitting = vocabulary.tokens, vocabulary.types, vocabulary.splitting
+    base_size = next(index + 1 for index in reversed(range(len(types))) if types[index] in BASE_TYPES)
+    base = {token: index for index, token in enumerate(tokens[:base_size])}
+    is_phi3 = not splitting and metadata.get("general.architecture", str) == "phi3"
+    if splitting:
+        tokenizer = _byte_level(metadata, base, splitting)
+    else:
+        tokenizer = _sentencepiece(metadata, base, vocabulary, is_phi3)
+
+    end_ids = vocabulary.end_ids
+    added = [
+        AddedToken(
+            token,
+            special=types[index] != TokenType.USER_DEFINED or index in end_ids,
+            normalized=not splitting and not token.strip(SPACE),  # Gemma's runs of spaces
+            rstrip=is_phi3 and token not in PHI3_KEEPS_SPACE_AFTER,
+        )
+        for index, token in enumerate(tokens)
+        if index >= base_size or types[index] in ADDED_TYPES or index in end_ids
+    ]
+    tokenizer.add_tokens(added)
+
+    # No end token is ever appended: a prompt is there to be continued.
+    bos_id = vocabulary.special_ids.get("bos")
+    if bos_id is not None and metadata.get("tokenizer.ggml.add_bos_token", bool, not splitting or splitting.adds_bos):
+        bos = {"id": "bos", "ids": [bos_id], "tokens": [tokens[bos_id]]}
+        tokenizer.post_processor = processors.TemplateProcessing("bos $A", "bos $A bos $B", [bos])
+    return tokenizer
+
+
+def build_chat_tokenizer(metadata: Metadata) -> Any:
+    """transformers' tokenizer around `build_tokenizer`'s, with the special tokens and the chat templates."""
+    import transformers
+
+    tokenizer = build_tokenizer(metadata)
+    added = tokenizer.get_added_tokens_decoder()
+    roles = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+    ids = {name: metadata.get(f"tokenizer.ggml.{role}_token_id", int, -1) for name, role in roles.items()}
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        chat_template=chat_template_of(metadata),
+        **{name: added[index] for name, index in ids.items() if index in added},
+    )
+
+
+def chat_template_of(metadata: Metadata) -> str | dict[str, str] | None:
+    """As transformers holds it: one template, or several by name."""
+    default = metadata.get("tokenizer.chat_template", str, "") or None
+    names = metadata.strings("tokenizer.chat_templates")
+    named = {name: metadata.get(f"tokenizer.chat_template.{name}", str) for name in names}
+    return {"default": default, **named} if default and named else default
+
+
+def _byte_level(metadata: Metadata, base: dict[str, int], splitting: Splitting) -> Tokenizer:
+    merges = []
+    for merge in metadata.strings("tokenizer.ggml.merges"):
+        left, _, right = merge.partition(" ")
+        if left not in base or right not in base or left + right not in base:
+            raise metadata.invalid("tokenizer.ggml.merges", f"a list with {merge[:50]!r}, which the vocabulary lacks")
+        merges.append((left, right))
+    tokenizer = Tokenizer(models.BPE(base, merges, ignore_merges=splitting.prefers_whole_words))
+    if metadata.get("tokenizer.ggml.normalizer.nfc", bool, splitting.composes_unicode):
+        tokenizer.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _sentencepiece(metadata: Metadata, base: dict[str, int], vocabulary: Vocabulary, is_phi3: bool) -> Tokenizer:
+    """SentencePiece joins whichever neighbours make the token with the best score. As merges, that is every split."""
+    scores = metadata.numbers("tokenizer.ggml.scores", len(metadata.strings("tokenizer.ggml.tokens")))
+    ordinary = [token for token, index in base.items() if vocabulary.types[index] == TokenType.NORMAL]
+    merges = [
+        (token[:cut], token[cut:])
+        for token in sorted(ordinary, key=lambda token: -scores[base[token]])
+        for cut in range(1, len(token))
+        if token[:cut] in base and token[cut:] in base
+    ]
+    unknown = "<unk>" if "<unk>" in base else None
+    tokenizer = Tokenizer(models.BPE(base, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.normalizer = normalizers.Replace(" ", SPACE)
+    if metadata.get("tokenizer.ggml.add_space_prefix", bool, True):
+        steps.append(decoders.Strip(" ", left=1))
+        if is_phi3:  # a space goes before every stretch of text, even one that starts with a space
+            tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend(SPACE), tokenizer.normalizer])
+        else:
+            is_always = metadata.get("tokenizer.ggml.metaspace.prepend_scheme", str, "") == "always"
+            tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, "always" if is_always else "first", split=False)
+    tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer
