@@ -50,7 +50,11 @@ def read_header(files: Sequence[Path]) -> Header:
     if missing := set(range(num_parts)).difference(numbers):
         raise ModelError(f"{first.file_name} is split in {num_parts}, and part {min(missing) + 1} is missing.")
     tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
-    counts = {len(tensors), sum(len(part.tensors) for part in parts), first.get("split.tensors.count", int, len(tensors))}
+    counts = {
+        len(tensors),
+        sum(len(part.tensors) for part in parts),
+        first.get("split.tensors.count", int, len(tensors)),
+    }
     if len(parts) != num_parts or len(counts) > 1:
         raise ModelError(f"{first.file_name}: the files are not the parts of one model.")
     return Header(first, tensors)

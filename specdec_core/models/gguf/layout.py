@@ -190,4 +190,9 @@ class _Layout:
 
 def _swapped(outer: int, first: int, second: int, inner: int) -> np.ndarray:
     """The order that reads rows stored as [outer, first, second, inner] as [outer, second, first, inner]."""
-    return np.arange(outer * first * second * inner, dtype=np.int32).reshape(outer, first, second, inner).swapaxes(1, 2).ravel()
+    return (
+        np.arange(outer * first * second * inner, dtype=np.int32)
+        .reshape(outer, first, second, inner)
+        .swapaxes(1, 2)
+        .ravel()
+    )

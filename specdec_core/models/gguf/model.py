@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from specdec_core.errors import ModelError
 from specdec_core.models.families import spec_of
-from specdec_core.models.gguf import tokenizer
 from specdec_core.models.gguf.architectures import config_of, read_factors
 from specdec_core.models.gguf.header import Header, read_header
 from specdec_core.models.gguf.layout import locate_tensors
+from specdec_core.models.gguf.tokenizer import build_tokenizer, read_vocabulary
 from specdec_core.models.spec import Attention, Layer, ModelSpec
+from specdec_core.models.tokenizer import ModelTokenizer
 
 ROPE_DIVISORS = "rope_freqs.weight"
 # Read with the config, or an MTP layer's copies of what the model has.
@@ -31,17 +31,9 @@ class GgufModel:
     num_parameters: int
     eos_token_ids: frozenset[int]
 
-    @property
-    def chat_template(self) -> str | dict[str, str] | None:
-        return tokenizer.chat_template_of(self.header.metadata)
-
-    def tokenizer(self) -> Tokenizer:
-        """Built anew, without importing transformers. Special tokens after the last ordinary one are added tokens."""
-        return tokenizer.build_tokenizer(self.header.metadata)
-
-    def chat_tokenizer(self) -> Any:
-        """transformers' tokenizer, with the chat template."""
-        return tokenizer.build_chat_tokenizer(self.header.metadata)
+    def tokenizer(self) -> ModelTokenizer:
+        """With the chat template. Built anew at each call, without importing transformers."""
+        return build_tokenizer(self.header.metadata)
 
 
 def read_gguf(files: Sequence[Path]) -> GgufModel:
@@ -62,8 +54,8 @@ def _read(files: tuple[Path, ...], stamps: object) -> GgufModel:
     name, config = header.metadata.file_name, config_of(header)
     try:
         spec = spec_of(config)
-    except (ModelError, ArithmeticError, ValueError) as error:
-        raise ModelError(f"{name} is damaged: its header describes no model: {error}") from error
+    except ModelError as error:
+        raise ModelError(f"{name} is damaged. {error}") from error
     if spec is None:
         raise ModelError(f"{name} is not supported: it is a {config['model_type']} of a kind that is not known.")
     if ROPE_DIVISORS in header.tensors:
@@ -71,10 +63,11 @@ def _read(files: tuple[Path, ...], stamps: object) -> GgufModel:
         spec = replace(spec, layers=tuple(_with_slower_rope(layer, divisors) for layer in spec.layers))
 
     # A tensor that nothing reads would be a part of the model that is not computed.
-    for unread in sorted(header.tensors.keys() - {source.tensor.name for source in locate_tensors(header, spec).values()}):
+    read = {source.tensor.name for source in locate_tensors(header, spec).values()}
+    for unread in sorted(header.tensors.keys() - read):
         if not any(part in unread for part in UNLISTED_TENSORS):
             raise ModelError(f"{name} is not supported: a {spec.family} has no use for its tensor {unread}.")
-    vocabulary = tokenizer.read_vocabulary(header.metadata)
+    vocabulary = read_vocabulary(header.metadata)
     if len(vocabulary.tokens) > spec.vocab_size:
         raise header.metadata.invalid("tokenizer.ggml.tokens", f"longer than the embedding's {spec.vocab_size} rows")
     return GgufModel(

@@ -1,10 +1,9 @@
 """The tokenizer that a GGUF file describes, with its end tokens and chat templates.
 
-transformers can build one too, but it needs a second reading of the file, and imports torch.
+transformers can build one too, but importing it takes seconds in each process that needs a vocabulary.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
@@ -12,10 +11,12 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from specdec_core.errors import ModelError
 from specdec_core.models.gguf.metadata import Metadata
 from specdec_core.models.gguf.splitting import Splitting, splitting_of
+from specdec_core.models.tokenizer import ModelTokenizer
 
 SPACE = "▁"  # as SentencePiece writes it
 BASE_TYPES = (TokenType.NORMAL, TokenType.BYTE)
 ADDED_TYPES = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+TEMPLATE_VARIABLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 
 # Most files state one end token, though their model ends a turn with another. llama.cpp also knows these by name.
 END_TOKENS = frozenset(
@@ -54,18 +55,29 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
     while types[-1] == TokenType.UNUSED:
         del tokens[-1], types[-1]
     if kind == "llama":  # the converter respells these
-        tokens = [t.replace(" ", SPACE) if k == TokenType.USER_DEFINED else t for t, k in zip(tokens, types, strict=True)]
+        tokens = [
+            t.replace(" ", SPACE) if k == TokenType.USER_DEFINED else t for t, k in zip(tokens, types, strict=True)
+        ]
     if len(set(tokens) - {""}) < len(tokens):
         raise metadata.invalid("tokenizer.ggml.tokens", "a list with an empty or repeated token")
-    roles = ("bos", "eos", "eot", "eom", "unknown", "padding")
+    roles = (*TEMPLATE_VARIABLES, "eot", "eom")
     ids = {role: metadata.get(f"tokenizer.ggml.{role}_token_id", int, -1) for role in roles}
     special_ids = {role: index for role, index in ids.items() if 0 <= index < len(tokens)}
     return Vocabulary(tokens, types, splitting_of(metadata) if kind == "gpt2" else None, special_ids)
 
 
-def build_tokenizer(metadata: Metadata) -> Tokenizer:
-    """The file does not say which special tokens are part of the base vocabulary. Here, those at its end are not."""
+def build_tokenizer(metadata: Metadata) -> ModelTokenizer:
     vocabulary = read_vocabulary(metadata)
+    special_tokens = {
+        name: vocabulary.tokens[vocabulary.special_ids[role]]
+        for role, name in TEMPLATE_VARIABLES.items()
+        if role in vocabulary.special_ids
+    }
+    return ModelTokenizer(_backend(metadata, vocabulary), _chat_template(metadata), special_tokens)
+
+
+def _backend(metadata: Metadata, vocabulary: Vocabulary) -> Tokenizer:
+    """The file does not say which special tokens are part of the base vocabulary. Here, those at its end are not."""
     tokens, types, splitting = vocabulary.tokens, vocabulary.types, vocabulary.splitting
     base_size = next(index + 1 for index in reversed(range(len(types))) if types[index] in BASE_TYPES)
     base = {token: index for index, token in enumerate(tokens[:base_size])}
@@ -96,22 +108,7 @@ def build_tokenizer(metadata: Metadata) -> Tokenizer:
     return tokenizer
 
 
-def build_chat_tokenizer(metadata: Metadata) -> Any:
-    """transformers' tokenizer around `build_tokenizer`'s, with the special tokens and the chat templates."""
-    import transformers
-
-    tokenizer = build_tokenizer(metadata)
-    added = tokenizer.get_added_tokens_decoder()
-    roles = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-    ids = {name: metadata.get(f"tokenizer.ggml.{role}_token_id", int, -1) for name, role in roles.items()}
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer,
-        chat_template=chat_template_of(metadata),
-        **{name: added[index] for name, index in ids.items() if index in added},
-    )
-
-
-def chat_template_of(metadata: Metadata) -> str | dict[str, str] | None:
+def _chat_template(metadata: Metadata) -> str | dict[str, str] | None:
     """As transformers holds it: one template, or several by name."""
     default = metadata.get("tokenizer.chat_template", str, "") or None
     names = metadata.strings("tokenizer.chat_templates")

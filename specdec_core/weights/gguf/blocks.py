@@ -1,4 +1,4 @@
-"""GGUF's quantised blocks to `IntegerMatrix`, with the same codes and scales. The layouts are those of ggml-common.h."""
+"""GGUF's quantised blocks to `IntegerMatrix`, with the same codes and scales. ggml-common.h has their layouts."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -57,13 +57,13 @@ def decode(rows: np.ndarray, kind: GGMLQuantizationType) -> IntegerMatrix:
 
 
 def _cut(blocks: Array, *sizes: int) -> list[Array]:
-    """The fields of the blocks, each contiguous: numpy is slow along an axis of a few bytes, so they move as one item."""
+    """The blocks' fields, each contiguous. numpy is slow along an axis of a few bytes, so they move as one item."""
     fields = blocks.view([("", f"V{size}") for size in sizes])
     return [fields[name].copy().view(np.uint8) for name in fields.dtype.names or ()]
 
 
 def _unpack(packed: Array, bits: int, run: int) -> Array:
-    """Each `run` bytes hold several runs of values: the first in their lowest `bits`, the next above those, and so on."""
+    """Each `run` bytes hold several runs of values: the first in their lowest `bits`, and each next one above."""
     runs = np.empty((packed.size // run, 8 // bits), f"V{run}")
     for index in range(8 // bits):
         values = packed >> index * bits
