@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
+import tempfile
 from pathlib import Path
 
 import safetensors.torch
@@ -10,6 +12,7 @@ import torch
 import transformers
 
 from specdec_core.settings import BatchSettings
+from specdec_core.weights.safetensors import SafetensorsWeights
 from tests import pair, tiny
 
 WINDOW = 16
@@ -49,6 +52,12 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 1.5,
+}
 
 # name: (model type, config fields)
 TEXT_FAMILIES = {
@@ -62,6 +71,9 @@ TEXT_FAMILIES = {
     "gpt2": ("gpt2", {"num_key_value_heads": None, "initializer_range": 0.3}),
     "qwen3_5": ("qwen3_5_text", QWEN3_5),
     "qwen3_5_moe": ("qwen3_5_moe_text", QWEN3_5_MOE),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
+    "granite": ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "granitemoe": ("granitemoe", GRANITE | {"intermediate_size": 32, "num_local_experts": 4}),
 }
 QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
 SIGLIP = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
@@ -91,6 +103,26 @@ def build(family, **overrides):
     if "gemma3" in family:  # its scaled, tied embedding would otherwise make every token predict itself
         model.get_decoder().norm.weight.data[::2] -= 2
     return model
+
+
+@functools.cache
+def _scratch():
+    return tempfile.TemporaryDirectory(prefix="tiny-families-")  # removed when the process ends
+
+
+@functools.cache
+def saved(family):
+    """The folder of `build(family)`, made once for all tests. Copy it before you edit it."""
+    return tiny.save(build(family), Path(_scratch().name, family))
+
+
+def read_config(folder):
+    return json.loads(Path(folder, "config.json").read_text())
+
+
+def open_folder(folder):
+    """Its `Weights`, whose `spec` is the model's."""
+    return SafetensorsWeights(sorted(Path(folder).glob("*.safetensors")), read_config(folder))
 
 
 def edit_json(path, **changes):

@@ -29,3 +29,4 @@ class Family:
     sources: tuple[Source, ...]  # where several hold the same tensor, the first that a checkpoint has
     aliases: Mapping[str, str] = field(default_factory=dict)  # another spelling of a field: the one that is read
     layer_prefix: str = "layers"
+    mlx_adds_ones: bool = False  # MLX stores its norms with the 1 added

@@ -84,7 +84,7 @@ def _moe(config: Config) -> ModelSpec:
     return _hybrid(config, replace(decoder.experts_of(config, "moe_intermediate_size"), shared=shared))
 
 
-QWEN3_5 = Family(describe=_dense, defaults=DEFAULTS, sources=SOURCES)
+QWEN3_5 = Family(describe=_dense, defaults=DEFAULTS, sources=SOURCES, mlx_adds_ones=True)
 QWEN3_5_MOE = Family(
     describe=_moe,
     defaults={
@@ -98,4 +98,5 @@ QWEN3_5_MOE = Family(
         "num_experts_per_tok": 8,
     },
     sources=SOURCES,
+    mlx_adds_ones=True,
 )

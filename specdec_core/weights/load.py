@@ -1,0 +1,27 @@
+"""The one way in for weights."""
+
+from typing import Literal
+
+from specdec_core.errors import ModelError
+from specdec_core.models.checkpoint import Checkpoint
+from specdec_core.models.families.shapes import tensor_shapes
+from specdec_core.weights.checks import check_tensors
+from specdec_core.weights.interface import Weights
+from specdec_core.weights.quantise import QuantisedWeights
+from specdec_core.weights.safetensors import SafetensorsWeights
+
+
+def open_weights(checkpoint: Checkpoint, quantization: Literal["none", "int8", "int4"] = "none") -> Weights:
+    """Of a known family. Reads headers alone, and raises `ModelError` if they disagree with the spec.
+
+    MTP layers are not checked here: fine-tunes drop them, and the model serves without.
+    """
+    assert checkpoint.spec is not None
+    try:
+        weights = SafetensorsWeights(checkpoint.weight_files, checkpoint.raw_config)
+        check_tensors(weights, tensor_shapes(checkpoint.spec))
+    except ModelError as error:
+        raise ModelError(f"{checkpoint.name} could not be loaded. {error}") from error
+    if quantization == "none":
+        return weights
+    return QuantisedWeights(weights, bits=8 if quantization == "int8" else 4)

@@ -1,0 +1,103 @@
+"""Quantisation at load: symmetric groups of 32 columns with float16 scales, and no calibration data."""
+
+import torch
+import torch.nn.functional as F
+
+from specdec_core.errors import ModelError
+from specdec_core.weights.interface import ALL_ROWS, Weights
+from specdec_core.weights.matrices import Fp8Matrix, IntegerMatrix, Scales, Stored
+
+GROUP_SIZE = 32
+CHUNK_WEIGHTS = 2**17  # Rounded at a time, so that every pass over them finds them in the cache.
+MIN_SCALE = 2.0**-24  # the least float16
+
+# By the last part of a name. Routers and a delta net's gates are in neither set: they are small, and a slight error
+# there picks another expert or compounds along the sequence.
+PROJECTIONS = frozenset({"query", "key", "value", "output", "output_gate", "gate", "up", "down", "delta_qkv", "join"})
+VOCABULARY_TABLES = frozenset({"embedding", "head"})
+MIN_VOCABULARY_BITS = 6  # An error in the head reaches the logits with nothing after it to average it out.
+
+# Levels past the lowest that the search tries to give a group's largest weight. Clipping it a little, or leaving it
+# room, often puts the other 31 closer to their levels.
+SEARCH_STEPS = (0.0, -0.8, -0.4, 0.4, 0.8)
+MAX_SEARCHED_BITS = 4
+
+
+class QuantisedWeights:
+    """Any weights, with their large matrices rounded to `bits` as they are read."""
+
+    def __init__(self, weights: Weights, bits: int) -> None:
+        self._weights = weights
+        self._bits = bits
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._weights
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._weights.shape(name)
+
+    def read(self, name: str, rows: slice = ALL_ROWS) -> Stored:
+        stored, kind = self._weights.read(name, rows), name.rpartition(".")[2]
+        bits = max(self._bits, MIN_VOCABULARY_BITS) if kind in VOCABULARY_TABLES else self._bits
+        if kind not in PROJECTIONS | VOCABULARY_TABLES or _bits_of(stored) <= bits:
+            return stored
+        matrix = quantise(stored if isinstance(stored, torch.Tensor) else stored.dequantise(), bits)
+        if not matrix.scales.blocks.isfinite().all():
+            raise ModelError(f"{name} cannot be quantised: it holds numbers that are not finite, or are far too large.")
+        return matrix
+
+
+def quantise(matrix: torch.Tensor, bits: int) -> IntegerMatrix:
+    """Each row is rounded by itself, so a slice of the result is the result of the slice."""
+    num_rows, num_columns = matrix.shape
+    groups = F.pad(matrix, (0, -num_columns % GROUP_SIZE)) if num_columns % GROUP_SIZE else matrix
+    width, zero = groups.shape[1], 2 ** (bits - 1)
+    groups = groups.reshape(-1, GROUP_SIZE)
+    codes, scales = torch.empty(groups.shape, dtype=torch.uint8), torch.empty(len(groups), 1, dtype=torch.float16)
+    choose_scales = _searched_scales if bits <= MAX_SEARCHED_BITS else _spanning_scales
+    for start in range(0, len(groups), step := CHUNK_WEIGHTS // GROUP_SIZE):
+        part = slice(start, start + step)
+        weights = groups[part].to(torch.float32, copy=True)
+        scales[part] = choose_scales(weights, zero)
+        # A float becomes an integer by truncation, so the half rounds it.
+        codes[part] = weights.mul_(_inverse(scales[part].float())).add_(zero + 0.5).clamp_(0, 2 * zero - 1)
+    return IntegerMatrix(
+        codes=codes.view(num_rows, width)[:, :num_columns].contiguous(),
+        bits=bits,
+        block_size=GROUP_SIZE,
+        group_size=GROUP_SIZE,
+        scales=Scales(scales.view(num_rows, width // GROUP_SIZE)),
+        zero=zero,
+    )
+
+
+def _spanning_scales(groups: torch.Tensor, zero: int) -> torch.Tensor:
+    return groups.abs().amax(1, keepdim=True) / (zero - 1)
+
+
+def _searched_scales(groups: torch.Tensor, zero: int) -> torch.Tensor:
+    """For each group, of a few ways to round it, the least-squares scale of the one that leaves the least error.
+
+    There is one more level below zero than above. A scale takes the sign that gives that side to the largest weight.
+    """
+    highest, lowest = groups.amax(1, keepdim=True), groups.amin(1, keepdim=True)
+    per_level = _inverse(-torch.where(highest > -lowest, highest, lowest))
+    best_scales, best_fits = torch.zeros_like(highest), torch.zeros_like(highest)
+    for step in SEARCH_STEPS:
+        levels = (groups * (per_level * (zero + step))).round_().clamp_(-zero, zero - 1)
+        products = (levels * groups).sum(1, keepdim=True)
+        scales = products / levels.square_().sum(1, keepdim=True).clamp_(min=1)
+        fits = scales * products  # the squared error is the group's own sum of squares, less this
+        best_scales = torch.where(fits <= best_fits, best_scales, scales)  # in this order, a NaN is kept and noticed
+        best_fits = torch.maximum(fits, best_fits)
+    return best_scales
+
+
+def _inverse(scales: torch.Tensor) -> torch.Tensor:
+    return scales.abs().clamp_(min=MIN_SCALE).copysign_(scales).reciprocal_()
+
+
+def _bits_of(stored: Stored) -> int:
+    if isinstance(stored, IntegerMatrix):
+        return stored.bits
+    return 8 * (stored.values if isinstance(stored, Fp8Matrix) else stored).element_size()
