@@ -1,6 +1,5 @@
 """specdec check"""
 
-import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -41,17 +40,19 @@ def command(
 
     from deployments.profile.prompts import BUILT_IN, read_prompts
     from deployments.settings.config import load_config
-    from specdec_core.models.checkpoint import fetch
+    from specdec_core.models.checkpoint import fetch, pinned
     from specdec_core.models.pairing import choose_draft
 
     settings = load_config(config, {"target.model": target, "draft.model": draft})
     texts = read_prompts(prompts) if prompts else read_prompts(BUILT_IN)[:NUM_BUILT_IN_PROMPTS]
     with TerminalProgress() as progress:
         progress.step(f"Looking up {settings.target.model}")
-        target_settings, draft_settings = settings.target.settings(), settings.draft.settings()
-        choice = choose_draft(target_settings, draft_settings)
-        chosen = dataclasses.replace(draft_settings, model=choice.model) if choice.model else None
-        checkpoints = [fetch(model, weights=False) for model in (target_settings, chosen) if model]
+        checkpoints = [fetch(settings.target.settings(), weights=False)]
+        choice = choose_draft(checkpoints[0], settings.draft.settings())
+        target_settings, chosen = pinned(settings.target.settings(), checkpoints[0]), None
+        if choice.checkpoint:
+            chosen = pinned(settings.draft.settings(), choice.checkpoint)
+            checkpoints.append(choice.checkpoint)
         tokenizer = checkpoints[0].tokenizer
         prompt_ids = [_encode(tokenizer, text, checkpoints[0].context_length - max_tokens) for text in texts]
 

@@ -20,7 +20,7 @@ SPIN_COUNT = "10000"
 def command(
     model: Annotated[
         str | None,
-        Option("--model", metavar="MODEL", help="A hub id or a folder.", show_default="draft.model in --config"),
+        Option("--model", metavar="MODEL", help="As for `serve --target`.", show_default="draft.model in --config"),
     ] = None,
     port: Annotated[int, Option(min=0, max=65535, help="0 picks one.")] = 9100,
     host: Annotated[str, Option(help="The address to listen on; 0.0.0.0 for other machines.")] = "127.0.0.1",

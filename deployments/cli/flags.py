@@ -6,7 +6,7 @@ from typer import Option
 
 Target = Annotated[
     str | None,
-    Option(metavar="MODEL", help="The model to serve: a hub id or a folder.", show_default="SmolLM2-1.7B-Instruct"),
+    Option(metavar="MODEL", help="The model to serve: a hub id, a folder, FILE.gguf or REPO:QUANT.", show_default="SmolLM2-1.7B-Instruct"),
 ]
 Draft = Annotated[
     str | None,

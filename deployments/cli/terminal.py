@@ -1,5 +1,7 @@
 """What the commands write to stderr. Stdout is kept for results."""
 
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
@@ -14,29 +16,55 @@ if TYPE_CHECKING:
 # Messages quote paths and model names, which must not be read as markup or broken across lines.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
+TICK_S = 1.0
+TICKS_PER_LINE = 15  # where there is no terminal to redraw
+
 
 class TerminalProgress:
-    """A spinner on a terminal, and a line for each step elsewhere. Downloads draw their own bars above it."""
+    """What is being waited for and for how long: a spinner on a terminal, and lines elsewhere.
+
+    Downloads draw their own bars above it.
+    """
 
     def __init__(self) -> None:
         self._status = console.status("")
         self._step = ""
+        self._since_s = time.monotonic()
+        self._has_ended = threading.Event()
+        self._clock = threading.Thread(target=self._tick, daemon=True)
 
     def __enter__(self) -> "TerminalProgress":
         self._status.start()
+        self._clock.start()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._has_ended.set()
+        self._clock.join()
         self._status.stop()
 
     def step(self, message: str) -> None:
-        if message != self._step and not console.is_terminal:
-            console.print(message)
+        if message == self._step:
+            return
+        if message.split()[:1] != self._step.split()[:1]:  # "Loading B" after "Loading A, B" is the same wait
+            self._since_s = time.monotonic()
         self._step = message
         self._status.update(Text(message))
+        if not console.is_terminal:
+            console.print(message)
 
     def note(self, message: str) -> None:
         console.print(message)
+
+    def _tick(self) -> None:
+        while not self._has_ended.wait(TICK_S):
+            waited_s = time.monotonic() - self._since_s
+            num_ticks = int(waited_s / TICK_S)
+            line = f"{self._step} ({waited_s:.0f} s)"
+            if num_ticks and console.is_terminal:
+                self._status.update(Text(line))
+            elif num_ticks and num_ticks % TICKS_PER_LINE == 0:
+                console.print(line)
 
 
 @contextmanager

@@ -73,25 +73,32 @@ def _writable_folder(name: str) -> str:
 
 
 def check_models(config: ServiceConfig, progress: Progress, *, download: bool) -> ServiceConfig:
-    """Find both models and compare their tokenizers, then fetch the weights. The result names the chosen draft."""
+    """Find both models and compare their tokenizers, then fetch the weights.
+
+    The result names the chosen draft, and the commit of each model, so that no replica has to ask the hub.
+    """
     progress.step(f"Looking up {config.target.model}")
-    from specdec_core.models.checkpoint import fetch
+    from specdec_core.models.checkpoint import fetch, pinned
     from specdec_core.models.pairing import choose_draft
 
-    models: list[ReplicaConfig] = [config.target]
-    for note in fetch(config.target.settings(), weights=False).notes:
+    target = fetch(config.target.settings(), weights=False)
+    _ = target.tokenizer  # or a fault in it would show only in the replicas, and each would convert it
+    models: dict[str, ReplicaConfig] = {"target": pinned(config.target, target)}
+    for note in target.notes:
         progress.note(note)
     if config.draft.address:
         progress.note(f"Drafting on the server at {config.draft.address}.")
     else:
-        choice = choose_draft(config.target.settings(), config.draft.settings())
+        choice = choose_draft(target, config.draft.settings())
         progress.note(choice.reason)
-        config = config.model_copy(update={"draft": dataclasses.replace(config.draft, model=choice.model or "none")})
-        models += [config.draft] if choice.model else []
-    for model in models if download else []:
+        if choice.checkpoint:
+            models["draft"] = pinned(config.draft, choice.checkpoint)
+        else:
+            config = config.model_copy(update={"draft": dataclasses.replace(config.draft, model="none")})
+    for model in models.values() if download else ():
         progress.step(f"Fetching {model.model}")
         fetch(model.settings())
-    return config
+    return config.model_copy(update=models)
 
 
 def check_resources(config: ServiceConfig, available: Mapping[str, float]) -> None:

@@ -5,7 +5,7 @@ import math
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from specdec_core.errors import ModelError
 from specdec_core.models import families, gguf_names, support
@@ -16,6 +16,8 @@ from specdec_core.models.files import ModelFiles, format_bytes, locate
 from specdec_core.models.spec import Experts, ModelSpec
 from specdec_core.models.tokenizer import ModelTokenizer, read_tokenizer
 from specdec_core.settings import ModelSettings
+
+Settings = TypeVar("Settings", bound=ModelSettings)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +97,11 @@ def fetch(settings: ModelSettings, *, weights: bool = True) -> Checkpoint:
     if weights:
         files.download_weights()
     return _with_stored_mtp_head(checkpoint)
+
+
+def pinned(settings: Settings, checkpoint: Checkpoint) -> Settings:
+    """Settings that find this very checkpoint again: with no call to the hub, and even if its branch moves on."""
+    return replace(settings, model=checkpoint.name, revision=checkpoint.files.commit)
 
 
 def ensure_fits(checkpoint: Checkpoint, needed_bytes: int, free_bytes: int, device: str) -> None:

@@ -18,8 +18,12 @@ VOCAB_SIZE_TOLERANCE = 0.01
 
 @dataclass(frozen=True)
 class DraftChoice:
-    model: str | None  # None: only the drafters that live beside the target
+    checkpoint: Checkpoint | None  # None: only the drafters that live beside the target
     reason: str  # one or two sentences for the user
+
+    @property
+    def model(self) -> str | None:
+        return self.checkpoint.name if self.checkpoint else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,16 +48,16 @@ def known_drafts() -> list[KnownDraft]:
     return [KnownDraft(**row) for row in table["draft"]]
 
 
-def choose_draft(target: ModelSettings, draft: str | ModelSettings) -> DraftChoice:
-    """Resolve a model's name, `auto` or `none`. Downloads configs and tokenizers, but no weights."""
+def choose_draft(target: ModelSettings | Checkpoint, draft: str | ModelSettings) -> DraftChoice:
+    """Resolve a model's name, `auto` or `none`. Downloads configs and tokenizers, but no safetensors."""
     settings = ModelSettings(model=draft) if isinstance(draft, str) else draft
-    checkpoint = fetch(target, weights=False)
+    checkpoint = target if isinstance(target, Checkpoint) else fetch(target, weights=False)
     if settings.model == "auto":
         return _choose_from_table(checkpoint)
     if settings.model == "none":
         return _without_model(checkpoint, "No draft model was asked for.")
-    _confirm(checkpoint, settings)
-    return DraftChoice(settings.model, f"Drafting with {settings.model}, whose tokenizer agrees with the target's.")
+    reason = f"Drafting with {settings.model}, whose tokenizer agrees with the target's."
+    return DraftChoice(_confirm(checkpoint, settings), reason)
 
 
 def _choose_from_table(target: Checkpoint) -> DraftChoice:
@@ -62,18 +66,19 @@ def _choose_from_table(target: Checkpoint) -> DraftChoice:
         if not row.suits(target):
             continue
         try:
-            _confirm(target, ModelSettings(model=row.model))
+            draft = _confirm(target, ModelSettings(model=row.model))
         except ModelError as error:
             failures.append(str(error))
         else:
-            return DraftChoice(row.model, f"Picked {row.model} as the draft: same family, same tokenizer.")
+            return DraftChoice(draft, f"Picked {row.model} as the draft: same family, same tokenizer.")
     return _without_model(target, " ".join(failures) or f"No smaller model of {target.name}'s family is known.")
 
 
-def _confirm(target: Checkpoint, settings: ModelSettings) -> None:
+def _confirm(target: Checkpoint, settings: ModelSettings) -> Checkpoint:
     draft = fetch(settings, weights=False)
     if difference := vocabulary.difference(target.tokenizer, draft.tokenizer):
         raise ModelError(f"{draft.name} cannot draft for {target.name}, as their tokenizers differ: {difference}.")
+    return draft
 
 
 def _without_model(target: Checkpoint, why: str) -> DraftChoice:
