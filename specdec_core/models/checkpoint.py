@@ -12,7 +12,9 @@ from specdec_core.models import families, gguf_names, support
 from specdec_core.models.context import limits_of
 from specdec_core.models.families import shapes
 from specdec_core.models.families.config import Config
+from specdec_core.models.families.quantisation import scheme_of
 from specdec_core.models.files import ModelFiles, format_bytes, locate
+from specdec_core.models.gguf import read_gguf
 from specdec_core.models.spec import Experts, ModelSpec
 from specdec_core.models.tokenizer import ModelTokenizer, read_tokenizer
 from specdec_core.settings import ModelSettings
@@ -69,12 +71,14 @@ class Checkpoint:
 
     @functools.cached_property
     def tokenizer(self) -> ModelTokenizer:
+        if self.is_gguf:
+            return read_gguf(self.weight_files).tokenizer()
         return read_tokenizer(self.files, self.trust_remote_code)
 
     @functools.cached_property
     def eos_token_ids(self) -> frozenset[int]:
         """Every end token that is named anywhere: chat models often list the end of a turn in one place alone."""
-        own = self.tokenizer.eos_token_id
+        own = None if self.is_gguf else self.tokenizer.eos_token_id
         return self.stated_eos_ids | ({own} if own is not None and own < self.vocab_size else set())
 
     @functools.cached_property
@@ -89,10 +93,14 @@ class Checkpoint:
 
 
 def fetch(settings: ModelSettings, *, weights: bool = True) -> Checkpoint:
-    """Find or download a model. One that cannot be served is refused before its safetensors are downloaded."""
+    """Find or download a model. One that cannot be served is refused before its safetensors are downloaded.
+
+    A GGUF file is downloaded even without `weights`, since its config and tokenizer are inside it.
+    """
     files = locate(settings)
     if files.gguf_parts:
-        raise ModelError(f"{files.name} is in GGUF format, which is not supported.")
+        files.download_weights()
+        return _from_gguf(files, settings)
     checkpoint = _from_config(files, settings)
     if weights:
         files.download_weights()
@@ -123,6 +131,23 @@ def num_mtp_layers(text_config: Any) -> int:
     return getattr(text_config, "mtp_num_hidden_layers", None) or getattr(text_config, "num_mtp_layers", None) or 0
 
 
+def _from_gguf(files: ModelFiles, settings: ModelSettings) -> Checkpoint:
+    model = read_gguf([files.path / name for name in files.gguf_parts])
+    context_length, notes = limits_of(Config(model.config)).apply(settings)
+    return Checkpoint(
+        files=files,
+        spec=model.spec,
+        raw_config={},
+        family=model.spec.family,
+        vocab_size=model.spec.vocab_size,
+        num_parameters=model.num_parameters,
+        has_mtp_head=bool(model.spec.mtp_layers),
+        stated_eos_ids=model.eos_token_ids,
+        context_length=context_length,
+        notes=tuple(notes),
+    )
+
+
 def _from_config(files: ModelFiles, settings: ModelSettings) -> Checkpoint:
     raw_config = files.read_json("config.json")
     if not raw_config:
@@ -131,6 +156,8 @@ def _from_config(files: ModelFiles, settings: ModelSettings) -> Checkpoint:
     runs_own_code = settings.trust_remote_code and support.has_own_model_code(raw_config)
     try:
         spec = None if runs_own_code else families.spec_of(raw_config)
+        if spec:
+            scheme_of(raw_config)  # which refuses those that cannot be read
     except ModelError as error:
         raise ModelError(f"{files.name}: {error}") from None
     support.refuse_by_format(files.name, raw_config, is_known=spec is not None)
