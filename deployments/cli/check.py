@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from deployments.cli.draft import SPIN_COUNT
-from deployments.cli.flags import Draft, Target
+from deployments.cli.flags import Draft, Target, TargetQuantization
 from deployments.cli.terminal import TerminalProgress
 from specdec_core.errors import ConfigError
 
@@ -28,6 +28,7 @@ Row = tuple[str, str]
 def command(
     target: Target = None,
     draft: Draft = None,
+    quantization: TargetQuantization = None,
     config: Annotated[Path | None, Option(metavar="FILE", help="Its `target` and `draft` sections apply.")] = None,
     prompts: Annotated[
         Path | None, Option(metavar="FILE", help="JSON Lines, or a prompt on each line.", show_default="5 built in")
@@ -43,7 +44,7 @@ def command(
     from specdec_core.models.checkpoint import fetch, pinned
     from specdec_core.models.pairing import choose_draft
 
-    settings = load_config(config, {"target.model": target, "draft.model": draft})
+    settings = load_config(config, {"target.model": target, "target.quantization": quantization, "draft.model": draft})
     texts = read_prompts(prompts) if prompts else read_prompts(BUILT_IN)[:NUM_BUILT_IN_PROMPTS]
     with TerminalProgress() as progress:
         progress.step(f"Looking up {settings.target.model}")

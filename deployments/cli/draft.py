@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from deployments.cli.flags import MODEL_FORMS
 from deployments.cli.terminal import TerminalProgress, console
 from specdec_core.errors import ConfigError
+from specdec_core.settings import Quantization
 
 if TYPE_CHECKING:
     from deployments.settings.config import ServiceConfig
@@ -20,7 +22,11 @@ SPIN_COUNT = "10000"
 def command(
     model: Annotated[
         str | None,
-        Option("--model", metavar="MODEL", help="As for `serve --target`.", show_default="draft.model in --config"),
+        Option("--model", metavar="MODEL", help=f"The draft: {MODEL_FORMS}.", show_default="draft.model in --config"),
+    ] = None,
+    quantization: Annotated[
+        Quantization | None,
+        Option(help="Quantise its weights at load. auto takes whatever is fastest.", show_default="auto"),
     ] = None,
     port: Annotated[int, Option(min=0, max=65535, help="0 picks one.")] = 9100,
     host: Annotated[str, Option(help="The address to listen on; 0.0.0.0 for other machines.")] = "127.0.0.1",
@@ -33,7 +39,7 @@ def command(
     from deployments.settings.config import load_config
     from deployments.settings.preflight import check_link_files, listen
 
-    settings = load_config(config, {"draft.model": model})
+    settings = load_config(config, {"draft.model": model, "draft.quantization": quantization})
     if settings.draft.model in ("auto", "none"):
         raise ConfigError("name the draft model with --model; `specdec check --target MODEL` suggests one")
     if not (token := os.environ.get("SPECDEC_LINK_TOKEN")):

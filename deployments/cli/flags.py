@@ -4,11 +4,19 @@ from typing import Annotated
 
 from typer import Option
 
+from specdec_core.settings import Quantization
+
+MODEL_FORMS = "a hub id, a folder, FILE.gguf, or REPO:QUANT for one GGUF file of a hub repository"
+
 Target = Annotated[
     str | None,
-    Option(metavar="MODEL", help="The model to serve: a hub id, a folder, FILE.gguf or REPO:QUANT.", show_default="SmolLM2-1.7B-Instruct"),
+    Option(metavar="MODEL", help=f"The model to serve: {MODEL_FORMS}.", show_default="SmolLM2-1.7B-Instruct"),
 ]
 Draft = Annotated[
     str | None,
-    Option(metavar="MODEL|auto|none", help="The model that drafts for it.", show_default="auto"),
+    Option(metavar="MODEL|auto|none", help="The model that drafts for it, named in the same way.", show_default="auto"),
+]
+TargetQuantization = Annotated[
+    Quantization | None,
+    Option(help="Quantise the target's weights at load. auto keeps them as stored.", show_default="auto"),
 ]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from deployments.cli.flags import Draft, Target
+from deployments.cli.flags import Draft, Target, TargetQuantization
 from deployments.cli.terminal import console
 from specdec_core.errors import ConfigError, SpecdecError
 
@@ -35,6 +35,7 @@ _factor = functools.partial(_flag, "Factors, varied one at a time")
 def command(
     target: Target = None,
     draft: Draft = None,
+    quantization: TargetQuantization = None,
     out: Annotated[Path, Option(metavar="DIR", help="For the results. A run there is resumed.")] = Path("profile"),
     fresh: Annotated[bool, Option("--fresh", help="Replace the results in --out.")] = False,
     min_speedup: Annotated[float | None, Option(metavar="X", min=0, help="Exit with 1 under this speed-up.")] = None,
@@ -62,19 +63,22 @@ def command(
     """Measure whether speculation pays for your models, hardware and prompts, and write a report with charts."""
     from deployments.profile import options, service
     from deployments.profile.client import Endpoint
-    from deployments.profile.matrix import ProfileMatrix
+    from deployments.profile.matrix import ProfileMatrix, describe_service
     from deployments.profile.progress import ProgressBar
     from deployments.profile.prompts import BUILT_IN, fingerprint, read_prompts
     from deployments.profile.results import open_results
     from deployments.profile.run import ProfileRun
     from deployments.settings.config import load_config
 
-    if server and (target or draft or config or state_dir or kv_dtypes):
-        raise ConfigError("--server leaves no room for --target, --draft, --config, --state-dir or --kv-dtypes")
+    if server and (target or draft or quantization or config or state_dir or kv_dtypes):
+        raise ConfigError(
+            "--server leaves no room for --target, --draft, --quantization, --config, --state-dir or --kv-dtypes"
+        )
     if not (prompts or settings or peer or delays or streams or contexts or kv_dtypes):
         delays, streams = "0" if draft == "none" else DEFAULT_DELAYS, DEFAULT_STREAMS
     local = {"host": "127.0.0.1", "http_port": 0, "grpc_port": 0}
-    service_config = load_config(config, {"target.model": target, "draft.model": draft} | local)
+    models = {"target.model": target, "target.quantization": quantization, "draft.model": draft}
+    service_config = load_config(config, models | local)
     api_key = options.check_key(service_config.api_key)
     running = Endpoint(options.parse_url("--server", server), api_key) if server else None
     peers = options.parse_peers(peer or (), peer_key or (), peer_body or ())
@@ -82,7 +86,7 @@ def command(
     if num_prompts and num_prompts > len(available):
         raise ConfigError(f"--num-prompts: there are only {len(available)} prompts")
     matrix = ProfileMatrix(
-        service={"url": running.url} if running else service.describe(service_config),
+        service={"url": running.url} if running else describe_service(service_config),
         settings=options.parse_settings(settings),
         peers={name: endpoint.url for name, endpoint in peers.items()},
         peer_bodies={name: endpoint.body for name, endpoint in peers.items()},

@@ -6,13 +6,14 @@ from typing import Annotated
 
 from typer import Option
 
-from deployments.cli.flags import Draft, Target
+from deployments.cli.flags import Draft, Target, TargetQuantization
 from deployments.cli.terminal import console, started_service
 
 
 def command(
     target: Target = None,
     draft: Draft = None,
+    quantization: TargetQuantization = None,
     draft_address: Annotated[
         str | None, Option(metavar="HOST:PORT", help="Draft on a running `specdec draft` instead.")
     ] = None,
@@ -32,6 +33,7 @@ def command(
 
     flags = {
         "target.model": target,
+        "target.quantization": quantization,
         "draft.model": draft,
         "draft.address": draft_address,
         "host": host,

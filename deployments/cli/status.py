@@ -66,9 +66,9 @@ def fetch(url: str, api_key: str | None) -> dict[str, Any]:
 def render(status: dict[str, Any]) -> Iterator[RenderableType]:
     yield f"Policy: {status['settings']['policy']}"
     if status["replicas"]:
-        columns = ("role", "id", "model", "num_sequences", "num_queued")
-        rows = [[str(replica.get(column, "")) for column in columns] for replica in status["replicas"]]
-        yield _table(["Replica", "Id", "Model", "Sequences", "Queued"], rows)
+        columns = ("role", "id", "model", "dtype", "quantization", "num_sequences", "num_queued")
+        rows = [[str(replica.get(column, "-")) for column in columns] for replica in status["replicas"]]
+        yield _table(["Replica", "Id", "Model", "Dtype", "Quantisation", "Sequences", "Queued"], rows)
     if not status["pairs"]:
         yield "No target has reported yet."
     for pair in status["pairs"]:

@@ -4,8 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import Literal, cast
 
-from pydantic import BaseModel
+from pydantic import BaseModel, field_validator
 
+from deployments.settings.config import ServiceConfig, parse_config
 from specdec_core.errors import ConfigError
 from specdec_core.settings import DrafterName, KvDtype
 
@@ -62,6 +63,12 @@ class ProfileMatrix(BaseModel, frozen=True):
     seed: int = 0
     chat: bool = True
 
+    @field_validator("service")
+    @classmethod
+    def _add_newer_keys(cls, service: dict[str, object]) -> dict[str, object]:
+        """Results from before a config key existed ran with its default, and must still be resumed."""
+        return describe_service(parse_config(service)) if "target" in service else service
+
     def settings_for(self, scenario: Scenario, drafters: Sequence[DrafterName]) -> list[Setting]:
         """The settings of a scenario, on a service that has `drafters`. Plain decoding is always among them."""
         names = self.settings or _default_settings(scenario, drafters)
@@ -75,6 +82,11 @@ class ProfileMatrix(BaseModel, frozen=True):
         width = scenario.num_streams
         num_turns = self.num_prompts if width == 1 else self.num_batches
         return [[(turn * width + stream) % num_available for stream in range(width)] for turn in range(num_turns)]
+
+
+def describe_service(config: ServiceConfig) -> dict[str, object]:
+    """The settings that bear on speed, as JSON. No secret is among them."""
+    return config.model_dump(mode="json", include={"target", "draft", "batch"})
 
 
 def is_setting(name: str) -> bool:

@@ -110,7 +110,7 @@ def _category_row(category: str, cells: dict[str, Cell]) -> dict[str, object]:
 def _conditions(results: Results) -> list[str]:
     matrix, machine = results.matrix, results.machine
     replicas = [replica for series in results.series for replica in series.status.get("replicas", ())]
-    fields = ("role", "model", "revision", "device", "dtype", "kv_dtype", "kernel", "num_threads")
+    fields = ("role", "model", "revision", "device", "dtype", "quantization", "kv_dtype", "kernel", "num_threads")
     rows = {tuple(replica.get(name) for name in fields): replica for replica in replicas}
     libraries = ", ".join(f"{name} {version}" for name, version in machine["libraries"].items())
     facts = [

@@ -116,11 +116,11 @@ def open_results(path: Path, matrix: ProfileMatrix, *, fresh: bool = False) -> R
     advice = "Choose another --out, or pass --fresh to replace it."
     try:
         document = json.loads(path.read_bytes())
-        if document["version"] != VERSION:
-            raise ConfigError(f"{path} has format version {document['version']}, not {VERSION}. {advice}")
-        results = Results.model_validate(document)
-    except (OSError, ValueError, KeyError, TypeError):
+        results = Results.model_validate(document) if document["version"] == VERSION else None
+    except (OSError, ValueError, KeyError, TypeError, ConfigError):
         raise ConfigError(f"{path} cannot be read as the results of a profile. {advice}") from None
+    if results is None:
+        raise ConfigError(f"{path} has format version {document['version']}, not {VERSION}. {advice}")
     if not any(trial.answers for series in results.series for turn in series.turns for trial in turn.trials.values()):
         return empty  # a run that measured nothing, perhaps for a misspelt model, must not block the corrected one
     changed = [name for name in ProfileMatrix.model_fields if getattr(results.matrix, name) != getattr(matrix, name)]

@@ -4,18 +4,12 @@ import dataclasses
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from deployments.local.run import run_service
 from deployments.profile.client import Endpoint
 from deployments.settings.config import ServiceConfig
 from deployments.settings.preflight import Progress
 from specdec_core.settings import KvDtype
-
-
-def describe(config: ServiceConfig) -> dict[str, Any]:
-    """The settings that bear on speed, as JSON. No secret is among them."""
-    return config.model_dump(mode="json", include={"target", "draft", "batch"})
 
 
 @contextmanager

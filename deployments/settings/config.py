@@ -36,7 +36,7 @@ Text = Annotated[str, Field(min_length=1)]
 
 # The core's settings are plain dataclasses, since the core does without pydantic. Their ranges are here, by name.
 _RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "model": (lambda name: bool(name.strip()), "a hub id or a folder"),
+    "model": (lambda name: bool(name.strip()), "a hub id, a folder, FILE.gguf or REPO:QUANT"),
     "num_threads": (lambda n: n >= 1, "at least 1"),
     "context_length": (lambda n: n >= 2, "at least 2"),
     "kv_budget_mb": (lambda mb: mb > 0, "above 0"),

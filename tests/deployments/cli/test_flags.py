@@ -1,0 +1,49 @@
+"""Flags reach the config keys that the manual gives them."""
+
+import pytest
+from typer.testing import CliRunner
+
+from deployments.cli import app
+from deployments.settings import config
+
+COMMANDS = [["serve"], ["generate", "Hello"], ["check"], ["profile"], ["draft"]]
+
+
+class Loaded(Exception):
+    """Ends a command once it has its settings."""
+
+
+@pytest.fixture
+def settings_of(monkeypatch):
+    load_config = config.load_config
+
+    def load_and_stop(*arguments):
+        raise Loaded(load_config(*arguments))
+
+    def run(*words):
+        with pytest.raises(Loaded) as loaded:
+            CliRunner().invoke(app, words, catch_exceptions=False)
+        return loaded.value.args[0]
+
+    monkeypatch.setenv("GOMP_SPINCOUNT", "0")  # the commands set it for their whole process
+    monkeypatch.setattr(config, "load_config", load_and_stop)
+    return run
+
+
+@pytest.mark.parametrize("command", COMMANDS, ids=lambda words: words[0])
+def test_quantization_is_the_targets_except_on_a_draft_server(settings_of, command):
+    settings = settings_of(*command, "--quantization", "int4")
+    expected = ("auto", "int4") if command == ["draft"] else ("int4", "auto")
+    assert (settings.target.settings().quantization, settings.draft.settings().quantization) == expected
+
+
+def test_the_files_quantization_holds_unless_the_flag_is_given(settings_of, tmp_path):
+    (tmp_path / "c.yaml").write_text("target:\n  quantization: int8\ndraft:\n  quantization: none\n")
+    serve = ("serve", "--config", str(tmp_path / "c.yaml"))
+    assert (settings_of(*serve).target.quantization, settings_of(*serve).draft.quantization) == ("int8", "none")
+    assert settings_of(*serve, "--quantization", "auto").target.quantization == "auto"
+
+
+def test_an_unknown_quantization_is_refused_with_the_choices():
+    done = CliRunner().invoke(app, ["serve", "--quantization", "q4"])
+    assert done.exit_code == 2 and "int4" in done.output
