@@ -8,9 +8,6 @@ from pydantic import BaseModel
 
 Sample = tuple[float, float]  # an amount, and the seconds it took
 
-# Student's t at 97.5%, from one degree of freedom up. The normal 1.96 would be far too sure of four prompts.
-_STUDENT_T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
-
 
 class Ratio(BaseModel, frozen=True):
     value: float
@@ -43,9 +40,10 @@ def paired_ratio(pairs: Sequence[tuple[Sample, Sample]]) -> Ratio | None:
 
 
 def student_t(degrees: int) -> float:
-    if degrees <= len(_STUDENT_T):
-        return _STUDENT_T[degrees - 1]
-    return 1.96 + 2.372 / degrees + 3.0 / degrees**2  # the series in 1/degrees, within 0.002 from here on
+    """The half-width of a 95% interval, in standard errors. The normal 1.96 would be too sure of a few prompts."""
+    from scipy.special import stdtrit  # here, so that no command waits for it at its start
+
+    return float(stdtrit(degrees, 0.975))
 
 
 def _log_ratio(pairs: Sequence[tuple[Sample, Sample]]) -> float:

@@ -1,7 +1,6 @@
 import random
 
 import pytest
-import scipy.stats
 
 from deployments.profile.ratios import paired_ratio, student_t
 
@@ -32,5 +31,5 @@ def test_the_interval_holds_the_true_ratio_95_times_in_100(num_prompts):
     assert 925 <= sum(ratio.low <= 1.5 <= ratio.high for ratio in ratios) <= 975
 
 
-def test_student_t_equals_scipys():
-    assert [student_t(n) for n in range(1, 200)] == pytest.approx(scipy.stats.t.ppf(0.975, range(1, 200)), abs=0.002)
+def test_student_t_equals_the_printed_tables():
+    assert [student_t(n) for n in (1, 3, 13, 120)] == pytest.approx([12.706, 3.182, 2.160, 1.980], abs=0.001)

@@ -12,6 +12,13 @@ def test_only_the_encoding_and_the_line_ends_change(tmp_path, encoding):
     assert read_text(tmp_path / "f") == TEXT
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["一 is one\n", "“Quoted” first\n", "Привет, как дела?\n"])
+def test_utf_16_needs_no_mark_whatever_it_begins_with(tmp_path, text, encoding):
+    (tmp_path / "f").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "f") == text
+
+
 def test_joined_files_lose_each_mark(tmp_path):
     (tmp_path / "f").write_bytes(TEXT.encode("utf-8-sig") * 2)
     assert read_text(tmp_path / "f") == TEXT * 2
@@ -21,6 +28,8 @@ def test_joined_files_lose_each_mark(tmp_path):
     ("data", "message"),
     [
         (b"a\r\nb\r\n\xe9\r\n", "f:3: not valid UTF-8"),
+        (b"\xef\xbb\xbfa\nb\xe9\n", "f:2: not valid UTF-8;"),
+        ("Was heißt das?\n ".encode("cp1252"), "f:1: not valid UTF-8"),  # these bytes are valid UTF-16 too
         (b"PK\0\0\0\0\0", "f: not a text file"),
         (b"one stray zero\0\n", "f: not a text file"),
     ],
