@@ -45,12 +45,12 @@ def _scenario(series: Series, summary: Summary) -> list[str]:
     if not series.turns:
         return blocks
     cells = list(summary.cells.values())
-    blocks.append(_table(_speed_row(cell) for cell in cells))
-    blocks.append(_table(_drafting_row(cell) for cell in cells if cell.drafting))
+    blocks.append(markdown_table(_speed_row(cell) for cell in cells))
+    blocks.append(markdown_table(_drafting_row(cell) for cell in cells if cell.drafting))
     if auto := summary.cells.get("auto"):
-        blocks.append(_table(_rival_row(auto, name, summary.best_fixed) for name in auto.over))
+        blocks.append(markdown_table(_rival_row(auto, name, summary.best_fixed) for name in auto.over))
     if len(summary.by_category) > 1:
-        blocks.append(_table(_category_row(name, cells) for name, cells in summary.by_category.items()))
+        blocks.append(markdown_table(_category_row(name, cells) for name, cells in summary.by_category.items()))
     notes = [f"**{_escape(c.setting.name)} failed:** {_escape(e)}" for c in cells for e in dict.fromkeys(c.errors)]
     notes += [f"The controller's last word: {_escape(pair['reason'])}" for pair in series.status.get("pairs", ())]
     return [block for block in blocks if block] + _bullets(notes)
@@ -60,11 +60,11 @@ def _speed_row(cell: Cell) -> dict[str, object]:
     is_plain = cell.setting.policy == "plain"
     return {
         "Setting": cell.setting.name,
-        "Decode, tokens/s": _number(cell.decode_speed, ".2f"),
-        "Throughput, tokens/s": _number(cell.throughput, ".2f"),
+        "Decode, tokens/s": format_number(cell.decode_speed, ".2f"),
+        "Throughput, tokens/s": format_number(cell.throughput, ".2f"),
         "Over plain": "failed" if cell.errors and not cell.num_answers else cell.speedup(),
-        "First token, s": _number(cell.first_token_s, ".2f"),
-        "Whole request, s": _number(cell.request_s, ".2f"),
+        "First token, s": format_number(cell.first_token_s, ".2f"),
+        "Whole request, s": format_number(cell.request_s, ".2f"),
         "Tokens": cell.num_tokens,
         "Equal to plain": None if is_plain else f"{cell.num_equal} of {cell.num_compared}",
     }
@@ -102,7 +102,7 @@ def _rival_row(auto: Cell, name: str, best_fixed: str | None) -> dict[str, objec
 def _category_row(category: str, cells: dict[str, Cell]) -> dict[str, object]:
     def speed(cell: Cell) -> str | None:
         ratio = cell.speedup()
-        return f"{cell.speed:.1f} ({ratio.value:.2f})" if ratio else _number(cell.speed, ".1f")
+        return f"{cell.speed:.1f} ({ratio.value:.2f})" if ratio else format_number(cell.speed, ".1f")
 
     return {"Tokens/s (over plain)": category} | {name: speed(cell) for name, cell in cells.items()}
 
@@ -121,7 +121,7 @@ def _conditions(results: Results) -> list[str]:
         f"Python {machine['python']}, {libraries}.",
         *(f"Peer {name}: {url}" for name, url in matrix.peers.items()),
     ]
-    table = _table(dict(zip(fields, row, strict=True)) | _kv_size(replica) for row, replica in rows.items())
+    table = markdown_table(dict(zip(fields, row, strict=True)) | _kv_size(replica) for row, replica in rows.items())
     return ["## Conditions", *_bullets([_escape(fact) for fact in facts]), *filter(None, [table]), _METHOD]
 
 
@@ -130,7 +130,7 @@ def _kv_size(replica: dict) -> dict[str, object]:
     return {"KV bytes a token": kv["page_bytes"] // kv["page_size"] if kv else None}
 
 
-def _table(rows: Iterable[dict[str, object]]) -> str:
+def markdown_table(rows: Iterable[dict[str, object]]) -> str:
     def line(values: Iterable[object]) -> str:
         return "| " + " | ".join("-" if value is None else _escape(str(value)) for value in values) + " |"
 
@@ -148,7 +148,7 @@ def _escape(text: str) -> str:
     return _MARKDOWN.sub(r"\\\g<0>", " ".join(text.split()))
 
 
-def _number(value: float | None, spec: str) -> str | None:
+def format_number(value: float | None, spec: str) -> str | None:
     return None if value is None else format(value, spec)
 
 

@@ -19,7 +19,7 @@ from specdec_core.settings import DrafterName, KvDtype
 
 _AUTO = Setting(name="auto", policy="auto")
 _FIRST_USE_TOKENS = 12  # enough to run each setting's code, and load a peer's weights, before either is timed
-_SETTLE_TOKENS = 32
+WARM_UP_TOKENS = 32  # in each unmeasured answer: enough rounds for the controller to learn from
 _LINK_TIMEOUT_S = 60.0
 _POLL_S = 0.25
 _FILLER_CHARS_PER_TOKEN = 8  # more than any tokenizer needs, so that there is always enough to cut from
@@ -132,7 +132,7 @@ class _Session:
         end_s = time.monotonic() + self._run.warm_up_s
         while time.monotonic() < end_s:
             batch = [await self._lengthen(next(prompts), scenario, seed=-1) for _ in range(scenario.num_streams)]
-            if (await self._trial(scenario, _AUTO, batch, _SETTLE_TOKENS)).error:
+            if (await self._trial(scenario, _AUTO, batch, WARM_UP_TOKENS)).error:
                 return  # the measured trials will meet the same fault, and report it
 
     async def _trial(self, scenario: Scenario, setting: Setting, prompts: Sequence[Prompt], max_tokens: int) -> Trial:

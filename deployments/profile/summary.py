@@ -17,6 +17,7 @@ class Comparison(BaseModel):
     decode: Ratio | None
     throughput: Ratio | None
     first_token: Ratio | None  # of times, so lower is better
+    request: Ratio | None  # of the whole requests' times
 
 
 class DraftingSummary(BaseModel):
@@ -125,7 +126,11 @@ def _compare(pairs: Sequence[tuple[Trial, Trial]], is_batch: bool) -> Comparison
 
     decode, throughput = ratio(_decode), ratio(_throughput)
     return Comparison(
-        speed=throughput if is_batch else decode, decode=decode, throughput=throughput, first_token=ratio(_first_token)
+        speed=throughput if is_batch else decode,
+        decode=decode,
+        throughput=throughput,
+        first_token=ratio(_first_token),
+        request=ratio(_request),
     )
 
 
@@ -142,6 +147,10 @@ def _throughput(trial: Trial) -> Sample:
 
 def _first_token(trial: Trial) -> Sample:
     return sum(answer.first_chunk_s for answer in trial.answers), len(trial.answers)  # seconds per request
+
+
+def _request(trial: Trial) -> Sample:
+    return sum(answer.total_s for answer in trial.answers), len(trial.answers)
 
 
 def _drafting(accounts: Sequence[SpeculationCounts]) -> DraftingSummary | None:
