@@ -143,7 +143,7 @@ class DraftServer:
             outbox.put_nowait(None)
 
     def _load(self) -> None:
-        runner = load_runner(self._model)
+        runner = load_runner(self._model, is_draft=True)
         if reason := self_test(runner):
             raise ModelError(f"{runner.info.model} cannot be a draft: {reason}")
         checkpoint = fetch(self._model, weights=False)

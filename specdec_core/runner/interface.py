@@ -31,6 +31,8 @@ class RunnerInfo:
     kv_dtype: str
     kernel: str
     num_threads: int
+    quantization: str = "none"  # of the weights: "int8" or "int4" at load, or the file's, as "gguf Q4_K_M" or "gptq"
+    is_batch_invariant: bool = False  # a row's logits are the same bits at any width and beside any neighbours
     notes: tuple[str, ...] = ()  # what an operator should be told at load
 
 

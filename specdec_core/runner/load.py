@@ -1,76 +1,96 @@
-"""From settings to a runner: the device, the precision, the kernels and the KV budget."""
+"""From settings to a runner: its back end, its threads and its KV budget."""
 
 import contextlib
 import ctypes
+from dataclasses import replace
 
 import torch
 
 from specdec_core.backends import attention, hardware
 from specdec_core.backends.cpu import attention as native_attention
-from specdec_core.backends.cpu import network as native_network
+from specdec_core.backends.cpu.network import NativeNetwork
 from specdec_core.backends.cuda import load as cuda
-from specdec_core.backends.cuda.graphs import GraphRecorder
-from specdec_core.backends.interface import Network, kv_shape_of
-from specdec_core.backends.kv_cache import PAGE_SIZE
-from specdec_core.backends.stock import kernels
-from specdec_core.backends.stock.load import read_model, read_model_as_stored
-from specdec_core.backends.stock.network import StockNetwork
-from specdec_core.errors import ConfigError
+from specdec_core.backends.cuda.graphs import GraphedNetwork, GraphRecorder, Record
+from specdec_core.backends.eager.loader import Loader
+from specdec_core.backends.eager.network import EagerNetwork
+from specdec_core.backends.eager.ops import Ops
+from specdec_core.backends.interface import Network
+from specdec_core.backends.kv_cache import PAGE_SIZE, KvShape
 from specdec_core.models.checkpoint import Checkpoint, ensure_fits, fetch
 from specdec_core.runner.interface import RunnerInfo
 from specdec_core.runner.paged import PagedRunner
+from specdec_core.runner.plan import BITS, NATIVE, Plan, dtype_name, make_plan, peak_bytes
 from specdec_core.settings import ModelSettings
+from specdec_core.weights.load import open_weights
 
 HOST_BUDGET_BYTES = 4 << 30  # unless one whole context needs more, or the host has less
 GPU_WORKSPACE_BYTES = 1 << 30  # left for activations and logits
 
+Built = tuple[Network, str, tuple[str, ...]]  # a network, the name of its kernels, and notes
 
-def load_runner(settings: ModelSettings) -> PagedRunner:
+
+def load_runner(settings: ModelSettings, *, is_draft: bool = False) -> PagedRunner:
     """Call this on the thread that will run the model: torch's thread pool belongs to its caller."""
-    device = _choose_device(settings)
-    dtype = _choose_dtype(settings, device)
-    torch.set_num_threads(settings.num_threads or hardware.num_cores())
-    _ensure_room(fetch(settings, weights=False), settings, device, dtype)
+    checkpoint = fetch(settings, weights=False)
+    plan = make_plan(checkpoint, settings, is_draft=is_draft)
+    device_name = hardware.device_name(plan.device)
+    ensure_fits(checkpoint, peak_bytes(checkpoint, plan), free_bytes(settings, plan.device), device_name)
     checkpoint = fetch(settings)
-    if device.type == "cuda":
-        network, kernel, notes = cuda.build_network(read_model(checkpoint, dtype), checkpoint, settings, device)
-    else:
-        (network, kernel), notes = _build_host_network(checkpoint, settings, device, dtype), ()
-    dtype_name = str(dtype).removeprefix("torch.")
+    plan = make_plan(checkpoint, settings, is_draft=is_draft)  # the files can correct what their config said
+
+    num_threads = settings.num_threads or hardware.num_cores()
+    torch.set_num_threads(num_threads)
+    kv_dtype = dtype_name(plan.dtype) if settings.kv_dtype == "auto" else settings.kv_dtype
+    network, kernel, notes = build_network(checkpoint, plan, kv_dtype, num_threads)
+    with contextlib.suppress(AttributeError):  # glibc keeps what the load freed, unless it is asked
+        ctypes.CDLL(None).malloc_trim(0)
+    if isinstance(network, NativeNetwork):
+        torch.set_num_threads(1)  # or its idle threads would spin on the cores of the network's own
+        if settings.kv_dtype == "auto" and network.is_quantised:
+            kv_dtype = "float16"
+
     info = RunnerInfo(
         model=checkpoint.name,
         revision=checkpoint.revision,
-        vocab_size=checkpoint.text_config.vocab_size,
+        vocab_size=checkpoint.vocab_size,
         context_length=checkpoint.context_length,
-        device=hardware.device_name(device),
-        dtype=dtype_name,
-        kv_dtype=dtype_name if settings.kv_dtype == "auto" else settings.kv_dtype,
+        device=device_name,
+        dtype=dtype_name(plan.dtype),
+        kv_dtype=kv_dtype,
         kernel=kernel,
-        num_threads=torch.get_num_threads(),
-        notes=(*checkpoint.notes, *notes),
+        num_threads=num_threads,
+        quantization=plan.file_quantization if plan.quantization == "none" else plan.quantization,
+        is_batch_invariant=plan.is_native,
+        notes=(*checkpoint.notes, *plan.notes, *notes),
     )
-    budget_bytes = _kv_budget_bytes(settings, checkpoint, network, info, device)
-    runner = PagedRunner(network, info, device, budget_bytes, prefix_cache=settings.prefix_cache)
-    if device.type == "cuda":
-        cuda.capture_graphs(runner, GraphRecorder())
+    budget_bytes = _kv_budget_bytes(settings, checkpoint, network, info, plan.device)
+    runner = PagedRunner(network, info, plan.device, budget_bytes, prefix_cache=settings.prefix_cache)
+    if plan.device.type == "cuda":
+        capture_graphs(runner, GraphRecorder())
     return runner
 
 
-def _choose_device(settings: ModelSettings) -> torch.device:
-    if settings.device == "cuda" and not torch.cuda.is_available():
-        raise ConfigError("device: cuda was asked for, but torch sees no GPU.")
-    return torch.device("cuda" if settings.device != "cpu" and torch.cuda.is_available() else "cpu")
+def build_network(checkpoint: Checkpoint, plan: Plan, kv_dtype: str, num_threads: int) -> Built:
+    spec = checkpoint.spec
+    if spec is None:
+        return _build_stock(checkpoint, plan, kv_dtype)
+    weights = open_weights(checkpoint, plan.quantization)
+    if plan.is_native:
+        return NativeNetwork(spec, weights, plan.dtype, num_threads), plan.kernel.name, ()
+    load = Loader(spec, weights, plan.dtype, plan.device, plan.kernel)
+    if plan.device.type == "cuda":
+        return cuda.build_network(load, checkpoint.context_length, kv_dtype)
+    return EagerNetwork(load, _host_attend(plan, KvShape.of(spec.layers)), Ops()), plan.kernel.name, ()
 
 
-def _choose_dtype(settings: ModelSettings, device: torch.device) -> torch.dtype:
-    if settings.dtype != "auto":
-        return getattr(torch, settings.dtype)
-    if device.type == "cpu":
-        return torch.float32
-    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+def capture_graphs(runner: PagedRunner, record: Record) -> None:
+    """Give a new runner its graphs, if it can have any, and say in its info how that went."""
+    if isinstance(runner.network, GraphedNetwork):
+        info, fault = runner.info, cuda.capture_fault(runner.network, runner.cache, record)
+        runner.info = replace(info, notes=(*info.notes, fault)) if fault else replace(info, kernel="triton+graphs")
 
 
-def _free_bytes(settings: ModelSettings, device: torch.device) -> int:
+def free_bytes(settings: ModelSettings, device: torch.device) -> int:
     if device.type == "cpu":
         return hardware.free_host_bytes()
     torch.cuda.empty_cache()  # what torch has freed but kept would count as used
@@ -79,29 +99,26 @@ def _free_bytes(settings: ModelSettings, device: torch.device) -> int:
     return min(free, own_share) - GPU_WORKSPACE_BYTES
 
 
-def _ensure_room(checkpoint: Checkpoint, settings: ModelSettings, device: torch.device, dtype: torch.dtype) -> None:
-    stays_as_stored = device.type == "cpu" and settings.kernel in ("auto", "native", "fbgemm")
-    needed_bytes = checkpoint.weight_bytes if stays_as_stored else checkpoint.num_parameters * dtype.itemsize
-    ensure_fits(checkpoint, needed_bytes, _free_bytes(settings, device), hardware.device_name(device))
+def _build_stock(checkpoint: Checkpoint, plan: Plan, kv_dtype: str) -> Built:
+    from specdec_core.backends.stock import load as stock  # imports transformers, which takes seconds
+    from specdec_core.backends.stock.network import kv_shape_of
 
-
-def _build_host_network(
-    checkpoint: Checkpoint, settings: ModelSettings, device: torch.device, dtype: torch.dtype
-) -> tuple[Network, str]:
-    if dtype != torch.float32:
-        return StockNetwork(read_model(checkpoint, dtype), attention.attend, device), "torch"
-    model = read_model_as_stored(checkpoint)
-    kernel = kernels.choose_kernel(model, settings.kernel)
-    network: Network
-    if kernel == "native" and native_network.supports(model) and not checkpoint.has_mtp_head:
-        network = native_network.NativeNetwork(model)
+    config = checkpoint.text_config
+    shape = kv_shape_of(config)
+    if plan.device.type == "cpu":
+        attend, kernel, notes = _host_attend(plan, shape), plan.kernel.name, []
+    elif fault := cuda.attention_fault(shape, config.num_attention_heads, plan.dtype, kv_dtype, plan.device):
+        attend, kernel, notes = attention.attend, "torch", [fault]
     else:
-        kernels.use_kernel(model, kernel)
-        is_native = kernel == "native" and native_attention.supports(kv_shape_of(checkpoint.text_config))
-        network = StockNetwork(model, native_attention.attend if is_native else attention.attend, device)
-    with contextlib.suppress(AttributeError):  # glibc keeps what packing freed, unless it is asked
-        ctypes.CDLL(None).malloc_trim(0)
-    return network, kernel
+        from specdec_core.backends.cuda.attention import attend
+
+        kernel, notes = "triton", [cuda.EAGER_NOTE.format("code that is not known to be safe to capture")]
+    network = stock.build_network(checkpoint, plan.dtype, plan.device, plan.kernel, BITS.get(plan.quantization), attend)
+    return network, kernel, tuple(notes)
+
+
+def _host_attend(plan: Plan, shape: KvShape) -> attention.Attend:
+    return native_attention.attend if plan.kernel is NATIVE and native_attention.supports(shape) else attention.attend
 
 
 def _kv_budget_bytes(
@@ -110,6 +127,6 @@ def _kv_budget_bytes(
     if settings.kv_budget_mb is not None:
         return int(settings.kv_budget_mb * 2**20)
     if device.type == "cuda":
-        return cuda.kv_budget_bytes(_free_bytes(settings, device), checkpoint, network)
+        return cuda.kv_budget_bytes(free_bytes(settings, device), checkpoint, network)
     context_bytes = -(-info.context_length // PAGE_SIZE) * network.kv_shape.page_bytes(info.kv_dtype)
-    return min(max(HOST_BUDGET_BYTES, context_bytes), _free_bytes(settings, device) // 2)
+    return min(max(HOST_BUDGET_BYTES, context_bytes), free_bytes(settings, device) // 2)

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from specdec_core.errors import ModelError, Overloaded
-from specdec_core.runner.interface import Feed, Runner
+from specdec_core.runner.interface import Feed, Runner, RunnerInfo
 
 # How far rounding alone may move a row of logits, as a share of the row's spread. The arithmetic's and the KV's add
 # up. Lower ones would refuse sound models: SmolLM2 shows 0.22 in bfloat16 with int4, and GPT-2 0.013 in float16.
@@ -60,7 +60,7 @@ class SelfTest:
 
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
-        self.tolerance = sum(TOLERANCES[dtype] for dtype in {runner.info.dtype, runner.info.kv_dtype})
+        self.tolerance = tolerance_of(runner.info)
         # From the lower half of the ids, which holds no padding rows.
         self.ids = range(runner.info.vocab_size // 2)
         self.random = random.Random(0)
@@ -92,6 +92,15 @@ class SelfTest:
         if not logits.isfinite().all():
             raise Mismatch(f"its logits are not finite in {self.runner.info.dtype}")
         return logits
+
+
+def tolerance_of(info: RunnerInfo) -> float:
+    if info.is_batch_invariant:
+        return 0.0
+    roundings = {info.dtype, info.kv_dtype}
+    if info.kernel == "native" and info.quantization != "none":  # its products round their inputs to int8
+        roundings.add("int8")
+    return sum(TOLERANCES[name] for name in roundings)
 
 
 def relative_error(logits: torch.Tensor, expected: torch.Tensor) -> float:

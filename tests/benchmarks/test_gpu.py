@@ -4,10 +4,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 ABSENT_FROM_A_GPU_HOST = ("ray", "pydantic", "fastapi", "llguidance", "grpc_health", "grpc_reflection")
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs_with_only_what_a_gpu_host_has(tmp_path):
     hidden = (*ABSENT_FROM_A_GPU_HOST, "triton")  # which the CPU must not need
     (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({hidden}))")

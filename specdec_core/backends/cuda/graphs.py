@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from specdec_core.backends.cuda.padding import BUCKETS, StaticBatch, bucket_for, to_device
+from specdec_core.backends.eager.network import EagerNetwork
 from specdec_core.backends.interface import ForwardBatch, Network, Output
 from specdec_core.backends.kv_cache import KvCache
+from specdec_core.weights.interface import Weights
 
 Step = Callable[[], None]
 Record = Callable[[Step], Step]  # turns a step into a replay of it
@@ -19,15 +20,13 @@ class GraphedNetwork:
 
     state_bytes = 0
 
-    def __init__(
-        self, network: Network, config: Any, context_length: int, dtype: torch.dtype, device: torch.device
-    ) -> None:
+    def __init__(self, network: EagerNetwork, context_length: int, dtype: torch.dtype, device: torch.device) -> None:
         self.kv_shape = network.kv_shape
         self._network = network
         self._inputs = StaticBatch(context_length, device)
         # Outputs live outside the graphs, so that all of them can share one pool of memory.
-        self._logits = torch.empty((BUCKETS[-1], config.vocab_size), dtype=torch.float32, device=device)
-        self._hidden = torch.empty((BUCKETS[-1], config.hidden_size), dtype=dtype, device=device)
+        self._logits = torch.empty((BUCKETS[-1], network.spec.vocab_size), dtype=torch.float32, device=device)
+        self._hidden = torch.empty((BUCKETS[-1], network.spec.hidden_size), dtype=dtype, device=device)
         self._replays: dict[int | None, Step] = {}
 
     @torch.inference_mode()
@@ -44,6 +43,9 @@ class GraphedNetwork:
         self._inputs.fill(batch)
         replay()
         return Output(self._logits[: len(batch.logit_rows)].clone(), self._hidden[:width].clone())
+
+    def mtp_network(self, weights: Weights) -> Network:
+        return self._network.mtp_network(weights)
 
     def _step(self, padded: ForwardBatch, cache: KvCache) -> None:
         output = self._network.forward(padded, cache)

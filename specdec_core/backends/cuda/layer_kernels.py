@@ -7,11 +7,14 @@ import triton.language as tl
 GATE_BLOCK = 1024
 
 
-def add_and_norm(residual: torch.Tensor, update: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-    """Add `update` to `residual` in place, and return the RMS norm of the sum. Both are contiguous."""
+def add_and_norm(
+    residual: torch.Tensor, update: torch.Tensor | None, scale: float, weight: torch.Tensor, eps: float
+) -> torch.Tensor:
+    """Add any `update`, scaled, to `residual` in place, and return the RMS norm of the sum. Both are contiguous."""
     width, size = residual.shape
     output = torch.empty_like(residual)
-    _add_and_norm[(width,)](residual, update, weight, output, eps, size, triton.next_power_of_2(size), num_warps=8)
+    block = triton.next_power_of_2(size)
+    _add_and_norm[(width,)](residual, update, float(scale), weight, output, eps, size, block, num_warps=8)
     return output
 
 
@@ -27,22 +30,24 @@ def rotate_heads(
     return output
 
 
-def gate(gate_up: torch.Tensor) -> torch.Tensor:
-    """SiLU of the first half of each row, times the second."""
+def gate(gate_up: torch.Tensor, *, is_gelu: bool) -> torch.Tensor:
+    """SiLU or GELU of the first half of each row, times the second."""
     width, size = len(gate_up), gate_up.shape[1] // 2
     output = gate_up.new_empty((width, size))
-    _gate[width, triton.cdiv(size, GATE_BLOCK)](gate_up, output, size, GATE_BLOCK)
+    _gate[width, triton.cdiv(size, GATE_BLOCK)](gate_up, output, size, GATE_BLOCK, is_gelu)
     return output
 
 
 @triton.jit
-def _add_and_norm(residual, update, weight, output, eps, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+def _add_and_norm(residual, update, scale, weight, output, eps, SIZE: tl.constexpr, BLOCK: tl.constexpr):
     channels = tl.arange(0, BLOCK)
     mask = channels < SIZE
     at = tl.program_id(0).to(tl.int64) * SIZE + channels
-    x = tl.load(residual + at, mask, 0.0).to(tl.float32) + tl.load(update + at, mask, 0.0).to(tl.float32)
+    x = tl.load(residual + at, mask, 0.0).to(tl.float32)
+    if update is not None:
+        x += scale * tl.load(update + at, mask, 0.0).to(tl.float32)
+        tl.store(residual + at, x.to(residual.dtype.element_ty), mask)
     normed = x * tl.rsqrt(tl.sum(x * x, 0) / SIZE + eps) * tl.load(weight + channels, mask, 0.0).to(tl.float32)
-    tl.store(residual + at, x.to(residual.dtype.element_ty), mask)
     tl.store(output + at, normed.to(output.dtype.element_ty), mask)
 
 
@@ -70,10 +75,12 @@ def _rotate_heads(
 
 
 @triton.jit
-def _gate(gate_up, output, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+def _gate(gate_up, output, SIZE: tl.constexpr, BLOCK: tl.constexpr, IS_GELU: tl.constexpr):
     token = tl.program_id(0).to(tl.int64)
     channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     mask = channels < SIZE
     x = tl.load(gate_up + token * 2 * SIZE + channels, mask, 0.0).to(tl.float32)
     up = tl.load(gate_up + token * 2 * SIZE + SIZE + channels, mask, 0.0).to(tl.float32)
-    tl.store(output + token * SIZE + channels, (x * tl.sigmoid(x) * up).to(output.dtype.element_ty), mask)
+    # GELU's tanh form is x * sigmoid(2 * sqrt(2 / pi) * (x + 0.044715 * x**3)).
+    logit = 1.5957691216057308 * (x + 0.044715 * x * x * x) if IS_GELU else x
+    tl.store(output + token * SIZE + channels, (x * tl.sigmoid(logit) * up).to(output.dtype.element_ty), mask)

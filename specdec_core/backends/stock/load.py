@@ -1,5 +1,6 @@
 """Reads a checkpoint into a transformers model that attends through the paged cache."""
 
+import copy
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -8,12 +9,65 @@ import torch
 import transformers
 from safetensors import SafetensorError, safe_open
 
-from specdec_core.backends.stock.network import ATTENTION
+from specdec_core.backends.attention import Attend
+from specdec_core.backends.linear import Kernel, Linear
+from specdec_core.backends.stock.linear import matrices_of, swap_linear_layers
+from specdec_core.backends.stock.network import ATTENTION, StockNetwork
 from specdec_core.errors import ModelError
 from specdec_core.models.checkpoint import Checkpoint
+from specdec_core.weights.matrices import Stored
+from specdec_core.weights.quantise import MIN_VOCABULARY_BITS, quantise
 
+ROUTER_NAMES = ("gate", "router", "shared_expert_gate")  # not quantised, since a slight error picks another expert
 NARROW_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 WRAPPERS = re.compile(r"^((model|language_model|transformer)\.)+")  # a stored name and a loaded one differ in these
+
+
+def build_network(
+    checkpoint: Checkpoint,
+    dtype: torch.dtype,
+    device: torch.device,
+    kernel: Kernel,
+    bits: int | None,
+    attend: Attend,
+) -> StockNetwork:
+    """With `bits`, the linear layers are quantised."""
+    is_widened = dtype == torch.float32 and device.type == "cpu"
+
+    def make_linear(name: str, weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
+        bias = None if bias is None else bias.to(device, dtype, copy=True)
+        stored: Stored = weight
+        if bits and name not in ROUTER_NAMES:
+            stored = quantise(weight, max(bits, MIN_VOCABULARY_BITS) if name == "lm_head" else bits)
+        if kernel.takes_stored:
+            return kernel.linear(stored, bias)
+        plain = stored if isinstance(stored, torch.Tensor) else stored.dequantise()
+        return kernel.linear(plain.to(device, dtype, copy=True).contiguous(), bias)
+
+    def prepare(module: torch.nn.Module) -> None:
+        if is_widened or bits:
+            swap_linear_layers(module, make_linear)
+        module.to(device, torch.float32 if is_widened else None)
+
+    model = read_model_as_stored(checkpoint) if is_widened else read_model(checkpoint, dtype)
+    return StockNetwork(model, prepare, attend, device)
+
+
+def count_weights(checkpoint: Checkpoint) -> tuple[int, int, int]:
+    """From the config alone: the weights of the linear layers, all other weights, and those of the largest tensor."""
+    try:
+        with torch.device("meta"):
+            model = transformers.AutoModelForCausalLM.from_config(
+                copy.deepcopy(checkpoint.config), trust_remote_code=checkpoint.trust_remote_code
+            )
+    except Exception as error:  # unknown model code fails in unknown ways
+        raise ModelError(f"{checkpoint.name} could not be loaded: {error}") from error
+    swapped, kept = [], []
+    for module in model.modules():
+        matrices = matrices_of(module)
+        swapped += [matrix.numel() for matrix in matrices]
+        kept += [weight.numel() for weight in set(module.parameters(recurse=False)) - set(matrices)]
+    return sum(swapped), sum(kept), max(swapped + kept)
 
 
 def read_model(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
@@ -49,7 +103,7 @@ def read_model_as_stored(checkpoint: Checkpoint) -> Any:
 
 
 def _stored(checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:
-    for path in checkpoint.path.glob("*.safetensors"):
+    for path in checkpoint.weight_files:
         try:
             with safe_open(path, "pt") as file:
                 yield from ((name, file.get_slice(name)) for name in list(file.keys()))

@@ -1,5 +1,6 @@
 """Any transformers model, running its own code around our attention."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,9 +8,8 @@ import torch
 from transformers import AttentionInterface
 
 from specdec_core.backends.attention import Attend
-from specdec_core.backends.interface import ForwardBatch, Output, kv_shape_of
-from specdec_core.backends.kv_cache import KvCache
-from specdec_core.backends.stock.delta_net import RaggedDeltaNet
+from specdec_core.backends.interface import ForwardBatch, Output
+from specdec_core.backends.kv_cache import KvCache, KvShape
 from specdec_core.errors import ModelError
 
 ATTENTION = "specdec"  # our function's name among transformers' attention implementations
@@ -25,17 +25,23 @@ class Paged:
 
 
 class StockNetwork:
-    """The batch goes in as one row of tokens. Only attention and recurrence know where a sequence ends."""
+    """The batch goes in as one row of tokens. Only attention knows where a sequence ends."""
 
-    def __init__(self, model: Any, attend: Attend, device: torch.device) -> None:
+    state_bytes = 0
+
+    def __init__(
+        self, model: Any, prepare: Callable[[torch.nn.Module], None], attend: Attend, device: torch.device
+    ) -> None:
+        """`prepare` gives a module its device, its dtype and its linear layers."""
+        prepare(model)
+        table = model.get_input_embeddings()
+        if hasattr(table, "scalar_embed_scale"):  # Gemma's, which loading rounded to the checkpoint's precision
+            table.embed_scale.fill_(table.scalar_embed_scale)
         self.model = model
+        self.prepare = prepare
         self.attend = attend
         self.device = device
         self.kv_shape = kv_shape_of(model.config.get_text_config())
-        self.state_bytes = 0
-        for layer in [module for module in model.modules() if hasattr(module, "linear_attn")]:
-            layer.linear_attn = RaggedDeltaNet(layer.linear_attn)
-            self.state_bytes += layer.linear_attn.state_bytes
         self._hidden = torch.empty(0)
         model.get_decoder().register_forward_hook(self._keep_hidden)
 
@@ -51,6 +57,15 @@ class StockNetwork:
 
     def _keep_hidden(self, _module: Any, _inputs: Any, output: Any) -> None:
         self._hidden = output[0][0]
+
+
+def kv_shape_of(config: Any) -> KvShape:
+    """From the config of a text model."""
+    return KvShape(
+        layers=tuple(range(config.num_hidden_layers)),
+        num_heads=getattr(config, "num_key_value_heads", None) or config.num_attention_heads,
+        head_dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+    )
 
 
 def _paged_attention(

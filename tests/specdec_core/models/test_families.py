@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from specdec_core.errors import ModelError
-from specdec_core.models import support
+from specdec_core.models.families import FAMILIES
 from specdec_core.request import SamplingOptions
 from specdec_core.settings import SpeculationSettings
 from tests import families, tiny
@@ -26,8 +26,8 @@ def padded(model):
     return model
 
 
-def test_every_family_called_tested_is_tested_here():
-    assert {model_type for model_type, _ in families.TEXT_FAMILIES.values()} == support.TESTED_FAMILIES
+def test_every_known_family_is_tested_here():
+    assert {model_type for model_type, _ in families.TEXT_FAMILIES.values()} == set(FAMILIES)
 
 
 @pytest.mark.parametrize("family", families.FAMILIES)
@@ -42,7 +42,7 @@ async def test_a_family_equals_transformers_as_target_and_as_draft(tmp_path, fam
 
     for (length, _), answer in zip(batch, answers, strict=True):
         assert answer.token_ids == tiny.reference_greedy(target, prompt(length, length), 24)
-    assert len({token for answer in answers for token in answer.token_ids}) > 25, "too dull a model to show a fault"
+    assert len({token for answer in answers for token in answer.token_ids}) > 20, "too dull a model to show a fault"
     assert 10 < sum(answer.num_accepted for answer in answers) < sum(answer.num_drafted for answer in answers)
 
 

@@ -45,9 +45,12 @@ def launch_attention(width, heads, head_dim, dtype, kv_dtype, window):
 
 def launch_layer_kernels():
     x, angles = torch.zeros(8, 4096, dtype=torch.bfloat16), torch.zeros(8, 64)
-    layer_kernels.add_and_norm(x, x, x[0], 1e-5)
-    layer_kernels.gate(x)
-    for norms in (None, x[0].view(32, 128)):
+    weight = x[0].float()
+    for update in (None, x):
+        layer_kernels.add_and_norm(x, update, 1.0, weight, 1e-5)
+    for is_gelu in (False, True):
+        layer_kernels.gate(x, is_gelu=is_gelu)
+    for norms in (None, weight.view(32, 128)):
         layer_kernels.rotate_heads(x.view(8, 32, 128), angles, angles, norms, 1e-5)
 
 

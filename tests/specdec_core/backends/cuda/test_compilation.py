@@ -15,6 +15,7 @@ SMALLEST_SHARED_BYTES = 99 << 10  # for one program, among the cards that have b
 KERNELS = {"store", "attend_split", "merge_splits", "_add_and_norm", "_gate", "_rotate_heads"}
 
 
+@pytest.mark.slow
 @needs_triton
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_compiles_and_fits_in_shared_memory(capability, tmp_path):

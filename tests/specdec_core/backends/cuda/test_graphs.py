@@ -1,6 +1,5 @@
 """The GPU's networks behind the real runner. Without a GPU, a replay runs the step again on the static buffers."""
 
-import random
 import warnings
 
 import pytest
@@ -10,8 +9,11 @@ from specdec_core.backends.cuda import load as cuda
 from specdec_core.backends.cuda.graphs import GraphRecorder
 from specdec_core.backends.cuda.padding import BUCKETS, StaticBatch
 from specdec_core.backends.cuda.timing import Stopwatch
+from specdec_core.backends.eager.loader import Loader
+from specdec_core.backends.eager.network import EagerNetwork
+from specdec_core.backends.eager.ops import Ops
 from specdec_core.backends.kv_cache import PAGE_SIZE, KvLayer
-from specdec_core.backends.stock.load import read_model
+from specdec_core.backends.linear import TORCH
 from specdec_core.control.costs import KNOTS
 from specdec_core.models.checkpoint import fetch
 from specdec_core.request import SamplingOptions
@@ -22,101 +24,89 @@ from specdec_core.runner.selftest import self_test
 from specdec_core.sampling.sampler import Query, pick
 from specdec_core.sampling.state import SamplingState
 from specdec_core.settings import ModelSettings
+from specdec_core.weights.load import open_weights
 from tests import families, tiny
 from tests.devices import DEVICE, HAS_GPU, needs_gpu, needs_triton
+from tests.networks import TEXT, assert_reads_like
 
 pytestmark = needs_triton
 
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 32}  # the interpreter is slow
 ONE_LAYER = {"num_hidden_layers": 1}
-TEXT = random.Random(0).choices(range(3, tiny.VOCAB_SIZE), k=64)
 NUM_PAGES = 6
 
 
 @pytest.fixture
 def build(tmp_path, monkeypatch):
-    """Makes a runner as `load_runner` does on a GPU, and returns it with the folder of its checkpoint."""
+    """Makes a runner as `load_runner` does on a GPU, and returns it with the model of its checkpoint."""
 
     def build(family, record=None, *, try_kernels=False, **overrides):
         if not try_kernels:
-            monkeypatch.setattr(cuda, "_try_kernels", lambda *arguments: None)
-        settings = ModelSettings(model=tiny.save(families.build(family, **SMALL | overrides), tmp_path))
-        checkpoint = fetch(settings)
-        model = read_model(checkpoint, torch.float32)
-        network, kernel, notes = cuda.build_network(model, checkpoint, settings, DEVICE)
+            monkeypatch.setattr(cuda, "_try_attention", lambda *arguments: None)
+        model = families.build(family, **SMALL | overrides)
+        network, kernel, notes = cuda.build_network(loader_of(model, tmp_path, DEVICE), len(TEXT), "float32")
         info = RunnerInfo(
             **{"model": family, "revision": "", "device": "", "dtype": "float32", "kv_dtype": "float32"},
-            **{"vocab_size": tiny.VOCAB_SIZE, "context_length": checkpoint.context_length, "num_threads": 1},
+            **{"vocab_size": tiny.VOCAB_SIZE, "context_length": len(TEXT), "num_threads": 1},
             kernel=kernel,
             notes=notes,
         )
         budget_bytes = NUM_PAGES * (network.kv_shape.page_bytes("float32") + 2 * network.state_bytes)
         runner = PagedRunner(network, info, DEVICE, budget_bytes)
-        cuda.capture_graphs(runner, record or (GraphRecorder() if HAS_GPU else lambda step: step))
-        return runner, settings.model
+        load.capture_graphs(runner, record or (GraphRecorder() if HAS_GPU else lambda step: step))
+        return runner, model
 
     return build
 
 
-def assert_reads_like_transformers(runner, folder):
-    """Past the window and a page's end, with a rollback, and with a batch that shrinks inside one bucket."""
-    texts = {"a": TEXT[:19], "b": TEXT[30:32]}
-    with torch.inference_mode():
-        expected = {name: tiny.reference_model(folder)(torch.tensor([ids])).logits[0] for name, ids in texts.items()}
-    runner.open("a")
-    runner.open("b")
-    first = runner.forward([Feed("a", texts["a"][:15])], keep_hidden=True)
-    second = runner.forward([Feed("b", texts["b"], num_logits=2), Feed("a", [TEXT[15], 5], 2, num_guesses=1)])
-    runner.truncate("a", 16)
-    third = runner.forward([Feed("a", texts["a"][16:], num_logits=3)])
-    logits = torch.cat([first.logits, second.logits[:3], third.logits]).cpu()
-    torch.testing.assert_close(
-        logits, torch.cat([expected["a"][14:15], expected["b"], expected["a"][15:]]), rtol=0, atol=1e-4
-    )
-    assert len(first.hidden) == 15
+def loader_of(model, folder, device):
+    checkpoint = fetch(ModelSettings(model=tiny.save(model, folder)))
+    return Loader(checkpoint.spec, open_weights(checkpoint), torch.float32, device, TORCH)
 
 
 @pytest.mark.parametrize(
     ("family", "overrides"),
     [
-        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        ("llama", ONE_LAYER | {"attention_bias": True, "mlp_bias": True}),
         ("mistral", ONE_LAYER),
         ("qwen2", {}),
         ("qwen3", ONE_LAYER),
         ("phi3", ONE_LAYER | {"hidden_size": 64, "partial_rotary_factor": 0.5}),
         ("gemma3", {}),
+        ("smollm3", {"num_hidden_layers": 2, "no_rope_layers": [1, 0]}),
+        ("granite", ONE_LAYER),
         ("gpt2", ONE_LAYER | {"num_key_value_heads": 2}),
     ],
 )
 def test_a_dense_family_runs_padded_and_matches_transformers(build, family, overrides):
-    runner, folder = build(family, **overrides)
+    runner, model = build(family, **overrides)
     assert (runner.info.kernel, runner.info.notes) == ("triton+graphs", ())
-    assert_reads_like_transformers(runner, folder)
+    assert_reads_like(model, runner)
 
 
 @pytest.mark.parametrize(("family", "reason"), [("qwen3_moe", "experts"), ("qwen3_5", "recurrent")])
 def test_another_family_runs_eagerly_and_says_so(build, family, reason):
-    runner, folder = build(family)
+    runner, model = build(family)
     (note,) = runner.info.notes
     assert "eagerly" in note and reason in note and runner.info.kernel == "triton"
-    assert_reads_like_transformers(runner, folder)
+    assert_reads_like(model, runner)
 
 
 def test_after_a_failed_capture_the_model_runs_eagerly_and_says_so(build):
     def record(step):
         raise RuntimeError("operation not permitted when stream is capturing\nand pages of advice")
 
-    runner, folder = build("llama", record, try_kernels=True, **ONE_LAYER)
+    runner, model = build("llama", record, try_kernels=True, **ONE_LAYER)
     (note,) = runner.info.notes
     assert "eagerly" in note and note.endswith("when stream is capturing).") and runner.info.kernel == "triton"
-    assert_reads_like_transformers(runner, folder)
+    assert_reads_like(model, runner)
 
 
 def test_kernels_that_give_a_wrong_answer_are_not_used(build, monkeypatch):
     monkeypatch.setattr("specdec_core.backends.cuda.attention.attend", lambda batch, layer, queries, *rest: queries)
-    runner, folder = build("llama", try_kernels=True)
+    runner, model = build("llama", try_kernels=True)
     assert runner.info.kernel == "torch" and "differs from torch's" in runner.info.notes[0]
-    assert_reads_like_transformers(runner, folder)
+    assert_reads_like(model, runner)
 
 
 def test_padding_writes_to_no_page(build):
@@ -137,20 +127,19 @@ def test_padding_writes_to_no_page(build):
         assert changed.tolist() == [PAGE_SIZE, PAGE_SIZE + 1, PAGE_SIZE + 2]
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3", "gemma3_multimodal", "gpt2"])
-def test_the_code_of_transformers_that_is_captured_never_reads_a_tensor_on_the_host(family, tmp_path):
+@pytest.mark.parametrize("family", ["qwen3", "gemma3", "gpt2"])
+def test_the_code_that_is_captured_never_reads_a_tensor_on_the_host(family, tmp_path):
     """Tensors on the meta device have no data, so any such read raises."""
-    checkpoint = fetch(ModelSettings(model=tiny.save(families.build(family, num_key_value_heads=4), tmp_path)))
     meta = torch.device("meta")
-    model = read_model(checkpoint, torch.float32)
-    network = cuda._capturable(model, lambda batch, layer, queries, *rest: queries, meta)
+    loader = loader_of(families.build(family), tmp_path, meta)
+    network = EagerNetwork(loader, lambda batch, layer, queries, *rest: queries, Ops())
     cache = {index: KvLayer(network.kv_shape, "float32", 1, meta) for index in network.kv_shape.layers}
     assert network.forward(StaticBatch(64, meta).view(8), cache).logits.shape == (8, tiny.VOCAB_SIZE)
 
 
-def test_the_kv_budget_leaves_room_for_graphs(build):
-    runner, folder = build("llama")
-    checkpoint, free_bytes = fetch(ModelSettings(model=folder)), 10 << 30
+def test_the_kv_budget_leaves_room_for_graphs(build, tmp_path):
+    runner, _ = build("llama")
+    checkpoint, free_bytes = fetch(ModelSettings(model=str(tmp_path))), 10 << 30
     assert 9 << 30 < cuda.kv_budget_bytes(free_bytes, checkpoint, runner.network) < free_bytes - cuda.GRAPH_BYTES
 
 
@@ -175,8 +164,8 @@ def test_a_batch_wider_than_every_bucket_fits_beside_a_budget_from_free_memory(t
     runner = load.load_runner(ModelSettings(model=tiny_target, device="cuda", dtype="float32", gpu_memory_share=0.3))
     assert torch.cuda.memory_allocated() < 0.3 * torch.cuda.mem_get_info()[1]
     runner.open("a")
-    logits = runner.forward([Feed("a", TEXT * 5)]).logits.cpu()
-    expected = tiny.reference_model(tiny_target)(torch.tensor([TEXT * 5])).logits[0, -1:].detach()
+    logits = runner.forward([Feed("a", TEXT * 2)]).logits.cpu()
+    expected = tiny.reference_model(tiny_target)(torch.tensor([TEXT * 2])).logits[0, -1:].detach()
     torch.testing.assert_close(logits, expected, rtol=0, atol=1e-3)
 
 

@@ -1,0 +1,50 @@
+"""What lies between a layer's matrix products."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from specdec_core.models.spec import Mlp
+
+Angles = tuple[torch.Tensor, torch.Tensor]  # RoPE's cosines and sines, each float32 [num_tokens, num_pairs]
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    weight: torch.Tensor  # float32, like the bias: [size], or [heads, size] with a row for each head
+    bias: torch.Tensor | None
+    eps: float
+    subtracts_mean: bool
+
+
+class Ops:
+    """In plain torch. Each keeps the dtype of its input."""
+
+    def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
+        y = x.float()
+        if norm.subtracts_mean:
+            y = y - y.mean(-1, keepdim=True)
+        y = F.rms_norm(y, y.shape[-1:], eps=norm.eps) * norm.weight
+        return (y if norm.bias is None else y + norm.bias).to(x.dtype)
+
+    def add_and_norm(self, residual: torch.Tensor, update: torch.Tensor, scale: float, norm: Norm) -> torch.Tensor:
+        """Add `scale * update` to `residual` in place, and return the norm of the sum."""
+        return self.norm(residual.add_(update, alpha=scale), norm)
+
+    def rotate(self, heads: torch.Tensor, angles: Angles | None, norm: Norm | None) -> torch.Tensor:
+        """The norm, then RoPE, on [num_tokens, heads, head_dim]."""
+        if norm is not None:
+            heads = self.norm(heads, norm)
+        if angles is None:
+            return heads
+        cos, sin = (x[:, None] for x in angles)
+        num_pairs = cos.shape[-1]
+        first, second, rest = heads.float().tensor_split([num_pairs, 2 * num_pairs], dim=-1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(heads.dtype)
+
+    def activate(self, x: torch.Tensor, mlp: Mlp) -> torch.Tensor:
+        """A row of a gated MLP is the gate's outputs, then `up`'s."""
+        gate = x[:, : mlp.size]
+        active = F.silu(gate) if mlp.activation == "silu" else F.gelu(gate, approximate="tanh")
+        return active * x[:, mlp.size :] if mlp.is_gated else active

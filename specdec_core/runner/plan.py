@@ -1,0 +1,163 @@
+"""How a model will run, and the memory that takes. Both are known before its weights are downloaded."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from gguf import LlamaFileType
+
+from specdec_core.backends import linear
+from specdec_core.backends.cpu import library
+from specdec_core.backends.cpu import network as native
+from specdec_core.backends.cpu.linear import NativeLinear
+from specdec_core.backends.linear import Kernel
+from specdec_core.errors import ConfigError
+from specdec_core.models.checkpoint import Checkpoint
+from specdec_core.models.families.quantisation import scheme_of
+from specdec_core.models.gguf import read_gguf
+from specdec_core.settings import ModelSettings
+from specdec_core.weights import quantise
+
+LoadQuantization = Literal["none", "int8", "int4"]
+
+_IS_READY = hasattr(native.NativeNetwork, "mtp_network")
+NATIVE = Kernel("native", NativeLinear, takes_stored=True)
+CPU_KERNELS = (NATIVE, linear.FBGEMM, linear.ONEDNN, linear.TORCH)  # fastest first
+
+BITS = {"int8": 8, "int4": 4}
+REPACKED_GROWTH = 1.03  # the native layout of a K-quant, over the file's
+SLICE_BYTES = 64 << 20  # for the slice of a matrix that is on its way in
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    device: torch.device
+    dtype: torch.dtype
+    kernel: Kernel  # of the linear layers
+    is_native: bool  # the whole forward is C
+    quantization: LoadQuantization  # at load
+    file_quantization: str
+    notes: tuple[str, ...] = ()
+
+
+def make_plan(checkpoint: Checkpoint, settings: ModelSettings, *, is_draft: bool = False) -> Plan:
+    device = _choose_device(settings)
+    dtype = _choose_dtype(settings, device)
+    wants_native = device.type == "cpu" and dtype != torch.float16 and settings.kernel in ("auto", "native")
+    is_native = wants_native and checkpoint.spec is not None and _IS_READY and native.supports(checkpoint.spec)
+    file_quantization = _file_quantization(checkpoint)
+    is_quantised = file_quantization != "none"
+
+    quantization: LoadQuantization
+    if settings.quantization != "auto":
+        quantization = settings.quantization
+    else:  # a draft's precision cannot change the output
+        quantization = "int8" if is_draft and is_native and not is_quantised else "none"
+    is_quantised |= quantization != "none"
+
+    if is_native:
+        kernel = NATIVE
+    elif device.type == "cpu" and dtype == torch.float32:
+        kernel = _choose_kernel(settings.kernel, is_16_bit=not is_quantised and _stored_size(checkpoint) == 2)
+        if is_quantised and kernel is NATIVE and not _IS_READY:
+            kernel = linear.TORCH
+    else:
+        kernel = linear.TORCH
+
+    notes = []
+    if wants_native and not library.is_available():
+        notes.append("This model runs in torch, which is slower: the native kernels need a C compiler, as `cc` or CC.")
+    if is_quantised and not kernel.takes_stored:
+        notes.append(f"The quantised weights are expanded to {dtype_name(dtype)}, so they save no memory or time here.")
+    return Plan(
+        device=device,
+        dtype=dtype,
+        kernel=kernel,
+        is_native=is_native,
+        quantization=quantization,
+        file_quantization=file_quantization,
+        notes=tuple(notes),
+    )
+
+
+def peak_bytes(checkpoint: Checkpoint, plan: Plan) -> int:
+    """The most memory that the load takes on its device, besides the process's own and the KV cache."""
+    held_size, plain_size = _held_size(checkpoint, plan), plan.dtype.itemsize
+    if (spec := checkpoint.spec) is None:
+        from specdec_core.backends.stock.load import count_weights  # imports transformers
+
+        num_linear, num_plain, largest = count_weights(checkpoint)
+        num_bytes = num_linear * held_size + num_plain * plain_size
+        if plan.device.type == "cpu":  # transformers reads every layer before the first is swapped
+            num_bytes = max(num_bytes, checkpoint.weight_bytes)
+    else:
+        largest = spec.vocab_size * spec.hidden_size  # the embedding, and the head
+        num_bytes = (checkpoint.num_parameters - largest * (1 if spec.is_tied else 2)) * held_size
+        table_size = _held_size(checkpoint, plan, quantise.MIN_VOCABULARY_BITS)
+        num_bytes += largest * table_size
+        if not (spec.is_tied and (plan.is_native or plan.kernel is linear.TORCH)):  # else the head is the embedding
+            num_bytes += largest * (table_size if plan.is_native else plain_size)
+    is_sliced = plan.is_native or plan.kernel is linear.TORCH  # the other kernels repack a whole matrix at once
+    return int(num_bytes) + SLICE_BYTES + (0 if is_sliced else largest * plain_size)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _choose_device(settings: ModelSettings) -> torch.device:
+    if settings.device == "cuda" and not torch.cuda.is_available():
+        raise ConfigError("device: cuda was asked for, but torch sees no GPU.")
+    return torch.device("cuda" if settings.device != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def _choose_dtype(settings: ModelSettings, device: torch.device) -> torch.dtype:
+    if settings.dtype != "auto":
+        return getattr(torch, settings.dtype)
+    if device.type == "cpu":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+
+def _choose_kernel(wanted: str, *, is_16_bit: bool) -> Kernel:
+    for kernel in CPU_KERNELS:
+        is_wanted = wanted in ("auto", kernel.name) and (is_16_bit or kernel is not linear.FBGEMM)
+        if is_wanted and (library.is_available() if kernel is NATIVE else linear.works(kernel)):
+            return kernel
+    raise ConfigError(f"kernel: {wanted} does not work on this machine with these weights. Use auto.")
+
+
+def _file_quantization(checkpoint: Checkpoint) -> str:
+    if checkpoint.is_gguf:
+        return _gguf_quantization(checkpoint)
+    scheme = scheme_of(checkpoint.raw_config)
+    return scheme.method if scheme else "none"
+
+
+def _gguf_quantization(checkpoint: Checkpoint) -> str:
+    """The mix of types that the file states, such as Q4_K_M, or else its commonest type."""
+    header = read_gguf(checkpoint.weight_files).header
+    types = Counter(tensor.type.name for tensor in header.tensors.values() if "Q" in tensor.type.name)
+    if not types:
+        return "none"
+    mixes = {mix.value: mix.name.removeprefix("MOSTLY_") for mix in LlamaFileType if "Q" in mix.name}
+    return f"gguf {mixes.get(header.metadata.get('general.file_type', int, 0), types.most_common(1)[0][0])}"
+
+
+def _stored_size(checkpoint: Checkpoint) -> float:
+    """Bytes for each weight, in the files. They may also hold what is never read, such as a vision tower."""
+    size = checkpoint.weight_bytes / max(1, checkpoint.num_parameters)
+    if _file_quantization(checkpoint) != "none":
+        return size
+    return torch.float32.itemsize if size >= torch.float32.itemsize else torch.float16.itemsize
+
+
+def _held_size(checkpoint: Checkpoint, plan: Plan, min_bits: int = 0) -> float:
+    """Bytes for each weight of a linear layer, in memory."""
+    if not plan.kernel.takes_stored:
+        return torch.float16.itemsize if plan.kernel is linear.FBGEMM else plan.dtype.itemsize
+    size = _stored_size(checkpoint) * (1 if _file_quantization(checkpoint) == "none" else REPACKED_GROWTH)
+    if bits := BITS.get(plan.quantization):
+        return min(size, max(bits, min_bits) / 8 + torch.float16.itemsize / quantise.GROUP_SIZE)
+    return size

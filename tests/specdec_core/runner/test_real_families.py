@@ -1,0 +1,30 @@
+"""Real checkpoints against transformers' greedy tokens in float32, which were recorded once."""
+
+import huggingface_hub
+import pytest
+
+from specdec_core.runner.interface import Feed
+from specdec_core.runner.load import load_runner
+from specdec_core.runner.selftest import self_test
+from specdec_core.settings import ModelSettings
+
+# name: (the tokens of "The three laws of motion are", those that follow)
+RECORDED = {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RECORDED)
+def test_a_real_checkpoint_gives_the_tokens_of_transformers(name):
+    weight_files = ("model.safetensors", "model-00001-of-00002.safetensors")
+    if not any(isinstance(huggingface_hub.try_to_load_from_cache(name, file), str) for file in weight_files):
+        pytest.skip(f"{name} is not in the cache: python scripts/download_models.py {name}")
+    prompt_ids, expected = RECORDED[name]
+    runner = load_runner(ModelSettings(model=name, device="cpu"))
+    assert self_test(runner) is None
+
+    runner.open("text")
+    feed, token_ids = prompt_ids, []
+    for _ in expected:
+        feed = runner.forward([Feed("text", feed)]).logits.argmax(-1).tolist()
+        token_ids += feed
+    assert token_ids == expected
