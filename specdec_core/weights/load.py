@@ -6,6 +6,7 @@ from specdec_core.errors import ModelError
 from specdec_core.models.checkpoint import Checkpoint
 from specdec_core.models.families.shapes import tensor_shapes
 from specdec_core.weights.checks import check_tensors
+from specdec_core.weights.gguf import GgufWeights
 from specdec_core.weights.interface import Weights
 from specdec_core.weights.quantise import QuantisedWeights
 from specdec_core.weights.safetensors import SafetensorsWeights
@@ -18,7 +19,11 @@ def open_weights(checkpoint: Checkpoint, quantization: Literal["none", "int8", "
     """
     assert checkpoint.spec is not None
     try:
-        weights = SafetensorsWeights(checkpoint.weight_files, checkpoint.raw_config)
+        weights: Weights = (
+            GgufWeights(checkpoint.weight_files, checkpoint.spec)
+            if checkpoint.is_gguf
+            else SafetensorsWeights(checkpoint.weight_files, checkpoint.raw_config)
+        )
         check_tensors(weights, tensor_shapes(checkpoint.spec))
     except ModelError as error:
         raise ModelError(f"{checkpoint.name} could not be loaded. {error}") from error
