@@ -1,1 +1,1 @@
-"""CPU kernels in C, compiled for this processor on first use. Without a compiler, torch's stand in."""
+"""Every known family on a CPU, by kernels in C that are compiled for this processor on first use."""

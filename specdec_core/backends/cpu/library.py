@@ -1,13 +1,14 @@
-"""Builds kernels.c once for each processor, and mirrors its structs."""
+"""Builds csrc/kernels.c once for each processor, and calls it."""
 
 import ctypes
 import functools
 import hashlib
 import logging
 import os
+import platform
 import subprocess
 import tempfile
-from ctypes import c_double, c_long, c_void_p
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -16,84 +17,51 @@ from specdec_core.backends.hardware import processor_features
 
 logger = logging.getLogger(__name__)
 
-SOURCES = Path(__file__).parent
-FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC")
-FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3, torch.uint8: 4}
-LANES = 8
-PANEL = 16
-MAX_HEAD_DIM = 256
+SOURCES = Path(__file__).with_name("csrc")
+# Left to itself, a compiler would fuse a multiplication and an addition in one copy of a loop and not in another.
+FLAGS = ("-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-pthread", "-shared", "-fPIC")
+THIS_PROCESSOR = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
+
+Buffer = torch.Tensor | ctypes.Structure | ctypes.Array
 
 
-def _fields(kind: type, names: str) -> list[tuple[str, type]]:
-    return [(name, kind) for name in names.split()]
+def address(buffer: Buffer | None) -> int | None:
+    """Every pointer that C gets comes from here. The caller keeps the buffer alive."""
+    if buffer is None:
+        return None
+    return buffer.data_ptr() if isinstance(buffer, torch.Tensor) else ctypes.addressof(buffer)
 
 
-class Matrix(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "panels bias") + _fields(c_long, "num_inputs num_outputs format")
-
-
-class KvLayer(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "keys values key_scales value_scales rotation unrotation levels") + _fields(
-        c_long, "num_heads head_dim format"
-    )
-
-
-class Batch(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "positions slots starts page_table") + _fields(
-        c_long, "num_tokens num_sequences max_pages"
-    )
-
-
-class Attention(ctypes.Structure):
-    _fields_ = _fields(c_long, "num_heads window") + _fields(c_double, "scale")
-
-
-class Layer(ctypes.Structure):
-    _fields_ = (
-        _fields(c_void_p, "attention_norm mlp_norm query_norm key_norm")
-        + _fields(Matrix, "qkv out gate_up down")
-        + _fields(Attention, "attention")
-    )
-
-
-class Decoder(ctypes.Structure):
-    _fields_ = (
-        _fields(c_void_p, "layers final_norm frequencies")
-        + _fields(c_long, "num_layers num_frequencies")
-        + _fields(c_double, "rotary_scale epsilon")
-    )
-
-
-def address(tensor: torch.Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()
-
-
-def call(name: str, *arguments: torch.Tensor | ctypes.Structure | ctypes.Array | int) -> None:
-    """Run an entry point of kernels.c on torch's threads, with the GIL released. Tensors must be contiguous."""
-    getattr(_load(), name)(*map(_as_c, arguments), c_long(torch.get_num_threads()))
+def call(name: str, num_threads: int, *arguments: Buffer | int | None) -> None:
+    """Run an entry point of kernels.c, with the GIL released."""
+    words = [ctypes.c_void_p(each if isinstance(each, int) else address(each)) for each in (num_threads, *arguments)]
+    getattr(load(), name)(*words)
 
 
 def is_available() -> bool:
-    return _load() is not None
+    return load() is not None
 
 
-def _as_c(argument: torch.Tensor | ctypes.Structure | ctypes.Array | int) -> object:
-    if isinstance(argument, torch.Tensor):
-        return c_void_p(argument.data_ptr())
-    return c_long(argument) if isinstance(argument, int) else ctypes.byref(argument)
+def instruction_set() -> str:
+    library = load()
+    assert library is not None
+    library.instruction_set.restype = ctypes.c_char_p
+    return library.instruction_set().decode()
 
 
 @functools.cache
-def _load() -> ctypes.CDLL | None:
+def load() -> ctypes.CDLL | None:
+    compiler, *options = os.environ.get("CC", "").split() or ["cc"]
     try:
-        return ctypes.CDLL(str(_build()))
+        return ctypes.CDLL(str(build([compiler, THIS_PROCESSOR, *options])))
     except (OSError, subprocess.CalledProcessError) as error:
         logger.warning("The native CPU kernels could not be built: %s", getattr(error, "stderr", None) or error)
         return None
 
 
-def _build() -> Path:
-    command = [*os.environ.get("CC", "cc").split(), *FLAGS]
+def build(compiler: Sequence[str]) -> Path:
+    """The shared library that this command makes, from the cache if it is there."""
+    command = [*compiler, *FLAGS]
     recipe = [*command, processor_features(), *(path.read_text() for path in sorted(SOURCES.glob("*.[ch]")))]
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "specdec"
     library = folder / f"kernels-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]}.so"

@@ -1,40 +1,63 @@
-"""A linear layer on the native matrix kernel."""
+"""A linear layer on the native kernels, for networks that otherwise run in torch."""
+
+import dataclasses
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 
 from specdec_core.backends.cpu import library
-from specdec_core.backends.cpu.library import LANES, PANEL
-from specdec_core.backends.hardware import lazy_zeros
+from specdec_core.backends.cpu.packing import CHUNK, Arena, PackedMatrix
+from specdec_core.weights.matrices import Fp8Matrix, IntegerMatrix, Scales, Stored
+
+_ARENA = Arena()
 
 
 class NativeLinear(torch.nn.Module):
     """Keeps the weight's own precision, and computes in float32."""
 
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> None:
+    def __init__(self, weight: Stored, bias: torch.Tensor | None = None) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape
-        padding = -self.out_features % PANEL
-        if padding:
-            weight = F.pad(weight, (0, 0, 0, padding))
-        self._bias = None if bias is None else F.pad(bias.float(), (0, padding))
-        self._panels = _pack(weight)
-        self.matrix = library.Matrix(
-            self._panels.data_ptr(),
-            library.address(self._bias),
-            self.in_features,
-            self.out_features,
-            library.FORMATS[weight.dtype],
-        )
+        self._matrix = PackedMatrix(partial(rows_of, weight), weight.shape, None, _ARENA)
+        self._bias = None if bias is None else bias.float()
+        self._rounds_inputs = isinstance(weight, IntegerMatrix)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        y = torch.empty(*x.shape[:-1], self.out_features, dtype=torch.float32)
-        library.call("linear", self.matrix, x.float().contiguous(), y, x.numel() // self.in_features)
-        return y
+        rows = x.float().reshape(-1, self.in_features)
+        if self._rounds_inputs:
+            # torch's last bits change with the width, and rounding to int8 would turn them into another token.
+            # So what rounding takes away is multiplied too.
+            rounded = _round_chunks(rows)
+            y = torch.add(*self._multiply(torch.cat([rounded, rows - rounded])).tensor_split(2))
+        else:
+            y = self._multiply(rows)
+        return (y if self._bias is None else y + self._bias).view(*x.shape[:-1], self.out_features)
+
+    def _multiply(self, rows: torch.Tensor) -> torch.Tensor:
+        return multiply(self._matrix, rows, torch.get_num_threads())
 
 
-def _pack(weight: torch.Tensor) -> torch.Tensor:
-    """[outputs, inputs] -> [panel, inputs, PANEL], in the order that `load_strip` reads."""
-    halves = weight.reshape(-1, 2, LANES, weight.shape[1])
-    ordered = halves.permute(0, 3, 2, 1) if weight.dtype == torch.bfloat16 else halves.permute(0, 3, 1, 2)
-    return lazy_zeros(tuple(ordered.shape), weight.dtype).copy_(ordered)
+def multiply(matrix: PackedMatrix, x: torch.Tensor, num_threads: int) -> torch.Tensor:
+    y = torch.empty(len(x), matrix.struct.num_outputs, dtype=torch.float32)
+    library.call("linear", num_threads, matrix.struct, x.contiguous(), y, len(x))
+    return y
+
+
+def _round_chunks(rows: torch.Tensor) -> torch.Tensor:
+    """Rows that the kernel's own rounding leaves as they are."""
+    chunks = F.pad(rows, (0, -rows.shape[1] % CHUNK)).unflatten(1, (-1, CHUNK))
+    scales = chunks.abs().amax(2, keepdim=True).clamp_min(1e-30) / 127
+    return ((chunks / scales).round() * scales).flatten(1)[:, : rows.shape[1]]
+
+
+def rows_of(weight: Stored, rows: slice) -> Stored:
+    def of(scales: Scales) -> Scales:
+        return Scales(scales.blocks[rows], None if scales.multipliers is None else scales.multipliers[rows])
+
+    if isinstance(weight, IntegerMatrix):
+        offsets = of(weight.offsets) if weight.offsets else None
+        return dataclasses.replace(weight, codes=weight.codes[rows], scales=of(weight.scales), offsets=offsets)
+    if isinstance(weight, Fp8Matrix):
+        return dataclasses.replace(weight, values=weight.values[rows], scales=weight.scales[rows])
+    return weight.detach()[rows]

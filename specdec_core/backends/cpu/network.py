@@ -1,107 +1,158 @@
-"""Llama-shaped models as one native call a forward. Through Python, half of a small model's step is overhead."""
+"""A `ModelSpec` on the native kernels. Its layers are one call: through Python, half of a draft's step is overhead.
+
+Whatever Python does to the numbers here is exact or elementwise, so a row's logits keep their bits at any width.
+"""
 
 import ctypes
-from typing import Any
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import pairwise
 
 import torch
 
-from specdec_core.backends.cpu import attention, library
-from specdec_core.backends.cpu.library import LANES
-from specdec_core.backends.cpu.linear import NativeLinear
-from specdec_core.backends.hardware import discard
-from specdec_core.backends.interface import ForwardBatch, Output, kv_shape_of
+from specdec_core.backends import recurrent
+from specdec_core.backends.cpu import attention, library, structs
+from specdec_core.backends.cpu.linear import multiply
+from specdec_core.backends.cpu.loader import Loader
+from specdec_core.backends.cpu.packing import PackedMatrix
+from specdec_core.backends.interface import ForwardBatch, Output
 from specdec_core.backends.kv_cache import KvCache, KvShape
+from specdec_core.models.spec import DeltaNet, Experts, Layer, ModelSpec
+from specdec_core.weights.interface import Weights
 
-FAMILIES = frozenset({"llama", "mistral", "qwen2", "qwen3", "phi3"})
 
-
-def supports(model: Any) -> bool:
-    config = model.config
-    return (
-        config.model_type in FAMILIES
-        and type(model).__module__.startswith("transformers.models.")  # a checkpoint's own code may do anything
-        and config.hidden_act == "silu"
-        and config.hidden_size % LANES == config.intermediate_size % LANES == 0
-        and attention.supports(kv_shape_of(config))
-    )
+def supports(spec: ModelSpec) -> bool:
+    layers = (*spec.layers, *spec.mtp_layers)
+    head_dims = [size for layer in layers for size in _head_dims(layer)]
+    sizes = [spec.hidden_size, *head_dims, *(size for layer in layers for size in _mlp_sizes(layer))]
+    fits = all(size % structs.MAX_LANES == 0 for size in sizes) and max(head_dims) <= structs.MAX_HEAD_DIM
+    return fits and library.is_available()
 
 
 class NativeNetwork:
-    """Takes the weights out of a transformers model, which is of no use afterwards."""
+    """Computes in float32. With `dtype` bfloat16, the inputs of bfloat16 weights are rounded to that first."""
+
+    def __init__(self, spec: ModelSpec, weights: Weights, dtype: torch.dtype, num_threads: int) -> None:
+        self.spec = spec
+        self.num_threads = num_threads
+        self.kv_shape = KvShape.of(spec.layers)
+        self.state_bytes = recurrent.state_bytes(spec)
+        self._dtype = dtype
+        loader = Loader(spec, weights, dtype)
+        layers = {f"layers.{index}.": layer for index, layer in enumerate(spec.layers)}
+        self._stack = _Stack(loader, layers, "norm", num_threads)
+        self._embedding = loader.packed("embedding")
+        self._head = self._embedding if spec.is_tied else loader.packed("head")
+        self._positions = loader.packed("positions") if spec.num_positions else None
+        self.is_quantised = loader.is_quantised
+
+    def forward(self, batch: ForwardBatch, cache: KvCache) -> Output:
+        hidden = self.embed(batch.token_ids)
+        if self._positions:
+            hidden += self._look_up(self._positions, batch.positions)
+        self._stack.run(hidden, batch, cache)
+        return self.output(hidden, batch)
+
+    def mtp_network(self, weights: Weights) -> "NativeMtpNetwork":
+        return NativeMtpNetwork(self, Loader(self.spec, weights, self._dtype))
+
+    def embed(self, token_ids: torch.Tensor) -> torch.Tensor:
+        hidden = self._look_up(self._embedding, token_ids)
+        return hidden if self.spec.embedding_scale == 1 else hidden.mul_(self.spec.embedding_scale)
+
+    def output(self, hidden: torch.Tensor, batch: ForwardBatch) -> Output:
+        logits = multiply(self._head, hidden.index_select(0, batch.logit_rows), self.num_threads)
+        return Output(logits if self.spec.logit_scale == 1 else logits.mul_(self.spec.logit_scale), hidden)
+
+    def _look_up(self, table: PackedMatrix, ids: torch.Tensor) -> torch.Tensor:
+        listed = ids.tolist()
+        if not 0 <= min(listed) <= max(listed) < table.struct.num_outputs:  # C would read whatever lies there
+            raise IndexError(f"an id lies outside the table of {table.struct.num_outputs}")
+        rows = torch.empty(len(listed), self.spec.hidden_size, dtype=torch.float32)
+        library.call("embed", self.num_threads, table.struct, ids, rows, len(listed))
+        return rows
+
+
+class NativeMtpNetwork:
+    """The model's first MTP layer, over `ForwardBatch.hidden` and the next tokens."""
 
     state_bytes = 0
 
-    def __init__(self, model: Any) -> None:
-        config, body = model.config, model.model
-        self.kv_shape: KvShape = kv_shape_of(config)
-        self._owned: list[object] = []  # everything that the structs point into
-        self._embeddings = body.embed_tokens.weight.data
-        self._head = NativeLinear(model.lm_head.weight.data)
-        self._layers = (library.Layer * len(body.layers))(*(self._layer(layer, config) for layer in body.layers))
-        self._decoder = library.Decoder(
-            ctypes.addressof(self._layers),
-            self._vector(body.norm.weight),
-            self._vector(body.rotary_emb.inv_freq),
-            len(body.layers),
-            len(body.rotary_emb.inv_freq),
-            body.rotary_emb.attention_scaling,
-            config.rms_norm_eps,
-        )
-        first = self._layers[0]
-        self._scratch_widths = (
-            max(config.hidden_size, first.out.num_inputs),
-            max(first.qkv.num_outputs, first.down.num_inputs),
-            2 * len(body.rotary_emb.inv_freq),
-        )
-        self._cache_view: tuple[KvCache, ctypes.Array] | None = None
+    def __init__(self, target: NativeNetwork, loader: Loader) -> None:
+        layer = target.spec.mtp_layers[0]
+        self.kv_shape = KvShape.of([layer])
+        self._target = target
+        self._norms = [loader.norm("mtp.0.embedding_norm"), loader.norm("mtp.0.hidden_norm")]
+        self._join = loader.packed("mtp.0.join")
+        self._stack = _Stack(loader, {"mtp.0.": layer}, "mtp.0.norm", target.num_threads)
 
     def forward(self, batch: ForwardBatch, cache: KvCache) -> Output:
-        hidden = self._embeddings[batch.token_ids].float()
-        scratch = (torch.empty(len(hidden), width, dtype=torch.float32) for width in self._scratch_widths)
-        library.call("decoder", self._decoder, self._view(cache), attention.view_batch(batch), hidden, *scratch)
-        return Output(self._head(hidden[batch.logit_rows]), hidden)
+        assert batch.hidden is not None
+        num_threads = self._target.num_threads
+        halves = torch.stack([self._target.embed(batch.token_ids), batch.hidden.float()])
+        for norm, half in zip(self._norms, halves, strict=True):
+            library.call("norm", num_threads, norm, half, half, len(half))
+        hidden = multiply(self._join, halves.transpose(0, 1).flatten(1), num_threads)
+        self._stack.run(hidden, batch, cache)
+        return self._target.output(hidden, batch)
+
+
+class _Stack:
+    """Layers, by the prefix of their names, and the norm after them."""
+
+    def __init__(self, loader: Loader, layers: Mapping[str, Layer], norm: str, num_threads: int) -> None:
+        self._specs = list(layers.values())
+        self._layers = (structs.Layer * len(layers))(*(loader.layer(layer, prefix) for prefix, layer in layers.items()))
+        self._norm = loader.norm(norm)
+        self._owned = loader.owned
+        self._num_threads = num_threads
+        # A call ends before each delta net, whose state is kept in Python.
+        cuts = [index for index, layer in enumerate(self._specs) if index == 0 or isinstance(layer.attention, DeltaNet)]
+        self._spans = list(pairwise([*cuts, len(layers)]))
+        self._cache_view: tuple[KvCache, ctypes.Array] | None = None
+
+    def run(self, hidden: torch.Tensor, batch: ForwardBatch, cache: KvCache) -> None:
+        """In place."""
+        kv, view = self._view(cache), attention.view_batch(batch)
+        for first, end in self._spans:
+            net = self._specs[first].attention
+            heads = self._delta_net(first, net, hidden, batch) if isinstance(net, DeltaNet) else None
+            library.call("layers", self._num_threads, self._layers, kv, first, end, view, hidden, heads)
+        library.call("norm", self._num_threads, self._norm, hidden, hidden, view.num_tokens)
 
     def _view(self, cache: KvCache) -> ctypes.Array:
         if self._cache_view is None or self._cache_view[0] is not cache:
-            self._cache_view = cache, (library.KvLayer * len(cache))(*map(attention.view_layer, cache.values()))
+            views = (structs.KvLayer * len(self._specs))()
+            for index, layer in cache.items():
+                views[index] = attention.view_layer(layer)
+            self._cache_view = cache, views
         return self._cache_view[1]
 
-    def _layer(self, layer: Any, config: Any) -> library.Layer:
-        mixer, mlp = layer.self_attn, layer.mlp
-        is_joined = hasattr(mixer, "qkv_proj")  # as Phi-3 stores them
-        qkv = [mixer.qkv_proj] if is_joined else [mixer.q_proj, mixer.k_proj, mixer.v_proj]
-        gate_up = [mlp.gate_up_proj] if is_joined else [mlp.gate_proj, mlp.up_proj]
-        head_norms = (
-            [self._vector(mixer.q_norm.weight), self._vector(mixer.k_norm.weight)]
-            if hasattr(mixer, "q_norm")
-            else [None, None]
-        )
-        window = None if config.model_type == "llama" else getattr(mixer, "sliding_window", config.sliding_window)
-        return library.Layer(
-            self._vector(layer.input_layernorm.weight),
-            self._vector(layer.post_attention_layernorm.weight),
-            *head_norms,
-            self._matrix(qkv),
-            self._matrix([mixer.o_proj]),
-            self._matrix(gate_up, is_gated=True),
-            self._matrix([mlp.down_proj]),
-            library.Attention(config.num_attention_heads, window or 0, mixer.scaling),
+    def _delta_net(self, index: int, net: DeltaNet, hidden: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
+        inputs = hidden.new_empty(len(hidden), net.conv_dim + 2 * net.num_value_heads)
+        library.call("delta_inputs", self._num_threads, self._layers[index], hidden, inputs, len(hidden))
+        rule, positions = partial(self._delta_rule, index, net), batch.positions.tolist()
+        spans = zip(batch.recurrent, pairwise(batch.starts.tolist()), strict=True)
+        return torch.cat(
+            [recurrent.advance(step, index, net, positions[a], inputs[a:b], rule) for step, (a, b) in spans]
         )
 
-    def _vector(self, tensor: torch.Tensor) -> int:
-        copy = tensor.data.to(torch.float32, copy=True)
-        self._owned.append(copy)
-        return copy.data_ptr()
+    def _delta_rule(
+        self, index: int, net: DeltaNet, inputs: torch.Tensor, matrix: torch.Tensor | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        state = (
+            inputs.new_zeros(1, net.num_value_heads, net.key_dim, net.value_dim) if matrix is None else matrix.clone()
+        )
+        heads = inputs.new_empty(len(inputs) - (net.conv_size - 1), net.num_value_heads * net.value_dim)
+        library.call("delta_rule", self._num_threads, self._layers[index].delta_net, inputs, state, heads, len(heads))
+        return heads, state
 
-    def _matrix(self, parts: list[Any], *, is_gated: bool = False) -> library.Matrix:
-        def join(tensors: list[torch.Tensor]) -> torch.Tensor:
-            joined = torch.cat(tensors)
-            # A gated panel holds LANES rows of the gate, and the same rows of the up projection.
-            return joined.unflatten(0, (2, -1, LANES)).transpose(0, 1).flatten(0, 2) if is_gated else joined
 
-        bias = None if parts[0].bias is None else join([part.bias.data for part in parts])
-        linear = NativeLinear(join([part.weight.data for part in parts]), bias)
-        self._owned.append(linear)
-        for part in parts:
-            discard(part.weight.data)
-        return linear.matrix
+def _head_dims(layer: Layer) -> tuple[int, ...]:
+    net = layer.attention
+    return (net.key_dim, net.value_dim) if isinstance(net, DeltaNet) else (net.head_dim,)
+
+
+def _mlp_sizes(layer: Layer) -> Iterator[int]:
+    mlps = (layer.mlp.expert, layer.mlp.shared) if isinstance(layer.mlp, Experts) else (layer.mlp,)
+    return (mlp.size for mlp in mlps if mlp)

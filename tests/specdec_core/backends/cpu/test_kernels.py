@@ -1,112 +1,149 @@
-import time
+"""Each kernel against plain torch, on every instruction set."""
+
+import itertools
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from specdec_core.backends import attention
 from specdec_core.backends.cpu import attention as native_attention
-from specdec_core.backends.cpu import library
-from specdec_core.backends.cpu.linear import NativeLinear
+from specdec_core.backends.cpu import library, packing
+from specdec_core.backends.cpu.linear import NativeLinear, multiply, rows_of
 from specdec_core.backends.kv_cache import STORAGE, KvLayer, KvShape
-from specdec_core.backends.stock import kernels
-from specdec_core.errors import ConfigError
 from specdec_core.runner.batch import pack
 from specdec_core.runner.interface import Feed
-from specdec_core.runner.load import load_runner
-from specdec_core.settings import ModelSettings
-from tests import tiny
+from specdec_core.weights.matrices import Fp8Matrix, IntegerMatrix, Scales
 
-needs_compiler = pytest.mark.skipif(not library.is_available(), reason="no C compiler with OpenMP")
-IDS = list(range(10, 70))
+NUM_OUTPUTS = 83  # fills no whole panel
+WIDTHS = (0, 1, 2, 7, 12, 13, 32, 50)
 
 
-@pytest.fixture(scope="module")
-def bfloat16_model(tmp_path_factory):
-    """With biases and a tied head, and wide enough that its weights fill whole memory pages."""
-    model = tiny.build(attention_bias=True, mlp_bias=True, tie_word_embeddings=True)
-    return tiny.save(tiny.disturbed(model, noise=0.05).bfloat16(), tmp_path_factory.mktemp("bfloat16"))
+def integers(bits, num_inputs, block, group=None, *, offsets=None, dtype=torch.float16, **fields):
+    """`offsets` is None, "plain" or "multiplied"."""
+
+    def scales(is_multiplied):
+        multipliers = torch.randint(-128, 128, (NUM_OUTPUTS, -(-num_inputs // (group or block))), dtype=torch.int8)
+        blocks = torch.randn(NUM_OUTPUTS, -(-num_inputs // block)) / (2**bits * (64 if is_multiplied else 1))
+        return Scales(blocks.to(dtype), multipliers if is_multiplied else None)
+
+    return IntegerMatrix(
+        codes=torch.randint(2**bits, (NUM_OUTPUTS, num_inputs), dtype=torch.uint8),
+        bits=bits,
+        block_size=block,
+        group_size=group or block,
+        scales=scales(group is not None),
+        offsets=offsets and scales(offsets == "multiplied"),
+        **fields,
+    )
 
 
-def logits_of(runner, chunk=100):
-    name = f"chunks of {chunk}"
-    runner.open(name)
-    chunks = [IDS[start : start + chunk] for start in range(0, len(IDS), chunk)]
-    return torch.cat([runner.forward([Feed(name, ids, len(ids))]).logits for ids in chunks])
+def fp8(num_inputs, block):
+    values = torch.randint(256, (NUM_OUTPUTS, num_inputs), dtype=torch.uint8)
+    values[values % 128 == 127] = 0  # NaN
+    scales = torch.rand(NUM_OUTPUTS, -(-num_inputs // block)) / 100
+    return Fp8Matrix(values=values.view(torch.float8_e4m3fn), scales=scales, block_size=block)
 
 
-@pytest.mark.parametrize("kernel", kernels.KERNELS)
-def test_every_kernel_gives_transformers_float32_logits(bfloat16_model, kernel):
-    try:
-        runner = load_runner(ModelSettings(model=bfloat16_model, kernel=kernel))
-    except ConfigError as error:
-        pytest.skip(str(error))
-    expected = tiny.reference_model(bfloat16_model)(torch.tensor([IDS])).logits[0]
-    torch.testing.assert_close(logits_of(runner), expected, atol=5e-5, rtol=0)
+def integer_forms():
+    for bits in range(2, 9):
+        yield integers(bits, 75, 32, zero=2 ** (bits - 1))
+        yield integers(bits, 160, 64, offsets="plain", dtype=torch.float32)
+        yield integers(bits, 512, 256, 16, zero=2 ** (bits - 1))
+        yield integers(bits, 512, 256, 16, offsets="multiplied")
+    yield integers(4, 512, 256, 32, offsets="multiplied")
+    yield integers(4, 512, 256, 32, offsets="plain")
+    yield integers(4, 80, 16, offsets="plain")
+    yield integers(8, 100, 128, zero=128)
+    yield integers(4, 256, 128, zero=8, column_order=torch.randperm(256))
+    levels = (0, *range(9, 250, 18), 255)
+    yield integers(4, 64, 32, zero=128, levels=levels)
+    yield integers(4, 256, 256, 32, zero=128, levels=levels)
 
 
-@needs_compiler
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("num_rows", [0, 1, 2, 5, 7, 200])
-def test_the_native_product_is_right_for_sizes_that_fill_no_whole_tile(dtype, num_rows):
+def float_forms():
+    for dtype, num_inputs in itertools.product([torch.float32, torch.bfloat16, torch.float16], [37, 64]):
+        yield torch.randn(NUM_OUTPUTS, num_inputs).to(dtype)
+    yield from (fp8(300, 128), fp8(37, 37), fp8(64, 128))
+
+
+def packed(stored, bias=None, dtype=torch.float32):
+    return packing.PackedMatrix(lambda rows: rows_of(stored, rows), stored.shape, bias, packing.Arena(), dtype)
+
+
+def dense(stored):
+    return stored.float() if isinstance(stored, torch.Tensor) else stored.dequantise()
+
+
+def rounded_to_int8(x, order):
+    order = torch.arange(x.shape[1]) if order is None else order
+    chunks = F.pad(x[:, order], (0, -x.shape[1] % 32)).unflatten(1, (-1, 32))
+    largest = chunks.abs().amax(2, keepdim=True)
+    levels = (chunks * torch.div(torch.tensor(127.0), largest)).round().nan_to_num()
+    return (levels * largest / 127).flatten(1)[:, : x.shape[1]][:, order.argsort()]
+
+
+def check_product(stored, rounded, dtype=torch.float32):
+    bias, x = torch.randn(NUM_OUTPUTS), torch.randn(max(WIDTHS), stored.shape[1])
+    x[3] = 0
+    matrix = packed(stored, bias, dtype)
+    whole = multiply(matrix, x, 2)
+    expected = rounded(x).double() @ dense(stored).double().T + bias
+    torch.testing.assert_close(whole, expected.float(), rtol=0, atol=3e-6 * float(expected.abs().max()))
+    for width in WIDTHS:
+        assert torch.equal(multiply(matrix, x[len(x) - width :], 1), whole[len(x) - width :])
+
+
+@pytest.fixture(autouse=True)
+def small_slices(monkeypatch):
     torch.manual_seed(0)
-    weight, bias, x = torch.randn(83, 37).to(dtype), torch.randn(83), torch.randn(num_rows, 37)
-    torch.testing.assert_close(NativeLinear(weight, bias)(x), x @ weight.float().T + bias)
+    monkeypatch.setattr(packing, "SLICE_WEIGHTS", 1)
+    monkeypatch.setattr(packing, "SLAB_BYTES", 1)
 
 
-@needs_compiler
-@pytest.mark.parametrize("kv_dtype", STORAGE)
-def test_native_logits_are_the_same_to_the_last_bit_at_every_width(bfloat16_model, kv_dtype):
-    runner = load_runner(ModelSettings(model=bfloat16_model, kv_dtype=kv_dtype))
-    whole = logits_of(runner)
-    assert all(torch.equal(logits_of(runner, chunk), whole) for chunk in (1, 2, 5, 17))
+def test_integer_products(kernels):
+    for stored in integer_forms():
+        check_product(stored, lambda x, order=stored.column_order: rounded_to_int8(x, order))
 
 
-@needs_compiler
-@pytest.mark.parametrize("window", [0, 20])
-@pytest.mark.parametrize("kv_dtype", STORAGE)
-def test_native_attention_equals_torchs_on_scattered_pages(kv_dtype, window):
-    torch.manual_seed(0)
-    layers = [KvLayer(KvShape((0,), 2, 32), kv_dtype, 8, torch.device("cpu")) for _ in range(2)]
-    for lengths, counts in [((0, 0), (45, 3)), ((45, 3), (1, 18))]:
-        batch = pack([Feed("", [0] * count) for count in counts], lengths, [[5, 0, 3], [7, 2]])
-        qkv = [torch.randn(sum(counts), heads, 32) for heads in (6, 2, 2)]
-        expected = attention.attend(batch, layers[0], *qkv, 0.2, window)
-        torch.testing.assert_close(
-            native_attention.attend(batch, layers[1], *qkv, 0.2, window), expected, atol=2e-3, rtol=0
-        )
+def test_the_largest_codes_times_the_largest_inputs_do_not_overflow(kernels):
+    for bits, sign in itertools.product(range(2, 9), (1, -1)):
+        for code in (0, 2**bits - 1):
+            stored, x = integers(bits, 64, 32, zero=1), torch.full((1, 64), float(sign))
+            stored.codes.fill_(code)
+            torch.testing.assert_close(multiply(packed(stored), x, 1), x @ dense(stored).T)
 
 
-@pytest.mark.parametrize(("kv_dtype", "error", "saving"), [("int8", 0.01, 1.8), ("int4", 0.11, 3.3)])
-def test_a_quantised_cache_is_small_and_copes_with_an_outlier_channel(kv_dtype, error, saving):
-    torch.manual_seed(0)
-    shape = KvShape((0,), 2, 64)
-    layer = KvLayer(shape, kv_dtype, 2, torch.device("cpu"))
-    vectors = torch.randn(32, 2, 64)
-    vectors[..., 7] += 30
-    layer.write(torch.arange(32), vectors, vectors)
-    for stored in layer.read(torch.arange(2)):
-        assert (layer.unrotate(stored.transpose(0, 1)) - vectors).norm() < error * vectors.norm()
-    tensors = (layer.keys, layer.values, layer.key_scales, layer.value_scales)
-    assert sum(tensor.nbytes for tensor in tensors) == 2 * shape.page_bytes(kv_dtype)
-    assert shape.page_bytes("float16") >= saving * shape.page_bytes(kv_dtype)
+def test_float_products(kernels):
+    for stored in float_forms():
+        check_product(stored, lambda x: x)
 
 
-@pytest.mark.parametrize(("costs", "chosen"), [((9, 1), "second"), ((1, 9), "first"), ((1.2, 1), "first")])
-def test_the_trial_keeps_the_preferred_kernel_unless_another_is_clearly_faster(monkeypatch, costs, chosen):
-    clock = []
-    fakes = {
-        name: lambda *_, cost=cost: lambda x: clock.append(cost)
-        for name, cost in zip(("first", "second"), costs, strict=True)
-    }
-    monkeypatch.setattr(kernels, "KERNELS", fakes)
-    monkeypatch.setattr(kernels, "TRIAL_WEIGHTS", 64)
-    monkeypatch.setattr(time, "perf_counter", lambda: sum(clock))
-    assert kernels.choose_kernel(torch.nn.Linear(16, 16), "auto") == chosen
+@pytest.mark.parametrize("num_inputs", [37, 64])
+def test_bfloat16_products(kernels, num_inputs):
+    check_product(torch.randn(NUM_OUTPUTS, num_inputs).bfloat16(), torch.Tensor.bfloat16, torch.bfloat16)
 
 
-def test_without_a_compiler_another_kernel_serves(monkeypatch, bfloat16_model):
-    monkeypatch.setenv("CC", "no-such-compiler")
-    monkeypatch.setattr(library, "_load", library._load.__wrapped__)
-    assert load_runner(ModelSettings(model=bfloat16_model)).info.kernel != "native"
-    with pytest.raises(ConfigError, match="kernel: native does not work"):
-        load_runner(ModelSettings(model=bfloat16_model, kernel="native"))
+def test_a_packed_matrix_gives_back_its_rows_without_loss(kernels):
+    for stored in (*integer_forms(), *float_forms()):
+        matrix, rows = packed(stored), torch.empty(stored.shape)
+        library.call("embed", 2, matrix.struct, torch.arange(NUM_OUTPUTS), rows, NUM_OUTPUTS)
+        assert torch.equal(rows, dense(stored))
+
+
+@pytest.mark.parametrize("head_dim", [16, 48, 64])
+def test_attention_on_scattered_pages(kernels, head_dim):
+    for kv_dtype, window in itertools.product(STORAGE, (0, 20)):
+        layers = [KvLayer(KvShape((0,), 2, head_dim), kv_dtype, 8, torch.device("cpu")) for _ in range(2)]
+        for lengths, counts in [((0, 0), (45, 3)), ((45, 3), (1, 18))]:
+            batch = pack([Feed("", [0] * count) for count in counts], lengths, [[5, 0, 3], [7, 2]])
+            qkv = [torch.randn(sum(counts), heads, head_dim) for heads in (6, 2, 2)]
+            expected = attention.attend(batch, layers[0], *qkv, 0.2, window)
+            actual = native_attention.attend(batch, layers[1], *qkv, 0.2, window)
+            # A quantised vector that lies on the edge between two levels may take either.
+            torch.testing.assert_close(actual, expected, atol=2e-2 if "int" in kv_dtype else 1e-5, rtol=0)
+
+
+def test_a_linear_layer_among_torch_code_does_not_round_its_inputs(own_kernels):
+    stored, bias, x = integers(8, 75, 32, zero=128), torch.randn(NUM_OUTPUTS), torch.randn(2, 5, 75)
+    torch.testing.assert_close(NativeLinear(stored, bias)(x), x @ dense(stored).T + bias, atol=5e-4, rtol=0)

@@ -3,7 +3,7 @@
 
 #include "tile.h"
 
-enum { PAGE = PANEL };  // tokens, so that a page of keys is one panel
+enum { PAGE = 16 };  // tokens
 enum { MAX_HEAD_DIM = 256 };
 
 typedef struct {
@@ -26,11 +26,10 @@ static void rotate(const float *x, float *y, const float *rotation, long dim) {
         memcpy(y, x, dim * sizeof(float));
         return;
     }
-    for (long column = 0; column < dim; column += PANEL) {
-        const char *data = (const char *)(rotation + column);
-        Strip sums = {0};
-        multiply_tile(&sums, x, 0, 1, (Panel){data, dim, dim * sizeof(float), data, 0}, 1, FLOAT32);
-        memcpy(y + column, &sums, sizeof sums);
+    for (long column = 0; column < dim; column += LANES) {
+        Vec sums = {0};
+        for (long i = 0; i < dim; i++) sums = fused(splat(x[i]), VEC(rotation + i * dim + column), sums);
+        VEC(y + column) = sums;
     }
 }
 
@@ -65,13 +64,9 @@ static void encode(const KvLayer *kv, const float *vector, char *page, long firs
     rotate(vector, x, kv->rotation, dim);
     if (kv->format == INT8) scales[scale_index] = encode_int8(x, dim, (int8_t *)page + first, stride);
     else if (kv->format == INT4) scales[scale_index] = encode_int4(x, dim, kv->levels, (uint8_t *)page + first, stride);
-    else for (long i = 0, at = first; i < dim; i++, at += stride) {
-        uint32_t bits;
-        memcpy(&bits, x + i, sizeof bits);
-        if (kv->format == FLOAT32) ((float *)page)[at] = x[i];
-        else if (kv->format == FLOAT16) ((_Float16 *)page)[at] = x[i];
-        else ((uint16_t *)page)[at] = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // to the nearest, ties to even
-    }
+    else if (kv->format == FLOAT32) for (long i = 0; i < dim; i++) ((float *)page)[first + i * stride] = x[i];
+    else if (kv->format == FLOAT16) for (long i = 0; i < dim; i++) ((uint16_t *)page)[first + i * stride] = narrow_float16(x[i]);
+    else for (long i = 0; i < dim; i++) ((uint16_t *)page)[first + i * stride] = narrow_bfloat16(x[i]);
 }
 
 static void write_token(const KvLayer *kv, long slot, long head, const float *key, const float *value) {
@@ -81,42 +76,35 @@ static void write_token(const KvLayer *kv, long slot, long head, const float *ke
     encode(kv, value, kv->values + offset, token * row, 1, kv->value_scales, block * PAGE + token);
 }
 
-// LANES signed bytes; or, given `levels`, the levels named by four bits of each byte, from `shift` up.
-INLINE Vec widen_bytes(const char *source, const int8_t *levels, int shift) {
-#ifdef __AVX2__
-    __m128i bytes = _mm_loadl_epi64((const void *)source);
-    if (levels) {
-        __m128i codes = _mm_and_si128(_mm_srli_epi16(bytes, shift), _mm_set1_epi8(15));
-        bytes = _mm_shuffle_epi8(_mm_loadu_si128((const void *)levels), codes);
+// What `decode` gives: the tile widens float16 by itself.
+INLINE Format decoded_format(const KvLayer *kv) { return kv->format == FLOAT16 ? FLOAT16 : FLOAT32; }
+INLINE long decoded_bytes(const KvLayer *kv) { return kv->format == FLOAT16 ? 2 : 4; }
+
+// In 4 bits, each `run` of elements has its second half in the high bits.
+static void decode_int4(const KvLayer *kv, const char *page, long run, float *out) {
+    long num_bytes = page_bytes(kv);  // a whole number of vectors
+    int8_t low[PAGE * MAX_HEAD_DIM / 2], high[PAGE * MAX_HEAD_DIM / 2];
+    for (long i = 0; i < num_bytes; i += sizeof(Words)) {
+        *(Words *)(low + i) = look_up((const uint8_t *)kv->levels, WORDS(page + i) & 0x0f0f0f0f);
+        *(Words *)(high + i) = look_up((const uint8_t *)kv->levels, WORDS(page + i) >> 4 & 0x0f0f0f0f);
     }
-    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(bytes));
-#else
-    Vec v;
-    for (int i = 0; i < LANES; i++) v[i] = levels ? levels[(uint8_t)source[i] >> shift & 15] : (int8_t)source[i];
-    return v;
-#endif
+    for (long start = 0; start < num_bytes; start += run / 2, out += run) {
+        if (run / 2 % LANES)
+            for (long i = 0; i < run / 2; i++) out[i] = low[start + i], out[run / 2 + i] = high[start + i];
+        else
+            for (long i = 0; i < run / 2; i += LANES)
+                VEC(out + i) = widen_int8(low + start + i), VEC(out + run / 2 + i) = widen_int8(high + start + i);
+    }
 }
 
-// A page as float32, not yet scaled. In 4 bits, each `run` of elements has its second half in the high bits.
-static const float *decode(const KvLayer *kv, const char *page, long run, float *out) {
+// A page as the tile can read it, not yet scaled.
+static const char *decode(const KvLayer *kv, const char *page, long run, float *out) {
     long count = PAGE * kv->head_dim;
-    const int8_t *levels = kv->levels;
     switch (kv->format) {
-        case FLOAT32: return (const float *)page;
-        case FLOAT16: for (long i = 0; i < count; i += LANES) VEC(out + i) = widen_float16(page + 2 * i); break;
-        case BFLOAT16:
-            for (long i = 0; i < count; i++) {
-                uint32_t bits = (uint32_t)((const uint16_t *)page)[i] << 16;
-                memcpy(out + i, &bits, sizeof bits);
-            }
-            break;
-        case INT8: for (long i = 0; i < count; i += LANES) VEC(out + i) = widen_bytes(page + i, NULL, 0); break;
-        case INT4:
-            for (long start = 0; start < count; start += run)
-                for (long i = start; i < start + run / 2; i += LANES, page += LANES) {
-                    VEC(out + i) = widen_bytes(page, levels, 0);
-                    VEC(out + i + run / 2) = widen_bytes(page, levels, 4);
-                }
+        case BFLOAT16: for (long i = 0; i < count; i += LANES) VEC(out + i) = widen_bfloat16(page + 2 * i); break;
+        case INT8: for (long i = 0; i < count; i += LANES) VEC(out + i) = widen_int8(page + i); break;
+        case INT4: decode_int4(kv, page, run, out); break;
+        default: return page;
     }
-    return out;
+    return (const char *)out;
 }

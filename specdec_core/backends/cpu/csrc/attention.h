@@ -1,0 +1,179 @@
+// Causal attention for a ragged batch, read straight from the pages.
+//
+// A query's sums run over the keys in the order of their positions. Keys that it may not see add an exact zero, so it
+// does not matter which other queries share its pass.
+#pragma once
+
+#include "kv_cache.h"
+#include "team.h"
+
+// As ForwardBatch in interface.py.
+typedef struct {
+    const int64_t *positions, *slots;  // [num_tokens]
+    const int64_t *starts;             // [num_sequences + 1]
+    const int64_t *page_table;         // [num_sequences, max_pages]
+    long num_tokens, num_sequences, max_pages;
+} Batch;
+
+typedef struct {
+    long num_heads;  // of the queries
+    long window;     // a token sees this many, itself included; 0 for all
+    double scale;
+} Attention;
+
+enum { BLOCK_QUERIES = 24 };  // queries that share one pass over the pages
+
+// Queries of one sequence that read the same KV head.
+typedef struct {
+    const KvLayer *kv;
+    const int64_t *pages;  // from the first that any of the queries sees
+    long head, num_pages, num_keys, num_queries;
+    long length;    // num_keys, rounded up to an even number of pages
+    float *scores;  // [num_queries, length]
+} Block;
+
+INLINE long page_index(const Block *b, long page) {
+    return b->pages[MIN(page, b->num_pages - 1)] * b->kv->num_heads + b->head;
+}
+
+// Pages lie anywhere, so the processor cannot guess the next. After the last keys come the first values.
+INLINE const char *fetch_page(const Block *b, const char *pool, long page) {
+    long size = page_bytes(b->kv), ahead = page + 2;
+    const char *next = ahead < b->num_pages ? pool + page_index(b, ahead) * size
+                                            : b->kv->values + page_index(b, ahead - b->num_pages) * size;
+    for (long i = 0; i < size; i += CACHE_LINE) __builtin_prefetch(next + i, 0, 2);
+    return pool + page_index(b, page) * size;
+}
+
+static void scale_scores(const Block *b, const float *scales) {
+    for (long page = 0; scales && page < b->num_pages; page++)
+        for (long query = 0; query < b->num_queries; query++)
+            for (long i = 0; i < PAGE; i += LANES)
+                VEC(b->scores + query * b->length + page * PAGE + i) *= VEC(scales + page_index(b, page) * PAGE + i);
+}
+
+// Two pages at a time: one for each vector of the tile.
+static void score_keys(const Block *b, const float *queries) {
+    const KvLayer *kv = b->kv;
+    long dim = kv->head_dim, size = decoded_bytes(kv);
+    _Alignas(CACHE_LINE) float decoded[2][PAGE * MAX_HEAD_DIM];
+    for (long page = 0; page < b->num_pages; page += 2) {
+        const char *low = decode(kv, fetch_page(b, kv->keys, page), PAGE * dim, decoded[0]);
+        const char *high = decode(kv, fetch_page(b, kv->keys, page + 1), PAGE * dim, decoded[1]);
+        for (long token = 0; token < PAGE; token += LANES)
+            for (long first = 0; first < b->num_queries; first += TILE_ROWS) {
+                long count = MIN(TILE_ROWS, b->num_queries - first);
+                Sums sums[TILE_ROWS];
+                memset(sums, 0, count * sizeof(Sums));
+                Columns keys = {low + token * size, high + token * size, dim, PAGE * size, low, 0};
+                multiply_tile(sums, queries + first * dim, dim, count, &keys, decoded_format(kv));
+                float *scores = b->scores + first * b->length + page * PAGE + token;
+                for (long i = 0; i < count; i++, scores += b->length) VEC(scores) = sums[i].low, VEC(scores + PAGE) = sums[i].high;
+            }
+    }
+    scale_scores(b, kv->key_scales);
+}
+
+// Turn scores[begin:end] into weights and the rest into zeros. Returns the weights' sum.
+static float weigh(float *scores, long length, long begin, long end, float scale) {
+    for (long i = 0; i < begin; i++) scores[i] = -INFINITY;
+    for (long i = end; i < length; i++) scores[i] = -INFINITY;
+    Vec tops = splat(-INFINITY), sums = {0};
+    for (long i = 0; i < length; i += LANES) tops = pick(VEC(scores + i) > tops, VEC(scores + i), tops);
+    float top = -INFINITY;
+    for (int i = 0; i < LANES; i++) top = MAX(top, tops[i]);
+    for (long i = 0; i < length; i += LANES) sums += VEC(scores + i) = exp_lanes((VEC(scores + i) - top) * scale);
+    return sum_lanes(sums);
+}
+
+// sums[strip, BLOCK_QUERIES] holds 2 * LANES channels each. A last strip of one vector takes it twice.
+static void sum_values(const Block *b, Sums *sums) {
+    const KvLayer *kv = b->kv;
+    long dim = kv->head_dim, size = decoded_bytes(kv);
+    _Alignas(CACHE_LINE) float decoded[PAGE * MAX_HEAD_DIM];
+    scale_scores(b, kv->value_scales);
+    for (long page = 0; page < b->num_pages; page++) {
+        const char *data = decode(kv, fetch_page(b, kv->values, page), dim, decoded);
+        long depth = MIN(PAGE, b->num_keys - page * PAGE);  // the rest of a page is left over from others
+        for (long channel = 0; channel < dim; channel += 2 * LANES) {
+            Columns values = {data + channel * size, data + MIN(channel + LANES, dim - LANES) * size, depth, dim * size, data, 0};
+            for (long first = 0; first < b->num_queries; first += TILE_ROWS)
+                multiply_tile(sums + channel / (2 * LANES) * BLOCK_QUERIES + first, b->scores + first * b->length + page * PAGE,
+                              b->length, MIN(TILE_ROWS, b->num_queries - first), &values, decoded_format(kv));
+        }
+    }
+}
+
+typedef struct {
+    const Attention *attention;
+    const KvLayer *kv;
+    const Batch *batch;
+    const float *qkv;  // [num_tokens, query heads + 2 * KV heads, head_dim]
+    float *out;        // [num_tokens, query heads, head_dim]
+} Attending;
+
+INLINE long qkv_stride(const Attention *a, const KvLayer *kv) { return (a->num_heads + 2 * kv->num_heads) * kv->head_dim; }
+INLINE long group_size(const Attending *t) { return t->attention->num_heads / t->kv->num_heads; }
+
+// Queries first..last of one KV head, where query n is head n % group of that head's group, at token n / group.
+static void attend_block(const Attending *t, long sequence, long head, long first, long last) {
+    const Attention *a = t->attention;
+    const KvLayer *kv = t->kv;
+    const int64_t *positions = t->batch->positions;
+    long dim = kv->head_dim, group = group_size(t), window = a->window ? a->window : INT32_MAX;
+    long first_page = MAX(0, positions[first / group] + 1 - window) / PAGE;
+    long num_keys = positions[last / group] + 1 - first_page * PAGE, length = CEIL_DIV(num_keys, 2 * PAGE) * 2 * PAGE;
+    Block b = {kv, t->batch->page_table + sequence * t->batch->max_pages + first_page, head, CEIL_DIV(num_keys, PAGE),
+               num_keys, last + 1 - first, length, allocate_floats((last + 1 - first) * length)};
+    _Alignas(CACHE_LINE) float queries[BLOCK_QUERIES * MAX_HEAD_DIM], mixed[MAX_HEAD_DIM], totals[BLOCK_QUERIES];
+    _Alignas(CACHE_LINE) Sums sums[MAX_HEAD_DIM / (2 * LANES)][BLOCK_QUERIES];
+    long num_strips = CEIL_DIV(dim, 2 * LANES);
+    for (long strip = 0; strip < num_strips; strip++) memset(sums[strip], 0, b.num_queries * sizeof(Sums));
+
+    for (long n = first; n <= last; n++)
+        rotate(t->qkv + n / group * qkv_stride(a, kv) + (head * group + n % group) * dim, queries + (n - first) * dim, kv->rotation, dim);
+    score_keys(&b, queries);
+    for (long n = first; n <= last; n++) {
+        long end = positions[n / group] + 1 - first_page * PAGE;
+        totals[n - first] = weigh(b.scores + (n - first) * length, length, MAX(0, end - window), end, a->scale);
+    }
+    sum_values(&b, sums[0]);
+    for (long n = first; n <= last; n++) {
+        for (long strip = 0; strip < num_strips; strip++) {
+            VEC(mixed + 2 * LANES * strip) = sums[strip][n - first].low / totals[n - first];
+            VEC(mixed + 2 * LANES * strip + LANES) = sums[strip][n - first].high / totals[n - first];
+        }
+        rotate(mixed, t->out + (n / group * a->num_heads + head * group + n % group) * dim, kv->unrotation, dim);
+    }
+    free(b.scores);
+}
+
+INLINE long count_blocks(const Attending *t, long sequence) {
+    return CEIL_DIV((t->batch->starts[sequence + 1] - t->batch->starts[sequence]) * group_size(t), BLOCK_QUERIES);
+}
+
+// Items run through the sequences, in each through the KV heads, and in each through its blocks.
+static void attend_item(const void *context, long item) {
+    const Attending *t = context;
+    long sequence = 0;
+    for (long count; item >= (count = count_blocks(t, sequence) * t->kv->num_heads); sequence++) item -= count;
+    long num_blocks = count_blocks(t, sequence), end = t->batch->starts[sequence + 1] * group_size(t);
+    long first = t->batch->starts[sequence] * group_size(t) + item % num_blocks * BLOCK_QUERIES;
+    attend_block(t, sequence, item / num_blocks, first, MIN(first + BLOCK_QUERIES, end) - 1);
+}
+
+static void store_head(const void *context, long head) {
+    const Attending *t = context;
+    const KvLayer *kv = t->kv;
+    for (long token = 0; token < t->batch->num_tokens; token++) {
+        const float *key = t->qkv + token * qkv_stride(t->attention, kv) + (t->attention->num_heads + head) * kv->head_dim;
+        write_token(kv, t->batch->slots[token], head, key, key + kv->num_heads * kv->head_dim);
+    }
+}
+
+static void attend(Team *team, const Attending *t) {
+    long num_blocks = 0;
+    for (long sequence = 0; sequence < t->batch->num_sequences; sequence++) num_blocks += count_blocks(t, sequence);
+    share_loop(team, t->kv->num_heads, store_head, t);
+    share_loop(team, num_blocks * t->kv->num_heads, attend_item, t);
+}

@@ -1,0 +1,90 @@
+// Linear layers, in whatever format their weights have.
+#pragma once
+
+#include "floats.h"
+#include "integers.h"
+#include "team.h"
+
+enum { BLOCK_ROWS = 48 };  // of x, which stay in the cache while the weights stream past
+
+typedef struct {
+    const Matrix *w;
+    Rows y;
+} Product;
+
+// A block of rows times the matrices that take their inputs in the same form.
+typedef struct {
+    const Product *products;
+    Rows x;
+    long first_row, num_rows;
+    void *prepared;  // Rounded[chunk, row], or float[row, staged_stride]
+} Multiplication;
+
+INLINE long num_panels(const Matrix *w) { return CEIL_DIV(w->num_outputs, PANEL); }
+
+INLINE long prepared_bytes(const Matrix *w) {
+    return w->format == INTEGER ? CEIL_DIV(w->num_inputs, CHUNK) * sizeof(Rounded) : staged_stride(w) * sizeof(float);
+}
+
+INLINE int takes_same_inputs(const Matrix *a, const Matrix *b) {
+    return a->format == b->format && a->column_order == b->column_order && a->num_groups == b->num_groups &&
+           zero_of(a) == zero_of(b);
+}
+
+static void prepare_row(const void *context, long row) {
+    const Multiplication *m = context;
+    const Matrix *w = m->products->w;
+    const float *x = row_of(m->x, m->first_row + row);
+    if (w->format == INTEGER) round_row(w, x, (Rounded *)m->prepared + row, m->num_rows);
+    else stage_row(w, x, (float *)m->prepared + row * staged_stride(w));
+}
+
+static void multiply_panel(const void *context, long panel) {
+    const Multiplication *m = context;
+    const Product *product = m->products;
+    for (; panel >= num_panels(product->w); product++) panel -= num_panels(product->w);
+    const Matrix *w = product->w;
+
+    _Alignas(CACHE_LINE) float sums[BLOCK_ROWS * PANEL];
+    memset(sums, 0, m->num_rows * PANEL * sizeof(float));
+    if (w->format == INTEGER) multiply_integers(w, w->panels + panel * w->panel_bytes, m->prepared, m->num_rows, sums);
+    else multiply_floats(w, w->panels + panel * w->panel_bytes, m->prepared, m->num_rows, sums);
+
+    long column = panel * PANEL, count = MIN(PANEL, w->num_outputs - column);
+    for (long row = 0; row < m->num_rows; row++) {
+        float *from = sums + row * PANEL, *to = row_of(product->y, m->first_row + row) + column;
+        if (w->bias)
+            for (long i = 0; i < PANEL; i += LANES) VEC(from + i) += VEC(w->bias + column + i);
+        if (count == PANEL) memcpy(to, from, PANEL * sizeof(float));  // a known size needs no call
+        else memcpy(to, from, count * sizeof(float));
+    }
+}
+
+// y = xW + bias for each product. Those of one x share a loop, because a small model's matrices take microseconds.
+static void multiply_all(Team *team, Rows x, long num_rows, const Product *products, long num_products) {
+    long num_blocks = CEIL_DIV(num_rows, BLOCK_ROWS);
+    for (const Product *first = products, *next = first; first < products + num_products; first = next) {
+        long total_panels = 0;
+        for (; next < products + num_products && takes_same_inputs(first->w, next->w); next++)
+            total_panels += num_panels(next->w);
+        Multiplication m = {first, x, .prepared = allocate(MIN(num_rows, BLOCK_ROWS) * prepared_bytes(first->w))};
+        for (long block = 0; block < num_blocks; block++) {
+            m.first_row = num_rows * block / num_blocks;
+            m.num_rows = num_rows * (block + 1) / num_blocks - m.first_row;
+            share_loop(team, m.num_rows, prepare_row, &m);
+            share_loop(team, total_panels, multiply_panel, &m);
+        }
+        free(m.prepared);
+    }
+}
+
+// Both x and y are contiguous.
+static void multiply(Team *team, const Matrix *w, const float *x, float *y, long num_rows) {
+    multiply_all(team, (Rows){(float *)x, w->num_inputs}, num_rows, &(Product){w, {y, w->num_outputs}}, 1);
+}
+
+static void read_row(const Matrix *w, long row, float *weights) {
+    const char *panel = w->panels + row / PANEL * w->panel_bytes;
+    if (w->format == INTEGER) read_integers(w, panel, row % PANEL, weights);
+    else read_floats(w, panel, row % PANEL, weights);
+}

@@ -1,0 +1,29 @@
+// A weight matrix as packing.py lays it out: panels of PANEL outputs, each one stream of bytes.
+// A vector's lanes are always neighbouring outputs, so no sum crosses lanes.
+#pragma once
+
+#include "tile.h"
+
+enum { PANEL = 32 };
+enum { PREFETCH_BYTES = 4096 };  // far enough ahead to cover the memory's latency
+
+typedef struct {
+    const char *panels;
+    const float *bias;            // padded to whole panels, or NULL
+    const int64_t *column_order;  // as in IntegerMatrix, or NULL; so is `levels`
+    const uint8_t *levels;
+    long num_inputs, num_outputs, panel_bytes, format;
+    long block_size, block_bytes;  // the inputs that share a scale; all of them if there are no scales
+    // For INTEGER alone:
+    long bits, zero;
+    long num_groups;                 // in a chunk: 1 or 2
+    long scale_bytes, offset_bytes;  // of one number in a block's header: 2 or 4, or 0 with no offsets
+    long num_multipliers;            // for each group: 0, 1 for its scale, or 2 for its scale and its offset
+} Matrix;
+
+typedef struct {
+    float *data;
+    long stride;  // from row to row
+} Rows;
+
+INLINE float *row_of(Rows rows, long row) { return rows.data + row * rows.stride; }

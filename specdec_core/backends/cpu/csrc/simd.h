@@ -1,0 +1,85 @@
+// Vectors, and the few operations that each instruction set spells in its own way.
+//
+// A row's results are the same bits at any width, beside any neighbours and on any number of threads, because every
+// sum is taken in one fixed order. The compiler may not fuse or reorder either: a fused step is written `fused`.
+#pragma once
+
+#include <math.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+
+#if defined(__AVX512BW__)
+#define LANES 16
+#define INSTRUCTION_SET "avx512.h"
+#elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+#define LANES 8
+#define INSTRUCTION_SET "avx2.h"
+#elif defined(__aarch64__) && defined(__ARM_NEON)
+#define LANES 4
+#define INSTRUCTION_SET "neon.h"
+#else
+#define LANES 4
+#define INSTRUCTION_SET "portable.h"
+#endif
+
+typedef float Vec __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(1), may_alias));  // often four bytes a lane
+
+#define VEC(address) (*(Vec *)(address))
+#define WORDS(address) (*(const Words *)(address))
+
+enum { CACHE_LINE = 64 };
+
+INLINE Vec splat(float x) { return x - (Vec){0}; }
+INLINE Ints splat_int(int32_t x) { return x + (Ints){0}; }
+INLINE Vec to_floats(Ints x) { return __builtin_convertvector(x, Vec); }
+INLINE Vec pick(Ints mask, Vec yes, Vec no) { return (Vec)((mask & (Ints)yes) | (~mask & (Ints)no)); }
+INLINE uint32_t bits_of(float x) { return (union { float f; uint32_t u; }){.f = x}.u; }
+INLINE float from_bits(uint32_t x) { return (union { float f; uint32_t u; }){.u = x}.f; }
+
+// Each instruction set defines these. portable.h says in plain C what they do.
+//   TILE_ROWS, CODE_VECS, BYTE_BIAS, relax, fused, widen_{float16,bfloat16,fp8,int8}, narrow_float16, look_up, dot
+#include INSTRUCTION_SET
+
+INLINE uint16_t narrow_bfloat16(float x) {  // to the nearest, ties to even
+    return (bits_of(x) + 0x7fff + (bits_of(x) >> 16 & 1)) >> 16;
+}
+
+INLINE float sum_lanes(Vec v) {
+    UNROLL for (int half = LANES / 2; half; half /= 2)
+        UNROLL for (int i = 0; i < half; i++) v[i] += v[i + half];
+    return v[0];
+}
+
+// e^x = 2^n e^r with |r| <= ln(2)/2, where seven Taylor terms reach float32's precision.
+INLINE Vec exp_lanes(Vec x) {
+    Ints underflows = x < -80.0f;  // flushed to 0, since subnormal numbers are slow
+    x = pick(x > 80.0f, splat(80.0f), x);
+    Vec n = fused(x, splat(1.44269504f), splat(0x1.8p23f)) - 0x1.8p23f;  // rounds to a whole number
+    Vec r = fused(n, splat(2.12194440e-4f), fused(n, splat(-0.693359375f), x));
+    Vec series = splat(1.0f / 5040);
+    const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+    UNROLL for (int i = 0; i < 7; i++) series = fused(series, r, splat(terms[i]));
+    return pick(underflows, splat(0), series * (Vec)((__builtin_convertvector(n, Ints) + 127) << 23));
+}
+
+INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp_lanes(-x)); }
+INLINE Vec silu(Vec x) { return x / (1.0f + exp_lanes(-x)); }
+INLINE Vec gelu_tanh(Vec x) { return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); }
+
+// Scratch that starts on a cache line. It is small beside the weights, so running out is not worth surviving.
+static void *allocate(long num_bytes) {
+    void *memory;
+    if (posix_memalign(&memory, CACHE_LINE, MAX(num_bytes, 1))) abort();
+    return memory;
+}
+
+INLINE float *allocate_floats(long count) { return allocate(count * sizeof(float)); }
