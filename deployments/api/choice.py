@@ -1,4 +1,4 @@
-"""One choice's tokens to text. It reads token by token, so nothing depends on how rounds grouped them."""
+"""One choice's tokens to text. It goes token by token, so nothing depends on how rounds grouped them."""
 
 import math
 from collections.abc import Sequence

@@ -17,7 +17,7 @@ class Meter:
         self._first_s: float | None = None
         self._last_s = arrival_s
         self._num_decoded = 0  # tokens after the request's first update
-        self._num_read = 0
+        self._num_sent = 0
         self._num_cached = 0
         # A prompt counts once, whatever `n` is.
         self._num_prompt = sum(len(s.prompt_ids) for s in sequences if s.sampling.choice_index == 0)
@@ -36,10 +36,10 @@ class Meter:
         for record in delta.rounds:
             self._stats.add(record)
 
-    def read(self, delta: Delta) -> Usage:
+    def sent(self, delta: Delta) -> Usage:
         """The usage up to and with this delta."""
-        self._num_read += len(delta.tokens)
-        return Usage(self._num_prompt, self._num_read, self._num_cached)
+        self._num_sent += len(delta.tokens)
+        return Usage(self._num_prompt, self._num_sent, self._num_cached)
 
     def metrics(self) -> RequestMetrics:
         """The prefill is that of the choice that answered first."""
@@ -60,7 +60,7 @@ class Meter:
             outcome=outcome,
             num_prompt_tokens=self._num_prompt,
             num_cached_tokens=self._num_cached,
-            num_output_tokens=self._num_read,
+            num_output_tokens=self._num_sent,
             total_s=time.monotonic() - self._arrival_s,
             time_to_first_token_s=None if self._first_s is None else self._first_s - self._arrival_s,
             time_per_token_s=_ratio(self._decode_s * len(self._sequences), self._num_decoded),

@@ -46,7 +46,7 @@ class Service:
         try:
             while num_open:
                 delta = _unwrap(await inbox.get())
-                delta.usage = meter.read(delta)
+                delta.usage = meter.sent(delta)
                 num_open -= delta.finish_reason is not None
                 if not num_open:
                     delta.metrics, outcome = meter.metrics(), "ok"

@@ -12,13 +12,14 @@ from specdec_core.settings import DrafterName
 NUM_POSITIONS = 16  # later positions, and longer matches, share the last rate
 CONFIDENCE_EDGES = np.array([0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.97])
 
-SHIFT_VARIANCE = 0.5  # of log-odds between pairs; with more, two early misses would switch a good drafter off
-PRIOR_TRIALS = 12.0  # a rate needs this many trials of its own to outweigh its table's, so that one miss bans nothing
-MEMORY_S = 30.0  # of the target's working time; with more, depth lags behind a change of text
-MAX_TRIALS = 2000.0  # a busy target must follow a change of text as fast as a quiet one
-MIN_TRIALS = 30.0  # fading stops here, or a useless drafter would look fresh again and be paid for again
-REQUEST_VARIANCE = 0.35  # of log-odds between requests: around a pooled 72%, most lie between 55% and 85%
-REQUEST_MEMORY = 0.98  # each round; a hard passage must not switch drafting off for the rest of the request
+PAIR_LOG_ODDS_VARIANCE = 0.5  # between pairs of models; with more, two early misses switch a good drafter off
+NUM_PRIOR_TRIALS = 12.0  # the weight of its table in each rate; with less, one miss bans a position
+TRIAL_DECAY_S = 30.0  # of the target's working time; with more, depth lags behind a change of text
+MAX_KEPT_TRIALS = 2000.0  # or a busy target follows a change of text more slowly than a quiet one
+MIN_KEPT_TRIALS = 30.0  # decay stops here, or a useless drafter looks untried again and is paid for again
+# Between requests: around a pooled 72%, most lie between 55% and 85%. With less, a hard request drafts too deep.
+REQUEST_LOG_ODDS_VARIANCE = 0.35
+REQUEST_DECAY_PER_ROUND = 0.98  # or one hard passage switches drafting off for the rest of its request
 
 
 def sigmoid(log_odds: np.ndarray) -> np.ndarray:
@@ -33,8 +34,8 @@ def logit(chances: np.ndarray) -> np.ndarray:
 class RateTable:
     """Acceptance rates by position, match length or confidence.
 
-    Each rate leans on a prior, and one `shift` fitted to all trials moves that prior. So a rate with few trials follows
-    the others.
+    Each rate is pulled towards a prior, and one `shift` fitted to all trials moves that prior. So a rate with few
+    trials follows the others.
     """
 
     prior: np.ndarray  # log-odds
@@ -53,7 +54,7 @@ class RateTable:
             raise ValueError("an acceptance table does not add up")
 
     def rates(self) -> np.ndarray:
-        return (self.hits + PRIOR_TRIALS * sigmoid(self.prior + self.shift)) / (self.trials + PRIOR_TRIALS)
+        return (self.hits + NUM_PRIOR_TRIALS * sigmoid(self.prior + self.shift)) / (self.trials + NUM_PRIOR_TRIALS)
 
     def log_odds(self, cells: np.ndarray) -> np.ndarray:
         return logit(self.rates()).take(cells, mode="clip")
@@ -64,24 +65,24 @@ class RateTable:
         np.add.at(self.trials, cells, 1)
         np.add.at(self.hits, cells[:num_accepted], 1)
         # One Newton step towards the likeliest shift. Clipped, it cannot overshoot.
-        slope = self.hits.sum() - self.trials @ sigmoid(self.prior + self.shift) - self.shift / SHIFT_VARIANCE
+        slope = self.hits.sum() - self.trials @ sigmoid(self.prior + self.shift) - self.shift / PAIR_LOG_ODDS_VARIANCE
         self.shift += min(max(float(slope) * self.shift_variance(), -1.0), 1.0)
 
     def shift_variance(self) -> float:
         chances = sigmoid(self.prior + self.shift)
-        return 1 / (float(self.trials @ (chances * (1 - chances))) + 1 / SHIFT_VARIANCE)
+        return 1 / (float(self.trials @ (chances * (1 - chances))) + 1 / PAIR_LOG_ODDS_VARIANCE)
 
     def age(self, elapsed_s: float) -> None:
         total = self.trials.sum()
-        if total > MIN_TRIALS:
-            kept = min(max(math.exp(-elapsed_s / MEMORY_S), MIN_TRIALS / total), MAX_TRIALS / total)
+        if total > MIN_KEPT_TRIALS:
+            kept = min(max(math.exp(-elapsed_s / TRIAL_DECAY_S), MIN_KEPT_TRIALS / total), MAX_KEPT_TRIALS / total)
             self.hits *= kept
             self.trials *= kept
 
 
 @dataclass
 class Acceptance:
-    """One drafter's record, pooled over requests."""
+    """One drafter's acceptance, pooled over requests."""
 
     by_position: RateTable  # for n-gram lookup, by match length: each accepted token makes the match one longer
     by_confidence: RateTable
@@ -109,16 +110,16 @@ class Acceptance:
         """The product of the drafter's own confidences at which a run has about this real chance."""
         trials = self.by_confidence.trials
         log_chance = float(trials @ np.log(self.by_confidence.rates()))
-        modesty = (self.mean_log_confidence * float(trials.sum()) - 1) / (log_chance - 1)  # 1 before any trial
-        return min(chance, 1.0) ** max(modesty, 0.5)  # a drafter that is always sure must not stop at 0.99
+        exponent = (self.mean_log_confidence * float(trials.sum()) - 1) / (log_chance - 1)  # 1 before any trial
+        return min(chance, 1.0) ** max(exponent, 0.5)  # a drafter that is always sure must not stop at 0.99
 
 
 @dataclass(slots=True)
-class Leaning:
+class RequestOffset:
     """How far one request lies from a pooled table, in log-odds. It starts at the pool and moves with evidence."""
 
     shift: float = 0.0
-    variance: float = REQUEST_VARIANCE
+    variance: float = REQUEST_LOG_ODDS_VARIANCE
 
     def add(self, pooled_log_odds: np.ndarray, num_accepted: int) -> None:
         chances = sigmoid(pooled_log_odds + self.shift)
@@ -126,16 +127,16 @@ class Leaning:
         self.shift += self.variance * (num_accepted - float(chances.sum()))
 
     def age(self) -> None:
-        self.shift *= REQUEST_MEMORY
-        self.variance += (1 - REQUEST_MEMORY**2) * (REQUEST_VARIANCE - self.variance)
+        self.shift *= REQUEST_DECAY_PER_ROUND
+        self.variance += (1 - REQUEST_DECAY_PER_ROUND**2) * (REQUEST_LOG_ODDS_VARIANCE - self.variance)
 
 
 class RequestAcceptance:
-    """One drafter's record on one request."""
+    """One drafter's acceptance on one request."""
 
     def __init__(self) -> None:
-        self.by_position = Leaning()
-        self.by_confidence = Leaning()
+        self.by_position = RequestOffset()
+        self.by_confidence = RequestOffset()
         self.last_run = 0  # tokens accepted from its last draft
 
     def add(self, pooled: Acceptance, outcome: Outcome) -> None:

@@ -3,18 +3,18 @@
 from specdec_core.control.estimates import REMOTE
 from specdec_core.settings import DrafterName
 
-MIN_INTERVAL_S = 1.0
-MAX_INTERVAL_S = 16.0  # a drafter that has become useful must not wait longer, unless its probes are dear
-# The most time that probes may take. Reading the tokens that it skipped costs a draft model about 1% by itself, so with
-# less it could never be probed within one long request.
+MIN_PROBE_INTERVAL_S = 1.0  # or a drafter that was just left out is tried again in the next round
+MAX_PROBE_INTERVAL_S = 16.0  # or one that has become useful stays unused; only the shares below make it longer
+# The most decoding time that probes may take, or they make the service slower than plain decoding. Catching up costs a
+# draft model about 1% by itself, so with less it could never be probed within one long request.
 REMOTE_PROBE_SHARE = 0.015
 LOCAL_PROBE_SHARE = 0.004
 
-DEADLINE_SLACK_S = 0.25  # beyond twice the expected time, so that a busy scheduler does not pass for a dead draft
-UNTIMED_SLACK_S = 1.0  # for a draft whose cost is still a guess
-MAX_DEADLINE_FACTOR = 4  # a dead draft must not hold up rounds for ever longer
-MAX_PAUSE_FACTOR = 64  # a draft that is always late then costs under 2%
-SILENCE_S = 5.0  # ten heartbeats; after that the status must not claim that the draft is in use
+DEADLINE_SLACK_S = 0.25  # beyond twice the expected time, or a busy machine passes for a dead draft
+UNTIMED_DEADLINE_SLACK_S = 1.0  # for a draft whose cost is still a guess, or a slow one is never timed
+MAX_DEADLINE_FACTOR = 4  # the deadline doubles with each miss; unbounded, a dead draft holds up rounds ever longer
+MAX_PAUSE_FACTOR = 64  # of the last wait. A draft that is always late costs under 2%, and is still asked again
+DRAFT_SILENT_AFTER_S = 5.0  # ten heartbeats; after that the status must not claim that the draft is in use
 
 
 class ProbeSchedule:
@@ -22,7 +22,7 @@ class ProbeSchedule:
 
     def __init__(self, drafter: DrafterName) -> None:
         self._share = REMOTE_PROBE_SHARE if drafter == REMOTE else LOCAL_PROBE_SHARE
-        self._backoff_s = MIN_INTERVAL_S
+        self._backoff_s = MIN_PROBE_INTERVAL_S
         self._cost_s = 0.0
         self._waited_s = 0.0
 
@@ -42,16 +42,16 @@ class ProbeSchedule:
         if self._waited_s < self.interval_s:
             return False
         self._waited_s = 0.0
-        self._backoff_s = min(2 * self._backoff_s, MAX_INTERVAL_S)
+        self._backoff_s = min(2 * self._backoff_s, MAX_PROBE_INTERVAL_S)
         return True
 
     def reset(self) -> None:
         """The drafter is in use, or did better than predicted."""
-        self._backoff_s, self._cost_s, self._waited_s = MIN_INTERVAL_S, 0.0, 0.0
+        self._backoff_s, self._cost_s, self._waited_s = MIN_PROBE_INTERVAL_S, 0.0, 0.0
 
 
-class Lateness:
-    """Keeps a frozen or dead draft from costing more than one deadline."""
+class DraftDeadline:
+    """How long to wait for the remote draft, and when not to ask it. A frozen or dead one costs one deadline."""
 
     def __init__(self) -> None:
         self._num_late = 0  # in a row
@@ -63,12 +63,12 @@ class Lateness:
         return not self._is_overdue and now_s >= self._resume_s
 
     def is_silent(self, now_s: float) -> bool:
-        return self._is_overdue or now_s - self._heard_s > SILENCE_S
+        return self._is_overdue or now_s - self._heard_s > DRAFT_SILENT_AFTER_S
 
     def deadline_s(self, expected_s: float, is_timed: bool) -> float:
         # It grows with each miss: a draft that is merely slow must get an answer in, or its cost is never learnt.
         factor = min(2**self._num_late, MAX_DEADLINE_FACTOR)
-        return factor * (2 * expected_s + (DEADLINE_SLACK_S if is_timed else UNTIMED_SLACK_S))
+        return factor * (2 * expected_s + (DEADLINE_SLACK_S if is_timed else UNTIMED_DEADLINE_SLACK_S))
 
     def missed(self, now_s: float, waited_s: float) -> None:
         self._is_overdue = True

@@ -10,7 +10,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field, replace
 
 from specdec_core.control.acceptance import RequestAcceptance
-from specdec_core.control.backoff import Lateness, ProbeSchedule
+from specdec_core.control.backoff import DraftDeadline, ProbeSchedule
 from specdec_core.control.estimates import NGRAM, REMOTE, Estimates, Forward, NewLink, RoundTrip, Sample
 from specdec_core.control.forecast import Forecast, allows, clamp
 from specdec_core.control.interface import Candidate, DraftTokens, Measurement, Offer, Order, Outcome, Plan
@@ -19,12 +19,16 @@ from specdec_core.control.messages import Policy, Report, Situation
 from specdec_core.control.planner import Probe, RoundPlanner, Row
 from specdec_core.settings import DrafterName, SpeculationSettings
 
-MAX_UNREPORTED = 512  # samples; bounds memory while the coordinator is down, and the pause to replay them
-PLAIN_ROUND_PERIOD = 4  # without them, a wide round that seemed cheap at load could stay a loss for ever
-REST_S = 0.25  # drafters that did not pay are not weighed again so soon: on a fast target, planning would be the cost
-# A prompt read in vain delays every first token in the batch, while one left unread can be caught up on later.
-BATCH_READ_AHEAD_SPEEDUP = 1.1
-PREFERENCE: tuple[DrafterName, ...] = ("model", "mtp", "ngram")  # where a depth is set and no costs are weighed
+MAX_UNREPORTED_SAMPLES = 512  # or memory grows while the coordinator is down, and so does the pause to replay them
+# While the gain is uncertain, one round in this many is plain. Otherwise a width that seemed cheap at load could stay
+# a loss for ever.
+PLAIN_ROUND_PERIOD = 4
+# Drafters that did not pay are not weighed again for this long. On a fast target, planning would be the main cost.
+REPLAN_INTERVAL_S = 0.25
+# What a drafter must promise to prefill beside other sequences. A prefill in vain delays every first token in the
+# batch, whereas a skipped one can be caught up on later.
+MIN_BATCH_PREFILL_SPEEDUP = 1.1
+DRAFTER_PREFERENCE: tuple[DrafterName, ...] = ("model", "mtp", "ngram")  # where a depth is set and no cost is weighed
 
 
 @dataclass
@@ -52,15 +56,15 @@ class DepthController:
         self._settings = settings
         self._requests: defaultdict[str, _Request] = defaultdict(_Request)
         self._probes: dict[DrafterName, ProbeSchedule] = {}
-        self._lateness = Lateness()
+        self._deadline = DraftDeadline()
         self._round = _Round()
         self._planned_s = 0.0
-        self._num_doubtful = 0
-        self._resting_ids: list[str] = []
-        self._resting_until_s = 0.0
+        self._num_uncertain_rounds = 0
+        self._unprofitable_ids: list[str] = []
+        self._replan_at_s = 0.0
         self._link: str | None = None
         self._num_sequences, self._context_length, self._depth = 1, 0, 0  # of the last round that the policy governed
-        self._unreported: deque[Sample] = deque(maxlen=MAX_UNREPORTED)
+        self._unreported: deque[Sample] = deque(maxlen=MAX_UNREPORTED_SAMPLES)
         self._num_samples = 0
         self._release_after_s = release_after_s
         self._is_draft_worth_waking = True
@@ -70,13 +74,13 @@ class DepthController:
 
     def plan(self, now_s: float, candidates: Sequence[Candidate], num_prefill_tokens: int) -> Plan:
         sequence_ids = [candidate.sequence_id for candidate in candidates]
-        is_resting = sequence_ids == self._resting_ids and now_s < self._resting_until_s
-        rows = [self._row(now_s, candidate, is_resting) for candidate in candidates]
+        skips_drafters = sequence_ids == self._unprofitable_ids and now_s < self._replan_at_s
+        rows = [self._row(now_s, candidate, skips_drafters) for candidate in candidates]
         self._round = current = _Round(is_automatic=any(row.is_automatic for row in rows))
         if any(row.offers for row in rows):
             current.planner = RoundPlanner(self.estimates, rows, num_prefill_tokens)
-            if not (is_resting or current.planner.best.depths.any()):
-                self._resting_ids, self._resting_until_s = sequence_ids, now_s + REST_S
+            if not (skips_drafters or current.planner.best.depths.any()):
+                self._unprofitable_ids, self._replan_at_s = sequence_ids, now_s + REPLAN_INTERVAL_S
             if not self._is_plain_due(current.planner):
                 current.orders = current.planner.orders()
                 current.probe = self._choose_probe(current.planner, rows, current.orders)
@@ -100,9 +104,9 @@ class DepthController:
             self._observe_outcome(outcome)
         for timing in measurement.timings:
             if timing.drafter == REMOTE and timing.is_late:
-                self._lateness.missed(now_s, timing.link_s)
+                self._deadline.missed(now_s, timing.link_s)
             elif timing.drafter == REMOTE:
-                self._lateness.answered(now_s)
+                self._deadline.answered(now_s)
         if self._round.is_automatic:
             for schedule in self._probes.values():
                 schedule.wait(measurement.verify_s)
@@ -111,7 +115,7 @@ class DepthController:
         self._round = _Round()
 
     def observe_link(self, now_s: float, link_s: float) -> None:
-        self._lateness.heard(now_s)
+        self._deadline.heard(now_s)
         self._add(RoundTrip(link_s))
 
     def should_prefill(
@@ -119,7 +123,7 @@ class DepthController:
     ) -> bool:
         forecast = Forecast(self.estimates, self._settings, num_sequences, self._context_length, num_remaining)
         delays_others = num_pending_tokens > 0 and num_sequences > 1
-        return forecast.would_use(drafter, num_pending_tokens, BATCH_READ_AHEAD_SPEEDUP if delays_others else 1.0)
+        return forecast.would_use(drafter, num_pending_tokens, MIN_BATCH_PREFILL_SPEEDUP if delays_others else 1.0)
 
     def forget(self, sequence_id: str) -> None:
         self._requests.pop(sequence_id, None)
@@ -128,12 +132,12 @@ class DepthController:
 
     def configure(self, settings: SpeculationSettings) -> None:
         self._settings = settings
-        self._resting_ids = []
+        self._unprofitable_ids = []
 
     def set_link(self, name: str | None) -> None:
         if name != self._link:
             self._link = name
-            self._lateness = Lateness()
+            self._deadline = DraftDeadline()
             self._add(NewLink())
 
     def wants_draft(self, now_s: float) -> bool:
@@ -146,7 +150,7 @@ class DepthController:
         situation = Situation(
             settings=self._settings,
             link=self._link,
-            is_draft_silent=self._lateness.is_silent(self._planned_s),
+            is_draft_silent=self._deadline.is_silent(self._planned_s),
             num_sequences=self._num_sequences,
             context_length=self._context_length,
             depth=self._depth,
@@ -168,7 +172,7 @@ class DepthController:
         for sample in self._unreported:
             self.estimates.add(sample)
         self.policy_version = policy.version
-        self._resting_ids = []
+        self._unprofitable_ids = []
         self._is_draft_worth_waking = policy.is_draft_worth_waking
 
     def _add(self, sample: Sample) -> None:
@@ -176,7 +180,7 @@ class DepthController:
         self._unreported.append(sample)
         self._num_samples += 1
 
-    def _row(self, now_s: float, candidate: Candidate, is_resting: bool) -> Row:
+    def _row(self, now_s: float, candidate: Candidate, skips_drafters: bool) -> Row:
         request = self._requests[candidate.sequence_id]
         for record in request.records.values():
             record.age()
@@ -187,7 +191,7 @@ class DepthController:
         if set_depth is not None and offers:
             drafter, offer = next(iter(offers.items()))
             offers, min_depth = {drafter: offer}, offer.max_depth
-        elif is_resting and not min_depth:
+        elif skips_drafters and not min_depth:
             offers = {NGRAM: offers[NGRAM]} if NGRAM in offers else {}
         return Row(
             candidate=candidate,
@@ -201,9 +205,9 @@ class DepthController:
         """Those that can be taken up, in order of preference and cut to `max_depth`."""
         return {
             drafter: offer if max_depth is None else replace(offer, max_depth=min(offer.max_depth, max_depth))
-            for drafter in PREFERENCE
+            for drafter in DRAFTER_PREFERENCE
             if (offer := candidate.offers.get(drafter)) and max_depth != 0
-            if drafter != REMOTE or self._lateness.allows(now_s)
+            if drafter != REMOTE or self._deadline.allows(now_s)
         }
 
     def _set_depth(self, candidate: Candidate, request: _Request) -> int | None:
@@ -216,9 +220,9 @@ class DepthController:
         return clamp(settings, settings.fixed_depth if settings.policy == "fixed" else request.ladder.depth)
 
     def _is_plain_due(self, planner: RoundPlanner) -> bool:
-        """Only a plain round can show what plain decoding costs. It forgoes little where the gain is in doubt."""
-        self._num_doubtful += (is_in_doubt := planner.is_gain_in_doubt)
-        return is_in_doubt and self._num_doubtful % PLAIN_ROUND_PERIOD == 0
+        """Only a plain round shows what plain decoding costs. Little is lost by one while the gain is uncertain."""
+        self._num_uncertain_rounds += (is_uncertain := planner.is_gain_uncertain)
+        return is_uncertain and self._num_uncertain_rounds % PLAIN_ROUND_PERIOD == 0
 
     def _choose_probe(self, planner: RoundPlanner, rows: Sequence[Row], orders: Mapping[str, Order]) -> Probe | None:
         offered = {drafter for row in rows if row.is_automatic for drafter in row.offers}
@@ -241,7 +245,7 @@ class DepthController:
         step = self.estimates.step(REMOTE)
         num_behind = sum(each.offers[REMOTE].num_behind for each in candidates if each.sequence_id in remote)
         draft_s = max(remote.values()) * float(step.seconds(len(remote))) + num_behind * step.per_token_s
-        return self._lateness.deadline_s(self.estimates.link.seconds + draft_s, is_timed=step.num_samples > 0)
+        return self._deadline.deadline_s(self.estimates.link.seconds + draft_s, is_timed=step.num_samples > 0)
 
     def _note_load(self, now_s: float, candidates: Sequence[Candidate], orders: Mapping[str, Order]) -> None:
         self._planned_s = now_s

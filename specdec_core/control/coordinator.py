@@ -10,10 +10,13 @@ from specdec_core.control.forecast import Forecast, allows
 from specdec_core.control.messages import PairKey, Policy, Report, Situation
 from specdec_core.control.status import CoordinatorStatus
 
-SILENT_AFTER_S = 30.0  # a target that dies cannot say so, and must not be shown for ever
-LOOK_AGAIN_AFTER_S = 600.0  # of work without the draft; nothing else can show that a sleeping draft would now pay
-RESTART_AGE_S = 600.0  # an upgrade can change costs under the same key, so a new calibration must be able to move them
-REPLICA_VARIANCE = 0.1**2  # replicas of one key share the shape of a cost, but a noisy neighbour moves its level
+TARGET_SILENT_AFTER_S = 30.0  # a target that dies cannot say so, and must not be shown for ever
+REMEASURE_DRAFT_AFTER_S = 600.0  # of work without the draft; otherwise a draft at zero replicas is never timed again
+# Stored costs are aged by this at a start. An upgrade can change them under the same key, and the new calibration must
+# be able to move them.
+RESTART_AGE_S = 600.0
+# Of a cost's level between replicas of one key. Without it, one replica's noisy neighbour bends the shape for all.
+REPLICA_LEVEL_VARIANCE = 0.1**2
 
 
 @dataclass(kw_only=True)
@@ -39,7 +42,7 @@ class CoordinatorState:
         self._targets = {
             name: target
             for name, target in self._targets.items()
-            if name == target_id or now_s - target.reported_s < SILENT_AFTER_S
+            if name == target_id or now_s - target.reported_s < TARGET_SILENT_AFTER_S
         }
         target = self._targets.get(target_id)
         if target is None or target.key != key:
@@ -80,7 +83,7 @@ class CoordinatorState:
         if self._last_reporters.get(target.key) != target_id:
             self._last_reporters[target.key] = target_id
             for curve in estimates.curves:
-                curve.doubt_level(REPLICA_VARIANCE)
+                curve.add_level_variance(REPLICA_LEVEL_VARIANCE)
         estimates.link = target.link
         for sample in report.samples[-num_new:]:
             estimates.add(sample)
@@ -93,7 +96,7 @@ class CoordinatorState:
         situation, estimates = target.situation, self._estimates(target)
         if not allows(situation.settings, REMOTE):
             return False
-        if situation.settings.policy == "auto" and estimates.since_remote_s > LOOK_AGAIN_AFTER_S:
+        if situation.settings.policy == "auto" and estimates.since_remote_s > REMEASURE_DRAFT_AFTER_S:
             return situation.settings.max_depth != 0
         if situation.link is not None:  # a slow link is no reason to let go: only its heartbeats can show it recover
             estimates = replace(estimates, link=LinkTime())

@@ -17,12 +17,12 @@ _LOG_KNOTS = np.log(KNOTS)
 _LEVEL, _PER_TOKEN, _SHAPE = 0, 1, slice(2, None)  # where the terms lie in a curve's state
 
 # Variances are of logarithms: 0.01 is about 10%.
-LEVEL_DRIFT_PER_S = 0.002  # lets the level follow the machine, so that a drift is not blamed on the size in use
-SHAPE_MEMORY_S = 1800.0  # without fading, a size that once looked dear would never be tried again
-STALL_DEVIATIONS = 2.0  # a slower sample counts as only this slow, so that one stall cannot flip a choice
-MAX_STALLS = 3  # more in a row mean that the machine has changed, and perhaps not for all sizes alike
-MIN_NOISE = 0.02**2  # a run of equal timings must not make every later one look like a stall
-LINK_WINDOW = 5  # its median ignores two stalls, and follows a real change at the third sample
+LEVEL_VARIANCE_PER_S = 0.002  # lets the level follow the machine, or a drift is blamed on the size in use
+SHAPE_DECAY_S = 1800.0  # or a size that once looked expensive is never tried again
+STALL_THRESHOLD_SD = 2.0  # a slower sample counts as only this slow, or one stall flips a choice
+MAX_STALLS_IN_A_ROW = 3  # more mean that the machine has changed, which clipping them would hide
+MIN_NOISE_VARIANCE = 0.02**2  # or a run of equal timings makes every later one look like a stall
+NUM_LINK_SAMPLES = 5  # their median ignores two stalls, and follows a real change at the third sample
 
 
 def _prior_covariance() -> np.ndarray:
@@ -45,7 +45,7 @@ class CostCurve:
     sequences and the tokens are those caught up.
 
     A Kalman filter tracks the logarithms of all the terms together. The level moves fast and the shape slowly, so a
-    size that was last timed while the machine was slow does not look dear now.
+    size that was last timed while the machine was slow does not look expensive now.
     """
 
     state: np.ndarray
@@ -59,7 +59,7 @@ class CostCurve:
         """A curve that gives way to its first sample. `per_token` is a share of `seconds`, the cost of size 1."""
         state = np.concatenate([np.log([seconds, per_token]), np.log1p((KNOTS - 1) / 16)])
         curve = cls(state, _PRIOR_COVARIANCE.copy())
-        curve.doubt_level(9.0)
+        curve.add_level_variance(9.0)
         return curve
 
     def __post_init__(self) -> None:
@@ -76,19 +76,19 @@ class CostCurve:
         shape = np.interp(np.log(sizes), _LOG_KNOTS, self.state[_SHAPE])
         return np.exp(self.state[_LEVEL] + shape) + self.per_token_s * num_tokens
 
-    def doubt(self, sizes: np.ndarray, base_size: int) -> np.ndarray:
+    def relative_sd(self, sizes: np.ndarray, base_size: int) -> np.ndarray:
         """The standard deviation of the logarithm of each size's cost over that of `base_size`."""
         shape = self.covariance[_SHAPE, _SHAPE]
         base = min(int(np.searchsorted(KNOTS, base_size)), len(KNOTS) - 1)
         variances = shape.diagonal() + shape[base, base] - 2 * shape[base]
         return np.sqrt(np.abs(np.interp(sizes, KNOTS, variances)))
 
-    def doubt_level(self, variance: float) -> None:
+    def add_level_variance(self, variance: float) -> None:
         self.covariance[_LEVEL, _LEVEL] += variance
 
     def age(self, elapsed_s: float) -> None:
-        self._doubt_shape(-math.expm1(-elapsed_s / SHAPE_MEMORY_S))
-        self.doubt_level(LEVEL_DRIFT_PER_S * elapsed_s)
+        self._forget_shape(-math.expm1(-elapsed_s / SHAPE_DECAY_S))
+        self.add_level_variance(LEVEL_VARIANCE_PER_S * elapsed_s)
 
     def add(self, size: int, num_tokens: float, seconds: float) -> None:
         if seconds <= 0:  # a clock too coarse for the forward
@@ -97,23 +97,23 @@ class CostCurve:
         error = math.log(seconds / expected_s)
         slopes = self._slopes(size, token_share=self.per_token_s * num_tokens / expected_s)
         if self._has_changed(error / math.sqrt(slopes @ self.covariance @ slopes + self.noise)):
-            self._doubt_shape(min(error**2, 1.0))
-            self.doubt_level(error**2)
+            self._forget_shape(min(error**2, 1.0))
+            self.add_level_variance(error**2)
         spread = self.covariance @ slopes
         variance = float(slopes @ spread) + self.noise
-        error = min(error, STALL_DEVIATIONS * math.sqrt(variance))
+        error = min(error, STALL_THRESHOLD_SD * math.sqrt(variance))
         self.state += spread * (error / variance)
         self.covariance -= np.outer(spread, spread) / variance
-        surprise = min(error**2 / variance, STALL_DEVIATIONS**2)  # about 1 on average when `noise` is right
-        self.noise = max(self.noise * (0.97 + 0.03 * surprise), MIN_NOISE)
+        surprise = min(error**2 / variance, STALL_THRESHOLD_SD**2)  # about 1 on average when `noise` is right
+        self.noise = max(self.noise * (0.97 + 0.03 * surprise), MIN_NOISE_VARIANCE)
         self.num_samples += 1
 
     def _has_changed(self, deviations: float) -> bool:
         """Stalls explain neither a run of slow samples nor a single one that is far too fast."""
-        self.num_stalls = self.num_stalls + 1 if deviations > STALL_DEVIATIONS else 0
-        return self.num_stalls > MAX_STALLS or deviations < -2 * STALL_DEVIATIONS
+        self.num_stalls = self.num_stalls + 1 if deviations > STALL_THRESHOLD_SD else 0
+        return self.num_stalls > MAX_STALLS_IN_A_ROW or deviations < -2 * STALL_THRESHOLD_SD
 
-    def _doubt_shape(self, share: float) -> None:
+    def _forget_shape(self, share: float) -> None:
         self.covariance += share * (_PRIOR_COVARIANCE - self.covariance)
 
     def _slopes(self, size: int, token_share: float) -> np.ndarray:
@@ -134,7 +134,7 @@ class LinkTime:
         return median_low(self.recent_s) if self.recent_s else 0.0
 
     def add(self, seconds: float) -> None:
-        self.recent_s = [*self.recent_s, max(seconds, 0.0)][-LINK_WINDOW:]
+        self.recent_s = [*self.recent_s, max(seconds, 0.0)][-NUM_LINK_SAMPLES:]
 
     def as_guess(self) -> "LinkTime":
         """A start for another pair of replicas, which two samples of their own overrule."""

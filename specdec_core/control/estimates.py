@@ -8,7 +8,7 @@ from specdec_core.control.interface import DraftTiming, Measurement
 from specdec_core.settings import DrafterName
 
 REMOTE: DrafterName = "model"  # the drafter behind the link
-NGRAM: DrafterName = "ngram"  # the drafter that costs nothing but width
+NGRAM: DrafterName = "ngram"  # it takes no time, so its only cost is width
 
 
 @dataclass(frozen=True, slots=True)

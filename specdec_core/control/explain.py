@@ -4,7 +4,7 @@ from dataclasses import asdict, replace
 
 import numpy as np
 
-from specdec_core.control.backoff import MIN_INTERVAL_S
+from specdec_core.control.backoff import MIN_PROBE_INTERVAL_S
 from specdec_core.control.costs import KNOTS, LinkTime
 from specdec_core.control.estimates import NGRAM, REMOTE, Estimates
 from specdec_core.control.forecast import TYPICAL_MATCH_LENGTH, Forecast, allows, clamp
@@ -59,7 +59,7 @@ def _drafter_status(
         "catch_up_ms": 1e3 * step.per_token_s if step else 0.0,
         "acceptance_by_position": estimates.acceptance(drafter).by_position.rates().tolist(),
         "tokens_per_s_by_depth": forecast.tokens_per_s_by_depth(drafter).tolist(),
-        "probe_interval_s": situation.probe_intervals_s.get(drafter, MIN_INTERVAL_S),
+        "probe_interval_s": situation.probe_intervals_s.get(drafter, MIN_PROBE_INTERVAL_S),
     }
 
 
@@ -106,6 +106,6 @@ def _why_plain(drafter: DrafterName, estimates: Estimates, situation: Situation)
     if _forecast(estimates, replace(situation, num_sequences=1)).plan(drafter)[0]:
         return f"with {situation.num_sequences} sequences in the batch, more width costs more than it gains"
     forecast = _forecast(estimates, situation)
-    prices, chance = forecast.prices, forecast.chances(drafter)[0]
-    cost = float(prices.width_s()[1] + prices.call_s(drafter, 1, np.array(1))) / prices.plain_s
+    costs, chance = forecast.costs, forecast.chances(drafter)[0]
+    cost = float(costs.width_s()[1] + costs.call_s(drafter, 1, np.array(1))) / costs.plain_s
     return f"its first token is accepted {chance:.0%} of the time and adds {cost:.0%} to the time of a round"

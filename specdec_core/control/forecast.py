@@ -3,10 +3,10 @@
 import numpy as np
 
 from specdec_core.control.acceptance import first_cell, sigmoid
-from specdec_core.control.allocation import Allocation, Prices
+from specdec_core.control.allocation import Allocation, RoundCosts
 from specdec_core.control.estimates import NGRAM, Estimates
 from specdec_core.control.interface import Candidate, Offer
-from specdec_core.control.planner import LOOKAHEAD, PAYBACK_TOKENS, RoundPlanner, Row
+from specdec_core.control.planner import CATCH_UP_PAYBACK_TOKENS, NUM_PLANNED_POSITIONS, RoundPlanner, Row
 from specdec_core.settings import DrafterName, SpeculationSettings
 
 TYPICAL_MATCH_LENGTH = 4
@@ -19,15 +19,15 @@ class Forecast:
         settings: SpeculationSettings,
         num_sequences: int,
         context_length: int,
-        num_remaining: int = PAYBACK_TOKENS,
+        num_remaining: int = CATCH_UP_PAYBACK_TOKENS,
     ) -> None:
         self._estimates = estimates
         self._settings = settings
         self._num_sequences = max(num_sequences, 1)
         self._context_length = context_length
         self._num_remaining = num_remaining
-        self._max_depth = max(LOOKAHEAD, settings.min_depth)
-        self.prices = Prices(estimates, self._num_sequences, context_length, self._max_depth)
+        self._max_depth = max(NUM_PLANNED_POSITIONS, settings.min_depth)
+        self.costs = RoundCosts(estimates, self._num_sequences, context_length, self._max_depth)
 
     def plan(self, drafter: DrafterName) -> tuple[int, float]:
         """The largest depth that the planner would give with this drafter alone, and the tokens a second to expect."""
@@ -45,11 +45,11 @@ class Forecast:
         if settings.policy == "ladder" or settings.min_depth:
             return True
         best = self._best(drafter, num_behind=num_pending_tokens)
-        return bool(best.depths.any()) and best.tokens_per_s * self.prices.plain_s >= min_speedup * self._num_sequences
+        return bool(best.depths.any()) and best.tokens_per_s * self.costs.plain_s >= min_speedup * self._num_sequences
 
     def tokens_per_s_by_depth(self, drafter: DrafterName) -> np.ndarray:
         """From depth 0, with every sequence at the same depth."""
-        depths = range(LOOKAHEAD + 1)
+        depths = range(NUM_PLANNED_POSITIONS + 1)
         return np.array([self._tokens_per_s(drafter, np.full(self._num_sequences, depth)) for depth in depths])
 
     def chances(self, drafter: DrafterName) -> np.ndarray:
@@ -68,9 +68,9 @@ class Forecast:
 
     def _tokens_per_s(self, drafter: DrafterName, depths: np.ndarray) -> float:
         tokens_by_depth = np.append(1, self.chances(drafter).cumprod()).cumsum()
-        prices = self.prices
-        call_s = prices.call_s(drafter, int(np.count_nonzero(depths)), depths.max())
-        return float(tokens_by_depth[depths].sum() / (prices.plain_s + prices.width_s()[depths.sum()] + call_s))
+        costs = self.costs
+        call_s = costs.call_s(drafter, int(np.count_nonzero(depths)), depths.max())
+        return float(tokens_by_depth[depths].sum() / (costs.plain_s + costs.width_s()[depths.sum()] + call_s))
 
 
 def allows(settings: SpeculationSettings, drafter: DrafterName) -> bool:

@@ -12,7 +12,7 @@ class Offer:
     """What one drafter can do for one sequence in this round."""
 
     max_depth: int  # at least 1, and within the request's length limit and both contexts
-    num_behind: int = 0  # committed tokens that the drafter has yet to read, beyond the last
+    num_behind: int = 0  # committed tokens that the drafter has yet to compute, beyond the last
     match_length: int = 0  # n-gram lookup only: how many tokens of the suffix matched
 
 
@@ -56,7 +56,7 @@ class DraftTiming:
 
     drafter: DrafterName
     num_sequences: int
-    num_steps: int  # forwards, the first of which also reads the tokens it was behind
+    num_steps: int  # forwards, the first of which also computes the tokens it was behind
     num_caught_up: int = 0  # those tokens, over all sequences
     draft_s: float  # by the drafter's own clock
     link_s: float = 0.0  # the caller's wait less `draft_s`

@@ -2,8 +2,8 @@
 
 NUM_WARM_UP_ROUNDS = 3
 WARM_UP_DEPTH = 5
-WEIGHT = 0.3  # of the newest round in the moving average
-RUNGS = ((0.75, 8), (0.5, 5), (0.3, 2), (0.0, 0))  # (least average, depth)
+NEWEST_ROUND_WEIGHT = 0.3  # in the moving average of acceptance
+DEPTH_BY_ACCEPTANCE = ((0.75, 8), (0.5, 5), (0.3, 2), (0.0, 0))  # (least average, depth)
 
 
 class Ladder:
@@ -17,9 +17,9 @@ class Ladder:
     def depth(self) -> int:
         if self._num_rounds < NUM_WARM_UP_ROUNDS:
             return WARM_UP_DEPTH
-        return next(depth for least, depth in RUNGS if self._average >= least)
+        return next(depth for least, depth in DEPTH_BY_ACCEPTANCE if self._average >= least)
 
     def add(self, num_drafted: int, num_accepted: int) -> None:
-        weight = WEIGHT if self._num_rounds else 1.0
+        weight = NEWEST_ROUND_WEIGHT if self._num_rounds else 1.0
         self._average += weight * (num_accepted / num_drafted - self._average)
         self._num_rounds += 1

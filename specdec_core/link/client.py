@@ -81,9 +81,9 @@ class LinkClient:
         try:
             self._connection.run(self._channel, self._authorization, self._on_news)
         except grpc.RpcError as error:
-            is_news = self._connection.was_up or not self._failure or self._failure[0] != error.code()
+            is_new_failure = self._connection.was_up or not self._failure or self._failure[0] != error.code()
             self._failure = (error.code(), error.details() or "")
-            if is_news and not self._closed.is_set():
+            if is_new_failure and not self._closed.is_set():
                 logger.warning(
                     "No link to the draft at %s, so decoding goes on without it: %s", self.address, error.details()
                 )

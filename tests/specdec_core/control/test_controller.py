@@ -162,7 +162,7 @@ def test_new_settings_hold_from_the_next_round():
     assert depths(controller, candidate()) == {"a": 7}
 
 
-def test_a_prompt_is_prefill_only_where_the_draft_would_be_used():
+def test_a_prompt_is_prefilled_only_where_the_draft_would_be_used():
     controller = calibrated()
 
     def reads(num_sequences=1, num_pending_tokens=60, num_remaining=100):
