@@ -58,14 +58,17 @@ def free_host_bytes() -> int:
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     """A host tensor that takes memory only where it is written, in huge pages: they stream faster."""
     size = math.prod(shape) * dtype.itemsize
-    if size < HUGE_PAGE // 4:
+    if size < HUGE_PAGE:
         return torch.zeros(shape, dtype=dtype)
     memory = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
     data = torch.frombuffer(memory, dtype=torch.uint8)
     start = -data.data_ptr() % HUGE_PAGE
+    if sys.platform == "linux":
+        # A huge page for each tail too would double the memory of a model with many small experts.
+        whole_bytes = size // HUGE_PAGE * HUGE_PAGE
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE, start, whole_bytes)
+            memory.madvise(mmap.MADV_NOHUGEPAGE, start + whole_bytes)
     return data[start : start + size].view(dtype).view(shape)
 
 
