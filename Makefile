@@ -6,8 +6,10 @@ BIN := $(VENV)/bin
 MODELS := $(addprefix HuggingFaceTB/SmolLM2-,135M-Instruct 360M-Instruct 1.7B-Instruct)
 PROMPT ?= Write a Python function that merges two sorted lists.
 export PROMPT
+PYTEST := HF_HUB_OFFLINE=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+QUICK := smoke or not (slow or ray)
 
-.PHONY: setup demo test lint gpu
+.PHONY: setup demo test test-all lint gpu benchmark
 .DELETE_ON_ERROR:
 
 setup: $(VENV)/.installed $(VENV)/.downloaded
@@ -16,7 +18,15 @@ demo: setup
 	HF_HUB_OFFLINE=1 $(BIN)/specdec generate "$$PROMPT"
 
 test: setup
-	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup $(PYTEST_ARGS)
+	$(PYTEST) -m '$(QUICK)' $(PYTEST_ARGS)
+
+# The quick tests first, then the rest.
+test-all: test
+	$(PYTEST) -m 'not ($(QUICK))' $(PYTEST_ARGS)
+
+# Beside llama.cpp, as in: make benchmark ARGS='model.gguf --llama-draft draft.gguf'
+benchmark: setup
+	$(BIN)/python -m benchmarks.llama_cpp $(ARGS)
 
 # Needs no setup, so that it also runs with a GPU host's own Python.
 gpu: GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))

@@ -134,6 +134,7 @@ class Target:
             draft_revision=draft.revision if draft else None,
             device=target.device,
             dtype=target.dtype,
+            quantization=target.quantization,
             kernel=target.kernel,
             num_threads=target.num_threads,
         )

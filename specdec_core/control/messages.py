@@ -17,6 +17,7 @@ class PairKey:
     draft_revision: str | None = None
     device: str
     dtype: str
+    quantization: str = "none"  # of the target
     kernel: str
     num_threads: int
 

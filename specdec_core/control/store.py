@@ -16,7 +16,7 @@ import numpy as np
 from specdec_core.control.estimates import Estimates
 from specdec_core.control.messages import PairKey
 
-VERSION = 1  # raise it with any change to the fields of `Estimates`, the knots or the confidence bins
+VERSION = 1  # a change to `Estimates`, the knots or the confidence bins needs a new one, and a way to read the old
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +58,10 @@ def load(path: Path) -> dict[PairKey, Estimates]:
 def _parse(document: Any) -> dict[PairKey, Estimates]:
     if document["version"] != VERSION:
         raise ValueError(f"it has version {document['version']}, not {VERSION}")
-    return {_build(PairKey, pair["key"]): _build(Estimates, pair["estimates"]) for pair in document["pairs"]}
+    newer_keys = {"quantization": "none"}  # release 0.1.0 served nothing else, and did not write it
+    return {
+        _build(PairKey, newer_keys | pair["key"]): _build(Estimates, pair["estimates"]) for pair in document["pairs"]
+    }
 
 
 def _build(kind: Any, value: Any) -> Any:

@@ -230,6 +230,7 @@ def test_a_loopback_service_takes_its_own_machine(peer):
 
 @pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))
 @pytest.mark.parametrize("path", [COMPLETIONS, CHAT, "/tokenize", "/detokenize", "/v1/speculation"])
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(scripted, path, mode):
     operation = schemathesis.openapi.from_dict(scripted.http.get("/openapi.json").json())[path]["POST"]
 

@@ -23,6 +23,7 @@ def users_env(tmp_path):
     return {name: value for name, value in os.environ.items() if not name.startswith("RAY_")} | {"HOME": str(tmp_path)}
 
 
+@pytest.mark.smoke
 def test_serve_answers_quietly_stays_local_and_leaves_nothing(tmp_path, users_env, tiny_target, tiny_draft):
     flags = ["--target", tiny_target, "--draft", tiny_draft, "--http-port", "0", "--grpc-port", "0"]
     with running(tmp_path, "serve", *flags, env=users_env) as serve:

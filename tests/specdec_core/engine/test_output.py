@@ -95,6 +95,7 @@ async def test_one_seed_gives_one_text_and_others_differ(worker):
     assert len({tuple(result.token_ids) for result in await run_all(worker, others)}) == 10
 
 
+@pytest.mark.slow
 async def test_drafted_samples_follow_the_targets_distribution(worker, tiny_target):
     """The joint distribution of the first two tokens, of which the second is drafted."""
     prompt, temperature, top_k = pair.encode("ab"), 0.5, 5

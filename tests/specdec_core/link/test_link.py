@@ -15,42 +15,11 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from specdec_core.draft_server import batcher
-from specdec_core.draft_server.server import DraftServer
-from specdec_core.errors import ConfigError, ModelError
-from specdec_core.link import messages, transport
-from specdec_core.models import vocabulary
-from specdec_core.proto import draft_link_pb2 as wire
-from specdec_core.proto.draft_link_pb2_grpc import DraftLinkStub
+from specdec_core.link import transport
 from specdec_core.settings import SpeculationSettings
 from tests import pair, tiny
 from tests.pair import again, request, run, run_all
-
-
-@contextlib.asynccontextmanager
-async def raw_stream(server, version=transport.PROTOCOL_VERSION):
-    """Speak the protocol by hand. The Hello has been sent."""
-    async with grpc.aio.insecure_channel(f"127.0.0.1:{server.port}") as channel:
-        call = DraftLinkStub(channel).Connect(metadata=[transport.authorization(pair.TOKEN)])
-        fingerprint = vocabulary.fingerprint(tiny.byte_tokenizer())
-        hello = wire.Hello(protocol_version=version, tokenizer_fingerprint=fingerprint, vocab_size=tiny.VOCAB_SIZE)
-        await call.write(wire.TargetMessage(hello=hello))
-        yield call
-
-
-async def ask(call, **order):
-    await call.write(wire.TargetMessage(round=wire.RoundRequest(round_id=1, orders=[wire.Order(**order)])))
-    return (await call.read()).round.guesses[0]
-
-
-def first_order(handle, asked, **fields):
-    return {"handle": handle, "opening": messages.opening(asked), "new_ids": asked.prompt_ids, **fields}
-
-
-def watch_forwards(server, before):
-    runner = server._batcher.runner
-    forward = runner.forward
-    runner.forward = lambda feeds: (before(feeds), forward(feeds))[1]
+from tests.specdec_core.link.by_hand import ask, first_order, raw_stream, watch_forwards
 
 
 async def assert_exact(worker, asked):
@@ -59,6 +28,7 @@ async def assert_exact(worker, asked):
     return drafted
 
 
+@pytest.mark.slow
 async def test_a_frozen_or_killed_draft_costs_one_deadline_and_speculation_resumes(tiny_target, tiny_draft):
     script = Path(__file__).with_name("draft_process.py")
     process = await asyncio.create_subprocess_exec(
@@ -147,55 +117,6 @@ async def test_added_delay_holds_rounds_and_heartbeats_and_stops_speculation(tin
         assert not any(record.num_drafted for record in automatic.rounds if not record.is_probe)
 
 
-async def test_one_draft_batches_across_targets_and_frees_a_target_that_leaves(tiny_draft):
-    async with pair.draft(tiny_draft) as server, raw_stream(server) as one, raw_stream(server) as two:
-        await one.read(), await two.read()
-        sizes = []
-        watch_forwards(server, lambda feeds: sizes.append(len(feeds)))
-        asked = [request("first"), request("second")]
-        guesses = await asyncio.gather(
-            ask(one, **first_order(1, asked[0], depth=300)), ask(two, **first_order(1, asked[1], depth=300))
-        )
-        assert 2 in sizes
-        for each, guess in zip(asked, guesses, strict=True):
-            assert guess.token_ids[:20] == tiny.reference_greedy(tiny_draft, each.prompt_ids, 20)
-        one.cancel()
-        await pair.until(lambda: (server.snapshot().num_links, server.snapshot().kv.num_sequences) == (1, 1))
-        await two.done_writing()
-        await pair.until_empty(server)
-
-
-async def test_the_draft_stops_on_confidence_and_caches_prefixes_by_salt(tiny_draft):
-    async with pair.draft(tiny_draft) as server, raw_stream(server) as call:
-        await call.read()
-        widths = []
-        watch_forwards(server, lambda feeds: widths.append(len(feeds[0].token_ids)))
-        asked = request("0123456789" * 10)
-        whole = await ask(call, **first_order(1, asked, depth=6))
-        first, second, third = whole.confidences[:3]
-        cut = await ask(call, **first_order(2, asked, depth=6, min_confidence=first * second * third**0.5))
-        assert cut.token_ids == whole.token_ids[:3]
-        await ask(call, **first_order(3, again(asked, cache_salt="other"), depth=1))
-        assert widths[0] == widths[-1] == 100 and widths[6] < 50
-
-
-@pytest.mark.parametrize(
-    "order",
-    [
-        {"handle": 9, "new_ids": [3], "depth": 1},
-        first_order(1, request(), depth=1, base_length=4),
-        first_order(1, request(temperature=float("nan")), depth=1),
-    ],
-)
-async def test_a_broken_order_ends_only_its_own_stream(tiny_draft, order):
-    async with pair.draft(tiny_draft) as server, raw_stream(server) as broken, raw_stream(server) as sound:
-        await broken.read(), await sound.read()
-        with pytest.raises(grpc.aio.AioRpcError) as caught:
-            await ask(broken, **order)
-        assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
-        assert len((await ask(sound, **first_order(1, request(), depth=2))).token_ids) == 2
-
-
 async def test_keep_alive_settings_agree_and_a_large_message_passes(tiny_draft):
     client, server_options = dict(transport.CLIENT_OPTIONS), dict(transport.SERVER_OPTIONS)
     assert server_options["grpc.http2.min_ping_interval_without_data_ms"] < client["grpc.keepalive_time_ms"]
@@ -218,18 +139,6 @@ async def test_a_wrong_token_tokenizer_or_version_is_refused_by_name(tiny_target
             async with raw_stream(server, version=99) as call:
                 with pytest.raises(grpc.aio.AioRpcError, match="version 99"):
                     await call.read()
-
-
-async def test_a_missing_token_or_model_and_a_taken_port_are_clear_errors(tiny_draft, tmp_path):
-    with pytest.raises(ModelError):
-        async with pair.draft(str(tmp_path)):
-            pass
-    with pytest.raises(ConfigError, match="SPECDEC_LINK_TOKEN"):
-        DraftServer(pair.settings(tiny_draft), token="")
-    async with pair.draft(tiny_draft) as server:
-        with pytest.raises(ConfigError, match="taken"):
-            async with pair.draft(tiny_draft, port=server.port):
-                pass
 
 
 def self_signed(folder):
@@ -294,16 +203,6 @@ async def test_a_draft_short_of_kv_serves_whom_it_can(tiny_target, tiny_draft):
         assert any(result.num_accepted for result in results)
         assert not any(record.num_drafted for result in results for record in result.rounds[-5:])
         await pair.until_empty(worker, server)
-
-
-async def test_an_idle_sequence_gives_up_its_kv_and_gets_it_back(tiny_draft, monkeypatch):
-    monkeypatch.setattr(batcher, "EVICTABLE_AFTER_S", 0)
-    async with pair.draft(pair.settings(tiny_draft, kv_budget_mb=0.0625)) as server, raw_stream(server) as call:
-        await call.read()
-        first = await ask(call, **first_order(1, request("a" * 100), depth=4))
-        assert len((await ask(call, **first_order(2, request("b" * 100), depth=4))).token_ids) == 4
-        later = await ask(call, handle=1, base_length=100, new_ids=first.token_ids[:1], depth=3)
-        assert later.token_ids == first.token_ids[1:]
 
 
 async def test_a_failing_draft_forward_is_answered_at_once(tiny_target, tiny_draft):

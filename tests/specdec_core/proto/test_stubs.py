@@ -9,7 +9,7 @@ from grpc_tools import protoc
 
 import specdec_core.proto
 
-PROTOS = Path(__file__).parent.parent / "protos"
+PROTOS = Path(__file__).parents[3] / "protos"
 NAMES = sorted(path.stem for path in PROTOS.glob("*.proto"))
 ADVICE = "run python scripts/generate_stubs.py"
 

@@ -24,7 +24,7 @@ from specdec_core.client import Client
 from tests import tiny
 from tests.deployments.cli.process import running
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 PROMPT_IDS = [5, 6, 7]
 
 
