@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 
@@ -36,13 +36,3 @@ class Network(Protocol):
 
     def forward(self, batch: ForwardBatch, cache: KvCache) -> Output:
         """Write the batch's KV, and return the logits of its chosen rows and the hidden states of all."""
-
-
-def kv_shape_of(config: Any) -> KvShape:
-    """From the config of a text model."""
-    layer_types = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
-    return KvShape(
-        layers=tuple(index for index, kind in enumerate(layer_types) if kind != "linear_attention"),
-        num_heads=getattr(config, "num_key_value_heads", None) or config.num_attention_heads,
-        head_dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
-    )

@@ -21,7 +21,6 @@ from specdec_core.weights import quantise
 
 LoadQuantization = Literal["none", "int8", "int4"]
 
-_IS_READY = hasattr(native.NativeNetwork, "mtp_network")
 NATIVE = Kernel("native", NativeLinear, takes_stored=True)
 CPU_KERNELS = (NATIVE, linear.FBGEMM, linear.ONEDNN, linear.TORCH)  # fastest first
 
@@ -45,7 +44,7 @@ def make_plan(checkpoint: Checkpoint, settings: ModelSettings, *, is_draft: bool
     device = _choose_device(settings)
     dtype = _choose_dtype(settings, device)
     wants_native = device.type == "cpu" and dtype != torch.float16 and settings.kernel in ("auto", "native")
-    is_native = wants_native and checkpoint.spec is not None and _IS_READY and native.supports(checkpoint.spec)
+    is_native = wants_native and checkpoint.spec is not None and native.supports(checkpoint.spec)
     file_quantization = _file_quantization(checkpoint)
     is_quantised = file_quantization != "none"
 
@@ -60,8 +59,6 @@ def make_plan(checkpoint: Checkpoint, settings: ModelSettings, *, is_draft: bool
         kernel = NATIVE
     elif device.type == "cpu" and dtype == torch.float32:
         kernel = _choose_kernel(settings.kernel, is_16_bit=not is_quantised and _stored_size(checkpoint) == 2)
-        if is_quantised and kernel is NATIVE and not _IS_READY:
-            kernel = linear.TORCH
     else:
         kernel = linear.TORCH
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from specdec_core.errors import ModelError, Overloaded
-from specdec_core.runner.interface import Feed, Runner, RunnerInfo
+from specdec_core.runner.interface import Feed, Runner
 
 # How far rounding alone may move a row of logits, as a share of the row's spread. The arithmetic's and the KV's add
 # up. Lower ones would refuse sound models: SmolLM2 shows 0.22 in bfloat16 with int4, and GPT-2 0.013 in float16.
@@ -60,9 +60,10 @@ class SelfTest:
 
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
-        self.tolerance = tolerance_of(runner.info)
+        info = runner.info
+        self.tolerance = 0 if info.is_batch_invariant else sum(TOLERANCES[name] for name in {info.dtype, info.kv_dtype})
         # From the lower half of the ids, which holds no padding rows.
-        self.ids = range(runner.info.vocab_size // 2)
+        self.ids = range(info.vocab_size // 2)
         self.random = random.Random(0)
         self.texts = {name: self.random.choices(self.ids, k=length) for name, length in LENGTHS.items()}
         self.expected = {name: self._fresh_logits(name) for name in LENGTHS}
@@ -92,15 +93,6 @@ class SelfTest:
         if not logits.isfinite().all():
             raise Mismatch(f"its logits are not finite in {self.runner.info.dtype}")
         return logits
-
-
-def tolerance_of(info: RunnerInfo) -> float:
-    if info.is_batch_invariant:
-        return 0.0
-    roundings = {info.dtype, info.kv_dtype}
-    if info.kernel == "native" and info.quantization != "none":  # its products round their inputs to int8
-        roundings.add("int8")
-    return sum(TOLERANCES[name] for name in roundings)
 
 
 def relative_error(logits: torch.Tensor, expected: torch.Tensor) -> float:

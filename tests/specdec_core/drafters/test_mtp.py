@@ -29,6 +29,7 @@ COUNT = counting(torch.tensor([0]), 80)[0].tolist()
 def trained(tmp_path_factory):
     """A model and its head, trained together for a moment, the head also on its own output."""
     model, head = heads.build("qwen3_5")
+    torch.set_num_threads(1)  # on tensors this small, more only wait for each other
     optimizer = torch.optim.Adam([*model.parameters(), *head.parameters()], lr=1e-2)
     ids = counting(torch.arange(0, CYCLE, 4), 8)
     for _ in range(25):
