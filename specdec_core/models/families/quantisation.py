@@ -90,12 +90,12 @@ def _compressed_tensors(stated: Config) -> Scheme | None:
         raise _unsupported("compressed-tensors with `transform_config`")
     by_name = Config(stated.section("config_groups"))
     groups = [Config(by_name.section(name)) for name in by_name.fields]
+    if not (groups := [group for group in groups if group.get("weights")]):
+        return None  # it quantises activations or the KV cache alone
     for level in (stated, *groups):
         if (layout := level.get("format", "naive-quantized")) not in COMPRESSED_FORMATS:
             raise _unsupported(f"compressed-tensors' {layout}")
-    schemes = [_compressed_weights(Config(group.section("weights"))) for group in groups if group.get("weights")]
-    if not schemes:
-        return None  # it quantises activations or the KV cache alone
+    schemes = [_compressed_weights(Config(group.section("weights"))) for group in groups]
     return Scheme(
         "compressed-tensors",
         min(scheme.bits for scheme in schemes),
