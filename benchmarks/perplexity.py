@@ -18,7 +18,6 @@ from deployments.profile.report import markdown_table
 from deployments.settings.textfile import read_text
 from specdec_core.errors import ConfigError, SpecdecError
 from specdec_core.models.checkpoint import fetch
-from specdec_core.models.vocabulary import load_tokenizer
 from specdec_core.runner.interface import Feed, Runner
 from specdec_core.runner.load import load_runner
 from specdec_core.settings import BatchSettings, ModelSettings, Quantization
@@ -70,7 +69,7 @@ def main() -> None:
         raise ConfigError("--max-tokens and --window should be at least 1")
     text = read_text(args.text) if args.text else long_text()
     settings = ModelSettings(model=args.model, device="cpu", dtype="float32", quantization=args.quantization)
-    token_ids = load_tokenizer(fetch(settings)).encode(text)[: args.max_tokens + 1]
+    token_ids = fetch(settings).tokenizer.encode(text)[: args.max_tokens + 1]
     if len(token_ids) < 2:
         raise ConfigError(f"{args.text}: holds under two tokens")
     print(markdown_table(compare(settings, token_ids, args.window)))
