@@ -7,6 +7,7 @@ import re
 import secrets
 import time
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import ray
@@ -39,12 +40,13 @@ def build(args: dict[str, Any]) -> serve.Application:
     return build_from(_choose_draft(parse_config(args)))
 
 
-def build_from(config: ServiceConfig) -> serve.Application:
+def build_from(config: ServiceConfig, replica_env: Mapping[str, str] | None = None) -> serve.Application:
     """A draft that is named here must already have been checked against the target."""
     config = _share_gpus(_choose_draft(config) if config.draft.model == "auto" else config)
     blueprint = Blueprint(config, LiveSettings(time.time_ns(), config.speculation), _link_token(config))
-    draft = _draft(config).bind(blueprint) if _deploys_draft(config) else None
-    return _gateway(config).bind(blueprint, _target(config).bind(blueprint, draft))
+    env = replica_env or {}
+    draft = _draft(config, env).bind(blueprint) if _deploys_draft(config) else None
+    return _gateway(config, env).bind(blueprint, _target(config, env).bind(blueprint, draft))
 
 
 def explain_failure(status: ApplicationStatusOverview) -> errors.SpecdecError:
@@ -86,26 +88,28 @@ def _link_token(config: ServiceConfig) -> str:
     return secrets.token_urlsafe(32)
 
 
-def _gateway(config: ServiceConfig) -> serve.Deployment:
-    return _deployment(Gateway, config).options(ray_actor_options=placement.gateway_actor_options())
+def _gateway(config: ServiceConfig, env: Mapping[str, str]) -> serve.Deployment:
+    return _deployment(Gateway, config).options(ray_actor_options=placement.gateway_actor_options(env))
 
 
-def _target(config: ServiceConfig) -> serve.Deployment:
+def _target(config: ServiceConfig, env: Mapping[str, str]) -> serve.Deployment:
     capacity = (config.batch.max_sequences + config.batch.max_queued) * config.target.autoscaling.max_replicas
     # One call is one live sequence, so Serve's own policy scales on those.
-    return _model_deployment(Target, config, config.target).options(max_queued_requests=capacity, user_config={})
+    return _model_deployment(Target, config, config.target, env).options(max_queued_requests=capacity, user_config={})
 
 
-def _draft(config: ServiceConfig) -> serve.Deployment:
+def _draft(config: ServiceConfig, env: Mapping[str, str]) -> serve.Deployment:
     # Targets hold their leases for `downscale_delay_s` after the draft was last of use, so that wait is over by then.
     scaling = {"policy": {"policy_function": scale_drafts}, "downscale_to_zero_delay_s": LEASE_S}
-    return _model_deployment(Draft, config, config.draft, **scaling)
+    return _model_deployment(Draft, config, config.draft, env, **scaling)
 
 
-def _model_deployment(cls: type, config: ServiceConfig, replica: ReplicaConfig, **scaling: Any) -> serve.Deployment:
+def _model_deployment(
+    cls: type, config: ServiceConfig, replica: ReplicaConfig, env: Mapping[str, str], **scaling: Any
+) -> serve.Deployment:
     period_s = config.health.silent_after_s / NUM_FAILED_CHECKS
     return _deployment(cls, config).options(
-        ray_actor_options=placement.model_actor_options(replica),
+        ray_actor_options=placement.model_actor_options(replica, env),
         autoscaling_config=_autoscaling(replica.autoscaling, **scaling),
         health_check_period_s=period_s,
         health_check_timeout_s=period_s,

@@ -62,7 +62,8 @@ def run_service(
             import ray
 
             check_resources(config, ray.cluster_resources())
-        _deploy(config)
+        # Given to the replicas alone: any `runtime_env` makes a process start Python twice, and Serve's own need none.
+        _deploy(config, {"HOME": os.path.expanduser("~")} if ray_address is None else {})
         _wait_until_ready(service, progress)
         yield service
 
@@ -72,7 +73,6 @@ def _own_ray() -> Iterator[Any]:
     keep_ray_local()
     for name, value in (LOW_IDLE_CPU | CLUSTER_ENV).items():
         os.environ.setdefault(name, value)
-    workers_env = {"HOME": os.path.expanduser("~")}
     not_rays = set(psutil.Process().children())
     rays: set[psutil.Process] = set()
     with home_for_ray() as home:
@@ -83,7 +83,6 @@ def _own_ray() -> Iterator[Any]:
                         address="local",
                         include_dashboard=False,
                         object_store_memory=OBJECT_STORE_BYTES,
-                        runtime_env={"env_vars": workers_env},
                     )
             finally:
                 rays = set(psutil.Process().children()) - not_rays
@@ -162,7 +161,7 @@ def _signals_handled_by(handler: Any, *signals: signal.Signals) -> Iterator[None
             signal.signal(number, old)
 
 
-def _deploy(config: ServiceConfig) -> None:
+def _deploy(config: ServiceConfig, replica_env: dict[str, str]) -> None:
     from ray import serve
 
     from deployments.api.grpc import SERVICER_FUNCTIONS
@@ -174,7 +173,7 @@ def _deploy(config: ServiceConfig) -> None:
         logging_config={"enable_access_log": False},
     )
     serve.run_many(
-        [serve.RunTarget(build_from(config), name=APP_NAME)],
+        [serve.RunTarget(build_from(config, replica_env), name=APP_NAME)],
         wait_for_ingress_deployment_creation=False,
         wait_for_applications_running=False,
     )

@@ -18,7 +18,8 @@ class Draft:
     async def __init__(self, blueprint: replica.Blueprint) -> None:  # type: ignore[misc]
         model = blueprint.config.draft.settings()
         replica.claim_cores(model)
-        from specdec_core.draft_server.server import DraftServer
+        with replica.lasting_objects():
+            from specdec_core.draft_server.server import DraftServer
 
         host = ray.util.get_node_ip_address()
         self._blueprint = blueprint

@@ -18,7 +18,7 @@ from deployments.api.http import create_app
 from deployments.api.service import Service
 from deployments.service.failover import RETRY_PAUSE_S, Failover, abandon
 from deployments.service.metrics import Metrics
-from deployments.service.replica import Blueprint
+from deployments.service.replica import Blueprint, lasting_objects
 from specdec_core.errors import Unavailable
 from specdec_core.request import SequenceRequest, SequenceUpdate
 
@@ -32,7 +32,8 @@ class Gateway(GrpcApi):
         config = blueprint.config
         backend = RayBackend(blueprint, target)
         model = config.target.settings()
-        self.service = Service(model, backend, api_key=config.api_key, loopback_only=config.is_loopback)
+        with lasting_objects():
+            self.service = Service(model, backend, api_key=config.api_key, loopback_only=config.is_loopback)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return create_app(self.service)

@@ -1,6 +1,7 @@
 """Where each process runs, what Ray reserves for it, and its environment. Importing this does not import Ray."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from deployments.settings.config import ReplicaConfig
@@ -61,9 +62,9 @@ def _with_gpus(replica: ReplicaConfig, offered: float) -> ReplicaConfig:
     )
 
 
-def model_actor_options(replica: ReplicaConfig) -> dict[str, Any]:
+def model_actor_options(replica: ReplicaConfig, env: Mapping[str, str]) -> dict[str, Any]:
     resources = replica.resources
-    env = _REPLICA_ENV | _MODEL_ENV | ({} if resources.num_gpus else _NO_GPU_ENV)
+    env = {**env, **_REPLICA_ENV, **_MODEL_ENV, **({} if resources.num_gpus else _NO_GPU_ENV)}
     return {
         "num_cpus": resources.num_cpus,
         "num_gpus": resources.num_gpus or 0,
@@ -72,5 +73,5 @@ def model_actor_options(replica: ReplicaConfig) -> dict[str, Any]:
     }
 
 
-def gateway_actor_options() -> dict[str, Any]:
-    return {"num_cpus": 0, "resources": ON_HEAD, "runtime_env": {"env_vars": _REPLICA_ENV | _NO_GPU_ENV}}
+def gateway_actor_options(env: Mapping[str, str]) -> dict[str, Any]:
+    return {"num_cpus": 0, "resources": ON_HEAD, "runtime_env": {"env_vars": {**env, **_REPLICA_ENV, **_NO_GPU_ENV}}}

@@ -2,10 +2,12 @@
 
 import asyncio
 import dataclasses
+import gc
 import os
 import resource
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -54,6 +56,17 @@ class Blueprint:
 def claim_cores(model: ModelSettings) -> None:
     """Call before torch is imported. Ray allows a process as many threads as it reserved CPUs, and at least one."""
     os.environ["OMP_NUM_THREADS"] = str(model.num_threads or psutil.cpu_count(logical=False) or 1)
+
+
+@contextmanager
+def lasting_objects() -> Iterator[None]:
+    """For large imports. What they make is never garbage, and looking through it takes a third of their time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def replica_id() -> str:

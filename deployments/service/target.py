@@ -29,7 +29,8 @@ class Target:
     async def __init__(self, blueprint: replica.Blueprint, draft: DeploymentHandle | None) -> None:  # type: ignore[misc]
         config = blueprint.config
         replica.claim_cores(config.target)
-        from specdec_core.engine.worker import TargetWorker
+        with replica.lasting_objects():
+            from specdec_core.engine.worker import TargetWorker
 
         self._blueprint = blueprint
         self._coordinator = blueprint.coordinator()

@@ -31,7 +31,7 @@ def test_gpus_are_shared_out(args, num_cluster_gpus, expected):
     config = parse_config(args)
     replicas = placement.share_gpus(config.target, config.draft, num_cluster_gpus)
     for replica, num_gpus in zip(replicas, expected, strict=True):
-        options = placement.model_actor_options(replica)
+        options = placement.model_actor_options(replica, {})
         assert options["num_gpus"] == num_gpus
         assert ("CUDA_VISIBLE_DEVICES" in options["runtime_env"]["env_vars"]) == (num_gpus == 0)
         assert replica.gpu_memory_share == pytest.approx(0.9 * (num_gpus or 1))
