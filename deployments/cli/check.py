@@ -85,7 +85,8 @@ def _pair_rows(reason: str, checkpoints: Sequence["Checkpoint"], num_tokens: int
     models = list(zip(ROLES, checkpoints, trial.models, strict=False))
     for role, checkpoint, model in models:
         info = model.info
-        yield role.capitalize(), f"{info.model} ({checkpoint.family}, {info.dtype}, on {info.device})"
+        precision = info.dtype if info.quantization == "none" else f"{info.quantization} weights"
+        yield role.capitalize(), f"{info.model} ({checkpoint.family}, {precision}, on {info.device})"
         yield from (("Note", note) for note in info.notes)
     yield "Choice", reason
     if len(models) > 1:
@@ -96,9 +97,10 @@ def _pair_rows(reason: str, checkpoints: Sequence["Checkpoint"], num_tokens: int
     yield "Context", ", ".join(f"{role} {model.info.context_length}" for role, _, model in models) + past
     yield "Self-test", ", ".join(f"{role} passed" for role, _, _ in models)
     for role, checkpoint, model in models:
-        weights, per_token = format_bytes(checkpoint.weight_bytes), model.kv_bytes_per_token
+        weights = f"{format_bytes(checkpoint.weight_bytes)} as stored, up to {format_bytes(model.load_bytes)} to load"
+        per_token = model.kv_bytes_per_token
         kv = f"{per_token / 1024:.1f} KiB a token, {format_bytes(per_token * model.info.context_length)} a full context"
-        yield f"Memory, {role}", f"weights {weights} as stored; {model.info.kv_dtype} KV {kv}"
+        yield f"Memory, {role}", f"weights {weights}; {model.info.kv_dtype} KV {kv}"
     yield "Cost by width", ", ".join(f"{width}: {1e3 * cost_s:.1f} ms" for width, cost_s in trial.verify_s.items())
 
 

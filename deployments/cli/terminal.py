@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 TICK_S = 1.0
-TICKS_PER_LINE = 15  # where there is no terminal to redraw
+LINE_PERIOD_S = 15.0  # where there is no terminal to redraw
 
 
 class TerminalProgress:
@@ -29,7 +29,7 @@ class TerminalProgress:
     def __init__(self) -> None:
         self._status = console.status("")
         self._step = ""
-        self._since_s = time.monotonic()
+        self._since_s = self._shown_s = time.monotonic()
         self._has_ended = threading.Event()
         self._clock = threading.Thread(target=self._tick, daemon=True)
 
@@ -48,7 +48,7 @@ class TerminalProgress:
             return
         if message.split()[:1] != self._step.split()[:1]:  # "Loading B" after "Loading A, B" is the same wait
             self._since_s = time.monotonic()
-        self._step = message
+        self._step, self._shown_s = message, time.monotonic()
         self._status.update(Text(message))
         if not console.is_terminal:
             console.print(message)
@@ -58,12 +58,11 @@ class TerminalProgress:
 
     def _tick(self) -> None:
         while not self._has_ended.wait(TICK_S):
-            waited_s = time.monotonic() - self._since_s
-            num_ticks = int(waited_s / TICK_S)
-            line = f"{self._step} ({waited_s:.0f} s)"
-            if num_ticks and console.is_terminal:
-                self._status.update(Text(line))
-            elif num_ticks and num_ticks % TICKS_PER_LINE == 0:
+            now_s = time.monotonic()
+            line = f"{self._step} ({now_s - self._since_s:.0f} s)"
+            self._status.update(Text(line))
+            if not console.is_terminal and now_s - self._shown_s >= LINE_PERIOD_S:
+                self._shown_s = now_s
                 console.print(line)
 
 

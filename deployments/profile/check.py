@@ -14,8 +14,10 @@ from specdec_core.control.forecast import Forecast
 from specdec_core.draft_server.server import DraftServer
 from specdec_core.engine.worker import TargetWorker
 from specdec_core.errors import ModelError
+from specdec_core.models.checkpoint import fetch
 from specdec_core.request import RoundRecord, SamplingOptions, SequenceRequest
 from specdec_core.runner.interface import KvUsage, RunnerInfo
+from specdec_core.runner.plan import make_plan, peak_bytes
 from specdec_core.settings import BatchSettings, DrafterName, ModelSettings, SpeculationSettings
 
 DEPTH = 4
@@ -28,6 +30,7 @@ LINK_TIMEOUT_S = 30.0
 class LoadedModel:
     info: RunnerInfo
     kv: KvUsage
+    load_bytes: int  # the most that loading the weights takes, as the check for fit counts it
 
     @property
     def kv_bytes_per_token(self) -> float:
@@ -135,7 +138,7 @@ async def _started(
         stack.push_async_callback(worker.stop)
         if not worker.drafters:
             raise ModelError(" ".join(worker.info.notes))
-        models = [LoadedModel(worker.info, worker.snapshot().kv)]
+        models = [LoadedModel(worker.info, worker.snapshot().kv, _load_bytes(target, is_draft=False))]
         if draft:
             on_step(f"Loading {draft.model}")
             server = DraftServer(_modest(draft), token=token)
@@ -143,8 +146,13 @@ async def _started(
             await server.start()
             stack.callback(worker.disconnect_draft)
             await _link(worker, server)
-            models.append(LoadedModel(server.info, server.snapshot().kv))
+            models.append(LoadedModel(server.info, server.snapshot().kv, _load_bytes(draft, is_draft=True)))
         yield worker, models
+
+
+def _load_bytes(settings: ModelSettings, *, is_draft: bool) -> int:
+    checkpoint = fetch(settings)
+    return peak_bytes(checkpoint, make_plan(checkpoint, settings, is_draft=is_draft))
 
 
 def _modest(settings: ModelSettings) -> ModelSettings:

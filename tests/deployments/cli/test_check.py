@@ -42,7 +42,7 @@ def test_a_working_pair_gets_a_full_report(run, tiny_target, tmp_path):
         r"Padding +target 0 rows, draft 128 rows",
         r"Context +target 1024, draft 512; past 512",
         r"Self-test +target passed, draft passed",
-        r"Memory, target +weights 0\.4 MiB .* KiB a token",
+        r"Memory, target +weights 0\.4 MiB as stored, up to [\d.]+ MiB to load; .* KiB a token",
         r"Cost by width +1: [\d.]+ ms, 2: ",
         r"Acceptance +by position 100% ",
         r"Speed-up +\d\.\d\d predicted",
