@@ -21,6 +21,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.revisions = {}  # model: {branch, tag or commit: (commit, {file: bytes})}
         self.gated = set()
+        self.num_requests = 0
         self.downloads = []  # (model, file)
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -37,6 +38,7 @@ class Hub(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        self.server.num_requests += 1
         for route, pattern in ROUTES.items():
             if match := re.fullmatch(pattern, unquote(urlsplit(self.path).path)):
                 return self.answer(route, *match.groups())

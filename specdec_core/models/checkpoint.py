@@ -225,4 +225,5 @@ def _count_parameters(spec: ModelSpec) -> int:
 def _has_experts(checkpoint: Checkpoint) -> bool:
     if checkpoint.spec:
         return any(isinstance(layer.mlp, Experts) for layer in checkpoint.spec.layers)
-    return support.has_experts(checkpoint.text_config)
+    fields = ("num_experts", "num_local_experts", "n_routed_experts")
+    return any(getattr(checkpoint.text_config, name, 0) for name in fields)

@@ -3,6 +3,7 @@
 import glob
 import hashlib
 import json
+import os
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -133,9 +134,20 @@ class ModelFiles:
 
 def locate(settings: ModelSettings) -> ModelFiles:
     """Find the model, downloading all but its weights."""
+    try:
+        return _locate(settings)
+    except OSError as error:
+        raise ModelError(f"Cannot read {error.filename or settings.model}: {error.strerror}.") from error
+
+
+def format_bytes(num_bytes: float) -> str:
+    return f"{num_bytes / 2**30:.1f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:.1f} MiB"
+
+
+def _locate(settings: ModelSettings) -> ModelFiles:
     name = settings.model
     source, quant = _split_quant(name)
-    place = Path(source).expanduser()
+    place = Path(os.path.expanduser(source))
     if source and place.exists():
         if settings.revision is not None:
             kind = "folder" if place.is_dir() else "file"
@@ -143,7 +155,7 @@ def locate(settings: ModelSettings) -> ModelFiles:
         if place.is_file():
             return _locate_file(name, place)
         files = ModelFiles(name=name, path=place.resolve(), sizes=_sizes_in(place))
-    elif gguf_names.is_gguf(source) and source.count("/") != 1:  # with one slash, it may be a hub id
+    elif gguf_names.is_gguf(source) and (source.count("/") != 1 or place.parent.is_dir()):  # or it may be a hub id
         raise ModelError(f"There is no file {source}. For one on the hub, write REPO:QUANT, such as REPO:Q4_K_M.")
     else:
         patterns = [*SMALL_FILES, "*.py"] if settings.trust_remote_code else SMALL_FILES
@@ -152,7 +164,7 @@ def locate(settings: ModelSettings) -> ModelFiles:
         files = ModelFiles(name=name, path=snapshot, sizes=sizes, repo=source)
 
     models = gguf_names.models_among(files.sizes)
-    has_safetensors = "config.json" in files.sizes and any(".safetensors" in file for file in files.sizes)
+    has_safetensors = "config.json" in files.sizes and any(file.endswith(".safetensors") for file in files.sizes)
     if quant is None and (has_safetensors or not models):
         return files
     is_plain = quant is None and len(models) == 1 and not files.repo
@@ -160,13 +172,9 @@ def locate(settings: ModelSettings) -> ModelFiles:
     return replace(files, gguf_parts=tuple(gguf_names.parts_of(chosen)))
 
 
-def format_bytes(num_bytes: float) -> str:
-    return f"{num_bytes / 2**30:.1f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:.1f} MiB"
-
-
 def _split_quant(name: str) -> tuple[str, str | None]:
     source, _, quant = name.rpartition(":")
-    return (source, quant) if source and not Path(name).expanduser().exists() else (name, None)
+    return (source, quant) if source and not os.path.exists(os.path.expanduser(name)) else (name, None)
 
 
 def _locate_file(name: str, file: Path) -> ModelFiles:

@@ -9,9 +9,8 @@ from specdec_core.models.families.config import Config
 if TYPE_CHECKING:
     from specdec_core.models.files import ModelFiles
 
-# By the text model's `model_type`. The tests hold each of these equal to transformers' own output.
+# By the text model's `model_type`: those whose linear attention has a state that can be rolled back.
 HYBRID_FAMILIES = frozenset({"qwen3_5_text", "qwen3_5_moe_text"})
-TESTED_FAMILIES = HYBRID_FAMILIES | {"llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gemma3_text", "phi3", "gpt2"}
 
 # Config fields that, when set, change attention in a way that the paged KV cache does not follow.
 UNSUPPORTED_FIELDS = {
@@ -108,27 +107,6 @@ def refuse_several_gpus(num_gpus: float) -> None:
             f"A model across several GPUs is not supported, and {num_gpus:g} were asked for one replica. "
             "Give each replica one GPU, and add replicas to use more."
         )
-
-
-def has_experts(text_config: Any) -> bool:
-    return any(getattr(text_config, field, 0) for field in ("num_experts", "num_local_experts", "n_routed_experts"))
-
-
-def rope_limit(text_config: Any) -> tuple[int, str] | None:
-    """The length past which RoPE would change, and the RoPE type, if it is one that changes.
-
-    transformers rescales by the largest position in a forward. Past this length, a token's logits would depend on
-    the draft after it and on its neighbours in the batch.
-    """
-    parameters = getattr(text_config, "rope_parameters", None) or {}
-    limits = []
-    for rope in [entry for entry in parameters.values() if isinstance(entry, dict)] or [parameters]:
-        rope_type = rope.get("rope_type", "default")
-        if rope_type == "longrope":
-            limits.append((rope["original_max_position_embeddings"], rope_type))
-        elif "dynamic" in rope_type:
-            limits.append((text_config.max_position_embeddings, rope_type))
-    return min(limits, default=None)
 
 
 def _unsupported_features(whole: Config, text: Config) -> Iterator[str]:

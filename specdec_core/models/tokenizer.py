@@ -57,13 +57,14 @@ def read_tokenizer(files: ModelFiles, trust_remote_code: bool) -> ModelTokenizer
     # Without its files, transformers would quietly build an empty tokenizer.
     if not any((files.path / name).is_file() for name in VOCABULARY_FILES):
         raise ModelError(f"{files.name} has no tokenizer: none of {', '.join(VOCABULARY_FILES)} is there.")
-    if trust_remote_code:
-        return _convert(files, trust_remote_code)
+    configs = map(files.read_json, ("config.json", "tokenizer_config.json"))
+    if trust_remote_code and any("auto_map" in config for config in configs):
+        return _convert(files, trust_remote_code=True)
     path = cache_folder() / "tokenizers" / f"{_digest(files)}.jsonl"
     with contextlib.suppress(Exception):  # absent or damaged; `tokenizers` raises bare exceptions
         fields, backend = path.read_text(encoding="utf-8").split("\n", 1)
         return ModelTokenizer(Tokenizer.from_str(backend), **json.loads(fields))
-    tokenizer = _convert(files, trust_remote_code)
+    tokenizer = _convert(files, trust_remote_code=False)
     with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
         _save(tokenizer, path)
     return tokenizer

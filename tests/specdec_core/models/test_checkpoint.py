@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 import transformers
@@ -107,6 +109,40 @@ def test_end_tokens_are_gathered_from_every_file_that_names_one(folder):
 
 def test_a_head_that_the_config_declares_and_the_weights_lack_is_no_head(tmp_path):
     folder = tiny.save(families.build("qwen3_5", mtp_num_hidden_layers=1), tmp_path)
-    assert not get(folder).has_mtp_head
+    assert (get(folder).has_mtp_head, get(folder).spec.mtp_layers) == (False, ())
     families.add_tensors(folder, {"mtp.fc.weight": torch.zeros(64, 128)})
-    assert get(folder).has_mtp_head
+    assert (get(folder).has_mtp_head, len(get(folder).spec.mtp_layers)) == (True, 1)
+
+
+YARN = {"factor": 4.0, "original_max_position_embeddings": 32768}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "stated", "rope", "length"),
+    [
+        ("qwen3", 40960, {"rope_scaling": {"rope_type": "yarn", **YARN}}, 131072),
+        ("qwen3", 40960, {"rope_parameters": {"rope_type": "yarn", **YARN}}, 131072),
+        ("qwen2", 32768, {"rope_scaling": {"type": "yarn", "factor": 4.0}}, 131072),
+        ("qwen3", 131072, {"rope_scaling": {"rope_type": "yarn", **YARN}}, 131072),
+        ("olmo2", 40960, {"rope_scaling": {"rope_type": "yarn", **YARN}}, 131072),
+        ("qwen3", 40960, {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}, 40960),
+    ],
+)
+def test_yarn_stretches_the_context_once(folder, model_type, stated, rope, length):
+    config = {"model_type": model_type, "max_position_embeddings": stated, **rope}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert get(folder).context_length == length
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_moe"])
+def test_parameters_are_counted_whatever_they_are_stored_in(tmp_path, family):
+    model = families.build(family)
+    tiny.save(model, tmp_path)
+    families.edit_json(tmp_path / "config.json", quantization_config={"quant_method": "gptq", "bits": 4})
+    assert get(tmp_path).num_parameters == sum(weight.numel() for weight in model.parameters())
+
+
+def test_a_checkpoints_own_code_is_run_only_if_it_is_trusted(folder):
+    families.edit_json(folder / "config.json", auto_map={"AutoModelForCausalLM": "code.Model"})
+    assert get(folder).spec is not None
+    assert get(folder, trust_remote_code=True).spec is None

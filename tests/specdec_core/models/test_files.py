@@ -1,3 +1,4 @@
+import json
 import shutil
 from types import SimpleNamespace
 
@@ -5,7 +6,7 @@ import pytest
 from huggingface_hub import constants
 
 from specdec_core.errors import ModelError
-from specdec_core.models.checkpoint import fetch
+from specdec_core.models.checkpoint import fetch, pinned
 from specdec_core.settings import ModelSettings
 from tests import families, tiny
 
@@ -42,14 +43,6 @@ def test_every_shard_is_downloaded_and_no_other_copy_of_the_weights(hub, sharded
 def test_the_size_is_known_before_the_weights_are_downloaded(hub, folder):
     hub.publish(NAME, folder)
     assert get(weights=False).weight_bytes == (folder / "model.safetensors").stat().st_size
-    assert (NAME, "model.safetensors") not in hub.downloads
-
-
-def test_a_refused_model_costs_no_download_of_weights(hub, folder):
-    families.edit_json(folder / "config.json", model_type="olmo2", quantization_config={"quant_method": "awq"})
-    hub.publish(NAME, folder)
-    with pytest.raises(ModelError, match=r"quantised weights \(awq\)"):
-        get()
     assert (NAME, "model.safetensors") not in hub.downloads
 
 
@@ -121,10 +114,15 @@ def test_a_full_disk_is_reported_before_the_download(hub, folder, monkeypatch):
         get()
 
 
-@pytest.mark.parametrize("name", ["", "./no/such/folder", "a b", "a/b/c"])
+@pytest.mark.parametrize("name", ["", "./no/such/folder", "a b", "a/b/c", "~nobody-here/model"])
 def test_a_name_that_is_no_folder_and_no_hub_id(hub, name):
     with pytest.raises(ModelError, match="neither a folder nor a hub id"):
         get(name)
+
+
+def test_a_path_that_the_system_refuses(hub):
+    with pytest.raises(ModelError, match="File name too long"):
+        get("x" * 5000)
 
 
 @pytest.mark.parametrize(
@@ -145,12 +143,61 @@ def test_a_damaged_folder(folder, file, content, message):
         get(folder)
 
 
-def test_gguf_is_refused_as_a_file_and_as_a_folder(tmp_path):
-    (tmp_path / "model-q4.gguf").write_bytes(b"GGUF")
-    for name in (tmp_path, tmp_path / "model-q4.gguf"):
-        with pytest.raises(ModelError, match="GGUF"):
-            get(name)
-
-
 def test_a_folders_revision_follows_its_weights_and_not_its_place(folder, tiny_target, tiny_draft):
     assert get(folder).revision == get(tiny_target).revision != get(tiny_draft).revision
+
+
+def test_a_pinned_model_is_found_again_without_the_hub_and_whatever_its_branch_does(hub, folder):
+    commit = hub.publish(NAME, folder)
+    settings = pinned(ModelSettings(model=NAME), get(weights=False))
+    families.edit_json(folder / "config.json", max_position_embeddings=512)
+    hub.publish(NAME, folder)
+    assert fetch(settings).weight_files[0].is_file()
+
+    num_requests = hub.num_requests
+    assert fetch(settings).revision == commit
+    assert hub.num_requests == num_requests
+
+
+@pytest.mark.parametrize("layout", ["folder", "sharded"])
+def test_only_the_files_that_transformers_would_load_are_weights(request, layout):
+    folder = request.getfixturevalue(layout)
+    own = tuple(sorted(folder.glob("*.safetensors")))
+    shutil.copy(own[0], folder / "consolidated.safetensors")
+    (folder / f"._{own[0].name}").write_bytes(b"\x00\x05\x16\x07" * 16)
+    assert get(folder).weight_files == own
+
+    families.edit_json(folder / "config.json", transformers_weights="consolidated.safetensors")
+    assert get(folder).weight_files == (folder / "consolidated.safetensors",)
+
+
+@pytest.mark.parametrize("has_config", [False, True])
+def test_an_adapter_is_named_as_one_before_any_download(hub, folder, has_config):
+    (folder / "model.safetensors").rename(folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(
+        json.dumps({"peft_type": "LORA", "base_model_name_or_path": "lab/base"})
+    )
+    if not has_config:
+        (folder / "config.json").unlink()
+    hub.publish(NAME, folder)
+    for name in (folder, NAME):
+        with pytest.raises(ModelError, match=r"is a LoRA adapter for lab/base.*merge_and_unload"):
+            get(name)
+    assert (NAME, "adapter_model.safetensors") not in hub.downloads
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "mistral3"}, "multimodal mistral3 checkpoint, whose mistral text model.*Name a text-only"),
+        ({"model_type": "llava"}, "multimodal llava checkpoint, whose llama text model"),
+        ({"model_type": "olmo2", "quantization_config": {"quant_method": "awq"}}, r"quantised weights \(awq\)"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
+    ],
+)
+def test_a_refused_model_costs_no_download_of_weights(hub, folder, changes, message):
+    families.edit_json(folder / "config.json", **changes)
+    hub.publish(NAME, folder)
+    with pytest.raises(ModelError, match=message):
+        get()
+    assert (NAME, "model.safetensors") not in hub.downloads

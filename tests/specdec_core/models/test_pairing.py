@@ -1,3 +1,4 @@
+import hashlib
 import json
 
 import pytest
@@ -8,7 +9,7 @@ from specdec_core.models.checkpoint import fetch
 from specdec_core.models.families import FAMILIES
 from specdec_core.models.pairing import KnownDraft, choose_draft
 from specdec_core.settings import ModelSettings
-from tests import families, tiny
+from tests import families, gguf_files, pair, tiny
 
 
 def settings(folder):
@@ -44,15 +45,6 @@ def test_added_tokens_may_differ_unless_one_has_two_ids():
     assert vocabulary.difference(thinking, plain) is None
     assert vocabulary.fingerprint(thinking) == vocabulary.fingerprint(plain)
     assert vocabulary.difference(thinking, reordered) == "'<think>' is id 259 in the target and 260 in the draft"
-
-
-def test_a_model_without_a_tokenizer_is_refused(folder):
-    (folder / "tokenizer.json").write_text("{}")
-    with pytest.raises(ModelError, match="cannot load the tokenizer"):
-        tokenizer_of(folder)
-    (folder / "tokenizer.json").unlink()
-    with pytest.raises(ModelError, match="has no tokenizer"):
-        tokenizer_of(folder)
 
 
 def test_auto_picks_the_first_row_that_can_be_had_and_agrees(hub, monkeypatch, tiny_target, tiny_draft, folder):
@@ -98,3 +90,50 @@ def test_the_table_drafts_a_large_qwen_given_as_a_folder(folder):
     (folder / "config.json").write_text(json.dumps({"model_type": "qwen3_5", "text_config": {"dtype": "bfloat16"}}))
     target = fetch(settings(folder))
     assert [row.model for row in pairing.known_drafts() if row.suits(target)] == ["Qwen/Qwen3.5-0.8B"]
+
+
+def test_the_fingerprint_is_the_one_that_earlier_releases_send(tiny_target):
+    stored = json.loads(tiny.byte_tokenizer().backend_tokenizer.to_str())["model"]["vocab"]
+    text = json.dumps(sorted((token_id, token) for token, token_id in stored.items()))
+    assert vocabulary.fingerprint(tokenizer_of(tiny_target)) == hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def with_tokens(folder, *added, renamed=None):
+    """The tiny target, with tokens on top of its vocabulary or another name for its first one."""
+    model, tokenizer = tiny.build(), tiny.byte_tokenizer()
+    tokenizer.add_tokens(list(added))
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    if renamed:
+        path = folder / "tokenizer.json"
+        path.write_text(path.read_text().replace(tiny.SPECIAL_TOKENS[0], renamed))
+    return str(folder)
+
+
+def reserved(number):
+    return f"<|reserved_special_token_{number}|>"
+
+
+PAIRS = {
+    "one added token": lambda a, b: (with_tokens(a, "Zorblax"), with_tokens(b)),
+    "reserved tokens numbered anew": lambda a, b: (
+        with_tokens(a, reserved(0), reserved(1)),
+        with_tokens(b, "<|finetune_right_pad_id|>", reserved(0)),
+    ),
+    "a marker renamed within the vocabulary": lambda a, b: (with_tokens(a, renamed="<|tool|>"), with_tokens(b)),
+    "GGUF with safetensors": lambda a, b: (gguf_files.save(with_tokens(a), a / "tiny.gguf"), with_tokens(b, "<pad>")),
+}
+
+
+@pytest.mark.parametrize("case", PAIRS)
+async def test_models_that_differ_only_in_markers_and_added_tokens_pair_and_link(tmp_path, monkeypatch, case):
+    target, draft = PAIRS[case](tmp_path / "target", tmp_path / "draft")
+    list_drafts(monkeypatch, draft)
+    assert choose_draft(settings(target), "auto").model == draft
+
+    prompt_ids = [fetch(settings(target)).vocab_size - 1, *pair.encode("Once upon a time")]
+    async with families.running(target, draft) as worker:
+        plain, drafted = [await pair.run(worker, pair.request(prompt_ids, depth=depth)) for depth in (0, 3)]
+    assert drafted.token_ids == plain.token_ids
+    assert drafted.num_accepted > 0
