@@ -14,7 +14,8 @@ from tests.specdec_core.link.by_hand import ask, first_order, raw_stream, watch_
 
 
 async def test_one_draft_batches_across_targets_and_frees_a_target_that_leaves(tiny_draft):
-    async with pair.draft(tiny_draft) as server, raw_stream(server) as one, raw_stream(server) as two:
+    as_stored = pair.settings(tiny_draft, quantization="none")
+    async with pair.draft(as_stored) as server, raw_stream(server) as one, raw_stream(server) as two:
         await one.read(), await two.read()
         sizes = []
         watch_forwards(server, lambda feeds: sizes.append(len(feeds)))
@@ -76,7 +77,8 @@ async def test_a_missing_token_or_model_and_a_taken_port_are_clear_errors(tiny_d
 
 async def test_an_idle_sequence_gives_up_its_kv_and_gets_it_back(tiny_draft, monkeypatch):
     monkeypatch.setattr(batcher, "EVICTABLE_AFTER_S", 0)
-    async with pair.draft(pair.settings(tiny_draft, kv_budget_mb=0.0625)) as server, raw_stream(server) as call:
+    cramped = pair.settings(tiny_draft, kv_budget_mb=0.0625, kv_dtype="float32")  # 128 tokens
+    async with pair.draft(cramped) as server, raw_stream(server) as call:
         await call.read()
         first = await ask(call, **first_order(1, request("a" * 100), depth=4))
         assert len((await ask(call, **first_order(2, request("b" * 100), depth=4))).token_ids) == 4

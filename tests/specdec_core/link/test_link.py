@@ -187,9 +187,8 @@ async def test_a_padded_vocabulary_works_on_either_side(tiny_target, tmp_path, p
 
 
 async def test_depth_is_clamped_to_a_shorter_draft_context(tiny_target):
-    async with pair.linked(
-        pair.settings(tiny_target, context_length=96), pair.settings(tiny_target, context_length=64)
-    ) as (worker, _):
+    always_right = pair.settings(tiny_target, context_length=64, quantization="none")
+    async with pair.linked(pair.settings(tiny_target, context_length=96), always_right) as (worker, _):
         for length, first_depth in [(56, 8), (60, 4), (63, 1), (65, 0)]:
             result = await assert_exact(worker, request(range(3, 3 + length), 96 - length, 8))
             assert len(result.token_ids) == 96 - length
@@ -197,7 +196,8 @@ async def test_depth_is_clamped_to_a_shorter_draft_context(tiny_target):
 
 
 async def test_a_draft_short_of_kv_serves_whom_it_can(tiny_target, tiny_draft):
-    async with pair.linked(tiny_target, pair.settings(tiny_draft, kv_budget_mb=0.0625)) as (worker, server):
+    cramped = pair.settings(tiny_draft, kv_budget_mb=0.0625, kv_dtype="float32")  # 128 tokens
+    async with pair.linked(tiny_target, cramped) as (worker, server):
         asked = [request(f"prompt {index}", 150, 3) for index in range(4)]
         results = await asyncio.gather(*(assert_exact(worker, each) for each in asked))
         assert any(result.num_accepted for result in results)
