@@ -75,6 +75,7 @@ def build_network(checkpoint: Checkpoint, plan: Plan, kv_dtype: str, num_threads
     if spec is None:
         return _build_stock(checkpoint, plan, kv_dtype)
     weights = open_weights(checkpoint, plan.quantization)
+    spec = replace(spec, is_tied="head" not in weights)  # a head that was trained apart outranks the config
     if plan.is_native:
         return NativeNetwork(spec, weights, plan.dtype, num_threads), plan.kernel.name, ()
     load = Loader(spec, weights, plan.dtype, plan.device, plan.kernel)
