@@ -11,6 +11,8 @@ import safetensors.torch
 import torch
 import transformers
 
+from specdec_core.runner.interface import Feed
+from specdec_core.runner.load import load_runner
 from specdec_core.settings import BatchSettings
 from specdec_core.weights.safetensors import SafetensorsWeights
 from tests import pair, tiny
@@ -123,6 +125,12 @@ def read_config(folder):
 def open_folder(folder):
     """Its `Weights`, whose `spec` is the model's."""
     return SafetensorsWeights(sorted(Path(folder).glob("*.safetensors")), read_config(folder))
+
+
+def served_logits(folder, token_ids):
+    runner = load_runner(pair.settings(str(folder), device="cpu"))
+    runner.open("only")
+    return runner.forward([Feed("only", token_ids, len(token_ids))]).logits
 
 
 def edit_json(path, **changes):

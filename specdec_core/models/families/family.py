@@ -27,6 +27,7 @@ class Family:
     describe: Callable[[Config], ModelSpec]  # raises `UnknownVariant` or `ModelError`
     defaults: Mapping[str, Any]  # transformers', for the fields that a config.json leaves out
     sources: tuple[Source, ...]  # where several hold the same tensor, the first that a checkpoint has
+    mtp_sources: tuple[Source, ...] = ()  # what the MTP layers share, stored under `mtp.`
     aliases: Mapping[str, str] = field(default_factory=dict)  # another spelling of a field: the one that is read
     layer_prefix: str = "layers"
     mlx_adds_ones: bool = False  # MLX stores its norms with the 1 added

@@ -25,13 +25,7 @@ DEFAULTS = {
 }
 SOURCES = (
     *decoder.EMBEDDINGS,
-    *decoder.with_one_added(
-        *decoder.NORMS,
-        Source("mtp.pre_fc_norm_embedding", "mtp.embedding_norm"),
-        Source("mtp.pre_fc_norm_hidden", "mtp.hidden_norm"),
-        Source("mtp.norm", "mtp.norm"),
-    ),
-    Source("mtp.fc", "mtp.join"),
+    *decoder.with_one_added(*decoder.NORMS),
     Source("self_attn.q_proj", "query output_gate", bias="attention_bias", is_by_head=True),
     *(source for source in decoder.ATTENTION if source.holds != "query"),
     Source("linear_attn.in_proj_qkv", "delta_qkv"),
@@ -47,6 +41,14 @@ SOURCES = (
     *qwen.EXPERTS,
     *(Source(f"mlp.shared_expert.{part}_proj", f"shared.{part}") for part in ("gate", "up", "down")),
     Source("mlp.shared_expert_gate", "shared_router"),
+)
+MTP_SOURCES = (
+    Source("fc", "join"),
+    *decoder.with_one_added(
+        Source("pre_fc_norm_embedding", "embedding_norm"),
+        Source("pre_fc_norm_hidden", "hidden_norm"),
+        Source("norm", "norm"),
+    ),
 )
 
 
@@ -84,8 +86,9 @@ def _moe(config: Config) -> ModelSpec:
     return _hybrid(config, replace(decoder.experts_of(config, "moe_intermediate_size"), shared=shared))
 
 
-QWEN3_5 = Family(describe=_dense, defaults=DEFAULTS, sources=SOURCES, mlx_adds_ones=True)
-QWEN3_5_MOE = Family(
+QWEN3_5 = Family(describe=_dense, defaults=DEFAULTS, sources=SOURCES, mtp_sources=MTP_SOURCES, mlx_adds_ones=True)
+QWEN3_5_MOE = replace(
+    QWEN3_5,
     describe=_moe,
     defaults={
         **DEFAULTS,
@@ -97,6 +100,4 @@ QWEN3_5_MOE = Family(
         "num_experts": 256,
         "num_experts_per_tok": 8,
     },
-    sources=SOURCES,
-    mlx_adds_ones=True,
 )

@@ -1,7 +1,6 @@
 """Our tensors, found among a checkpoint's by its family's names."""
 
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,35 +9,23 @@ from typing import Any
 import torch
 
 from specdec_core.errors import ModelError
-from specdec_core.models.families import family_of, shapes, spec_of
-from specdec_core.models.families.family import Source, Transform
+from specdec_core.models.families import family_of, spec_of
+from specdec_core.models.families.family import Transform
+from specdec_core.models.families.layout import Layout, Place
 from specdec_core.models.families.quantisation import scheme_of
-from specdec_core.models.spec import Attention, Experts, Layer
 from specdec_core.weights.interface import ALL_ROWS
 from specdec_core.weights.matrices import Fp8Matrix, Scales, Stored
 from specdec_core.weights.safetensors.files import Files, Module
 from specdec_core.weights.safetensors.formats import WEIGHT_PARTS, ReadRows, open_plain, open_weight
 
-NAME = re.compile(r"(?:(?P<stack>layers|mtp)\.(?P<layer>\d+)\.(?:experts\.(?P<expert>\d+)\.)?)?(?P<rest>.+)")
 COMPARED_ROWS = 1024  # at a time, of a head and an embedding
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(frozen=True, slots=True)
 class Located:
-    """Our rows are runs of `run_rows` stored ones. The first starts at `first_row`, and each next `stride` later."""
-
-    read_rows: ReadRows
-    shape: shapes.Shape
-    first_row: int
-    run_rows: int
-    stride: int
-    transform: Transform | None
-
-    def stored_rows(self, rows: range) -> Iterator[slice]:
-        for run in range(rows.start // self.run_rows, -(-rows.stop // self.run_rows)):
-            shift = self.first_row + run * (self.stride - self.run_rows)
-            start, stop = max(rows.start, run * self.run_rows), min(rows.stop, (run + 1) * self.run_rows)
-            yield slice(shift + start, shift + stop)
+    place: Place
+    read_rows: ReadRows  # of the stored tensor
+    transform: Transform | None = None
 
 
 class SafetensorsWeights:
@@ -53,14 +40,12 @@ class SafetensorsWeights:
         if spec is None or known is None:
             raise ModelError(f"A model of type {config.get('model_type')!r} like this one is not of a known family.")
         self.spec = spec
-        self._family, self._config = known
+        family, self._config = known
+        self._layout = Layout(spec, family)
         self._scheme = scheme_of(config)
         self._files = Files(paths)
         self._is_mlx = self._files.written_by_mlx or (self._scheme is not None and self._scheme.method == "mlx")
-        self._sources: dict[str, list[Source]] = {}
-        for source in self._family.sources:
-            for name in source.holds.split():
-                self._sources.setdefault(name, []).append(source)
+        self._has_ones_added = self._is_mlx and family.mlx_adds_ones
         self._located: dict[str, Located | None] = {}
         if spec.is_tied and self._locate("embedding") is None:
             self._located["embedding"], self._located["head"] = self._locate("head"), None
@@ -69,11 +54,11 @@ class SafetensorsWeights:
         return self._locate(name) is not None and (name != "head" or self._has_own_head)
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return self._require(name).shape
+        return self._require(name).place.shape
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> Stored:
         located = self._require(name)
-        runs = list(located.stored_rows(range(located.shape[0])[rows])) or [slice(0, 0)]
+        runs = list(located.place.stored_rows(range(located.place.shape[0])[rows])) or [slice(0, 0)]
         stored = _concatenate([located.read_rows(run) for run in runs])
         if located.transform == "add_one":
             return 1 + _float32(stored)
@@ -95,67 +80,32 @@ class SafetensorsWeights:
 
     def _locate(self, name: str) -> Located | None:
         if name not in self._located:
-            self._located[name] = self._search(name.removesuffix(".bias"), is_bias=name.endswith(".bias"))
+            weight = name.removesuffix(".bias")
+            self._located[name] = self._find_weight(name) if name == weight else self._find_bias(weight)
         return self._located[name]
 
-    def _search(self, name: str, *, is_bias: bool) -> Located | None:
-        if not (match := NAME.fullmatch(name)):
-            return None
-        key, prefix, layer, known = match["rest"], "", None, shapes.outer_shapes(self.spec)
-        if match["stack"]:
-            is_mtp, index = match["stack"] == "mtp", int(match["layer"])
-            if index >= len(layers := self.spec.mtp_layers if is_mtp else self.spec.layers):
-                return None
-            layer = layers[index]
-            if is_mtp and key in shapes.mtp_shapes(self.spec):  # a checkpoint's MTP layers share these
-                key, known = f"mtp.{key}", {f"mtp.{key}": shapes.mtp_shapes(self.spec)[key]}
-            else:
-                prefix = f"{'mtp.' if is_mtp else ''}{self._family.layer_prefix}.{index}."
-                known = shapes.layer_shapes(self.spec, layer)
-        expert = None
-        if match["expert"]:
-            if not (layer and isinstance(layer.mlp, Experts) and int(match["expert"]) < layer.mlp.num_experts):
-                return None
-            key, expert = f"experts.{key}", (int(match["expert"]), layer.mlp.num_experts)
-        for source in self._sources.get(key, ()):
-            module = Module(self._files, prefix + source.stored, expert)
-            if expert and "{expert}" in source.stored:
-                module = Module(self._files, module.name.format(expert=expert[0]))
-            if known.keys() >= set(source.holds.split()) and any(module.get(part) for part in WEIGHT_PARTS):
-                if is_bias and not (self._config.flag(source.bias) if isinstance(source.bias, str) else source.bias):
-                    return None
-                return self._open(module, source, key, known, layer, is_bias=is_bias)
+    def _find_weight(self, name: str) -> Located | None:
+        for place in self._layout.places(name):
+            module, source = Module(self._files, place.module, place.expert), place.source
+            if any(module.get(part) for part in WEIGHT_PARTS):
+                shape, is_transposed = (
+                    (place.num_stored_rows, *place.shape[1:]),
+                    source.is_transposed and not self._is_mlx,
+                )
+                read_rows = open_weight(module, shape, self._scheme, is_transposed=is_transposed)
+                is_transformed = source.transform == "add_one" and self._has_ones_added
+                return Located(place, read_rows, None if is_transformed else source.transform)
         return None
 
-    def _open(
-        self,
-        module: Module,
-        source: Source,
-        key: str,
-        known: Mapping[str, shapes.Shape],
-        layer: Layer | None,
-        *,
-        is_bias: bool,
-    ) -> Located:
-        parts = source.holds.split()
-        heights = [known[part][0] for part in parts]
-        if is_bias:
-            shape, read_rows = known[key][:1], open_plain(module["bias"], (sum(heights),))
-        else:
-            shape, is_transposed = known[key], source.is_transposed and not self._is_mlx
-            read_rows = open_weight(module, (sum(heights), *shape[1:]), self._scheme, is_transposed=is_transposed)
-        num_runs = 1
-        if source.is_by_head and layer and isinstance(layer.attention, Attention):
-            num_runs = layer.attention.num_heads
-        is_done = is_bias or (source.transform == "add_one" and self._is_mlx and self._family.mlx_adds_ones)
-        return Located(
-            read_rows=read_rows,
-            shape=shape,
-            first_row=sum(heights[: parts.index(key)]) // num_runs,
-            run_rows=shape[0] // num_runs,
-            stride=sum(heights) // num_runs,
-            transform=None if is_done else source.transform,
-        )
+    def _find_bias(self, weight: str) -> Located | None:
+        """The config decides whether there is one, since some quantisers store zeros for every module."""
+        if (located := self._locate(weight)) is None:
+            return None
+        place, stated = located.place, located.place.source.bias
+        if not (self._config.flag(stated) if isinstance(stated, str) else stated):
+            return None
+        bias = Module(self._files, place.module, place.expert)["bias"]
+        return Located(replace(place, shape=place.shape[:1]), open_plain(bias, (place.num_stored_rows,)))
 
 
 def _float32(stored: Stored) -> torch.Tensor:

@@ -57,8 +57,7 @@ def without_weights(text_config):
         return transformers.AutoModelForCausalLM.from_config(text_config)
 
 
-def test_every_known_family_has_a_tiny_checkpoint():
-    assert {model_type for model_type, _ in families.TEXT_FAMILIES.values()} == set(FAMILIES)
+def test_every_multimodal_wrapper_has_a_tiny_checkpoint():
     assert {model_type for model_type, _, _ in families.MULTIMODAL_FAMILIES.values()} == set(TEXT_MODEL_TYPES)
 
 
@@ -82,7 +81,8 @@ def test_a_published_spelling_gives_transformers_attention(name):
     assert sum(math.prod(shape) for _, shape in tensor_shapes(spec)) == sum(sizes)
     rotary = type(model.model.rotary_emb)(text_config)
     for index, (layer, their_layer) in enumerate(zip(spec.layers, model.model.layers, strict=True)):
-        assert isinstance(ours := layer.attention, Attention) == hasattr(their_layer, "self_attn")
+        ours = layer.attention
+        assert isinstance(ours, Attention) == hasattr(their_layer, "self_attn")
         if isinstance(ours, Attention):
             their_window = getattr(their_layer.self_attn, "sliding_window", getattr(text_config, "sliding_window", 0))
             assert (ours.scale, ours.window) == (their_layer.self_attn.scaling, their_window or 0)

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -10,12 +11,13 @@ import torch
 import transformers
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
+from specdec_core.backends.cpu.linear import NativeLinear
 from specdec_core.errors import ModelError
 from specdec_core.models.families.shapes import tensor_shapes
 from specdec_core.weights.checks import check_tensors
 from specdec_core.weights.matrices import Fp8Matrix, IntegerMatrix
 from specdec_core.weights.safetensors import SafetensorsWeights
-from tests import families, quantised
+from tests import families, quantised, tiny
 from tests.reference import Reference
 
 CASES = {
@@ -109,6 +111,24 @@ def test_an_mlx_model_gives_mlxs_logits(family):
     stored = [weights.read(name) for name, shape in tensor_shapes(weights.spec) if len(shape) == 2]
     assert {each.bits for each in stored if isinstance(each, IntegerMatrix)} >= {4}
     assert isinstance(weights.read("embedding"), IntegerMatrix)
+
+
+@pytest.mark.parametrize("family", quantised.MLX_MODELS)
+def test_an_mlx_folder_is_served(tmp_path, family):
+    """The kernels round activations to 8 bits, so the logits are near MLX's and not equal."""
+    path = shutil.copy(quantised.FOLDER / f"mlx-{family}.safetensors", tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps(quantised.metadata(path, "config")))
+    tiny.byte_tokenizer().save_pretrained(tmp_path)
+    expected = torch.tensor(quantised.metadata(path, "logits"))
+    assert (families.served_logits(tmp_path, quantised.MLX_TOKENS)[-1] - expected).norm() < 0.05 * expected.norm()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_native_kernels_take_every_format(name):
+    matrix = reader(CASES[name])()
+    inputs = torch.randn(3, matrix.shape[1], generator=torch.Generator().manual_seed(0))
+    expected = inputs @ matrix.dequantise().T
+    assert (NativeLinear(matrix, None)(inputs) - expected).norm() < 0.015 * expected.norm()
 
 
 @pytest.mark.parametrize(

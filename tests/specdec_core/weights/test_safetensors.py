@@ -133,6 +133,9 @@ def test_a_tied_model_may_store_a_head(tmp_path, head):
 
     assert_equals_transformers(edited("qwen3", tmp_path, edit))
     assert ("head" in opened(tmp_path)) == (head == "different")
+    weights = opened(tmp_path)
+    expected = Reference(weights.spec, weights).logits(TOKENS)
+    torch.testing.assert_close(families.served_logits(tmp_path, TOKENS), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_bias_that_the_config_does_not_ask_for_is_ignored(tmp_path):
