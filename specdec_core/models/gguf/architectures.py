@@ -148,8 +148,6 @@ def architecture_of(metadata: Metadata) -> Architecture:
     features = [feature for key, feature in UNSUPPORTED_KEYS.items() if key in metadata]
     if not metadata.get("{arch}.attention.causal", bool, True):
         features.append("bidirectional attention")
-    if metadata.get("{arch}.expert_count", int, 0) and not name.endswith("moe"):
-        features.append("experts")
     if features:
         raise ModelError(f"{metadata.file_name} is not supported: it is a {name} with {features[0]}.")
     return ARCHITECTURES[name]

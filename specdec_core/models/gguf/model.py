@@ -15,7 +15,7 @@ from specdec_core.models.gguf.architectures import config_of, read_factors
 from specdec_core.models.gguf.header import Header, read_header
 from specdec_core.models.gguf.layout import locate_tensors
 from specdec_core.models.gguf.tokenizer import build_tokenizer, read_vocabulary
-from specdec_core.models.spec import Attention, Layer, ModelSpec
+from specdec_core.models.spec import Attention, Experts, Layer, ModelSpec
 from specdec_core.models.tokenizer import ModelTokenizer
 
 ROPE_DIVISORS = "rope_freqs.weight"
@@ -58,6 +58,9 @@ def _read(files: tuple[Path, ...], stamps: object) -> GgufModel:
         raise ModelError(f"{name} is damaged. {error}") from error
     if spec is None:
         raise ModelError(f"{name} is not supported: it is a {config['model_type']} of a kind that is not known.")
+    has_experts = any(isinstance(layer.mlp, Experts) for layer in spec.layers)
+    if header.metadata.get("{arch}.expert_count", int, 0) and not has_experts:  # Mixtral
+        raise ModelError(f"{name} is not supported: it is a {spec.family} with experts.")
     if ROPE_DIVISORS in header.tensors:
         divisors = read_factors(header, ROPE_DIVISORS, config["head_dim"] // 2)
         spec = replace(spec, layers=tuple(_with_slower_rope(layer, divisors) for layer in spec.layers))

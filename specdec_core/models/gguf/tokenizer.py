@@ -9,7 +9,7 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from specdec_core.errors import ModelError
-from specdec_core.models.gguf.metadata import Metadata
+from specdec_core.models.gguf.metadata import Metadata, Strings
 from specdec_core.models.gguf.splitting import Splitting, splitting_of
 from specdec_core.models.tokenizer import ModelTokenizer
 
@@ -135,7 +135,7 @@ def _byte_level(metadata: Metadata, base: dict[str, int], splitting: Splitting) 
 
 def _sentencepiece(metadata: Metadata, base: dict[str, int], vocabulary: Vocabulary, is_phi3: bool) -> Tokenizer:
     """SentencePiece joins whichever neighbours make the token with the best score. As merges, that is every split."""
-    scores = metadata.numbers("tokenizer.ggml.scores", len(metadata.strings("tokenizer.ggml.tokens")))
+    scores = metadata.numbers("tokenizer.ggml.scores", metadata.get("tokenizer.ggml.tokens", Strings).count)
     ordinary = [token for token, index in base.items() if vocabulary.types[index] == TokenType.NORMAL]
     merges = [
         (token[:cut], token[cut:])
