@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 DrafterName = Literal["model", "ngram", "mtp"]
+Ahead = Literal["auto", "on", "off"]
 Quantization = Literal["auto", "none", "int8", "int4"]
 KvDtype = Literal["auto", "float32", "bfloat16", "float16", "int8", "int4"]
 
@@ -45,4 +46,5 @@ class SpeculationSettings:
     min_depth: int = 0
     max_depth: int | None = None
     drafters: tuple[DrafterName, ...] | None = None  # None: every one that the pair has
+    ahead: Ahead = "auto"  # whether the draft model goes on while the target verifies; auto: where that pays
     added_link_delay_ms: float = 0.0  # holds the link's messages back by this round trip, for experiments
