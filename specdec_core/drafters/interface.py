@@ -7,7 +7,7 @@ from typing import ClassVar, Protocol
 
 import torch
 
-from specdec_core.control.interface import DraftTiming, DraftTokens, Offer, Order, Outcome
+from specdec_core.control.interface import DraftTiming, DraftTokens, Offer, Order, Outcome, Plan
 from specdec_core.request import SequenceRequest
 from specdec_core.sampling.state import SamplingState
 from specdec_core.settings import DrafterName
@@ -58,6 +58,10 @@ class Drafter(ABC):
 
     def prefill(self, sequence_id: str) -> None:
         """This sequence will probably be drafted: start on its prompt, if that can be done without waiting."""
+        return None
+
+    def follow(self, plan: Plan) -> None:
+        """Take each round's plan, before any `draft`, and whether or not it orders anything of this drafter."""
         return None
 
     def score_unused(self) -> Sequence[Outcome]:
