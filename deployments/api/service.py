@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from typing import Any
 
 from deployments.api.access import Access
 from deployments.api.backend import Backend, Outcome
@@ -14,6 +15,7 @@ from deployments.api.job import prepare
 from deployments.api.meter import Meter
 from deployments.api.model import ServedModel
 from deployments.api.schema import Request
+from deployments.settings.api import ApiSettings
 from specdec_core.errors import Unavailable
 from specdec_core.settings import ModelSettings
 
@@ -22,12 +24,13 @@ Inbox = asyncio.Queue[Delta | asyncio.Task[Delta]]  # a choice's last delta, or 
 
 class Service:
     def __init__(
-        self, model: ModelSettings, backend: Backend, *, api_key: str | None = None, loopback_only: bool = False
+        self, model: ModelSettings, backend: Backend, settings: ApiSettings | None = None, **keys: Any
     ) -> None:
         """Blocks while the model's config and tokenizer load."""
+        self.settings = settings or ApiSettings(**keys)
         self.model = ServedModel(model)
         self.backend = backend
-        self.access = Access(api_key, loopback_only)
+        self.access = Access(self.settings.api_key, self.settings.loopback_only)
 
     async def generate(self, request: Request, default_max_tokens: int | None = None) -> AsyncGenerator[Delta, None]:
         """The first delta shows that the request was admitted. Closing the generator aborts every choice."""

@@ -2,7 +2,7 @@
 
 import signal
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Option
 
@@ -23,6 +23,19 @@ def command(
     state_dir: Annotated[
         str | None, Option(metavar="DIR", help="Where measured costs are kept.", show_default="~/.local/state/specdec")
     ] = None,
+    served_model_name: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A name that clients may ask for. Repeat it for several.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, Option(metavar="ORIGIN", help="Let pages from here call the API. Repeat it for several.")
+    ] = None,
+    sampling_defaults: Annotated[
+        Literal["openai", "model"] | None,
+        Option(help="Whose temperature, top_p and so on fill what a request leaves out.", show_default="openai"),
+    ] = None,
+    otlp_endpoint: Annotated[
+        str | None, Option(metavar="URL", help="Send a trace of each request to this OpenTelemetry collector.")
+    ] = None,
     config: Annotated[Path | None, Option(metavar="FILE", help="Settings in YAML. Flags override them.")] = None,
     ray_address: Annotated[
         str | None, Option(metavar="ADDRESS", help="Deploy on this Ray cluster instead of starting one.")
@@ -40,6 +53,10 @@ def command(
         "http_port": http_port,
         "grpc_port": grpc_port,
         "state_dir": state_dir,
+        "served_model_name": served_model_name or None,
+        "allow_origin": allow_origin or None,
+        "sampling_defaults": sampling_defaults,
+        "otlp_endpoint": otlp_endpoint,
     }
     settings = load_config(config, flags)
     if not settings.is_loopback and settings.api_key is None:

@@ -4,7 +4,6 @@ import dataclasses
 import ipaddress
 import json
 import os
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +20,7 @@ from pydantic import (
     model_validator,
 )
 
+from deployments.settings.api import ApiSettings, Key, ModelNames, Origins, SamplingDefaults, Url, key_from_environment
 from deployments.settings.errors import bad_value, explain
 from deployments.settings.yamlfile import KeyPath, YamlFile, dotted
 from specdec_core.errors import ConfigError, InvalidRequest, ModelError
@@ -50,6 +50,7 @@ _RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "max_depth": (lambda n: n >= 0, "at least 0"),
     "added_link_delay_ms": (lambda ms: 0 <= ms <= 10_000, "between 0 and 10000"),
 }
+_SWITCH_WORDS = {"true": "on", "false": "off"}
 
 
 def _check_ranges(settings: Any) -> Any:
@@ -73,8 +74,11 @@ def _check_address(address: str) -> str:
     return address
 
 
-def _default_api_key() -> str | None:
-    return os.environ.get("SPECDEC_API_KEY") or None
+def _spell_ahead(section: Any) -> Any:
+    """Serve reads its config as YAML 1.1, where a bare `on` or `off` is a boolean."""
+    if isinstance(section, Mapping) and (word := _SWITCH_WORDS.get(str(section.get("ahead")).lower())):
+        return {**section, "ahead": word}
+    return section
 
 
 def _default_state_dir() -> str:
@@ -143,6 +147,14 @@ class DraftConfig(ReplicaConfig):
     address: Annotated[str, AfterValidator(_check_address)] | None = None  # of a `specdec draft`, used instead
 
 
+class GatewayAutoscaling(Autoscaling):
+    sequences_per_replica: float = Field(default=128, gt=0)  # a gateway runs no model, so it carries far more
+
+
+class GatewayConfig(Section):
+    autoscaling: Annotated[GatewayAutoscaling, MAY_BE_EMPTY] = GatewayAutoscaling()
+
+
 class LinkConfig(Section):
     """TLS on the draft link. The paths are to PEM files on the nodes."""
 
@@ -169,13 +181,20 @@ class ServiceConfig(Section):
     version: int = CONFIG_VERSION
     target: Annotated[TargetConfig, IN_RANGE, MAY_BE_EMPTY] = TargetConfig()
     draft: Annotated[DraftConfig, IN_RANGE, MAY_BE_EMPTY] = DraftConfig()
+    gateway: Annotated[GatewayConfig, MAY_BE_EMPTY] = GatewayConfig()
     batch: Annotated[BatchSettings, IN_RANGE, MAY_BE_EMPTY] = BatchSettings()
-    speculation: Annotated[CheckedSpeculation, MAY_BE_EMPTY] = SpeculationSettings()
+    speculation: Annotated[CheckedSpeculation, BeforeValidator(_spell_ahead), MAY_BE_EMPTY] = SpeculationSettings()
     host: Text = "127.0.0.1"
     http_port: Port = 8000
     grpc_port: Port = 9000
     state_dir: Text = Field(default_factory=_default_state_dir)  # a "~" is that of the node that holds it
-    api_key: str | None = Field(default_factory=_default_api_key, validate_default=True, repr=False)
+    api_key: Key | None = key_from_environment("api_key")
+    admin_key: Key | None = key_from_environment("admin_key")
+    metrics_key: Key | None = key_from_environment("metrics_key")
+    served_model_name: ModelNames = ()  # the first is the one that replies give
+    allow_origin: Origins = ()
+    sampling_defaults: SamplingDefaults = "openai"  # for what a request leaves out
+    otlp_endpoint: Url | None = None  # None: no traces
     link: Annotated[LinkConfig, MAY_BE_EMPTY] = LinkConfig()
     health: Annotated[Health, MAY_BE_EMPTY] = Health()
 
@@ -186,20 +205,13 @@ class ServiceConfig(Section):
             raise bad_value(f"this release of specdec reads version {CONFIG_VERSION}, not {version}")
         return version
 
-    @field_validator("api_key")
-    @classmethod
-    def _check_api_key(cls, key: str | None) -> str | None:
-        """A key that no header can carry would lock every client out. One read from a file often ends in a newline."""
-        if key is not None and not re.fullmatch(r"[!-~]+", key := key.strip()):
-            raise bad_value("should be visible ASCII characters with no spaces, here or in SPECDEC_API_KEY")
-        return key
-
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         if self.http_port == self.grpc_port != 0:
             raise bad_value(f"HTTP and gRPC cannot share port {self.http_port}", "grpc_port")
-        if self.target.autoscaling.min_replicas == 0:
-            raise bad_value("only the draft can scale to zero", "target", "autoscaling", "min_replicas")
+        for name in ("target", "gateway"):
+            if getattr(self, name).autoscaling.min_replicas == 0:
+                raise bad_value("only the draft can scale to zero", name, "autoscaling", "min_replicas")
         if self.draft.address and self.draft.model != "auto":
             raise bad_value("the draft server there has its own model; name no draft beside it", "draft", "address")
         return self
@@ -210,6 +222,16 @@ class ServiceConfig(Section):
             return ipaddress.ip_address(self.host).is_loopback
         except ValueError:
             return self.host == "localhost"
+
+    @property
+    def api(self) -> ApiSettings:
+        names = {each.name for each in dataclasses.fields(ApiSettings)} - {"loopback_only"}
+        return ApiSettings(loopback_only=self.is_loopback, **{name: getattr(self, name) for name in names})
+
+    @property
+    def settings_key(self) -> str | None:
+        """The key for a client that both generates and changes settings."""
+        return self.admin_key or self.api_key
 
 
 def parse_config(data: Any, place: Callable[[KeyPath], str] = lambda keys: "args") -> ServiceConfig:
@@ -228,7 +250,9 @@ def load_config(path: str | Path | None = None, overrides: Mapping[str, Any] | N
     data = None if file is None else file.data
     for keys, value in flags.items():
         data = _with_value(data, keys, value)
-    return parse_config(data, lambda keys: "" if file is None or keys in flags else file.place(keys))
+    return parse_config(
+        data, lambda keys: "" if file is None or any(keys[: len(flag)] == flag for flag in flags) else file.place(keys)
+    )
 
 
 def _with_value(data: Any, keys: tuple[str, ...], value: Any) -> Any:
@@ -247,7 +271,7 @@ class _LiveChange(Section):
 
 def change_speculation(current: SpeculationSettings, changes: Mapping[str, Any]) -> SpeculationSettings:
     """`current` with some fields changed by a JSON request, under the same rules as the file."""
-    merged = {"speculation": dataclasses.asdict(current) | dict(changes)}
+    merged = {"speculation": _spell_ahead(dataclasses.asdict(current) | dict(changes))}
     try:
         return _LiveChange.model_validate_json(json.dumps(merged), strict=True).speculation
     except ValidationError as error:

@@ -36,7 +36,7 @@ def _message(fault: ErrorDetails, schema: type) -> str:
     if fault["type"] == "tuple_type":
         return f"should be a list in square brackets, not {shown}"
     message = re.sub(r"^\w+ (?=should)|, unable to .*", "", fault["msg"])
-    if fault["loc"] == ("api_key",):
+    if fault["loc"] in [("api_key",), ("admin_key",), ("metrics_key",)]:  # a secret is never shown
         return message
     choices = re.findall(r"'(\w+)'", message) if fault["type"] == "literal_error" else []
     return f"{message}, not {shown}{_suggest(str(value), choices)}"
