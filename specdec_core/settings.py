@@ -35,6 +35,7 @@ class BatchSettings:
     max_sequences: int = 64  # decoding at once
     max_queued: int = 256  # waiting beyond those; more are refused
     prefill_chunk: int = 256  # prompt tokens in one forward
+    max_width: int = 512  # tokens in one forward; depth is trimmed to fit
 
 
 @dataclass(frozen=True, kw_only=True)

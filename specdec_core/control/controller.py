@@ -13,7 +13,7 @@ from specdec_core.control.acceptance import RequestAcceptance
 from specdec_core.control.backoff import DraftDeadline, ProbeSchedule
 from specdec_core.control.estimates import NGRAM, REMOTE, Estimates, Forward, NewLink, RoundTrip, Sample
 from specdec_core.control.forecast import Forecast, allows, clamp
-from specdec_core.control.interface import Candidate, DraftTokens, Measurement, Offer, Order, Outcome, Plan
+from specdec_core.control.interface import Candidate, Cut, DraftTokens, Measurement, Offer, Order, Outcome, Plan
 from specdec_core.control.ladder import Ladder
 from specdec_core.control.messages import Policy, Report, Situation
 from specdec_core.control.planner import Probe, RoundPlanner, Row
@@ -72,6 +72,9 @@ class DepthController:
 
     # The round loop's side.
 
+    def wants_offers(self, now_s: float, num_sequences: int) -> bool:
+        return True
+
     def plan(self, now_s: float, candidates: Sequence[Candidate], num_prefill_tokens: int) -> Plan:
         sequence_ids = [candidate.sequence_id for candidate in candidates]
         skips_drafters = sequence_ids == self._unprofitable_ids and now_s < self._replan_at_s
@@ -93,11 +96,12 @@ class DepthController:
             is_probe=current.probe is not None,
         )
 
-    def trim(self, drafts: Mapping[str, DraftTokens]) -> Mapping[str, int]:
+    def trim(self, drafts: Mapping[str, DraftTokens]) -> Mapping[str, Cut]:
         current = self._round
         if not (drafts and current.planner and current.is_automatic):
-            return {sequence_id: len(draft.token_ids) for sequence_id, draft in drafts.items()}
-        return current.planner.trim(drafts, keep_whole=current.probe.sequence_id if current.probe else None)
+            return {sequence_id: Cut(len(draft.token_ids)) for sequence_id, draft in drafts.items()}
+        depths = current.planner.trim(drafts, keep_whole=current.probe.sequence_id if current.probe else None)
+        return {sequence_id: Cut(depth) for sequence_id, depth in depths.items()}
 
     def observe(self, now_s: float, measurement: Measurement) -> None:
         for outcome in measurement.outcomes:

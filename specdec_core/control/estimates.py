@@ -77,6 +77,8 @@ class Estimates:
         return elapsed_s
 
     def _add_timing(self, timing: DraftTiming) -> None:
+        if timing.num_ahead:
+            return
         if timing.drafter == REMOTE:
             self.link.add(timing.link_s)
             self.since_remote_s = 0.0

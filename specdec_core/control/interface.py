@@ -1,10 +1,10 @@
 """What the round loop and a depth controller say to each other."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
-from specdec_core.settings import DrafterName
+from specdec_core.settings import Ahead, DrafterName
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -14,6 +14,9 @@ class Offer:
     max_depth: int  # at least 1, and within the request's length limit and both contexts
     num_behind: int = 0  # committed tokens that the drafter has yet to compute, beyond the last
     match_length: int = 0  # n-gram lookup only: how many tokens of the suffix matched
+    is_prediction: bool = False  # n-gram lookup only: the match lies in the request's `prediction`
+    can_run_ahead: bool = False
+    ready: Sequence[float] = ()  # the confidences of guesses that ran ahead and are here already
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -24,7 +27,8 @@ class Candidate:
     context_length: int
     num_remaining: int  # tokens until its length limit
     offers: Mapping[DrafterName, Offer]  # from the drafters that are up and that the request allows
-    fixed_depth: int | None = None  # set by the request
+    fixed_depth: int | None = None  # set by the request, as is the next
+    ahead: Ahead | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -34,13 +38,25 @@ class Order:
     drafter: DrafterName
     depth: int  # at least 1
     min_confidence: float = 0.0  # take no further step once the product of confidences is under this
+    is_optional: bool = False  # the draft runs ahead, and after a miss a plain round may beat the wait
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Lookahead:
+    """How far the draft runs ahead of one sequence."""
+
+    num_tokens: int  # past the last commit
+    num_branches: int  # rows in each step of the draft
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Plan:
     orders: Mapping[str, Order]  # by sequence id; a sequence without one decodes plain
-    deadline_s: float  # how long to wait for the remote draft
+    deadline_s: float = 0.0  # how long to wait for the remote draft
     is_probe: bool = False
+    ahead: Mapping[str, Lookahead] = field(default_factory=dict)  # with an order or not; the others take turns
+    share: float = 1.0  # this target's, of a draft that several use
+    tokens_per_s: float = 0.0  # of the whole batch, which is the price of a second's wait
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -48,6 +64,16 @@ class DraftTokens:
     drafter: DrafterName
     token_ids: Sequence[int]
     confidences: Sequence[float] = ()  # the drafter's own belief in each token; n-gram lookup has none
+    second_ids: Sequence[int] = ()  # its second choice for each token, or none at all
+    second_confidences: Sequence[float] = ()  # 0 where there is no second choice
+
+
+@dataclass(frozen=True, slots=True)
+class Cut:
+    """The part of a draft that the target verifies."""
+
+    depth: int
+    leaves: Sequence[int] = ()  # positions under `depth` whose second choice is verified too, for one token of width
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -61,6 +87,8 @@ class DraftTiming:
     draft_s: float  # by the drafter's own clock
     link_s: float = 0.0  # the caller's wait less `draft_s`
     is_late: bool = False  # the deadline passed: `link_s` is the whole wait, and only a lower bound
+    num_ahead: int = 0  # sequences that ran ahead. With any, `link_s` is the whole wait and says nothing of the link
+    num_hits: int = 0  # those whose guesses were there with no wait
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -75,7 +103,10 @@ class Outcome:
     num_checked: int
     num_accepted: int
     confidences: Sequence[float] = ()
+    second_confidence: float | None = None  # of the second choice at the first wrong guess, verified or not
+    is_second_right: bool = False  # `num_accepted` never counts it
     match_length: int = 0
+    is_prediction: bool = False
     was_verified: bool = True  # False: an unused guess, scored for free against what was committed
 
 
@@ -95,10 +126,13 @@ class Measurement:
 class Controller(Protocol):
     """Chooses depths for one target replica. `now_s` is any monotonic clock."""
 
+    def wants_offers(self, now_s: float, num_sequences: int) -> bool:
+        """If not, sequences with no depth of their own decode plain, and `plan` need not be called for them."""
+
     def plan(self, now_s: float, candidates: Sequence[Candidate], num_prefill_tokens: int) -> Plan: ...
 
-    def trim(self, drafts: Mapping[str, DraftTokens]) -> Mapping[str, int]:
-        """Given what came back for the last plan, say how many tokens of each draft are worth their width."""
+    def trim(self, drafts: Mapping[str, DraftTokens]) -> Mapping[str, Cut]:
+        """Given what came back for the last plan, say which tokens are worth their width."""
 
     def observe(self, now_s: float, measurement: Measurement) -> None: ...
 

@@ -115,8 +115,8 @@ class Engine:
     def _trim(self, proposal: Proposal) -> dict[str, Sequence[int]]:
         """Keep the guesses that are worth their width. None of them is worth a preemption."""
         guesses = {}
-        for sequence_id, depth in self.controller.trim(proposal.drafts).items():
-            token_ids = proposal.drafts[sequence_id].token_ids[:depth]
+        for sequence_id, cut in self.controller.trim(proposal.drafts).items():
+            token_ids = proposal.drafts[sequence_id].token_ids[: cut.depth]
             if self.runner.reserve(sequence_id, len(self._sequences[sequence_id].token_ids) + len(token_ids)):
                 guesses[sequence_id] = token_ids
         return guesses

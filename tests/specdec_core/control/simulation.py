@@ -11,7 +11,17 @@ from functools import cache
 from specdec_core.control.controller import DepthController
 from specdec_core.control.coordinator import CoordinatorState
 from specdec_core.control.costs import CALIBRATION_WIDTHS
-from specdec_core.control.interface import Candidate, DraftTiming, DraftTokens, Measurement, Offer, Order, Outcome, Plan
+from specdec_core.control.interface import (
+    Candidate,
+    Cut,
+    DraftTiming,
+    DraftTokens,
+    Measurement,
+    Offer,
+    Order,
+    Outcome,
+    Plan,
+)
 from specdec_core.control.messages import PairKey
 from specdec_core.settings import SpeculationSettings
 
@@ -172,7 +182,7 @@ class Target:
         candidates = [self._candidate(world, stream, fixed_depth) for stream in self._streams]
         plan = self.controller.plan(self.now_s, candidates, 0)
         drafts, timings, drafting_s = self._draft(world, plan)
-        kept = self.controller.trim(drafts)
+        kept = {name: cut.depth for name, cut in self.controller.trim(drafts).items()}
         width = len(self._streams) + sum(kept.values())
         verify_s = self._timed(world, world.verify_ms(width))
         outcomes = [
@@ -302,7 +312,7 @@ class FixedDepth:
         return Plan(orders=orders, deadline_s=math.inf)
 
     def trim(self, drafts):
-        return {name: len(draft.token_ids) for name, draft in drafts.items()}
+        return {name: Cut(len(draft.token_ids)) for name, draft in drafts.items()}
 
     def should_prefill(self, *_):
         return self._depth > 0

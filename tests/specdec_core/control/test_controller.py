@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from specdec_core.control.controller import DepthController
 from specdec_core.control.costs import CALIBRATION_WIDTHS, CostCurve, LinkTime
-from specdec_core.control.interface import Candidate, DraftTiming, DraftTokens, Measurement, Offer, Outcome
+from specdec_core.control.interface import Candidate, Cut, DraftTiming, DraftTokens, Measurement, Offer, Outcome
 from specdec_core.settings import SpeculationSettings
 from tests.specdec_core.control.simulation import buckets, cpu, flat
 
@@ -123,17 +123,17 @@ def test_catching_up_must_pay_before_the_request_ends():
 def test_trimming_fills_width_up_to_a_step_and_no_further():
     controller = calibrated(lambda width: 100 if width <= 4 else 250)
     controller.plan(0.0, [candidate()], 0)
-    assert controller.trim({"a": draft(0.9, 0.5, 0.45, 0.99, 0.99)}) == {"a": 3}
+    assert controller.trim({"a": draft(0.9, 0.5, 0.45, 0.99, 0.99)}) == {"a": Cut(3)}
 
 
 def test_trimming_follows_real_acceptance_and_not_the_drafts_own_belief():
     controller = calibrated(lambda width: 80 + 20 * width)
     controller.plan(0.0, [candidate()], 0)
-    assert controller.trim({"a": draft(0.01, 0.01, 0.01)}) == {"a": 0}
+    assert controller.trim({"a": draft(0.01, 0.01, 0.01)}) == {"a": Cut(0)}
     for _ in range(20):
         score(controller, 3, 3, confidences=[0.01] * 3)
     assert controller.plan(0.0, [candidate()], 0).orders["a"].min_confidence < 0.01**3
-    assert controller.trim({"a": draft(0.01, 0.01, 0.01)}) == {"a": 3}
+    assert controller.trim({"a": draft(0.01, 0.01, 0.01)}) == {"a": Cut(3)}
 
 
 def test_a_requests_own_depth_is_kept_whole_beside_automatic_ones():
@@ -142,7 +142,10 @@ def test_a_requests_own_depth_is_kept_whole_beside_automatic_ones():
     orders = controller.plan(0.0, batch, 0).orders
     assert (orders["deep"].depth, orders["deep"].min_confidence) == (12, 0)
     assert "plain" not in orders
-    assert controller.trim({"deep": draft(*[0.01] * 12), "automatic": draft(0.01)}) == {"deep": 12, "automatic": 1}
+    assert controller.trim({"deep": draft(*[0.01] * 12), "automatic": draft(0.01)}) == {
+        "deep": Cut(12),
+        "automatic": Cut(1),
+    }
 
 
 @pytest.mark.parametrize(("num_accepted", "depth"), [(5, 8), (3, 5), (2, 2), (1, 0)])
@@ -209,7 +212,7 @@ def test_any_batch_gets_orders_within_its_offers_and_limits(
         )
         for name, order in orders.items()
     }
-    kept = controller.trim(drafts)
+    kept = {name: cut.depth for name, cut in controller.trim(drafts).items()}
     assert kept.keys() == drafts.keys()
     for each in candidates:
         order = orders.get(each.sequence_id)
