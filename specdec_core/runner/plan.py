@@ -52,7 +52,7 @@ def make_plan(checkpoint: Checkpoint, settings: ModelSettings, *, is_draft: bool
     if settings.quantization != "auto":
         quantization = settings.quantization
     else:  # a draft's precision cannot change the output
-        quantization = "int8" if is_draft and is_native and not is_quantised else "none"
+        quantization = "int4" if is_draft and is_native and not is_quantised else "none"
     is_quantised |= quantization != "none"
 
     if is_native:

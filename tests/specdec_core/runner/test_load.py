@@ -54,7 +54,7 @@ def load_apart(settings, **environment):
     ("changes", "is_draft", "network", "kernel", "quantization", "kv_dtype"),
     [
         ({}, False, NativeNetwork, "native", "none", "float32"),
-        ({}, True, NativeNetwork, "native", "int8", "float16"),
+        ({}, True, NativeNetwork, "native", "int4", "float16"),
         ({"quantization": "none"}, True, NativeNetwork, "native", "none", "float32"),
         ({"quantization": "int4", "kv_dtype": "int8"}, False, NativeNetwork, "native", "int4", "int8"),
         ({"dtype": "bfloat16"}, False, NativeNetwork, "native", "none", "bfloat16"),
