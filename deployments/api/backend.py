@@ -1,12 +1,15 @@
 """All that the APIs need from whatever runs the model."""
 
 from collections.abc import AsyncGenerator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from specdec_core.request import SequenceRequest, SequenceUpdate
 
-Outcome = Literal["ok", "cancelled", "invalid", "overloaded", "unavailable", "error"]
+Outcome = Literal[
+    "ok", "cancelled", "deadline", "invalid", "unauthorized", "not_found", "overloaded", "unavailable", "error"
+]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -25,10 +28,18 @@ class FinishedRequest:
 class Backend(Protocol):
     """Expected failures are raised as the errors of `specdec_core.errors`."""
 
+    def admit(self) -> AbstractContextManager[None]:
+        """Hold a place while a request is tokenised. With none left, entering raises `Overloaded`."""
+        return nullcontext()
+
     def generate(self, request: SequenceRequest) -> AsyncGenerator[SequenceUpdate, None]:
         """Yield updates up to one with a finish reason. Closing or cancelling it aborts the sequence."""
 
     async def is_ready(self) -> bool: ...
+
+    def explain_wait(self) -> str:
+        """Why it is not ready. Callers with no key see this."""
+        return "no target replica is ready"
 
     async def speculation_status(self) -> dict[str, Any]: ...
 

@@ -14,6 +14,7 @@ class TargetSnapshot:
     kv: KvUsage
     num_forwards: int  # since the start, as is the next
     num_preemptions: int
+    fault: str | None = None  # why every forward fails
     link: LinkStatus = field(default_factory=LinkStatus)
     stalled_s: float = 0.0  # how long the current round has run: 0 when idle
     is_alive: bool = True  # False once the engine's thread has ended

@@ -14,6 +14,7 @@ import httpx
 import uvicorn
 from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 
+from deployments.api.backend import Backend
 from deployments.api.grpc import GrpcApi
 from deployments.api.http import create_app
 from deployments.api.service import Service
@@ -36,7 +37,7 @@ def wait_until(condition, timeout_s=60):
         time.sleep(0.005)
 
 
-class LocalBackend:
+class LocalBackend(Backend):
     """What a backend needs besides `generate`."""
 
     def __init__(self):
