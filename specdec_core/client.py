@@ -5,24 +5,32 @@ with Client("127.0.0.1:9000") as client:
         print(reply.text, end="")
 """
 
-from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
-from typing import Any, Self, TypedDict, Unpack
+import asyncio
+import json
+import time
+from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal, Self, TypedDict, Unpack
 
 import grpc
 
 from specdec_core.errors import InvalidRequest, Overloaded, SpecdecError, Unavailable
-from specdec_core.proto.inference_pb2 import GenerateReply, GenerateRequest, Message, Speculation, Tool
+from specdec_core.options import Prompt, build_message, build_request, build_update, join_replies
+from specdec_core.proto import inference_pb2 as pb
+from specdec_core.proto.inference_pb2 import GenerateReply, Message, Model, Tool
 from specdec_core.proto.inference_pb2_grpc import InferenceStub
+from specdec_core.resume import OWN_FAILURE, Resumption
 
-__all__ = ["AsyncClient", "CallFailed", "Client", "GenerateReply", "Message", "Options", "Prompt", "Tool"]
+__all__ = ["AsyncClient", "CallFailed", "Client", "GenerateReply", "Message", "Model", "Options", "Prompt", "Tool"]
 
 DEFAULT_ADDRESS = "127.0.0.1:9000"
 
-Prompt = str | Sequence[int] | Sequence[Message | Mapping[str, Any]]  # text, token ids or chat messages
-
 
 class Options(TypedDict, total=False):
-    """The fields of `GenerateRequest`, with those of its `speculation` beside them. None leaves one unset."""
+    """The fields of `GenerateRequest`, with those of its `speculation` beside them. None leaves one unset.
+
+    Where the proto has JSON as text, a dict does too, and OpenAI's shapes are taken beside the proto's.
+    """
 
     max_tokens: int | None
     model: str | None
@@ -42,14 +50,26 @@ class Options(TypedDict, total=False):
     ignore_eos: bool | None
     logprobs: int | None
     echo: bool | None
-    json_schema: str | None
-    tools: Sequence[Tool | Mapping[str, str]] | None
-    tool_choice: str | None
+    json_schema: Mapping[str, Any] | str | None
+    strict: bool | None
+    response_format: Mapping[str, Any] | None
+    structured_outputs: Mapping[str, Any] | None
+    prediction: str | Mapping[str, Any] | None
+    add_special_tokens: bool | None
+    skip_special_tokens: bool | None
+    tools: Sequence[Tool | Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
     chat_template_kwargs_json: str | None
+    reasoning_effort: str | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
     cache_salt: str | None
-    depth: int | None
+    return_rounds: bool | None
+    depth: int | Literal["auto"] | None
     drafters: Sequence[str] | None
+    ahead: Literal["auto", "on", "off"] | bool | None
 
 
 class CallFailed(SpecdecError):
@@ -85,19 +105,55 @@ class Client:
     def stream(
         self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[Options]
     ) -> Generator[GenerateReply, None, None]:
-        """Yield replies as they come. Closing the generator cancels the request."""
-        call = self._stub.Generate(_request(prompt, options), timeout=timeout_s, metadata=self._metadata)
-        try:
-            yield from (reply for reply in call if reply.ByteSize())  # an empty one only keeps the call alive
-        except grpc.RpcError as error:
-            raise _translate(error, self._address) from None
-        finally:
-            call.cancel()
+        """Yield replies as they come, also across a gateway's death. Closing the generator cancels the request."""
+        resumption = Resumption(build_request(prompt, options), timeout_s)
+        with _own_errors(self._address):
+            while not resumption.is_complete:
+                call = self._stub.Generate(resumption.request, timeout=resumption.left_s, metadata=self._metadata)
+                try:
+                    for reply in call:
+                        if resumption.keep_news(reply):
+                            yield reply
+                    return
+                except grpc.RpcError as error:
+                    time.sleep(resumption.pause_s_after(error))
+                finally:
+                    call.cancel()
 
     def generate(self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[Options]) -> GenerateReply:
         """Return the whole answer as one reply."""
         _require_one_choice(options)
-        return _joined(self.stream(prompt, timeout_s=timeout_s, **options))
+        return join_replies(self.stream(prompt, timeout_s=timeout_s, **options))
+
+    def score(self, prompt: str | Sequence[int], *, top: int = 0, timeout_s: float | None = None) -> GenerateReply:
+        """The log-probability of each token of the prompt, and the `top` best at its position, in `logprobs`."""
+        return self.generate(prompt, timeout_s=timeout_s, echo=True, logprobs=top, max_tokens=0)
+
+    def tokenize(self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[Options]) -> list[int]:
+        """The token ids that `generate` would read for the same arguments."""
+        reply = self._call(self._stub.Tokenize, build_request(prompt, options), timeout_s)
+        return list(reply.tokens)
+
+    def detokenize(self, token_ids: Sequence[int], *, timeout_s: float | None = None) -> str:
+        request = build_message(pb.DetokenizeRequest, {"tokens": token_ids})
+        return self._call(self._stub.Detokenize, request, timeout_s).prompt
+
+    def models(self, *, timeout_s: float | None = None) -> list[Model]:
+        return list(self._call(self._stub.ListModels, pb.ListModelsRequest(), timeout_s).models)
+
+    def speculation(self, *, timeout_s: float | None = None) -> dict[str, Any]:
+        """The settings, the replicas and the measured costs, as `GET /v1/speculation` gives them."""
+        status = self._call(self._stub.GetSpeculation, pb.GetSpeculationRequest(), timeout_s)
+        return json.loads(status.status_json)
+
+    def update_speculation(self, *, timeout_s: float | None = None, **settings: Any) -> dict[str, Any]:
+        """Change these settings, and return what `speculation` then does. None unsets `max_depth` or `drafters`."""
+        status = self._call(self._stub.UpdateSpeculation, build_update(settings), timeout_s)
+        return json.loads(status.status_json)
+
+    def _call(self, method: Any, request: Any, timeout_s: float | None) -> Any:
+        with _own_errors(self._address):
+            return method(request, timeout=timeout_s, metadata=self._metadata)
 
     def close(self) -> None:
         self._channel.close()
@@ -131,23 +187,55 @@ class AsyncClient:
     async def stream(
         self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[GenerateReply, None]:
-        """Yield replies as they come. Closing the generator cancels the request."""
-        call = self._stub.Generate(_request(prompt, options), timeout=timeout_s, metadata=self._metadata)
-        try:
-            async for reply in call:
-                if reply.ByteSize():
-                    yield reply
-        except grpc.RpcError as error:
-            raise _translate(error, self._address) from None
-        finally:
-            call.cancel()
+        resumption = Resumption(build_request(prompt, options), timeout_s)
+        with _own_errors(self._address):
+            while not resumption.is_complete:
+                call = self._stub.Generate(resumption.request, timeout=resumption.left_s, metadata=self._metadata)
+                try:
+                    async for reply in call:
+                        if resumption.keep_news(reply):
+                            yield reply
+                    return
+                except grpc.RpcError as error:
+                    await asyncio.sleep(resumption.pause_s_after(error))
+                finally:
+                    call.cancel()
 
     async def generate(
         self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[Options]
     ) -> GenerateReply:
-        """Return the whole answer as one reply."""
         _require_one_choice(options)
-        return _joined([reply async for reply in self.stream(prompt, timeout_s=timeout_s, **options)])
+        return join_replies([reply async for reply in self.stream(prompt, timeout_s=timeout_s, **options)])
+
+    async def score(
+        self, prompt: str | Sequence[int], *, top: int = 0, timeout_s: float | None = None
+    ) -> GenerateReply:
+        return await self.generate(prompt, timeout_s=timeout_s, echo=True, logprobs=top, max_tokens=0)
+
+    async def tokenize(
+        self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[Options]
+    ) -> list[int]:
+        reply = await self._call(self._stub.Tokenize, build_request(prompt, options), timeout_s)
+        return list(reply.tokens)
+
+    async def detokenize(self, token_ids: Sequence[int], *, timeout_s: float | None = None) -> str:
+        request = build_message(pb.DetokenizeRequest, {"tokens": token_ids})
+        return (await self._call(self._stub.Detokenize, request, timeout_s)).prompt
+
+    async def models(self, *, timeout_s: float | None = None) -> list[Model]:
+        return list((await self._call(self._stub.ListModels, pb.ListModelsRequest(), timeout_s)).models)
+
+    async def speculation(self, *, timeout_s: float | None = None) -> dict[str, Any]:
+        status = await self._call(self._stub.GetSpeculation, pb.GetSpeculationRequest(), timeout_s)
+        return json.loads(status.status_json)
+
+    async def update_speculation(self, *, timeout_s: float | None = None, **settings: Any) -> dict[str, Any]:
+        status = await self._call(self._stub.UpdateSpeculation, build_update(settings), timeout_s)
+        return json.loads(status.status_json)
+
+    async def _call(self, method: Any, request: Any, timeout_s: float | None) -> Any:
+        with _own_errors(self._address):
+            return await method(request, timeout=timeout_s, metadata=self._metadata)
 
     async def close(self) -> None:
         await self._channel.close()
@@ -175,43 +263,21 @@ def _metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
     return (("authorization", f"Bearer {api_key}"),)
 
 
-def _request(prompt: Prompt, options: Options) -> GenerateRequest:
-    fields: dict[str, Any] = {_prompt_field(prompt): prompt, **options}
-    if isinstance(fields.get("stop"), str):  # protobuf would take each of its characters for a stop string
-        fields["stop"] = [fields["stop"]]
-    request = GenerateRequest()
-    for name, value in fields.items():
-        try:
-            message = request.speculation if name in Speculation.DESCRIPTOR.fields_by_name else request
-            message.MergeFrom(type(message)(**{name: value}))  # type: ignore[arg-type]
-        except (TypeError, ValueError) as error:
-            raise InvalidRequest(str(error), name) from None
-    return request
-
-
-def _prompt_field(prompt: Prompt) -> str:
-    if isinstance(prompt, str):
-        return "prompt"
-    return "messages" if len(prompt) and isinstance(prompt[0], Message | Mapping) else "prompt_token_ids"
-
-
 def _require_one_choice(options: Options) -> None:
-    if (options.get("n") or 1) > 1:
+    if options.get("n") not in (None, 0, 1):
         raise InvalidRequest("generate returns one choice; use stream for more", "n")
 
 
-def _joined(replies: Iterable[GenerateReply]) -> GenerateReply:
-    whole, texts, thoughts = GenerateReply(), [], []
-    for reply in replies:
-        whole.MergeFrom(reply)  # appends to lists, but replaces strings
-        texts.append(reply.text)
-        thoughts.append(reply.reasoning)
-    whole.text, whole.reasoning = "".join(texts), "".join(thoughts)
-    return whole
+@contextmanager
+def _own_errors(address: str) -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise _translate(error, address) from None
 
 
 def _translate(error: grpc.RpcError, address: str) -> SpecdecError:
-    code, details = error.code(), error.details() or ""
+    code, details = error.code(), (error.details() or "").removeprefix(OWN_FAILURE)
     match code:
         case grpc.StatusCode.INVALID_ARGUMENT:
             return InvalidRequest(details)

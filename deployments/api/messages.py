@@ -1,5 +1,7 @@
 """The proto's messages to the validated request, and deltas to them."""
 
+import json
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -8,17 +10,18 @@ from google.protobuf.message import Message
 from pydantic import ValidationError
 
 from deployments.api.errors import TooLarge
-from deployments.api.events import Delta, Logprob
+from deployments.api.events import Delta, Logprob, Position
 from deployments.api.limits import MAX_BODY_BYTES, MAX_LOGPROBS
+from deployments.api.model import ServedModel
 from deployments.api.schema import ChatRequest, CompletionRequest, Request, explain
 from deployments.api.strict_json import parse_json
 from specdec_core.errors import InvalidRequest
 from specdec_core.proto import inference_pb2 as pb
+from specdec_core.request import RoundRecord
 
 
 def read_request(request: pb.GenerateRequest) -> Request:
-    if request.ByteSize() > MAX_BODY_BYTES:
-        raise TooLarge(f"is longer than the limit of {MAX_BODY_BYTES} bytes", "request")
+    _check_size(request)
     if sum(map(bool, (request.prompt, request.messages, request.prompt_token_ids))) > 1:
         raise InvalidRequest("give only one of prompt, messages and prompt_token_ids", "prompt")
     body: dict[str, Any] = _fields(request) | {
@@ -26,11 +29,18 @@ def read_request(request: pb.GenerateRequest) -> Request:
         "logit_bias": {str(token_id): bias for token_id, bias in request.logit_bias.items()},
         "speculation": _fields(request.speculation),
     }
+    body.pop("return_rounds", None)
+    strict = body.pop("strict", None)
     if "json_schema" in body:
         schema = _json_object(body.pop("json_schema"), "json_schema")
-        body["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
-    if "chat_template_kwargs_json" in body:
-        body["chat_template_kwargs"] = _json_object(body.pop("chat_template_kwargs_json"), "chat_template_kwargs_json")
+        body["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema, "strict": strict}}
+    for name in ("chat_template_kwargs_json", "structured_outputs_json"):
+        if name in body:
+            body[name.removesuffix("_json")] = _json_object(body.pop(name), name)
+    if "prediction" in body:
+        body["prediction"] = {"type": "content", "content": request.prediction}
+    if "resume_token_ids" in body:
+        body["resume_token_ids"] = [list(choice.ids) for choice in request.resume_token_ids]
     try:
         if request.messages:
             return ChatRequest.model_validate(body | _chat_fields(request))
@@ -38,6 +48,11 @@ def read_request(request: pb.GenerateRequest) -> Request:
         return CompletionRequest.model_validate(body | {"prompt": prompt})
     except ValidationError as error:
         raise explain(error.errors()[0]) from None
+
+
+def _check_size(request: Message) -> None:
+    if request.ByteSize() > MAX_BODY_BYTES:
+        raise TooLarge(f"is longer than the limit of {MAX_BODY_BYTES} bytes", "request")
 
 
 def _chat_fields(request: pb.GenerateRequest) -> dict[str, Any]:
@@ -76,21 +91,73 @@ def _json_object(text: str, field: str) -> dict[str, Any]:
     return value
 
 
-def write_reply(delta: Delta) -> pb.GenerateReply:
+def write_reply(delta: Delta, with_rounds: bool = False) -> pb.GenerateReply:
     reply = pb.GenerateReply(
         text=delta.text,
         choice_index=delta.index,
         token_ids=[token.id for token in delta.tokens],
         token_origins=[token.origin for token in delta.tokens],
-        logprobs=[pb.TokenLogprobs(token=_logprob(p.token), top=map(_logprob, p.top)) for p in delta.logprobs],
+        logprobs=map(_position, delta.logprobs),
         reasoning=delta.reasoning,
         tool_calls=[pb.ToolCall(id=c.id, name=c.name, arguments_json=c.arguments) for c in delta.tool_calls],
         finish_reason=delta.finish_reason,
+        rounds=map(_round, delta.rounds) if with_rounds else None,
     )
     if delta.metrics:
-        ParseDict({"usage": asdict(delta.usage), "metrics": delta.metrics}, reply)
+        ParseDict({"usage": asdict(delta.usage), "metrics": delta.metrics}, reply, ignore_unknown_fields=True)
     return reply
 
 
+def _position(position: Position) -> pb.TokenLogprobs:
+    top = map(_logprob, position.top)
+    return pb.TokenLogprobs(token=_logprob(position.token), top=top, text_offset=position.text_offset)
+
+
 def _logprob(logprob: Logprob) -> pb.Logprob:
-    return pb.Logprob(token_id=logprob.token_id, text=logprob.text, logprob=logprob.value)
+    return pb.Logprob(token_id=logprob.token_id, text=logprob.text, logprob=logprob.value, utf8=logprob.utf8)
+
+
+def _round(record: RoundRecord) -> pb.Round:
+    return pb.Round(
+        drafter=record.drafter,
+        num_drafted=record.num_drafted,
+        num_accepted=record.num_accepted,
+        draft_ms=1e3 * record.draft_s,
+        link_ms=1e3 * record.link_s,
+        verify_ms=1e3 * record.verify_s,
+        is_probe=record.is_probe,
+    )
+
+
+def tokenize(request: pb.GenerateRequest, model: ServedModel) -> pb.TokenizeReply:
+    validated = read_request(request)
+    model.check_name(validated.model)
+    if isinstance(validated, ChatRequest):
+        text = model.render(validated, validated.tools).text
+        tokens = model.codec.encode(text, add_special_tokens=validated.add_special_tokens)
+    elif request.prompt_token_ids:
+        model.check_ids(tokens := list(request.prompt_token_ids), "prompt_token_ids")
+    else:
+        tokens = model.codec.encode(request.prompt, add_special_tokens=validated.add_special_tokens)
+    pieces = [model.codec.tokenizer.id_to_token(token) or "" for token in tokens]
+    return pb.TokenizeReply(tokens=tokens, token_strs=pieces, max_model_len=model.context_length)
+
+
+def detokenize(request: pb.DetokenizeRequest, model: ServedModel) -> pb.DetokenizeReply:
+    _check_size(request)
+    model.check_name(request.model)
+    model.check_ids(request.tokens, "tokens")
+    return pb.DetokenizeReply(prompt=model.codec.decode(list(request.tokens)))
+
+
+def write_models(model: ServedModel) -> pb.ListModelsReply:
+    return pb.ListModelsReply(models=[pb.Model(id=model.name, root=model.name, max_model_len=model.context_length)])
+
+
+def read_changes(request: pb.UpdateSpeculationRequest) -> dict[str, Any]:
+    return dict.fromkeys(request.clear) | _fields(request.settings)
+
+
+def write_status(status: Mapping[str, Any]) -> pb.SpeculationStatus:
+    text = json.dumps(status)
+    return ParseDict(json.loads(text), pb.SpeculationStatus(status_json=text), ignore_unknown_fields=True)

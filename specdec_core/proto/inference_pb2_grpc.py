@@ -22,6 +22,31 @@ class InferenceStub:
                 request_serializer=specdec__core_dot_proto_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=specdec__core_dot_proto_dot_inference__pb2.GenerateReply.FromString,
                 _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/specdec.v1.Inference/Tokenize',
+                request_serializer=specdec__core_dot_proto_dot_inference__pb2.GenerateRequest.SerializeToString,
+                response_deserializer=specdec__core_dot_proto_dot_inference__pb2.TokenizeReply.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/specdec.v1.Inference/Detokenize',
+                request_serializer=specdec__core_dot_proto_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=specdec__core_dot_proto_dot_inference__pb2.DetokenizeReply.FromString,
+                _registered_method=True)
+        self.ListModels = channel.unary_unary(
+                '/specdec.v1.Inference/ListModels',
+                request_serializer=specdec__core_dot_proto_dot_inference__pb2.ListModelsRequest.SerializeToString,
+                response_deserializer=specdec__core_dot_proto_dot_inference__pb2.ListModelsReply.FromString,
+                _registered_method=True)
+        self.GetSpeculation = channel.unary_unary(
+                '/specdec.v1.Inference/GetSpeculation',
+                request_serializer=specdec__core_dot_proto_dot_inference__pb2.GetSpeculationRequest.SerializeToString,
+                response_deserializer=specdec__core_dot_proto_dot_inference__pb2.SpeculationStatus.FromString,
+                _registered_method=True)
+        self.UpdateSpeculation = channel.unary_unary(
+                '/specdec.v1.Inference/UpdateSpeculation',
+                request_serializer=specdec__core_dot_proto_dot_inference__pb2.UpdateSpeculationRequest.SerializeToString,
+                response_deserializer=specdec__core_dot_proto_dot_inference__pb2.SpeculationStatus.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
@@ -35,6 +60,38 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Tokenize(self, request, context):
+        """The tokens of the prompt that `Generate` would read for this request, even if they are too many for the context.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListModels(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetSpeculation(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateSpeculation(self, request, context):
+        """Returns once the targets use the new settings. Needs the admin key, if the service has one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -42,6 +99,31 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=specdec__core_dot_proto_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=specdec__core_dot_proto_dot_inference__pb2.GenerateReply.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=specdec__core_dot_proto_dot_inference__pb2.GenerateRequest.FromString,
+                    response_serializer=specdec__core_dot_proto_dot_inference__pb2.TokenizeReply.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=specdec__core_dot_proto_dot_inference__pb2.DetokenizeRequest.FromString,
+                    response_serializer=specdec__core_dot_proto_dot_inference__pb2.DetokenizeReply.SerializeToString,
+            ),
+            'ListModels': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListModels,
+                    request_deserializer=specdec__core_dot_proto_dot_inference__pb2.ListModelsRequest.FromString,
+                    response_serializer=specdec__core_dot_proto_dot_inference__pb2.ListModelsReply.SerializeToString,
+            ),
+            'GetSpeculation': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetSpeculation,
+                    request_deserializer=specdec__core_dot_proto_dot_inference__pb2.GetSpeculationRequest.FromString,
+                    response_serializer=specdec__core_dot_proto_dot_inference__pb2.SpeculationStatus.SerializeToString,
+            ),
+            'UpdateSpeculation': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateSpeculation,
+                    request_deserializer=specdec__core_dot_proto_dot_inference__pb2.UpdateSpeculationRequest.FromString,
+                    response_serializer=specdec__core_dot_proto_dot_inference__pb2.SpeculationStatus.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -72,6 +154,141 @@ class Inference:
             '/specdec.v1.Inference/Generate',
             specdec__core_dot_proto_dot_inference__pb2.GenerateRequest.SerializeToString,
             specdec__core_dot_proto_dot_inference__pb2.GenerateReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/specdec.v1.Inference/Tokenize',
+            specdec__core_dot_proto_dot_inference__pb2.GenerateRequest.SerializeToString,
+            specdec__core_dot_proto_dot_inference__pb2.TokenizeReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/specdec.v1.Inference/Detokenize',
+            specdec__core_dot_proto_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+            specdec__core_dot_proto_dot_inference__pb2.DetokenizeReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListModels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/specdec.v1.Inference/ListModels',
+            specdec__core_dot_proto_dot_inference__pb2.ListModelsRequest.SerializeToString,
+            specdec__core_dot_proto_dot_inference__pb2.ListModelsReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetSpeculation(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/specdec.v1.Inference/GetSpeculation',
+            specdec__core_dot_proto_dot_inference__pb2.GetSpeculationRequest.SerializeToString,
+            specdec__core_dot_proto_dot_inference__pb2.SpeculationStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateSpeculation(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/specdec.v1.Inference/UpdateSpeculation',
+            specdec__core_dot_proto_dot_inference__pb2.UpdateSpeculationRequest.SerializeToString,
+            specdec__core_dot_proto_dot_inference__pb2.SpeculationStatus.FromString,
             options,
             channel_credentials,
             insecure,

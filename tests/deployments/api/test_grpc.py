@@ -72,7 +72,9 @@ def test_every_option_means_what_it_means_on_http(scripted, client):
 
 def test_the_clients_options_are_the_protos_fields():
     fields = {*GenerateRequest.DESCRIPTOR.fields_by_name, *Speculation.DESCRIPTOR.fields_by_name}
-    assert fields - {"prompt", "messages", "prompt_token_ids", "speculation"} == set(Options.__annotations__)
+    fields -= {"prompt", "messages", "prompt_token_ids", "speculation", "resume_token_ids"}
+    options = {name.removesuffix("_json") for name in Options.__annotations__}
+    assert {name.removesuffix("_json") for name in fields} == options - {"response_format"}
 
 
 def test_reasoning_and_calls_come_apart(scripted, client):
