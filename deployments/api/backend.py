@@ -14,7 +14,7 @@ Outcome = Literal[
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class FinishedRequest:
-    """How one request that passed validation ended. Counts are over all its choices."""
+    """How one request ended. Counts are over all its choices, and 0 for one that was refused."""
 
     outcome: Outcome
     num_prompt_tokens: int

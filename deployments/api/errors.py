@@ -6,13 +6,18 @@ from dataclasses import dataclass
 import grpc
 
 from deployments.api.backend import Outcome
+from deployments.api.calls import current_call
 from deployments.api.limits import MAX_ERROR_CHARS
-from specdec_core.errors import InvalidRequest, Overloaded, SpecdecError, Unavailable
+from specdec_core.errors import ContextOverflow, InvalidRequest, Overloaded, SpecdecError, Unavailable
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("ray.serve.specdec")  # beside the call's log line
 
 
-class UnknownModel(InvalidRequest):
+class NotFound(InvalidRequest):
+    """The request names something that the service does not have."""
+
+
+class UnknownModel(NotFound):
     """The request names a model other than the one served."""
 
 
@@ -24,7 +29,11 @@ class WrongKey(SpecdecError):
     """The API key is missing or wrong."""
 
 
-class WrongPeer(SpecdecError):
+class Forbidden(SpecdecError):
+    """The key is one of the service's, but not the one for this."""
+
+
+class WrongPeer(Forbidden):
     """The service is for this machine alone, and the caller is on another."""
 
 
@@ -38,11 +47,17 @@ class ErrorStatus:
 
 
 _STATUSES: dict[type[Exception], ErrorStatus] = {  # a subclass comes before its base
-    UnknownModel: ErrorStatus(404, grpc.StatusCode.NOT_FOUND, "invalid_request_error", "model_not_found"),
+    UnknownModel: ErrorStatus(404, grpc.StatusCode.NOT_FOUND, "invalid_request_error", "model_not_found", "not_found"),
+    NotFound: ErrorStatus(404, grpc.StatusCode.NOT_FOUND, "invalid_request_error", outcome="not_found"),
+    ContextOverflow: ErrorStatus(
+        400, grpc.StatusCode.INVALID_ARGUMENT, "invalid_request_error", "context_length_exceeded"
+    ),
     TooLarge: ErrorStatus(413, grpc.StatusCode.INVALID_ARGUMENT, "invalid_request_error", "request_too_large"),
     InvalidRequest: ErrorStatus(400, grpc.StatusCode.INVALID_ARGUMENT, "invalid_request_error"),
-    WrongKey: ErrorStatus(401, grpc.StatusCode.UNAUTHENTICATED, "authentication_error", "invalid_api_key"),
-    WrongPeer: ErrorStatus(403, grpc.StatusCode.PERMISSION_DENIED, "permission_error"),
+    WrongKey: ErrorStatus(
+        401, grpc.StatusCode.UNAUTHENTICATED, "authentication_error", "invalid_api_key", "unauthorized"
+    ),
+    Forbidden: ErrorStatus(403, grpc.StatusCode.PERMISSION_DENIED, "permission_error", outcome="unauthorized"),
     Overloaded: ErrorStatus(429, grpc.StatusCode.RESOURCE_EXHAUSTED, "rate_limit_error", "overloaded", "overloaded"),
     Unavailable: ErrorStatus(503, grpc.StatusCode.UNAVAILABLE, "server_error", "unavailable", "unavailable"),
     Exception: ErrorStatus(500, grpc.StatusCode.INTERNAL, "server_error", outcome="error"),
@@ -54,8 +69,15 @@ def status_of(error: Exception) -> ErrorStatus:
 
 
 def report(error: Exception) -> str:
-    """What the client is told. An unexpected failure goes to the log instead."""
+    """What the client is told. The call's log line learns of it here, and an unexpected failure is logged whole."""
+    call = current_call()
+    call.outcome = status_of(error).outcome
+    call.details["error"] = type(error).__name__
+    if isinstance(error, InvalidRequest) and error.field:  # not its message, which may quote the request
+        call.details["param"] = error.field
+    elif isinstance(error, Overloaded | Unavailable):
+        call.details["cause"] = str(error)
     if isinstance(error, SpecdecError):
         return str(error)[:MAX_ERROR_CHARS]
-    logger.error("A request failed unexpectedly", exc_info=error)
+    logger.error("Request %r failed unexpectedly", call.id, exc_info=error)
     return "the request failed unexpectedly; the gateway's log has the cause"

@@ -11,6 +11,7 @@ from fastapi.security import HTTPBearer
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
+from deployments.api.middleware import add_middleware
 from deployments.api.openai import Json, Writer
 from deployments.api.schema import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from deployments.api.service import Service
@@ -44,6 +45,7 @@ def create_app(service: Service) -> FastAPI:
     app.include_router(public)
     app.mount("/static", StaticFiles(directory=PAGE))
     app.exception_handler(HTTPException)(routing_error_response)
+    add_middleware(app, service)
     return app
 
 

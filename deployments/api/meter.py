@@ -55,6 +55,25 @@ class Meter:
             "speculative_decoding": self._stats.as_dict(),
         }
 
+    def summary(self) -> dict[str, float]:
+        """For the log line, however far the request got."""
+        figures: dict[str, float] = {
+            "prompt_tokens": self._num_prompt,
+            "cached_tokens": self._num_cached,
+            "output_tokens": self._num_sent,
+        }
+        if self._first_s is None:
+            return figures
+        first, rounds = next(iter(self._prefills.values())), self._stats.as_dict()
+        return figures | {
+            "draft_tokens": rounds["num_draft_tokens"],
+            "accepted_tokens": rounds["num_accepted_draft_tokens"],
+            "first_token_ms": 1e3 * (self._first_s - self._arrival_s),
+            "queue_ms": 1e3 * first.queue_s,
+            "prefill_ms": 1e3 * first.prefill_s,
+            "decode_ms": 1e3 * self._decode_s,
+        }
+
     def finished(self, outcome: Outcome) -> FinishedRequest:
         return FinishedRequest(
             outcome=outcome,

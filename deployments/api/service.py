@@ -1,13 +1,12 @@
 """One validated request in, one stream of deltas out. HTTP and gRPC are translations of this."""
 
 import asyncio
-import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Any
 
 from deployments.api.access import Access
-from deployments.api.backend import Backend, Outcome
+from deployments.api.backend import Backend
+from deployments.api.calls import CallLog, current_call
 from deployments.api.choice import Choice
 from deployments.api.errors import status_of
 from deployments.api.events import Delta
@@ -23,20 +22,20 @@ Inbox = asyncio.Queue[Delta | asyncio.Task[Delta]]  # a choice's last delta, or 
 
 
 class Service:
-    def __init__(
-        self, model: ModelSettings, backend: Backend, settings: ApiSettings | None = None, **keys: Any
-    ) -> None:
+    def __init__(self, model: ModelSettings, backend: Backend, settings: ApiSettings) -> None:
         """Blocks while the model's config and tokenizer load."""
-        self.settings = settings or ApiSettings(**keys)
+        self.settings = settings
         self.model = ServedModel(model)
         self.backend = backend
-        self.access = Access(self.settings.api_key, self.settings.loopback_only)
+        self.access = Access(self.settings)
+        self.calls = CallLog(backend.record, self.settings.otlp_endpoint)
 
     async def generate(self, request: Request, default_max_tokens: int | None = None) -> AsyncGenerator[Delta, None]:
         """The first delta shows that the request was admitted. Closing the generator aborts every choice."""
-        arrival_s = time.monotonic()
-        job = await asyncio.to_thread(prepare, request, self.model, default_max_tokens)
-        meter = Meter(job.sequences, arrival_s)
+        call = current_call()
+        with self.backend.admit():
+            job = await asyncio.to_thread(prepare, request, self.model, default_max_tokens)
+        meter = call.meter = Meter(job.sequences, call.arrival_s)
         # Unbounded, so that a client that stops reading keeps text waiting here, and no KV memory in a model.
         inbox = Inbox()
         choices = [Choice(job, index, self.model.codec) for index in range(len(job.sequences))]
@@ -44,7 +43,6 @@ class Service:
         for task in tasks:
             task.add_done_callback(inbox.put_nowait)
 
-        outcome: Outcome = "cancelled"
         num_open = len(choices)
         try:
             while num_open:
@@ -52,15 +50,15 @@ class Service:
                 delta.usage = meter.sent(delta)
                 num_open -= delta.finish_reason is not None
                 if not num_open:
-                    delta.metrics, outcome = meter.metrics(), "ok"
+                    delta.metrics, call.outcome = meter.metrics(), "ok"
                 yield delta
         except Exception as error:
-            outcome = status_of(error).outcome
+            call.outcome = status_of(error).outcome
             raise
         finally:
             for task in tasks:
                 task.cancel()  # on one that has failed too, this keeps asyncio from logging it
-            self.backend.record(meter.finished(outcome))
+            self.calls.count(call)
 
     async def _follow(self, choice: Choice, meter: Meter, inbox: Inbox) -> Delta:
         async with aclosing(self.backend.generate(choice.sequence)) as updates:

@@ -15,6 +15,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from deployments.api import limits
+from deployments.api.access import http_need
 from deployments.api.errors import TooLarge, report, status_of
 from deployments.api.events import Delta
 from deployments.api.openai import Writer
@@ -34,7 +35,7 @@ class GuardedRoute(APIRoute):
 
         async def guarded(request: Request) -> Response:
             try:
-                request.app.state.service.access.check_key(request.headers.get("authorization", ""))
+                request.app.state.service.access.check(request.headers, http_need(request.method, self.path))
                 return await handle(await _ParsedRequest.read(request) if self.body_field else request)
             except ClientDisconnect:
                 return Response(status_code=CLIENT_LEFT)

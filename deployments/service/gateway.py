@@ -33,7 +33,7 @@ class Gateway(GrpcApi):
         backend = RayBackend(blueprint, target)
         model = config.target.settings()
         with lasting_objects():
-            self.service = Service(model, backend, api_key=config.api_key, loopback_only=config.is_loopback)
+            self.service = Service(model, backend, config.api)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return create_app(self.service)

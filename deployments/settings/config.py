@@ -43,6 +43,7 @@ _RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "gpu_memory_share": (lambda share: 0 < share <= 1, "above 0 and at most 1"),
     "max_sequences": (lambda n: n >= 1, "at least 1"),
     "max_queued": (lambda n: n >= 0, "at least 0"),
+    "max_width": (lambda n: n >= 1, "at least 1"),
     "prefill_chunk": (lambda n: n >= 1, "at least 1"),
     # A slip of the finger must not make every round a forward of a million tokens, or wait for an hour.
     "fixed_depth": (lambda n: 0 <= n <= 1024, "between 0 and 1024"),
@@ -153,6 +154,7 @@ class GatewayAutoscaling(Autoscaling):
 
 class GatewayConfig(Section):
     autoscaling: Annotated[GatewayAutoscaling, MAY_BE_EMPTY] = GatewayAutoscaling()
+    max_chunks_per_s: float = Field(default=400, gt=0)  # over all its streams; past it, tokens travel together
 
 
 class LinkConfig(Section):

@@ -18,10 +18,10 @@ from deployments.api.backend import Backend
 from deployments.api.grpc import GrpcApi
 from deployments.api.http import create_app
 from deployments.api.service import Service
+from deployments.settings.api import ApiSettings
 from deployments.settings.config import change_speculation
 from specdec_core.draft_server.server import DraftServer
 from specdec_core.engine.worker import TargetWorker
-from specdec_core.errors import SpecdecError
 from specdec_core.proto.inference_pb2_grpc import add_InferenceServicer_to_server
 from specdec_core.request import RoundRecord, SequenceUpdate
 from specdec_core.settings import BatchSettings, ModelSettings, SpeculationSettings
@@ -147,12 +147,6 @@ class PlainGrpcApi(GrpcApi):
     def __init__(self, service):
         self.service = service
 
-    async def Generate(self, request, context):
-        # Serve sends the details that were set, where a plain server would put its own around them.
-        with contextlib.suppress(SpecdecError):
-            async for reply in super().Generate(request, context):
-                yield reply
-
 
 @dataclasses.dataclass
 class Served:
@@ -179,7 +173,7 @@ def serving_backend(model, backend, **access):
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
-    service = Service(ModelSettings(model=model), backend, **access)
+    service = Service(ModelSettings(model=model), backend, ApiSettings(**access))
     running = _running(service)
 
     def run(coroutine):
@@ -220,3 +214,4 @@ async def _running(service):
         web.should_exit = True
         await asyncio.gather(web_task, rpc.stop(None))
         await service.backend.stop()
+        await service.calls.close()

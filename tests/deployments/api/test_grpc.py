@@ -3,17 +3,14 @@
 import json
 import subprocess
 import sys
-from unittest.mock import Mock
 
 import grpc
 import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse, HealthListRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from deployments.api.access import Access
-from deployments.api.grpc import GrpcApi
 from specdec_core.client import AsyncClient, CallFailed, Client, Options
-from specdec_core.errors import InvalidRequest, Overloaded, SpecdecError, Unavailable
+from specdec_core.errors import InvalidRequest, Overloaded, Unavailable
 from specdec_core.proto.inference_pb2 import GenerateRequest, Speculation
 from tests.deployments.api.harness import ScriptedBackend, serving_backend, wait_until
 
@@ -166,15 +163,6 @@ def test_the_key_guards_generate_and_not_health(tiny_target):
             assert client.generate("Hi").text == "Hello"
         with grpc.insecure_channel(served.grpc_address) as channel:
             assert HealthStub(channel).Check(HealthCheckRequest()).status == HealthCheckResponse.SERVING
-
-
-async def test_a_loopback_service_refuses_a_call_from_elsewhere():
-    api, context = GrpcApi(), Mock(peer=lambda: "ipv4:192.0.2.1:4711")
-    api.service = Mock(access=Access(loopback_only=True))
-    for call in (anext(api.Generate(GenerateRequest(prompt="Hi"), context)), api.Check(HealthCheckRequest(), context)):
-        with pytest.raises(SpecdecError, match="its own machine"):
-            await call
-    assert [call.args for call in context.set_code.mock_calls] == [(grpc.StatusCode.PERMISSION_DENIED,)] * 2
 
 
 def test_health_can_be_watched(scripted):

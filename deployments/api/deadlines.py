@@ -1,0 +1,55 @@
+"""Tells the gateway a gRPC call's deadline, which Serve leaves out of the context that it passes on.
+
+`pass_deadlines` runs in Serve's proxy, so this module imports little.
+"""
+
+import inspect
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing
+from typing import Any
+
+DEADLINE_KEY = "specdec-deadline"  # metadata, in seconds since the epoch
+ROUNDING = 0.02  # gRPC rounds a timeout up to three figures
+TRANSIT_S = 0.05  # the client's clock began to run before the call got here
+
+
+def earliest_expiry_s(timeout_s: float) -> float:
+    """How soon after a call's arrival a client with this timeout may give up."""
+    return timeout_s * (1 - ROUNDING) - TRANSIT_S
+
+
+def deadline_of(context: Any) -> str | None:
+    """`context` is gRPC's own."""
+    timeout_s = context.time_remaining()
+    return None if timeout_s is None else str(time.time() + earliest_expiry_s(timeout_s))
+
+
+def pass_deadlines(_servicer: object, server: Any) -> None:
+    """One of Serve's `grpc_servicer_functions`. It holds for the services that are listed after it."""
+    make_handler = server.service_handler_factory
+
+    def make_wrapped_handler(**method: Any) -> Callable[..., Any]:
+        handler = make_handler(**method)
+
+        async def stream(request: Any, context: Any) -> AsyncIterator[bytes]:
+            deadline = deadline_of(context)
+            async with aclosing(handler(request, _WithDeadline(context, deadline) if deadline else context)) as replies:
+                async for reply in replies:
+                    yield reply
+
+        return stream if inspect.isasyncgenfunction(handler) else handler
+
+    server.service_handler_factory = make_wrapped_handler
+
+
+class _WithDeadline:
+    def __init__(self, context: Any, deadline: str) -> None:
+        self._context = context
+        self._deadline = deadline
+
+    def invocation_metadata(self) -> list[tuple[str, str]]:
+        return [*self._context.invocation_metadata(), (DEADLINE_KEY, self._deadline)]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
