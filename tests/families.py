@@ -154,7 +154,7 @@ async def running(target, draft=None, *, prefill_chunk=256, draft_context=None, 
         model, batch = pair.settings(target, device="cpu", **settings), BatchSettings(prefill_chunk=prefill_chunk)
         worker = await stack.enter_async_context(pair.target(model, batch))
         if draft:
-            model = pair.settings(draft, device="cpu", context_length=draft_context)
+            model = pair.settings(draft, device="cpu", context_length=draft_context, quantization="none")
             await pair.link(worker, (await stack.enter_async_context(pair.draft(model))).port)
             remote = await worker.call(lambda engine: engine.drafting.drafters["model"])
             draft_by_deadline = remote.draft

@@ -64,6 +64,7 @@ def loader_of(model, folder, device):
     return Loader(checkpoint.spec, open_weights(checkpoint), torch.float32, device, TORCH)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "overrides"),
     [
@@ -84,6 +85,7 @@ def test_a_dense_family_runs_padded_and_matches_transformers(build, family, over
     assert_reads_like(model, runner)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "reason"), [("qwen3_moe", "experts"), ("qwen3_5", "recurrent")])
 def test_another_family_runs_eagerly_and_says_so(build, family, reason):
     runner, model = build(family)
