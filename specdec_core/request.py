@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from specdec_core.settings import DrafterName
+from specdec_core.settings import Ahead, DrafterName
 
 FinishReason = Literal["stop", "length"]
 
@@ -39,6 +39,8 @@ class SequenceRequest:
     sampling: SamplingOptions = SamplingOptions()
     depth: int | None = None  # None: the service's policy decides
     drafters: tuple[DrafterName, ...] | None = None  # None: those the service allows
+    ahead: Ahead | None = None  # whether the draft runs ahead; None: as the service is set
+    prediction_ids: tuple[int, ...] = ()  # what the caller expects the output to be, more or less
     num_logprobs: int | None = None  # None: no log-probabilities; N: the token's own and the N best
     prompt_logprobs: bool = False
     cache_salt: str = ""
@@ -63,6 +65,7 @@ class RoundRecord:
     link_s: float = 0.0
     verify_s: float = 0.0
     is_probe: bool = False
+    is_prediction: bool = False  # the guesses came from the request's `prediction_ids`
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -12,7 +12,11 @@ from specdec_core.backends.recurrent import RecurrentStep
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class ForwardBatch:
-    """The index tensors are int64. They are built on the host, and a network moves them where it needs them."""
+    """The index tensors are int64. They are built on the host, and a network moves them where it needs them.
+
+    A sequence's tokens fill consecutive places in its pages. A token whose position is less than its place is a leaf:
+    it sees the places before its position, and itself. Only a batch-invariant network is given leaves.
+    """
 
     token_ids: torch.Tensor  # [num_tokens]
     positions: torch.Tensor  # [num_tokens]

@@ -5,6 +5,7 @@ all of them and leaves each about Gaussian, so one scale a vector and one set of
 Dot products do not notice a rotation, so attention turns the query and the result, never the cache.
 """
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -64,6 +65,12 @@ class KvLayer:
         self.unrotation = None if self.rotation is None else self.rotation.T.contiguous()
         self.levels = torch.tensor(LEVELS, dtype=torch.int8, device=device)
 
+    @property
+    def pools(self) -> dict[str, torch.Tensor]:
+        """The tensors that are indexed [page, head, token], by their attributes' names."""
+        names = ("keys", "values", "key_scales", "value_scales")
+        return {name: pool for name in names if (pool := getattr(self, name)) is not None}
+
     def write(self, slots: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> None:
         """Store keys and values of shape [num_tokens, num_heads, head_dim]."""
         at = (slots // PAGE_SIZE, slice(None), slots % PAGE_SIZE)
@@ -106,6 +113,30 @@ class KvLayer:
 
 
 KvCache = dict[int, KvLayer]  # by layer index
+
+
+class KvStore:
+    """All layers' pages, in one allocation so that tokens are copied in all layers at once."""
+
+    def __init__(self, shape: KvShape, kv_dtype: str, num_pages: int, device: torch.device) -> None:
+        whole = KvLayer(shape, kv_dtype, len(shape.layers) * num_pages, device)
+        self._pools = {name: pool.unflatten(0, (-1, num_pages)) for name, pool in whole.pools.items()}
+        self.layers: KvCache = {index: copy.copy(whole) for index in shape.layers}
+        for name, pool in self._pools.items():
+            for layer, part in zip(self.layers.values(), pool, strict=True):
+                setattr(layer, name, part)
+
+    def copy_page(self, source: int, target: int) -> None:
+        for pool in self._pools.values():
+            pool[:, target] = pool[:, source]
+
+    def copy_token(self, source_slot: int, target_slot: int) -> None:
+        (source, source_offset), (target, target_offset) = (
+            divmod(source_slot, PAGE_SIZE),
+            divmod(target_slot, PAGE_SIZE),
+        )
+        for pool in self._pools.values():
+            pool[:, target, :, target_offset] = pool[:, source, :, source_offset]
 
 
 def _rotation(size: int) -> torch.Tensor:

@@ -2,14 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
 from specdec_core.backends.interface import Output
 
 
-@dataclass(frozen=True, slots=True)
+class Leaf(NamedTuple):
+    """A token that is tried in place of one of a feed's guesses, with nothing after it."""
+
+    guess_index: int
+    token_id: int
+
+
+@dataclass(slots=True)
 class Feed:
     """Tokens to append to one sequence."""
 
@@ -18,6 +25,7 @@ class Feed:
     num_logits: int = 1  # logits come back for this many of the last tokens
     num_guesses: int = 0  # this many of the last tokens may be cut off again; all before them are final
     hidden: torch.Tensor | None = None  # [len(token_ids), hidden_size], the second input of an MTP head
+    leaves: Sequence[Leaf] = ()  # their logits and hidden states follow those of `token_ids`
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -51,21 +59,34 @@ class Runner(Protocol):
 
     info: RunnerInfo
     device: torch.device
+    takes_leaves: bool
 
     def open(self, sequence_id: str, reusable_ids: Sequence[int] = (), cache_salt: str = "") -> int:
         """Start a sequence at the longest cached prefix of `reusable_ids`, and return that length."""
+
+    def fork(self, sequence_id: str, branch_id: str, length: int | None = None) -> bool:
+        """Open a sequence with this one's final tokens, and its guesses up to `length` (all, by default).
+
+        The two share their pages until either writes to one. False, with nothing opened, if there is no room.
+        """
 
     def length(self, sequence_id: str) -> int:
         """The tokens that the sequence holds, guesses included."""
 
     def reserve(self, sequence_id: str, length: int) -> bool:
-        """Make room for `length` tokens. False, with nothing taken, if the budget does not allow it."""
+        """Make room for `length` tokens. False, with nothing taken, if the budget does not allow it.
+
+        A leaf takes a token's room. After a fork, both sides must reserve again.
+        """
 
     def forward(self, feeds: Sequence[Feed], *, keep_hidden: bool = False) -> Output:
         """Append the feeds in one pass. Raises `Overloaded`, with nothing appended, if room runs out."""
 
-    def truncate(self, sequence_id: str, length: int) -> None:
-        """Drop the guesses past `length`, and make the rest final."""
+    def finalise(self, sequence_id: str, length: int) -> None:
+        """Make the first `length` tokens final, and keep the guesses after them."""
+
+    def truncate(self, sequence_id: str, length: int, leaf: Leaf | None = None) -> None:
+        """Drop the guesses past `length`, and make the rest final. A leaf of the last feed takes the last place."""
 
     def close(self, sequence_id: str) -> None:
         """Free the sequence. Its final tokens stay in the prefix cache until their room is needed."""

@@ -65,6 +65,10 @@ class PagePool:
     def find(self, key: bytes) -> int | None:
         return self._pages.get(key)
 
+    def is_writable(self, page: int) -> bool:
+        """Whether its holder is the only one who can read it."""
+        return self._num_holders[page] == 1 and page not in self._keys
+
     def share(self, page: int) -> None:
         self._cached.pop(page, None)
         self._num_holders[page] = self._num_holders.get(page, 0) + 1

@@ -1,15 +1,16 @@
 """The one pipeline that turns a row of logits into a token: argmax(adjusted logits / temperature + shared noise)."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from specdec_core.request import TokenLogprobs
-from specdec_core.sampling import filters, noise
+from specdec_core.request import SamplingOptions, TokenLogprobs
+from specdec_core.sampling import filters, native, noise
 from specdec_core.sampling.logprobs import logprob_columns, read_logprobs
+from specdec_core.sampling.native import Draw
 from specdec_core.sampling.state import SamplingState
 from specdec_core.sampling.transfer import download, upload
 
@@ -18,10 +19,10 @@ from specdec_core.sampling.transfer import download, upload
 NUCLEUS_WINDOW = 256
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Query:
-    """One sequence's rows. The last follows all the guesses: a target asks for one more row than it has guesses,
-    and a drafter for one row."""
+    """Some rows of one sequence. The last follows all the guesses: a target asks for one more row than it has guesses,
+    and a drafter for one row. Several queries may share a state."""
 
     state: SamplingState
     guesses: Sequence[int] = ()
@@ -29,80 +30,111 @@ class Query:
     num_logprobs: int | None = None
 
     @property
-    def positions(self) -> range:
-        end = self.state.length + len(self.guesses) + 1
-        return range(end - self.num_rows, end)
+    def draws(self) -> list[Draw]:
+        state = self.state
+        end = state.length + len(self.guesses) + 1
+        return [None if state.is_greedy else (state.options, position) for position in range(end - self.num_rows, end)]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Picks:
-    """One entry for each row of a query."""
+    """One entry for each row of a query, in each field that was asked for."""
 
     token_ids: list[int]
-    confidences: list[float]  # empty unless asked for
-    logprobs: list[TokenLogprobs] | None
+    confidences: Sequence[float] = ()
+    alternatives: Sequence[list[tuple[int, float]]] = ()  # the runners-up that are allowed, with their confidences
+    logprobs: list[TokenLogprobs] | None = None
 
 
-def pick(logits: torch.Tensor, queries: Sequence[Query], *, with_confidence: bool = False) -> list[Picks]:
+def pick(
+    logits: torch.Tensor, queries: Sequence[Query], *, with_confidence: bool = False, num_alternatives: int = 0
+) -> list[Picks]:
     """Pick a token for each row of `logits`, which is left as it is, with one copy from the device."""
     if not queries:
         return []
-    ends = itertools.accumulate(query.num_rows for query in queries)
-    spans = [range(end - query.num_rows, end) for query, end in zip(queries, ends, strict=True)]
-    scores = _adjust(logits, queries, spans)
-    num_top = max((query.num_logprobs for query in queries if query.num_logprobs is not None), default=None)
+    scores = _adjust(logits, queries)
+    is_greedy = all(query.state.is_greedy for query in queries)
+    draws = [] if is_greedy else [draw for query in queries for draw in query.draws]
+    num_ranks = min(1 + num_alternatives, logits.shape[1]) if with_confidence or num_alternatives else 0
+    num_top = max([query.num_logprobs for query in queries if query.num_logprobs is not None], default=None)
+    choose = _choose_natively if native.can_choose(scores) else _choose_in_torch
+    columns = choose(logits, scores, draws, num_ranks, num_top)
 
-    for window in (NUCLEUS_WINDOW, logits.shape[1]):
-        on_device = _choose(scores, queries, window, with_confidence)
+    results, start = [], 0
+    for query in queries:
+        end = start + query.num_rows
+        picks = Picks(columns["token_id"][start:end])
+        if num_ranks:
+            picks.confidences = columns["confidence"][start:end]
+        if num_alternatives:
+            rows = map(zip, columns["other_ids"][start:end], columns["others"][start:end])
+            picks.alternatives = [[(int(token), belief) for token, belief in row if belief > 0] for row in rows]
+        if query.num_logprobs is not None:
+            picks.logprobs = read_logprobs(columns, range(start, end), query.num_logprobs)
+        results.append(picks)
+        start = end
+    return results
+
+
+def _adjust(logits: torch.Tensor, queries: Sequence[Query]) -> torch.Tensor:
+    scores, start = logits, 0
+    for query in queries:
+        if query.state.changes_logits:
+            scores = logits.clone() if scores is logits else scores
+            query.state.adjust(scores[start : start + query.num_rows], query.guesses)
+        start += query.num_rows
+    return scores
+
+
+def _choose_natively(
+    logits: torch.Tensor, scores: torch.Tensor, draws: Sequence[Draw], num_ranks: int, num_top: int | None
+) -> dict[str, list[Any]]:
+    columns = native.choose(scores, draws, num_ranks)
+    while native.UNSURE in columns["token_id"]:
+        row = columns["token_id"].index(native.UNSURE)
+        settled = _choose_in_torch(logits, scores[row : row + 1], draws[row : row + 1], num_ranks, None)
+        for name, column in columns.items():
+            column[row] = settled[name][0]
+    if num_top is not None:
+        columns |= download(logprob_columns(logits, torch.tensor(columns["token_id"]), num_top))
+    return columns
+
+
+def _choose_in_torch(
+    logits: torch.Tensor, scores: torch.Tensor, draws: Sequence[Draw], num_ranks: int, num_top: int | None
+) -> dict[str, list[Any]]:
+    for window in (NUCLEUS_WINDOW, scores.shape[1]):
+        on_device = _choose(scores, draws, window, num_ranks)
         if num_top is not None:
             on_device |= logprob_columns(logits, on_device["token_id"], num_top)
         columns = download(on_device)
         if not any(columns.get("is_unsure", ())):
             break
-
-    return [
-        Picks(
-            [int(columns["token_id"][row]) for row in rows],
-            [columns["confidence"][row] for row in rows] if with_confidence else [],
-            None if query.num_logprobs is None else read_logprobs(columns, rows, query.num_logprobs),
-        )
-        for query, rows in zip(queries, spans, strict=True)
-    ]
+    return columns | {"token_id": list(map(int, columns["token_id"]))}
 
 
-def _adjust(logits: torch.Tensor, queries: Sequence[Query], spans: Sequence[range]) -> torch.Tensor:
-    if not any(query.state.changes_logits for query in queries):
-        return logits
-    scores = logits.clone()
-    for query, rows in zip(queries, spans, strict=True):
-        query.state.adjust(scores[rows.start : rows.stop], query.guesses)
-    return scores
-
-
-def _choose(
-    scores: torch.Tensor, queries: Sequence[Query], window: int, with_confidence: bool
-) -> dict[str, torch.Tensor]:
-    if all(query.state.is_greedy for query in queries):
-        columns = {"token_id": scores.max(1).indices}  # on CPU, several times faster than argmax
+def _choose(scores: torch.Tensor, draws: Sequence[Draw], window: int, num_ranks: int) -> dict[str, torch.Tensor]:
+    if any(draws):
+        scores, columns = _draw(scores, draws, window)
     else:
-        scores, columns = _draw(scores, queries, window)
-    if with_confidence:
+        columns = {"token_id": scores.max(1).indices}  # on CPU, several times faster than argmax
+    if num_ranks:
         # Two models that share their noise agree when the winner's lead outlasts the difference in their logits. So
         # the lead after the noise predicts acceptance, where the winner's own probability would not.
-        columns["confidence"] = scores.softmax(1).amax(1)
+        beliefs, winners = scores.softmax(1), columns["token_id"][:, None]
+        columns["confidence"] = beliefs.gather(1, winners)[:, 0]
+        columns["others"], columns["other_ids"] = beliefs.scatter_(1, winners, 0).topk(num_ranks - 1)
     return columns
 
 
-def _draw(scores: torch.Tensor, queries: Sequence[Query], window: int) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+def _draw(scores: torch.Tensor, draws: Sequence[Draw], window: int) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
     """Add noise to the rows that sample. Returns the noisy scores, in units of logits, and the winners."""
-    rows = [(query.state, position) for query in queries for position in query.positions]
-    keys = [noise.position_key(state.options.seed, state.options.choice_index, position) for state, position in rows]
-    temperatures = upload(
-        [[0.0 if state.is_greedy else state.options.temperature] for state, _ in rows], scores.dtype, scores.device
-    )
+    rows = [draw or (SamplingOptions(), 0) for draw in draws]
+    keys = [noise.position_key(options.seed, options.choice_index, position) for options, position in rows]
+    temperatures = upload([[options.temperature] for options, _ in rows], scores.dtype, scores.device)
     scores = scores - scores.amax(1, keepdim=True)
     tempered = scores / temperatures.masked_fill(temperatures == 0, 1.0)
-    floor, sure = filters.floors(tempered, [state.options for state, _ in rows], window)
+    floor, sure = filters.floors(tempered, [options for options, _ in rows], window)
     noisy = noise.gumbel(keys, scores.shape[1], scores.device).mul_(temperatures).add_(scores)
     winners = noisy.masked_fill_(tempered < floor, -math.inf).max(1).indices
     return noisy, {"token_id": winners, "is_unsure": (tempered.gather(1, winners[:, None]) < sure)[:, 0]}

@@ -13,6 +13,6 @@ def upload(values: Sequence[Any], dtype: torch.dtype, device: torch.device) -> t
 
 def download(columns: dict[str, torch.Tensor]) -> dict[str, list[Any]]:
     """Fetch tensors of one length in one copy. Ids come back as floats, which hold them exactly below 2**24."""
-    blocks = [column.reshape(len(column), -1).float() for column in columns.values()]
+    blocks = [(column[:, None] if column.dim() == 1 else column).float() for column in columns.values()]
     parts = torch.cat(blocks, dim=1).cpu().split([block.shape[1] for block in blocks], dim=1)
     return {name: part.reshape(columns[name].shape).tolist() for name, part in zip(columns, parts, strict=True)}

@@ -69,6 +69,55 @@ def test_guesses_fed_one_at_a_time_can_all_be_cut_back(loaded):
     assert_close(runner.forward([Feed("a", IDS[17:19])]).logits[0], expected[18])
 
 
+Move = st.tuples(
+    st.sampled_from(["fork", "guess", "wrong", "finalise", "truncate", "close"]), *[st.integers(0, 99)] * 2
+)
+
+
+@given(st.lists(Move, min_size=5, max_size=25))
+def test_branches_never_disturb_each_other_or_the_prefix_cache(loaded, moves):
+    runner, expected = empty(loaded[0]), loaded[1]
+    read(runner, "trunk", IDS[:12])
+    held = {"trunk": (12, 12)}  # the final tokens, and the right ones
+    for index, (move, which, amount) in enumerate(moves):
+        name = sorted(held)[which % len(held)]
+        (num_final, num_right), length = held[name], runner.length(name)
+        cut = num_final + amount % (num_right - num_final + 1)
+        if move == "fork":
+            branch_length = num_final + amount % (length - num_final + 1)
+            assert runner.fork(name, f"branch {index}", branch_length)
+            held[f"branch {index}"] = num_final, min(num_right, branch_length)
+        elif move == "guess" and num_right == length:
+            ids = IDS[length : length + 1 + amount % 5]
+            logits = runner.forward([Feed(name, ids, len(ids), len(ids))]).logits
+            assert_close(logits, expected[length : length + len(ids)])
+            held[name] = num_final, length + len(ids)
+        elif move == "wrong":
+            runner.forward([Feed(name, [1] * 7, num_guesses=7)])
+        elif move in ("finalise", "truncate"):
+            getattr(runner, move)(name, cut)
+            held[name] = cut, cut if move == "truncate" else num_right
+        elif move == "close" and len(held) > 1:
+            runner.close(name)
+            del held[name]
+    for name, (_, num_right) in held.items():
+        runner.truncate(name, num_right)
+        assert_close(runner.forward([Feed(name, [IDS[num_right]])]).logits[0], expected[num_right])
+        runner.close(name)
+    assert runner.usage().num_live_pages == 0
+    assert_close(read(runner, "later", IDS)[1], expected[-1])
+
+
+def test_a_branch_takes_a_page_only_when_it_writes(llama):
+    runner = empty(llama, num_pages=4)
+    read(runner, "a", IDS[:40])
+    assert runner.fork("a", "b") and runner.fork("a", "c")
+    assert runner.usage().num_live_pages == 3
+    assert [runner.reserve(name, 41) for name in "bca"] == [True, False, False]
+    runner.close("c")
+    assert runner.reserve("a", 41)
+
+
 def test_a_final_token_cannot_be_cut(loaded):
     runner = empty(loaded[0])
     read(runner, "a", IDS[:5])

@@ -1,4 +1,5 @@
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from specdec_core.request import SamplingOptions
-from specdec_core.sampling import noise, sampler
+from specdec_core.sampling import native, noise, sampler
 from specdec_core.sampling.acceptance import accept
 from specdec_core.sampling.grammar import GrammarCompiler
 from specdec_core.sampling.sampler import Query, pick
@@ -93,7 +94,46 @@ def test_filters_equal_those_of_transformers_in_any_batch(batch, scale):
         assert picks.token_ids == scores.argmax(1).tolist()
 
 
+@given(st.lists(filter_options, min_size=1, max_size=4), st.sampled_from([0.5, 4.0]), st.sampled_from([37, VOCAB_SIZE]))
+def test_the_native_kernel_and_torch_give_the_same_tokens_and_runners_up(batch, scale, vocab_size):
+    logits = random_logits(30 * len(batch), scale, vocab_size)
+    logits[:, 5:9] = -math.inf
+    queries = [Query(state(**options), [0] * 29, 30) for options in batch]
+    natives = pick(logits, queries, num_alternatives=2)
+    with mock.patch.object(native, "can_choose", return_value=False):
+        references = pick(logits, queries, num_alternatives=2)
+    for options, picks, expected in zip(batch, natives, references, strict=True):
+        assert picks.token_ids == expected.token_ids
+        if options["top_p"] == 1:  # only the winner is held to the exact edge of the nucleus
+            assert picks.confidences == pytest.approx(expected.confidences, abs=1e-4)
+            for row, wanted in zip(picks.alternatives, expected.alternatives, strict=True):
+                assert dict(row) == pytest.approx(dict(wanted), abs=1e-4)
+
+
+def test_scores_that_rounding_could_reorder_are_left_to_torch():
+    options = SamplingOptions(temperature=1.0, seed=3)
+    logits = -noise.gumbel([noise.position_key(3, 0, 1)], 100, CPU)  # with the noise, all tokens are level
+    assert native.choose(logits, [(options, 1)], 0)["token_id"] == [native.UNSURE]
+    with mock.patch.object(native, "can_choose", return_value=False):
+        expected = pick(logits, [Query(state(temperature=1.0, seed=3))])
+    assert pick(logits, [Query(state(temperature=1.0, seed=3))]) == expected
+
+
+@pytest.mark.parametrize("row", [[1, 3, 3] * 20, [1, math.nan, 3], [-math.inf] * 3, [0, math.inf, math.inf]])
+def test_ties_and_scores_that_are_not_finite_go_as_in_torch(row):
+    logits = torch.tensor([row], dtype=torch.float32)
+    assert pick(logits, [Query(state())])[0].token_ids == logits.max(1).indices.tolist()
+
+
+def test_runners_up_come_best_first_and_leave_out_what_is_banned():
+    logits = torch.tensor([[0.1, 0.6, 0, 0.3]]).log()
+    (picks,) = pick(logits, [Query(state(vocab_size=4))], num_alternatives=3)
+    assert (picks.token_ids, picks.confidences) == ([1], [pytest.approx(0.6)])
+    assert picks.alternatives == [[(3, pytest.approx(0.3)), (0, pytest.approx(0.1))]]
+
+
 def test_a_mixed_batch_takes_one_download(monkeypatch):
+    monkeypatch.setattr(native, "can_choose", lambda scores: False)
     downloads, download = [], sampler.download
     monkeypatch.setattr(sampler, "download", lambda columns: downloads.append(1) or download(columns))
     queries = [

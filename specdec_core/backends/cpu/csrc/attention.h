@@ -1,7 +1,7 @@
 // Causal attention for a ragged batch, read straight from the pages.
 //
 // A query's sums run over the keys in the order of their positions. Keys that it may not see add an exact zero, so it
-// does not matter which other queries share its pass.
+// does not matter which other queries share its pass. A leaf's own key lies past its position, with only zeros between.
 #pragma once
 
 #include "kv_cache.h"
@@ -110,10 +110,21 @@ typedef struct {
     const Batch *batch;
     const float *qkv;  // [num_tokens, query heads + 2 * KV heads, head_dim]
     float *out;        // [num_tokens, query heads, head_dim]
+    long *first_items; // [num_sequences + 1], filled in by `attend`
 } Attending;
 
 INLINE long qkv_stride(const Attention *a, const KvLayer *kv) { return (a->num_heads + 2 * kv->num_heads) * kv->head_dim; }
 INLINE long group_size(const Attending *t) { return t->attention->num_heads / t->kv->num_heads; }
+
+// Where in its sequence's pages a token lies. That is its position, unless it is a leaf.
+INLINE long place_of(const Batch *batch, long sequence, long token) {
+    return batch->positions[batch->starts[sequence]] + token - batch->starts[sequence];
+}
+
+INLINE void swap(float *a, float *b) {
+    float kept = *a;
+    *a = *b, *b = kept;
+}
 
 // Queries first..last of one KV head, where query n is head n % group of that head's group, at token n / group.
 static void attend_block(const Attending *t, long sequence, long head, long first, long last) {
@@ -121,8 +132,10 @@ static void attend_block(const Attending *t, long sequence, long head, long firs
     const KvLayer *kv = t->kv;
     const int64_t *positions = t->batch->positions;
     long dim = kv->head_dim, group = group_size(t), window = a->window ? a->window : INT32_MAX;
-    long first_page = MAX(0, positions[first / group] + 1 - window) / PAGE;
-    long num_keys = positions[last / group] + 1 - first_page * PAGE, length = CEIL_DIV(num_keys, 2 * PAGE) * 2 * PAGE;
+    long earliest = INT32_MAX;
+    for (long token = first / group; token <= last / group; token++) earliest = MIN(earliest, positions[token]);
+    long first_page = MAX(0, earliest + 1 - window) / PAGE, skipped = first_page * PAGE;
+    long num_keys = place_of(t->batch, sequence, last / group) + 1 - skipped, length = CEIL_DIV(num_keys, 2 * PAGE) * 2 * PAGE;
     Block b = {kv, t->batch->page_table + sequence * t->batch->max_pages + first_page, head, CEIL_DIV(num_keys, PAGE),
                num_keys, last + 1 - first, length, allocate_floats((last + 1 - first) * length)};
     _Alignas(CACHE_LINE) float queries[BLOCK_QUERIES * MAX_HEAD_DIM], mixed[MAX_HEAD_DIM], totals[BLOCK_QUERIES];
@@ -134,8 +147,11 @@ static void attend_block(const Attending *t, long sequence, long head, long firs
         rotate(t->qkv + n / group * qkv_stride(a, kv) + (head * group + n % group) * dim, queries + (n - first) * dim, kv->rotation, dim);
     score_keys(&b, queries);
     for (long n = first; n <= last; n++) {
-        long end = positions[n / group] + 1 - first_page * PAGE;
-        totals[n - first] = weigh(b.scores + (n - first) * length, length, MAX(0, end - window), end, a->scale);
+        long end = positions[n / group] + 1 - skipped;
+        float *scores = b.scores + (n - first) * length, *own = scores + place_of(t->batch, sequence, n / group) - skipped;
+        swap(own, scores + end - 1);  // a leaf's weights are summed as if it lay at its position
+        totals[n - first] = weigh(scores, length, MAX(0, end - window), end, a->scale);
+        swap(own, scores + end - 1);
     }
     sum_values(&b, sums[0]);
     for (long n = first; n <= last; n++) {
@@ -156,7 +172,10 @@ INLINE long count_blocks(const Attending *t, long sequence) {
 static void attend_item(const void *context, long item) {
     const Attending *t = context;
     long sequence = 0;
-    for (long count; item >= (count = count_blocks(t, sequence) * t->kv->num_heads); sequence++) item -= count;
+    for (long after = t->batch->num_sequences, middle; (middle = (sequence + after) / 2) > sequence;)
+        if (item < t->first_items[middle]) after = middle;
+        else sequence = middle;
+    item -= t->first_items[sequence];
     long num_blocks = count_blocks(t, sequence), end = t->batch->starts[sequence + 1] * group_size(t);
     long first = t->batch->starts[sequence] * group_size(t) + item % num_blocks * BLOCK_QUERIES;
     attend_block(t, sequence, item / num_blocks, first, MIN(first + BLOCK_QUERIES, end) - 1);
@@ -171,9 +190,11 @@ static void store_head(const void *context, long head) {
     }
 }
 
-static void attend(Team *team, const Attending *t) {
-    long num_blocks = 0;
-    for (long sequence = 0; sequence < t->batch->num_sequences; sequence++) num_blocks += count_blocks(t, sequence);
+static void attend(Team *team, Attending *t) {
+    long num_sequences = t->batch->num_sequences, *firsts = t->first_items = allocate((num_sequences + 1) * sizeof(long));
+    firsts[0] = 0;
+    for (long i = 0; i < num_sequences; i++) firsts[i + 1] = firsts[i] + count_blocks(t, i) * t->kv->num_heads;
     share_loop(team, t->kv->num_heads, store_head, t);
-    share_loop(team, num_blocks * t->kv->num_heads, attend_item, t);
+    share_loop(team, firsts[num_sequences], attend_item, t);
+    free(firsts);
 }

@@ -1,5 +1,6 @@
 // The entry points that library.py calls. Python owns every buffer that crosses here, and all are contiguous.
 #include "decoder.h"
+#include "sampling.h"
 
 const char *instruction_set(void) { return INSTRUCTION_SET_NAME; }
 
@@ -70,5 +71,13 @@ void delta_inputs(long num_threads, const Layer *layer, const float *hidden, flo
 void delta_rule(long num_threads, const DeltaNet *net, const float *inputs, float *state, float *out, long num_tokens) {
     Team *team = begin_call(num_threads);
     share_loop(team, net->num_value_heads, run_delta_head, &(Recurrence){net, inputs, state, out, num_tokens});
+    end_call(team);
+}
+
+// With no number of threads given, it uses those of the caller's last forward.
+void sample(long num_threads, const float *scores, const Draw *draws, int32_t *token_ids, float *confidences,
+            long num_rows, long vocab_size, long num_ranks) {
+    Team *last = pthread_getspecific(own_team), *team = begin_call(num_threads ? num_threads : last ? last->num_threads : 1);
+    share_loop(team, num_rows, sample_row, &(Sampling){scores, draws, token_ids, confidences, vocab_size, num_ranks});
     end_call(team);
 }

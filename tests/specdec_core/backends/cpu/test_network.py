@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import itertools
 
@@ -8,8 +9,12 @@ from hypothesis import strategies as st
 
 from specdec_core.backends.cpu.network import NativeNetwork
 from specdec_core.backends.kv_cache import STORAGE
-from specdec_core.runner.interface import Feed, RunnerInfo
+from specdec_core.request import SamplingOptions
+from specdec_core.runner.interface import Feed, Leaf, RunnerInfo
 from specdec_core.runner.paged import PagedRunner
+from specdec_core.sampling import native
+from specdec_core.sampling.sampler import Query, pick
+from specdec_core.sampling.state import SamplingState
 from specdec_core.weights.quantise import QuantisedWeights
 from tests import families, tiny
 
@@ -24,10 +29,11 @@ def load(family, bits=None, kv_dtype="float32", num_threads=2):
     )
     sizes = {"vocab_size": tiny.VOCAB_SIZE, "context_length": 256, "num_threads": num_threads}
     info = RunnerInfo(model=family, revision="", device="", dtype="float32", kv_dtype=kv_dtype, kernel="", **sizes)
+    info = dataclasses.replace(info, is_batch_invariant=True)
     return PagedRunner(network, info, torch.device("cpu"), 1 << 19, prefix_cache=False)
 
 
-def logits_of(runner, chunk=len(IDS)):
+def logits_of(runner, chunk=1000):
     runner.open("alone")
     chunks = [IDS[start : start + chunk] for start in range(0, len(IDS), chunk)]
     logits = torch.cat([runner.forward([Feed("alone", ids, len(ids))]).logits for ids in chunks])
@@ -85,6 +91,43 @@ def test_a_rows_logits_are_the_same_bits_however_it_is_batched(own_kernels, fami
         runner.truncate("text", start + len(chunk))
         for feed in others:
             runner.close(feed.sequence_id)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "gpt2", "granitemoe"])
+@settings(max_examples=8, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    kv_dtype=st.sampled_from(list(STORAGE)),
+    rounds=st.lists(st.tuples(st.integers(0, 9), st.integers(1, 20), st.sets(st.integers(0, 9))), min_size=1),
+)
+def test_a_leaf_has_the_bits_that_it_would_have_in_the_text(own_kernels, family, kv_dtype, rounds):
+    """Each round has right guesses, then wrong ones, and the text's own token as a leaf beside the first of those."""
+    runner = load(family, 8, kv_dtype)
+    expected = logits_of(runner)
+    runner.open("text")
+    for num_right, num_wrong, decoys in itertools.cycle(rounds):
+        start = runner.length("text")
+        if (end := start + 1 + num_right) >= len(IDS):
+            break
+        leaf = Leaf(num_right, IDS[end])
+        leaves = sorted({leaf, *(Leaf(index, 1) for index in decoys if index < num_right + num_wrong)})
+        ids = IDS[start:end] + [1] * num_wrong
+        logits = runner.forward([Feed("text", ids, len(ids), len(ids) - 1, leaves=leaves)]).logits
+        assert torch.equal(logits[: end - start], expected[start:end])
+        assert torch.equal(logits[len(ids) + leaves.index(leaf)], expected[end])
+        runner.truncate("text", end + 1, leaf)
+
+
+def test_a_recurrent_model_takes_no_leaves(own_kernels):
+    assert load("llama").takes_leaves and not load("qwen3_5_moe").takes_leaves
+
+
+def test_each_instruction_set_picks_what_torch_does(kernels, monkeypatch):
+    logits = 3 * torch.randn(12, 301, generator=torch.Generator().manual_seed(0))
+    options = [SamplingOptions(), SamplingOptions(temperature=0.9, top_k=50, top_p=0.9, min_p=0.001)]
+    queries = [Query(SamplingState(each, [1], 301), [0] * 5, 6) for each in options]
+    picked = pick(logits, queries)
+    monkeypatch.setattr(native, "can_choose", lambda scores: False)
+    assert picked == pick(logits, queries)
 
 
 @pytest.mark.parametrize("token_id", [-1, tiny.VOCAB_SIZE])

@@ -1,0 +1,133 @@
+// The best few tokens of a row of scores, with the noise and the filters of sampling/.
+//
+// Logarithms and sums round differently here than in torch. Where that could change the winner, the row is marked
+// unsure and torch decides, so a seed gives the same text with these kernels and without them.
+#pragma once
+
+#include "team.h"
+
+#define MIN_LEAD 1e-4f      // in units of the temperature; rounding moves a noisy score by under a tenth of this
+#define TOP_P_MARGIN 1e-3f  // as a share of the nucleus; more than float32 loses in summing a vocabulary
+
+// As `_fields` in sampling/native.py.
+typedef struct { double temperature, top_k, top_p, log_min_p, offset, multiplier; } Draw;
+
+typedef struct {
+    const float *scores;  // [num_rows, vocab_size]
+    const Draw *draws;    // [num_rows], or null if all are greedy
+    int32_t *token_ids;   // [num_rows, num_ranks], best first; the first is -1 in an unsure row
+    float *confidences;   // the same shape, or null
+    long vocab_size, num_ranks;
+} Sampling;
+
+INLINE Ints lane_numbers(void) {
+    Ints numbers;
+    for (int i = 0; i < LANES; i++) numbers[i] = i;
+    return numbers;
+}
+
+// The first index of the greatest value. Here and below, `size` is a whole number of vectors.
+static long find_best(const float *x, long size) {
+    Vec tops = splat(-INFINITY);
+    Ints places = {0}, here = lane_numbers();
+    for (long i = 0; i < size; i += LANES, here += LANES) {
+        Ints is_better = VEC(x + i) > tops;
+        tops = pick(is_better, VEC(x + i), tops);
+        places = (Ints)pick(is_better, (Vec)here, (Vec)places);
+    }
+    int best = 0;
+    for (int i = 1; i < LANES; i++)
+        if (tops[i] > tops[best] || (tops[i] == tops[best] && places[i] < places[best])) best = i;
+    return places[best];
+}
+
+// The sum of the weights (1 each, if there are none) of the values from `floor` up.
+static float weight_from(float floor, const float *x, const float *weights, long size) {
+    Vec sums = {0};
+    for (long i = 0; i < size; i += LANES) sums += pick(VEC(x + i) >= floor, weights ? VEC(weights + i) : splat(1), splat(0));
+    return sum_lanes(sums);
+}
+
+// The highest floor that keeps this much weight, of values that are at most 0. It bisects the bits of a float.
+static float find_floor(float weight, const float *x, const float *weights, long size) {
+    uint32_t near = 0, far = bits_of(INFINITY);
+    while (near < far) {
+        uint32_t middle = (near + far) / 2;
+        if (weight_from(-from_bits(middle), x, weights, size) >= weight) far = middle;
+        else near = middle + 1;
+    }
+    return -from_bits(far);
+}
+
+// For x = 2^n m with m near 1, ln x = n ln 2 + 2 atanh((m - 1) / (m + 1)).
+INLINE Vec log_lanes(Vec x) {
+    Ints n = ((Ints)x - (int32_t)bits_of(0.70710678f)) >> 23;
+    Vec m = (Vec)((Words)x - ((Words)n << 23)), s = (m - 1.0f) / (m + 1.0f), series = splat(2.0f / 9);
+    const float terms[] = {2.0f / 7, 2.0f / 5, 2.0f / 3, 2};
+    UNROLL for (int i = 0; i < 4; i++) series = fused(series, s * s, splat(terms[i]));
+    return fused(to_floats(n), splat(0.69314718f), series * s);
+}
+
+INLINE Words mix(Words bits) {
+    bits = (bits ^ bits >> 16) * 0x85ebca6b;
+    bits = (bits ^ bits >> 13) * 0xc2b2ae35;
+    return bits ^ bits >> 16;
+}
+
+// As in noise.py.
+INLINE Vec gumbel(Ints tokens, uint32_t offset, uint32_t multiplier) {
+    Words bits = mix((mix((Words)tokens) ^ offset) * multiplier);
+    return -log_lanes(-log_lanes((to_floats((Ints)(bits >> 9)) + 0.5f) * 0x1p-23f));
+}
+
+// Turn scores into noisy ones in units of the temperature, with -inf for what the filters drop. Returns the winner,
+// or -1. `x` has room for three rows.
+static long draw(const Draw *d, float *x, long size, float top) {
+    float *tempered = x + size, *weights = x + 2 * size, floor = -INFINITY, nucleus = 0;
+    for (long i = 0; i < size; i += LANES) VEC(tempered + i) = (VEC(x + i) - top) / (float)d->temperature;
+    if (d->top_k) floor = find_floor(d->top_k, tempered, NULL, size);
+    if (d->top_p < 1) {
+        for (long i = 0; i < size; i += LANES) VEC(weights + i) = exp_lanes(VEC(tempered + i));
+        nucleus = d->top_p * weight_from(floor, tempered, weights, size);
+        floor = fmaxf(floor, find_floor(nucleus * (1 + TOP_P_MARGIN), tempered, weights, size));
+    }
+    floor = fmaxf(floor, d->log_min_p);
+
+    Ints tokens = lane_numbers();
+    for (long i = 0; i < size; i += LANES, tokens += LANES) {
+        Vec noise = gumbel(tokens, (int32_t)d->offset, (int32_t)d->multiplier);
+        VEC(x + i) = pick(VEC(tempered + i) >= floor, VEC(tempered + i) + noise, splat(-INFINITY));
+    }
+    long winner = find_best(x, size);
+    if (weight_from(x[winner] - MIN_LEAD, x, NULL, size) > 1) return -1;
+    float just_above = tempered[winner] ? nextafterf(tempered[winner], 0) : 1;
+    return d->top_p < 1 && weight_from(just_above, tempered, weights, size) >= nucleus * (1 - TOP_P_MARGIN) ? -1 : winner;
+}
+
+// The softmax of x times `scale`, at its best few places. Overwrites those.
+static void rank(float *x, long size, float scale, long num_ranks, int32_t *token_ids, float *confidences) {
+    float top = x[token_ids[0]];
+    Vec sums = {0};
+    for (long i = 0; i < size; i += LANES) sums += exp_lanes((VEC(x + i) - top) * scale);
+    for (long i = 0; i < num_ranks; i++) {
+        if (i) token_ids[i] = find_best(x, size);
+        confidences[i] = expf((x[token_ids[i]] - top) * scale) / sum_lanes(sums);
+        x[token_ids[i]] = -INFINITY;
+    }
+}
+
+static void sample_row(const void *context, long row) {
+    const Sampling *s = context;
+    const Draw *d = s->draws && s->draws[row].temperature ? s->draws + row : NULL;
+    long size = CEIL_DIV(s->vocab_size, LANES) * LANES;
+    float *x = memcpy(allocate_floats(d ? 3 * size : size), s->scores + row * s->vocab_size, s->vocab_size * sizeof(float));
+    for (long i = s->vocab_size; i < size; i++) x[i] = -INFINITY;
+
+    int32_t *token_ids = s->token_ids + row * s->num_ranks;
+    long best = find_best(x, size);
+    int is_sound = isfinite(x[best]) && weight_from(-INFINITY, x, NULL, size) == size;  // a NaN is not counted
+    token_ids[0] = !is_sound ? -1 : d ? draw(d, x, size, x[best]) : best;
+    if (s->confidences && token_ids[0] >= 0)
+        rank(x, size, d ? d->temperature : 1, s->num_ranks, token_ids, s->confidences + row * s->num_ranks);
+    free(x);
+}
