@@ -109,7 +109,8 @@ def target(model, batch=None, speculation=None, link_token=TOKEN, **options):
 
 
 def draft(model, **options):
-    return running(DraftServer(settings(model), token=TOKEN, **options))
+    """Unquantised, unless `model` is settings: in 4 bits a tiny random model guesses next to nothing."""
+    return running(DraftServer(settings(model, quantization="none"), token=TOKEN, **options))
 
 
 @contextlib.asynccontextmanager

@@ -1,18 +1,21 @@
-"""The draft's loop: one forward a step for every open order, whichever target it came from."""
+"""The draft's loop: one forward a step, for every open order and every branch that runs ahead, of whichever target."""
 
 import contextlib
-import itertools
 import logging
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
 from time import monotonic
 
 import torch
 
+from specdec_core.draft_server.peer import Peer, divide_rows
 from specdec_core.draft_server.sequence import DraftSequence
+from specdec_core.drafters.tree import Choice, Path, best_ids, columns
 from specdec_core.errors import InvalidRequest
 from specdec_core.link import messages
+from specdec_core.link.transport import MAX_BRANCHES, MAX_TOKENS_AHEAD
 from specdec_core.proto import draft_link_pb2 as wire
 from specdec_core.runner.interface import Feed, Runner
 from specdec_core.sampling.grammar import GrammarCompiler
@@ -27,37 +30,60 @@ logger = logging.getLogger(__name__)
 PREFILL_CHUNK = 128
 # Only a sequence unused for this long gives up its KV to another. Busy ones would evict each other every round.
 EVICTABLE_AFTER_S = 5.0
-
-
-@dataclass(eq=False)
-class Peer:
-    """One target's stream."""
-
-    vocab_size: int
-    send: Callable[[wire.RoundReply], None]
-    sequences: dict[int, DraftSequence] = field(default_factory=dict)  # by handle
+NUM_CHOICES = 3  # at each place of a tree. The default pair's best 1, 2, 3 and 4 hold 75, 86, 91 and 93% of tokens
+TRIAL_KEY = "trial"
 
 
 @dataclass(eq=False, slots=True)
 class Round:
-    peer: Peer
     reply: wire.RoundReply
-    num_orders: int
+    num_open: int  # orders
     arrived_s: float
 
 
 @dataclass(eq=False, slots=True)
-class OpenOrder:
+class Job:
+    """A sequence's latest order. It lasts until it is answered, or for as long as the draft runs ahead on it."""
+
+    peer: Peer
     sequence: DraftSequence
     order: wire.Order
-    round: Round
+    round: Round | None  # None once it is answered
+    num_steps: int = 0
 
     @property
-    def is_done(self) -> bool:
-        sequence = self.sequence
-        if not sequence.guesses:
-            return not sequence.num_pending_tokens
-        return len(sequence.guesses) >= self.order.depth or math.prod(sequence.confidences) < self.order.min_confidence
+    def is_ahead(self) -> bool:
+        return self.order.HasField("ahead")
+
+    @property
+    def is_awaited(self) -> bool:
+        return self.round is not None and self.order.depth > 0
+
+    @property
+    def num_branches(self) -> int:
+        return max(1, min(self.order.ahead.num_branches, MAX_BRANCHES))
+
+    def chain(self) -> tuple[list[Sequence[Choice]], bool]:
+        """Its guesses so far, and whether it needs no more."""
+        return self.sequence.tree.follow((), self.order.depth, self.order.min_confidence)
+
+    def tips(self, context_length: int) -> list[Path]:
+        """Where to guess in this step: where a reply needs it, then wherever the target is likeliest to go."""
+        tree, room = self.sequence.tree, context_length - len(self.sequence.token_ids)
+        tips = []
+        if self.round or (self.is_ahead and not tree.nodes):
+            tips.append(best_ids(self.chain()[0]))
+        num_tokens = min(self.order.ahead.num_tokens, MAX_TOKENS_AHEAD)
+        if tree.nodes and len(tree.nodes) < num_tokens * self.num_branches:
+            tips += tree.likeliest_tips(self.num_branches, min(num_tokens, room + 1))
+        return list(dict.fromkeys(tips))[: self.num_branches]
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    job: Job
+    path: Path
+    feed: Feed
 
 
 class DraftBatcher:
@@ -66,25 +92,28 @@ class DraftBatcher:
     def __init__(self, runner: Runner, grammars: GrammarCompiler) -> None:
         self.runner = runner
         self.num_drafted_tokens = 0
+        self.fault: str | None = None  # why the model can no longer take any forward
         self.sequences: set[DraftSequence] = set()
         self._grammars = grammars
-        self._jobs: dict[DraftSequence, OpenOrder] = {}
-        self._keys = map(str, itertools.count())
+        self._jobs: dict[DraftSequence, Job] = {}  # those that may have work, the longest unserved first
 
     def submit(self, peer: Peer, request: wire.RoundRequest, arrived_s: float) -> None:
         """Raises `InvalidRequest` if the target has broken the protocol."""
         if not request.orders:
             raise InvalidRequest("a round needs at least one order", "orders")
-        round_ = Round(peer, wire.RoundReply(round_id=request.round_id), len(request.orders), arrived_s)
+        if not 0 <= request.share <= 1:
+            raise InvalidRequest("must be between 0 and 1", "share")
+        peer.share = request.share or 1.0
+        round_ = Round(wire.RoundReply(round_id=request.round_id), len(request.orders), arrived_s)
         for order in request.orders:
             sequence = self._advance(peer, order)
-            self._jobs[sequence] = job = OpenOrder(sequence, order, round_)
-            if job.is_done:
-                self._finish(sequence)
+            self._jobs[sequence] = job = Job(peer, sequence, order, round_)
+            self._answer_if_done(job)
 
     def close(self, peer: Peer, handle: int) -> None:
         if sequence := peer.sequences.pop(handle, None):
-            self._finish(sequence)
+            if job := self._jobs.pop(sequence, None):
+                self._answer(job)
             sequence.drop_kv()
             self.sequences.remove(sequence)
 
@@ -93,16 +122,19 @@ class DraftBatcher:
             self.close(peer, handle)
 
     def step(self) -> bool:
-        """Take one forward, and say whether more are needed. Reading ahead waits while any target does."""
-        jobs = [job for job in self._jobs.values() if job.order.depth] or list(self._jobs.values())
+        """Take one forward, and say whether more may be needed."""
+        started_s = monotonic()
+        work = self._schedule()
         try:
-            if batch := self._batch(jobs):
-                self._forward(batch)
+            if rows := self._rows(work):
+                self._push(self._forward(rows), monotonic() - started_s)
         except Exception:
             logger.exception("A draft step failed, so its sequences get no guesses this round")
-            for job in jobs:
-                job.sequence.drop_kv()
-                self._finish(job.sequence)
+            for job in work:
+                self._give_up(job)
+            self.fault = self._try_model()
+        for job in work:
+            self._answer_if_done(job)
         return bool(self._jobs)
 
     def _advance(self, peer: Peer, order: wire.Order) -> DraftSequence:
@@ -115,7 +147,8 @@ class DraftBatcher:
             new_ids = new_ids[num_prompt_tokens:]
         elif order.handle in peer.sequences and order.base_length == len(peer.sequences[order.handle].token_ids):
             sequence = peer.sequences[order.handle]
-            self._finish(sequence)  # the target no longer waits for an earlier order
+            if earlier := self._jobs.get(sequence):
+                self._answer(earlier)  # the target no longer waits for it
         else:
             raise InvalidRequest("the order does not build on what the draft holds", "base_length")
         with contextlib.suppress(InvalidRequest):  # a grammar that has failed makes the guesses worse, nothing more
@@ -130,72 +163,141 @@ class DraftBatcher:
             with contextlib.suppress(InvalidRequest):  # the target enforces it either way
                 grammar = self._grammars.compile(options.grammar)
         sampling = SamplingState(options, prompt_ids, self.runner.info.vocab_size, grammar)
-        sequence = DraftSequence(next(self._keys), self.runner, sampling, prompt_ids, opening.cache_salt)
+        sequence = DraftSequence(self.runner, sampling, prompt_ids, opening.cache_salt)
         self.sequences.add(sequence)
         return sequence
 
-    def _batch(self, jobs: list[OpenOrder]) -> list[tuple[OpenOrder, Feed]]:
-        batch = []
-        room = PREFILL_CHUNK
-        for job in jobs:
-            if self._make_room(job.sequence):
-                feed = job.sequence.feed(room + 1)
-                room -= len(feed.token_ids) - 1
-                batch.append((job, feed))
-            else:
-                self._finish(job.sequence)
-        return batch
+    def _schedule(self) -> dict[Job, list[Path]]:
+        """The tips of this step. An order always has its row, and rows that run ahead go by each target's share."""
+        is_any_awaited = any(job.is_awaited for job in self._jobs.values())
+        wanted: defaultdict[Peer, list[tuple[int, Job, Path]]] = defaultdict(list)
+        for job in list(self._jobs.values()):
+            has_prompt_to_read = job.sequence.num_pending_tokens > (MAX_TOKENS_AHEAD if job.is_ahead else 0)
+            if is_any_awaited and has_prompt_to_read and not job.is_awaited:
+                continue
+            if not (tips := job.tips(self.runner.info.context_length)):
+                del self._jobs[job.sequence]
+            for rank, tip in enumerate(tips):
+                wanted[job.peer].append((-1 if job.round and not rank else rank, job, tip))
+        work: defaultdict[Job, list[Path]] = defaultdict(list)
+        for peer, num_rows in divide_rows({peer: len(rows) for peer, rows in wanted.items()}).items():
+            for index, (rank, job, tip) in enumerate(sorted(wanted[peer], key=lambda row: row[0])):
+                if rank < 0 or index < num_rows:
+                    work[job].append(tip)
+        for job in work:
+            self._jobs[job.sequence] = self._jobs.pop(job.sequence)
+        return work
 
-    def _make_room(self, sequence: DraftSequence) -> bool:
-        if len(sequence.token_ids) + len(sequence.guesses) > self.runner.info.context_length:
+    def _rows(self, work: dict[Job, list[Path]]) -> list[Row]:
+        rows: list[Row] = []
+        room = PREFILL_CHUNK
+        for job, tips in work.items():
+            while not (feeds := self._feeds(job, tips, room + 1)):
+                if not self._free_some_kv(job, {row.job.sequence for row in rows}):
+                    self._give_up(job)
+                    break
+            rows += (Row(job, path, feed) for path, feed in feeds.items())
+            room = max(0, room - sum(len(feed.token_ids) - 1 for feed in feeds.values()))
+        return rows
+
+    def _feeds(self, job: Job, tips: list[Path], max_tokens: int) -> dict[Path, Feed]:
+        sequence = job.sequence
+        if len(sequence.token_ids) + len(tips[0]) > self.runner.info.context_length:
+            return {}
+        if sequence.tree.nodes:
+            return sequence.grow(tips, job.num_branches)
+        return {(): feed} if (feed := sequence.read(max_tokens)) else {}
+
+    def _free_some_kv(self, job: Job, in_step: set[DraftSequence]) -> bool:
+        """Side branches go first, then the sequence that has been idle longest."""
+        if len(job.sequence.token_ids) + len(job.chain()[0]) > self.runner.info.context_length:
             return False
-        while not sequence.reserve():
-            idle = [other for other in self.sequences if other.has_kv and other not in self._jobs]
-            oldest = min(idle, key=lambda other: other.used_s, default=None)
-            if oldest is None or monotonic() - oldest.used_s < EVICTABLE_AFTER_S:
-                sequence.drop_kv()
-                return False
-            oldest.drop_kv()
+        if any(other.prune() for other in self.sequences - in_step):
+            return True
+        idle = [other for other in self.sequences if other.has_kv and other not in self._jobs]
+        oldest = min(idle, key=lambda other: other.used_s, default=None)
+        if oldest is None or monotonic() - oldest.used_s < EVICTABLE_AFTER_S:
+            return False
+        oldest.drop_kv()
         return True
 
-    def _forward(self, batch: list[tuple[OpenOrder, Feed]]) -> None:
-        logits = self.runner.forward([feed for _, feed in batch]).logits
-        ready = {
-            row: job for row, (job, _) in enumerate(batch) if job.order.depth and not job.sequence.num_pending_tokens
-        }
-        if ready:
-            if len(ready) < len(batch):
-                logits = logits[upload(list(ready), torch.long, logits.device)]
-            self._guess(logits, list(ready.values()))
-        for job, _ in batch:
-            if job.is_done:
-                self._finish(job.sequence)
-
-    def _guess(self, logits: torch.Tensor, jobs: list[OpenOrder]) -> None:
-        limits = [[job.round.peer.vocab_size] for job in jobs]
+    def _forward(self, rows: list[Row]) -> list[Row]:
+        """Add a node to the tree for each row that reaches its tip, and return those rows."""
+        logits = self.runner.forward([row.feed for row in rows]).logits
+        ready = {index: row for index, row in enumerate(rows) if not row.job.sequence.num_pending_tokens}
+        if not ready:
+            return []
+        if len(ready) < len(rows):
+            logits = logits[upload(list(ready), torch.long, logits.device)]
+        rows = list(ready.values())
+        limits = [[row.job.peer.vocab_size] for row in rows]
         if min(limits)[0] < logits.shape[1]:  # the draft's head has padding that a target lacks
             token_ids = torch.arange(logits.shape[1], device=logits.device)
             logits = logits.masked_fill(token_ids >= upload(limits, torch.long, logits.device), -math.inf)
-        queries = [Query(job.sequence.sampling, job.sequence.guesses) for job in jobs]
-        for job, picks in zip(jobs, pick(logits, queries, with_confidence=True), strict=True):
-            job.sequence.guesses += picks.token_ids
-            job.sequence.confidences += picks.confidences
-        self.num_drafted_tokens += len(jobs)
+        queries = [Query(row.job.sequence.sampling, row.path) for row in rows]
+        picked = pick(logits, queries, with_confidence=True, num_alternatives=NUM_CHOICES - 1)
+        for row, picks in zip(rows, picked, strict=True):
+            best = Choice(picks.token_ids[0], picks.confidences[0])
+            row.job.sequence.tree.add(row.path, [best, *map(Choice._make, picks.alternatives[0])])
+        for job in {row.job for row in rows}:
+            job.num_steps += 1
+        self.num_drafted_tokens += len(rows)
+        return rows
 
-    def _finish(self, sequence: DraftSequence) -> None:
-        """Answer the sequence's open order, if it has one, with what it has so far."""
-        job = self._jobs.pop(sequence, None)
-        if job is None:
+    def _try_model(self) -> str | None:
+        """After a failure: why a forward of a made-up token fails too. If it does not, a request was to blame."""
+        try:
+            self.runner.open(TRIAL_KEY)
+            if self.runner.reserve(TRIAL_KEY, 1):
+                self.runner.forward([Feed(TRIAL_KEY, [0])]).logits.cpu()
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+        finally:
+            self.runner.close(TRIAL_KEY)
+        return None
+
+    def _push(self, rows: list[Row], step_s: float) -> None:
+        pushes: defaultdict[Peer, wire.Push] = defaultdict(lambda: wire.Push(step_s=step_s))
+        growths: dict[Job, wire.Growth] = {}
+        for row in rows:
+            if (job := row.job).is_ahead:
+                if job not in growths:
+                    growths[job] = pushes[job.peer].growths.add(
+                        handle=job.order.handle, base_length=len(job.sequence.token_ids)
+                    )
+                token_ids, confidences = zip(*job.sequence.tree.nodes[row.path], strict=True)
+                growths[job].nodes.add(path=row.path, token_ids=token_ids, confidences=confidences)
+        for peer, push in pushes.items():
+            peer.send(wire.DraftMessage(push=push))
+
+    def _give_up(self, job: Job) -> None:
+        """Free the sequence's KV, and tell its target. The guesses made so far still count."""
+        if not self._jobs.pop(job.sequence, None):
             return
-        reply, length = job.round.reply, len(sequence.token_ids)
-        reply.guesses.add(
-            handle=job.order.handle,
-            base_length=length,
-            token_ids=sequence.guesses,
-            confidences=sequence.confidences,
-            num_read=min(length, sequence.num_held),
-        )
-        reply.num_steps = max(reply.num_steps, len(sequence.guesses))
-        if len(reply.guesses) == job.round.num_orders:
-            reply.elapsed_s = monotonic() - job.round.arrived_s
-            job.round.peer.send(reply)
+        chain = job.chain()[0]
+        job.sequence.drop_kv()
+        if job.is_ahead:
+            growth = wire.Growth(handle=job.order.handle, base_length=len(job.sequence.token_ids))
+            job.peer.send(wire.DraftMessage(push=wire.Push(growths=[growth])))
+        self._answer(job, chain)
+
+    def _answer_if_done(self, job: Job) -> None:
+        if job.chain()[1] and (job.is_ahead or job.sequence.tree.nodes):
+            self._answer(job)
+
+    def _answer(self, job: Job, chain: Sequence[Sequence[Choice]] | None = None) -> None:
+        """Answer the order, unless that is done, with the guesses that it has so far."""
+        round_, job.round = job.round, None
+        if round_ is None:
+            return
+        reply, sequence = round_.reply, job.sequence
+        if job.order.depth or not job.is_ahead:
+            guesses = columns(job.chain()[0] if chain is None else chain)
+            reply.guesses.add(
+                handle=job.order.handle, base_length=len(sequence.token_ids), num_read=sequence.num_read, **guesses
+            )
+            reply.num_steps = max(reply.num_steps, job.num_steps if job.order.depth else 0)
+        round_.num_open -= 1
+        if not round_.num_open:
+            reply.elapsed_s = monotonic() - round_.arrived_s
+            job.peer.send(wire.DraftMessage(round=reply))

@@ -1,69 +1,135 @@
-"""One of a target's sequences, as the draft holds it."""
+"""One of a target's sequences, as the draft holds it: its tokens, its tree of guesses and the KV of its branches."""
 
+import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from time import monotonic
 
+from specdec_core.drafters.tree import GuessTree, Path
 from specdec_core.runner.interface import Feed, Runner
 from specdec_core.sampling.acceptance import num_agreeing
 from specdec_core.sampling.state import SamplingState
 
 # Read in place of an id from the padding of the target's head, which the draft has no embedding for.
 STAND_IN_ID = 0
+# Branches that keep their KV, for each one that advances in a step. One that lost it is computed again if need be.
+KEPT_BRANCHES_PER_ROW = 3
+
+_keys = map(str, itertools.count())
+
+
+@dataclass(eq=False, slots=True)
+class Branch:
+    """A sequence of the runner. It holds the committed tokens and `path`, or only some of the committed tokens."""
+
+    key: str
+    path: Path = ()
 
 
 class DraftSequence:
-    """Its KV can be dropped at any time, and is rebuilt from the tokens when it is next needed."""
+    """Its KV can be dropped at any time, and is rebuilt from the tokens when it is next needed.
 
-    def __init__(
-        self, key: str, runner: Runner, sampling: SamplingState, prompt_ids: Sequence[int], cache_salt: str
-    ) -> None:
-        self.key = key
+    While the tree is empty there is at most one branch, which has committed tokens to read. Otherwise every branch
+    holds them all.
+    """
+
+    def __init__(self, runner: Runner, sampling: SamplingState, prompt_ids: Sequence[int], cache_salt: str) -> None:
         self.sampling = sampling
         self.token_ids = self._readable(prompt_ids, runner)
-        self.guesses: list[int] = []  # of the latest order
-        self.confidences: list[float] = []
-        self.has_kv = False
+        self.tree = GuessTree(sampling.options.stop_token_ids)
         self.used_s = monotonic()
+        self._branches: list[Branch] = []  # least recently fed first
         self._runner = runner
         self._cache_salt = cache_salt
 
     @property
-    def num_held(self) -> int:
-        """Tokens in the KV cache, guesses included."""
-        return self._runner.length(self.key) if self.has_kv else 0
+    def has_kv(self) -> bool:
+        return bool(self._branches)
+
+    @property
+    def num_read(self) -> int:
+        """Committed tokens in the KV cache."""
+        return min(len(self.token_ids), self._runner.length(self._branches[0].key)) if self._branches else 0
 
     @property
     def num_pending_tokens(self) -> int:
-        return len(self.token_ids) + len(self.guesses) - self.num_held
+        return len(self.token_ids) - self.num_read
 
     def commit(self, new_ids: Sequence[int]) -> None:
-        """Take the target's tokens, and keep the KV of the guesses that they bear out."""
-        # The last token must be fed again even if it was guessed, because its logits give the next guess.
-        num_right = len(self.token_ids) + num_agreeing(self.guesses, new_ids[:-1])
-        if self.has_kv:
-            self._runner.truncate(self.key, min(num_right, self.num_held))
-        self.token_ids += self._readable(new_ids, self._runner)
-        self.guesses, self.confidences = [], []
+        """Take the target's tokens. Keep the branches that build on them all, or else the KV that they bear out."""
         self.used_s = monotonic()
+        if not new_ids:
+            return
+        taken, num_read = tuple(new_ids), self.num_read
+        self.token_ids += self._readable(new_ids, self._runner)
+        if alive := [branch for branch in self._branches if branch.path[: len(taken)] == taken]:
+            self._keep(alive)
+            self.tree.commit(taken)
+            for branch in alive:
+                branch.path = branch.path[len(taken) :]
+                self._runner.finalise(branch.key, len(self.token_ids))
+        elif self._branches:
+            nearest = self._nearest(taken)
+            self._keep([nearest])
+            self.tree.clear()
+            self._runner.truncate(nearest.key, num_read + num_agreeing(nearest.path, taken))
+            nearest.path = ()
         self.sampling.commit(new_ids)
 
-    def reserve(self) -> bool:
-        """Make room for all that it has yet to read."""
-        if not self.has_kv:
-            self._runner.open(self.key, self.token_ids[:-1], self._cache_salt)
-            self.has_kv = True
-        return self._runner.reserve(self.key, len(self.token_ids) + len(self.guesses))
+    def read(self, max_tokens: int) -> Feed | None:
+        """The next committed tokens, with room made for them all. None if there is no room."""
+        if not self._branches:
+            key = next(_keys)
+            self._runner.open(key, self.token_ids[:-1], self._cache_salt)
+            self._branches = [Branch(key)]
+        key, start = self._branches[0].key, self.num_read
+        has_room = self._runner.reserve(key, len(self.token_ids))
+        return Feed(key, self.token_ids[start : start + max_tokens]) if has_room else None
 
-    def feed(self, max_tokens: int) -> Feed:
-        if self.guesses:
-            return Feed(self.key, self.guesses[-1:], num_guesses=1)
-        start = self.num_held
-        return Feed(self.key, self.token_ids[start : start + max_tokens])
+    def grow(self, tips: Sequence[Path], num_branches: int) -> dict[Path, Feed]:
+        """A feed for each tip that there is room for, on a branch of its own. They must be fed, or the KV dropped."""
+        growing: dict[Branch, Path] = {}
+        for tip in tips:
+            nearest = self._nearest(tip[:-1])
+            num_shared = num_agreeing(nearest.path, tip[:-1])
+            if nearest in growing or num_shared < len(nearest.path):
+                branch = Branch(next(_keys), tip[:num_shared])
+                if not self._runner.fork(nearest.key, branch.key, len(self.token_ids) + num_shared):
+                    continue
+                self._branches.append(branch)
+            else:
+                branch = nearest
+            if self._runner.reserve(branch.key, len(self.token_ids) + len(tip)):
+                growing[branch] = tip
+            elif branch is not nearest:
+                self._keep(self._branches[:-1])
+        feeds = {}
+        for branch, tip in growing.items():
+            new_ids, branch.path = tip[len(branch.path) :], tip
+            feeds[tip] = Feed(branch.key, new_ids, num_guesses=len(new_ids))
+        resting = [branch for branch in self._branches if branch not in growing]
+        self._keep([*resting, *reversed(growing)][-KEPT_BRANCHES_PER_ROW * num_branches :])
+        return feeds
+
+    def prune(self) -> bool:
+        """Free every branch but the last to be fed, and say whether there was any."""
+        had_others = len(self._branches) > 1
+        self._keep(self._branches[-1:])
+        return had_others
 
     def drop_kv(self) -> None:
-        if self.has_kv:
-            self.has_kv = False
-            self._runner.close(self.key)
+        self._keep([])
+        self.tree.clear()
+
+    def _nearest(self, path: Path) -> Branch:
+        """The branch that holds most of `path`, and of those, least else."""
+        return max(self._branches, key=lambda branch: (num_agreeing(branch.path, path), -len(branch.path)))
+
+    def _keep(self, branches: list[Branch]) -> None:
+        for branch in self._branches:
+            if branch not in branches:
+                self._runner.close(branch.key)
+        self._branches = branches
 
     @staticmethod
     def _readable(token_ids: Sequence[int], runner: Runner) -> list[int]:

@@ -9,7 +9,8 @@ from time import monotonic
 
 import grpc
 
-from specdec_core.draft_server.batcher import DraftBatcher, Peer
+from specdec_core.draft_server.batcher import DraftBatcher
+from specdec_core.draft_server.peer import Peer
 from specdec_core.errors import ConfigError, InvalidRequest, ModelError
 from specdec_core.link import messages, transport
 from specdec_core.model_thread import ModelThread
@@ -23,7 +24,25 @@ from specdec_core.runner.selftest import self_test
 from specdec_core.sampling.grammar import GrammarCompiler
 from specdec_core.settings import ModelSettings
 
-Outbox = asyncio.Queue[wire.DraftMessage | Exception | None]  # None: the target has hung up
+
+class Outbox:
+    """What one stream has yet to send: messages, then an error that ends it, or None if the target has hung up."""
+
+    def __init__(self) -> None:
+        self.has_room = asyncio.Event()
+        self.has_room.set()
+        self._items: asyncio.Queue[wire.DraftMessage | Exception | None] = asyncio.Queue()
+
+    def put(self, item: wire.DraftMessage | Exception | None) -> None:
+        if self.has_room.is_set() or not (isinstance(item, wire.DraftMessage) and item.HasField("push")):
+            self._items.put_nowait(item)
+        if self._items.qsize() >= transport.MAX_BACKLOG:
+            self.has_room.clear()
+
+    async def get(self) -> wire.DraftMessage | Exception | None:
+        if self._items.qsize() <= transport.MAX_BACKLOG:
+            self.has_room.set()
+        return await self._items.get()
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -34,6 +53,7 @@ class DraftSnapshot:
     num_links: int = 0
     stalled_s: float = 0.0  # how long the current forward has run
     is_alive: bool = True
+    fault: str | None = None  # why the model can no longer take any forward
 
 
 class DraftServer:
@@ -96,8 +116,8 @@ class DraftServer:
         if refusal := self._refusal(hello):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, refusal)
 
-        outbox: Outbox = asyncio.Queue()
-        peer = Peer(hello.vocab_size, send=partial(_post, asyncio.get_running_loop(), outbox))
+        outbox = Outbox()
+        peer = Peer(hello.vocab_size, send=partial(asyncio.get_running_loop().call_soon_threadsafe, outbox.put))
         reader = asyncio.create_task(self._read(incoming, peer, outbox))
         self._num_links += 1
         try:
@@ -131,16 +151,17 @@ class DraftServer:
                 elif message.HasField("close"):
                     self._batcher.close(peer, message.close.handle)
             except Exception as error:
-                loop.call_soon_threadsafe(outbox.put_nowait, error)
+                loop.call_soon_threadsafe(outbox.put, error)
 
         try:
             async for message in incoming:
                 if message.HasField("heartbeat"):
-                    outbox.put_nowait(wire.DraftMessage(heartbeat=message.heartbeat))
+                    outbox.put(wire.DraftMessage(heartbeat=message.heartbeat))
                 else:
                     self._thread.submit(partial(handle, message, monotonic()))
+                await outbox.has_room.wait()
         finally:
-            outbox.put_nowait(None)
+            outbox.put(None)
 
     def _load(self) -> None:
         runner = load_runner(self._model, is_draft=True)
@@ -166,8 +187,5 @@ class DraftServer:
             num_sequences=len(self._batcher.sequences),
             kv=self._batcher.runner.usage(),
             num_drafted_tokens=self._batcher.num_drafted_tokens,
+            fault=self._batcher.fault,
         )
-
-
-def _post(loop: asyncio.AbstractEventLoop, outbox: Outbox, reply: wire.RoundReply) -> None:
-    loop.call_soon_threadsafe(outbox.put_nowait, wire.DraftMessage(round=reply))

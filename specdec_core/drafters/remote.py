@@ -1,39 +1,24 @@
-"""The draft model at the other end of the link, as a drafter."""
+"""The draft model at the other end of the link, as a drafter. The two take turns, or the draft runs ahead."""
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from statistics import median_low
 from time import monotonic
 
-from specdec_core.control.interface import DraftTiming, DraftTokens, Offer, Order
+from specdec_core.control.interface import DraftTiming, DraftTokens, Lookahead, Offer, Order, Plan
 from specdec_core.drafters.interface import Drafted, Drafter, SequenceView
-from specdec_core.link import messages
+from specdec_core.drafters.remote_sequence import RemoteSequence
+from specdec_core.drafters.tree import columns
+from specdec_core.drafters.waiting import is_worth_waiting
 from specdec_core.link.connection import Connection, Reply
+from specdec_core.link.transport import MAX_BACKLOG
 from specdec_core.proto import draft_link_pb2 as wire
-from specdec_core.sampling.acceptance import num_agreeing
 
-# A sequence that the draft had no room for is not sent again for this many tokens, or every round would ask in vain.
-NUM_TOKENS_AFTER_REFUSAL = 32
+NUM_TIMINGS = 5  # their median ignores two stalls, such as steps that also read a prompt
+LATE_AFTER_S = 1.0  # beyond twice the round trip: a commit unanswered for so long means that the draft is stuck
 
-
-@dataclass(slots=True)
-class Remote:
-    """What the draft knows of one sequence, on the current connection."""
-
-    sequence: SequenceView
-    handle: int | None = None  # None until the draft has been told of it
-    num_sent: int = 0
-    num_computed_tokens: int = 0
-    read_guesses: Sequence[int] = ()  # its own guesses after those, which it keeps as far as they were right
-    paused_until_length: int = 0
-
-    @property
-    def num_behind(self) -> int:
-        token_ids = self.sequence.token_ids
-        num_kept = num_agreeing(
-            self.read_guesses, token_ids[self.num_computed_tokens : self.num_computed_tokens + len(self.read_guesses)]
-        )
-        return max(0, len(token_ids) - 1 - self.num_computed_tokens - num_kept)
+Ordered = Mapping[RemoteSequence, Order]
 
 
 class RemoteDrafter(Drafter):
@@ -45,132 +30,210 @@ class RemoteDrafter(Drafter):
         self._vocab_size = vocab_size
         self._on_round_trip = on_round_trip
         self._connection: Connection | None = None
-        self._remotes: dict[str, Remote] = {}
-        self._by_handle: dict[int, Remote] = {}
+        self._remotes: dict[str, RemoteSequence] = {}
+        self._by_handle: dict[int, RemoteSequence] = {}  # those that the draft has been told of
+        self._running_ahead: set[RemoteSequence] = set()
         self._numbers = itertools.count(1)  # for handles and rounds
-        self._overdue: tuple[int, float] | None = None  # a round's id, and when it was sent
+        self._plan = Plan(orders={})
+        self._first_lookahead: Lookahead | None = None  # for a new prompt, which no plan covers yet
+        self._unanswered: dict[int, float] = {}  # when each round was sent that nobody waits for, oldest first
+        self._overdue_id: int | None = None
+        self._round_trips_s: deque[float] = deque(maxlen=NUM_TIMINGS)
+        self._steps_s: deque[float] = deque(maxlen=NUM_TIMINGS)
 
     @property
     def is_late(self) -> bool:
-        return self._overdue is not None
+        return self._overdue_id is not None
 
     @property
     def num_drafting(self) -> int:
         return len(self._by_handle)
 
     def poll(self, connection: Connection | None) -> None:
-        """Between rounds: move to the link's current connection, and take in what arrived unasked."""
+        """Between rounds: move to the link's current connection, take in what has arrived, and send the commits."""
         if connection is not self._connection:
-            self._connection, self._overdue = connection, None
-            self._remotes = {sequence_id: Remote(remote.sequence) for sequence_id, remote in self._remotes.items()}
-            self._by_handle.clear()
+            self._connection, self._overdue_id = connection, None
+            for known in (self._by_handle, self._running_ahead, self._unanswered, self._round_trips_s, self._steps_s):
+                known.clear()
+            for remote in list(self._remotes.values()):
+                self.open(remote.sequence)
         if connection:
-            while reply := connection.receive(timeout_s=0):
-                self._note(reply)
+            self._send_commits([remote for remote in self._running_ahead if remote.has_news])
+            self._receive(timeout_s=0)
             while connection.round_trips_s:
-                self._on_round_trip(connection.round_trips_s.popleft())
+                self._note_round_trip(connection.round_trips_s.popleft())
+            if not self.is_late and self._silence_s() > 2 * self._round_trip_s + LATE_AFTER_S:
+                self._overdue_id = next(iter(self._unanswered))
 
     def open(self, sequence: SequenceView) -> None:
-        self._remotes[sequence.request.sequence_id] = Remote(sequence)
+        self._remotes[sequence.request.sequence_id] = RemoteSequence(sequence, next(self._numbers), self._vocab_size)
 
     def prefill(self, sequence_id: str) -> None:
-        if self._connection and self.offer(sequence_id, 1):
-            self._send(self._connection, [self._order(self._remotes[sequence_id], 0, 0.0)])
+        if not (offer := self.offer(sequence_id, 1)):
+            return
+        remote = self._remotes[sequence_id]
+        request = remote.sequence.request
+        is_likely = request.ahead == "on" or (request.ahead != "off" and request.depth is None)
+        if offer.can_run_ahead and is_likely and self._first_lookahead:
+            self._set_lookahead(remote, self._first_lookahead)
+            self._send_commits([remote])
+        else:
+            self._send({remote: None})
 
     def offer(self, sequence_id: str, max_depth: int) -> Offer | None:
-        if not self._connection or not self._connection.draft or self._overdue:
+        if not self._connection or not self._connection.draft or self.is_late:
             return None
         remote = self._remotes[sequence_id]
-        length = len(remote.sequence.token_ids)
-        max_depth = min(max_depth, self._connection.draft.context_length - length + 1)  # the last guess is never fed
-        if max_depth < 1 or length < remote.paused_until_length:
+        room = self._connection.draft.context_length - remote.length + 1  # the last guess is never fed
+        if (max_depth := min(max_depth, room)) < 1 or remote.is_paused:
             return None
-        return Offer(max_depth=max_depth, num_behind=remote.num_behind)
+        ready = remote.ready(max_depth)[0] if remote.lookahead else ()
+        return Offer(
+            max_depth=max_depth,
+            num_behind=remote.num_behind,
+            can_run_ahead=self._connection.can_run_ahead,
+            ready=[choices[0].confidence for choices in ready],
+        )
+
+    def follow(self, plan: Plan) -> None:
+        """Start and stop running ahead. A lookahead that only changes goes out with the next commit."""
+        self._plan = plan
+        if not (self._connection and self._connection.can_run_ahead):
+            return
+        wanted = {self._remotes[key]: lookahead for key, lookahead in plan.ahead.items() if key in self._remotes}
+        stopped = [each for each in self._running_ahead if each not in wanted and each.is_planned]
+        started = [each for each in wanted if not each.lookahead]
+        for remote in stopped:
+            self._set_lookahead(remote, None)
+            self._first_lookahead = None
+        for remote, lookahead in wanted.items():
+            self._set_lookahead(remote, lookahead)
+            self._first_lookahead = lookahead
+        self._send_commits(started)
+        if stopped:
+            self._send(dict.fromkeys(stopped))
 
     def draft(self, orders: Mapping[str, Order], deadline_s: float) -> Drafted:
-        assert self._connection, "nothing is offered without a connection"
-        remotes = [self._remotes[sequence_id] for sequence_id in orders]
-        num_behind = sum(remote.num_behind for remote in remotes)
-        started = monotonic()
-        round_id = self._send(
-            self._connection,
-            [self._order(self._remotes[key], order.depth, order.min_confidence) for key, order in orders.items()],
-        )
-        reply = self._await(self._connection, round_id, started + deadline_s)
-        if reply is None:
-            self._overdue = (round_id, started)
-        message = reply.message if reply else wire.RoundReply()
+        started_s = monotonic()
+        self._receive(timeout_s=0)
+        ordered = {self._remotes[sequence_id]: order for sequence_id, order in orders.items()}
+        ahead = {remote: order for remote, order in ordered.items() if remote.lookahead}
+        optional = {remote: order for remote, order in ahead.items() if order.is_optional}
+        asked = {
+            remote: order
+            for remote, order in ordered.items()
+            if remote not in optional and not (remote in ahead and _is_filled(remote, order))
+        }
+        num_hits = sum(remote not in asked and bool(remote.ready(1)[0]) for remote in ahead)
+        num_behind = sum(remote.num_behind for remote in ordered)
+
+        reply = self._ask(asked, started_s + deadline_s) if asked else wire.RoundReply()
+        while optional and monotonic() < started_s + deadline_s and self._is_worth_waiting(optional):
+            self._receive(timeout_s=median_low(self._steps_s) / 2)
+
+        is_timed = reply is not None and not ahead
+        draft_s = reply.elapsed_s if reply and is_timed else 0.0
+        num_steps = reply.num_steps if reply else max(order.depth for order in orders.values())
         timing = DraftTiming(
             drafter=self.name,
             num_sequences=len(orders),
-            num_steps=message.num_steps if reply else max(order.depth for order in orders.values()),
+            num_steps=0 if ahead else num_steps,
             num_caught_up=num_behind,
-            draft_s=message.elapsed_s,
-            link_s=max(0.0, monotonic() - started - message.elapsed_s),
+            draft_s=draft_s,
+            link_s=max(0.0, monotonic() - started_s - draft_s),
             is_late=reply is None,
+            num_ahead=len(ahead),
+            num_hits=num_hits,
         )
-        return Drafted(self._drafts(message, orders), timing)
+        chains = {key: self._remotes[key].ready(order.depth, order.min_confidence)[0] for key, order in orders.items()}
+        drafts = {key: DraftTokens(drafter=self.name, **columns(chain)) for key, chain in chains.items() if chain}
+        return Drafted(drafts, timing)
 
     def close(self, sequence_id: str) -> None:
-        handle = self._remotes.pop(sequence_id).handle
-        if self._connection and handle:
-            del self._by_handle[handle]
-            self._connection.send(wire.TargetMessage(close=wire.Close(handle=handle)))
+        remote = self._remotes.pop(sequence_id)
+        self._running_ahead.discard(remote)
+        if self._connection and self._by_handle.pop(remote.handle, None):
+            self._connection.send(wire.TargetMessage(close=wire.Close(handle=remote.handle)))
 
-    def _order(self, remote: Remote, depth: int, min_confidence: float) -> wire.Order:
-        opening = None
-        if remote.handle is None:
-            remote.handle = next(self._numbers)
+    @property
+    def _round_trip_s(self) -> float:
+        return median_low(self._round_trips_s or [0.0])
+
+    def _silence_s(self) -> float:
+        """For how long the oldest commit has had no answer."""
+        return monotonic() - next(iter(self._unanswered.values())) if self._unanswered else 0.0
+
+    def _set_lookahead(self, remote: RemoteSequence, lookahead: Lookahead | None) -> None:
+        remote.lookahead = lookahead
+        (self._running_ahead.add if lookahead else self._running_ahead.discard)(remote)
+
+    def _send_commits(self, remotes: Sequence[RemoteSequence]) -> None:
+        """Those that are held back go out as one, with the first commit after the backlog has cleared."""
+        if remotes and not self.is_late and len(self._unanswered) < MAX_BACKLOG:
+            sent_s = monotonic()
+            self._unanswered[self._send(dict.fromkeys(remotes))] = sent_s
+
+    def _send(self, orders: Mapping[RemoteSequence, Order | None]) -> int:
+        """Bring the draft up to date on these sequences, and ask for the guesses that are ordered."""
+        assert self._connection, "nothing is offered without a connection"
+        request, now_s = wire.RoundRequest(round_id=next(self._numbers), share=self._plan.share), monotonic()
+        for remote, order in orders.items():
             self._by_handle[remote.handle] = remote
-            opening = messages.opening(remote.sequence.request)
-        base_length, remote.num_sent = remote.num_sent, len(remote.sequence.token_ids)
-        return wire.Order(
-            handle=remote.handle,
-            opening=opening,
-            base_length=base_length,
-            new_ids=remote.sequence.token_ids[base_length:],
-            depth=depth,
-            min_confidence=min_confidence,
-        )
+            request.orders.append(remote.message(order, now_s))
+        self._connection.send(wire.TargetMessage(round=request))
+        return request.round_id
 
-    def _send(self, connection: Connection, orders: list[wire.Order]) -> int:
-        round_id = next(self._numbers)
-        connection.send(wire.TargetMessage(round=wire.RoundRequest(round_id=round_id, orders=orders)))
-        return round_id
-
-    def _await(self, connection: Connection, round_id: int, deadline: float) -> Reply | None:
-        while reply := connection.receive(timeout_s=max(0.0, deadline - monotonic())):
+    def _ask(self, orders: Ordered, deadline_s: float) -> wire.RoundReply | None:
+        """Wait for these orders in full. None if the deadline passes or the stream breaks."""
+        assert self._connection
+        sent_s = monotonic()
+        round_id = self._send(orders)
+        while reply := self._connection.receive(timeout_s=max(0.0, deadline_s - monotonic())):
             self._note(reply)
-            if reply.message.round_id == round_id:
-                return reply
+            if isinstance(reply.message, wire.RoundReply) and reply.message.round_id == round_id:
+                return reply.message
+            if all(remote.lookahead and _is_filled(remote, order) for remote, order in orders.items()):
+                return wire.RoundReply()  # pushes that were under way have done it
+        self._unanswered[round_id], self._overdue_id = sent_s, round_id
         return None
 
+    def _is_worth_waiting(self, orders: Ordered) -> bool:
+        if not (self._steps_s and self._connection and self._connection.draft):
+            return False
+        now_s, round_trip_s, step_s = monotonic(), self._round_trip_s, median_low(self._steps_s)
+        if self._silence_s() > round_trip_s + 3 * step_s:  # the link has slowed, or the draft is stuck
+            return False
+        prospects = (remote.prospect(order, now_s, round_trip_s, step_s) for remote, order in orders.items())
+        return is_worth_waiting(list(filter(None, prospects)), step_s, self._plan.tokens_per_s)
+
+    def _receive(self, timeout_s: float) -> None:
+        """Take all that has arrived, after waiting this long for the first."""
+        assert self._connection
+        while reply := self._connection.receive(timeout_s):
+            self._note(reply)
+            timeout_s = 0
+
     def _note(self, reply: Reply) -> None:
-        """Take from any reply, stale ones too, how far the draft has read."""
-        for guess in reply.message.guesses:
+        message = reply.message
+        if isinstance(message, wire.Push):
+            if message.step_s > 0:
+                self._steps_s.append(message.step_s)
+            for growth in message.growths:
+                if remote := self._by_handle.get(growth.handle):
+                    remote.take_growth(growth, reply.arrived_s)
+            return
+        for guess in message.guesses:
             if remote := self._by_handle.get(guess.handle):
-                remote.num_computed_tokens = guess.num_read
-                remote.read_guesses = guess.token_ids[:-1]
-                if not guess.num_read and guess.base_length == remote.num_sent:
-                    remote.paused_until_length = guess.base_length + NUM_TOKENS_AFTER_REFUSAL
-        if self._overdue and self._overdue[0] == reply.message.round_id:
-            self._on_round_trip(max(0.0, reply.arrived_s - self._overdue[1] - reply.message.elapsed_s))
-            self._overdue = None
+                remote.take_guess(guess)
+        if (sent_s := self._unanswered.pop(message.round_id, None)) is not None:
+            self._note_round_trip(max(0.0, reply.arrived_s - sent_s - message.elapsed_s))
+        if self._overdue_id == message.round_id:
+            self._overdue_id = None
 
-    def _drafts(self, message: wire.RoundReply, orders: Mapping[str, Order]) -> dict[str, DraftTokens]:
-        guesses = {guess.handle: guess for guess in message.guesses}
-        drafts = {}
-        for sequence_id, order in orders.items():
-            remote = self._remotes[sequence_id]
-            guess = guesses.get(remote.handle or 0)
-            if guess and guess.base_length == len(remote.sequence.token_ids) and self._is_sound(guess, order):
-                drafts[sequence_id] = DraftTokens(
-                    drafter=self.name, token_ids=list(guess.token_ids), confidences=list(guess.confidences)
-                )
-        return drafts
+    def _note_round_trip(self, round_trip_s: float) -> None:
+        self._round_trips_s.append(round_trip_s)
+        self._on_round_trip(round_trip_s)
 
-    def _is_sound(self, guess: wire.Guess, order: Order) -> bool:
-        """The other end is another program, and an id that the target lacks would fail the whole forward."""
-        return 0 < len(guess.token_ids) == len(guess.confidences) <= order.depth and (
-            max(guess.token_ids) < self._vocab_size and all(0 <= belief <= 1 for belief in guess.confidences)
-        )
+
+def _is_filled(remote: RemoteSequence, order: Order) -> bool:
+    return remote.ready(order.depth, order.min_confidence)[1]

@@ -20,13 +20,14 @@ HEARTBEAT_INTERVAL_S = 0.5
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    message: wire.RoundReply
+    message: wire.RoundReply | wire.Push
     arrived_s: float
 
 
 class Connection:
     def __init__(self, hello: wire.Hello, added_delay_s: Callable[[], float]) -> None:
         self.draft: RunnerInfo | None = None  # known between the handshake and the end
+        self.can_run_ahead = False
         self.was_up = False
         self.round_trips_s: collections.deque[float] = collections.deque(maxlen=16)  # of heartbeats
         self._added_delay_s = added_delay_s
@@ -40,20 +41,21 @@ class Connection:
         self._outbox.put((monotonic() + self._added_delay_s(), message))
 
     def receive(self, timeout_s: float) -> Reply | None:
-        """The next reply, or None after the timeout. When the stream breaks, the wait ends at once."""
+        """The next reply or push, or None after the timeout. When the stream breaks, the wait ends at once."""
         try:
             return self._replies.get(timeout=0 if self._ended.is_set() else timeout_s)
         except queue.Empty:
             return None
 
     def run(self, channel: grpc.Channel, authorization: tuple[str, str], on_news: Callable[[], None]) -> None:
-        """Read the stream until it ends, calling `on_news` for all but the replies that a round waits for."""
+        """Read the stream until it ends, calling `on_news` for all but the guesses that a round takes in."""
         try:
             for message in DraftLinkStub(channel).Connect(self._outgoing(), metadata=[authorization]):
-                if message.HasField("round"):
-                    self._replies.put(Reply(message.round, monotonic()))
+                if (kind := message.WhichOneof("kind")) in ("round", "push"):
+                    self._replies.put(Reply(getattr(message, kind), monotonic()))
                     continue
-                if message.HasField("welcome"):
+                if kind == "welcome":
+                    self.can_run_ahead = message.welcome.can_run_ahead
                     self.draft, self.was_up = messages.runner_info(message.welcome), True
                     self._send_heartbeat()
                 elif self._heartbeat_sent_s is not None:

@@ -8,7 +8,7 @@ from specdec_core.runner.interface import RunnerInfo
 
 # The messages name their fields as these classes do, so an option that the proto lacks fails at once.
 _OPTIONS = [field.name for field in dataclasses.fields(SamplingOptions)]
-_INFO = [field.name for field in wire.Welcome.DESCRIPTOR.fields]
+_INFO = [field.name for field in wire.Welcome.DESCRIPTOR.fields if field.name != "can_run_ahead"]
 
 
 def opening(request: SequenceRequest) -> wire.Opening:
@@ -25,7 +25,7 @@ def sampling_options(message: wire.Opening) -> SamplingOptions:
 
 
 def welcome(info: RunnerInfo) -> wire.Welcome:
-    return wire.Welcome(**{name: getattr(info, name) for name in _INFO})
+    return wire.Welcome(can_run_ahead=True, **{name: getattr(info, name) for name in _INFO})
 
 
 def runner_info(message: wire.Welcome) -> RunnerInfo:

@@ -15,6 +15,12 @@ PROTOCOL_VERSION = 1
 MAX_MESSAGE_BYTES = 128 * 2**20
 # A peer that vanishes without closing its socket is dropped after two of these, and its sequences are freed.
 KEEPALIVE_MS = 10_000
+# How far and how widely a draft runs ahead of one sequence, whatever is asked. They bound the guesses at both ends.
+MAX_TOKENS_AHEAD = 64
+MAX_BRANCHES = 16
+# Messages that either end lets pile up for the other. Past this, a target gathers its commits into one, and a draft
+# drops its pushes and reads no more orders.
+MAX_BACKLOG = 64
 
 _BOTH_ENDS = [
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),

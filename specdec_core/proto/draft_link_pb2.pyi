@@ -19,14 +19,16 @@ class TargetMessage(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., round: _Optional[_Union[RoundRequest, _Mapping]] = ..., close: _Optional[_Union[Close, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ...) -> None: ...
 
 class DraftMessage(_message.Message):
-    __slots__ = ("welcome", "round", "heartbeat")
+    __slots__ = ("welcome", "round", "heartbeat", "push")
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
+    PUSH_FIELD_NUMBER: _ClassVar[int]
     welcome: Welcome
     round: RoundReply
     heartbeat: Heartbeat
-    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., round: _Optional[_Union[RoundReply, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ...) -> None: ...
+    push: Push
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., round: _Optional[_Union[RoundReply, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., push: _Optional[_Union[Push, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("protocol_version", "tokenizer_fingerprint", "vocab_size", "text_fingerprint")
@@ -41,7 +43,7 @@ class Hello(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ..., tokenizer_fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., text_fingerprint: _Optional[str] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("model", "revision", "vocab_size", "context_length", "device", "dtype", "kv_dtype", "kernel", "num_threads")
+    __slots__ = ("model", "revision", "vocab_size", "context_length", "device", "dtype", "kv_dtype", "kernel", "num_threads", "can_run_ahead")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -51,6 +53,7 @@ class Welcome(_message.Message):
     KV_DTYPE_FIELD_NUMBER: _ClassVar[int]
     KERNEL_FIELD_NUMBER: _ClassVar[int]
     NUM_THREADS_FIELD_NUMBER: _ClassVar[int]
+    CAN_RUN_AHEAD_FIELD_NUMBER: _ClassVar[int]
     model: str
     revision: str
     vocab_size: int
@@ -60,35 +63,48 @@ class Welcome(_message.Message):
     kv_dtype: str
     kernel: str
     num_threads: int
-    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kv_dtype: _Optional[str] = ..., kernel: _Optional[str] = ..., num_threads: _Optional[int] = ...) -> None: ...
+    can_run_ahead: bool
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kv_dtype: _Optional[str] = ..., kernel: _Optional[str] = ..., num_threads: _Optional[int] = ..., can_run_ahead: _Optional[bool] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class RoundRequest(_message.Message):
-    __slots__ = ("round_id", "orders")
+    __slots__ = ("round_id", "orders", "share")
     ROUND_ID_FIELD_NUMBER: _ClassVar[int]
     ORDERS_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
     round_id: int
     orders: _containers.RepeatedCompositeFieldContainer[Order]
-    def __init__(self, round_id: _Optional[int] = ..., orders: _Optional[_Iterable[_Union[Order, _Mapping]]] = ...) -> None: ...
+    share: float
+    def __init__(self, round_id: _Optional[int] = ..., orders: _Optional[_Iterable[_Union[Order, _Mapping]]] = ..., share: _Optional[float] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("handle", "opening", "base_length", "new_ids", "depth", "min_confidence")
+    __slots__ = ("handle", "opening", "base_length", "new_ids", "depth", "min_confidence", "ahead")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     OPENING_FIELD_NUMBER: _ClassVar[int]
     BASE_LENGTH_FIELD_NUMBER: _ClassVar[int]
     NEW_IDS_FIELD_NUMBER: _ClassVar[int]
     DEPTH_FIELD_NUMBER: _ClassVar[int]
     MIN_CONFIDENCE_FIELD_NUMBER: _ClassVar[int]
+    AHEAD_FIELD_NUMBER: _ClassVar[int]
     handle: int
     opening: Opening
     base_length: int
     new_ids: _containers.RepeatedScalarFieldContainer[int]
     depth: int
     min_confidence: float
-    def __init__(self, handle: _Optional[int] = ..., opening: _Optional[_Union[Opening, _Mapping]] = ..., base_length: _Optional[int] = ..., new_ids: _Optional[_Iterable[int]] = ..., depth: _Optional[int] = ..., min_confidence: _Optional[float] = ...) -> None: ...
+    ahead: Lookahead
+    def __init__(self, handle: _Optional[int] = ..., opening: _Optional[_Union[Opening, _Mapping]] = ..., base_length: _Optional[int] = ..., new_ids: _Optional[_Iterable[int]] = ..., depth: _Optional[int] = ..., min_confidence: _Optional[float] = ..., ahead: _Optional[_Union[Lookahead, _Mapping]] = ...) -> None: ...
+
+class Lookahead(_message.Message):
+    __slots__ = ("num_tokens", "num_branches")
+    NUM_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    NUM_BRANCHES_FIELD_NUMBER: _ClassVar[int]
+    num_tokens: int
+    num_branches: int
+    def __init__(self, num_tokens: _Optional[int] = ..., num_branches: _Optional[int] = ...) -> None: ...
 
 class Opening(_message.Message):
     __slots__ = ("num_prompt_tokens", "cache_salt", "temperature", "top_k", "top_p", "min_p", "seed", "choice_index", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "min_tokens", "stop_token_ids", "grammar")
@@ -144,18 +160,50 @@ class RoundReply(_message.Message):
     def __init__(self, round_id: _Optional[int] = ..., guesses: _Optional[_Iterable[_Union[Guess, _Mapping]]] = ..., elapsed_s: _Optional[float] = ..., num_steps: _Optional[int] = ...) -> None: ...
 
 class Guess(_message.Message):
-    __slots__ = ("handle", "base_length", "token_ids", "confidences", "num_read")
+    __slots__ = ("handle", "base_length", "token_ids", "confidences", "num_read", "second_ids", "second_confidences")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     BASE_LENGTH_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     CONFIDENCES_FIELD_NUMBER: _ClassVar[int]
     NUM_READ_FIELD_NUMBER: _ClassVar[int]
+    SECOND_IDS_FIELD_NUMBER: _ClassVar[int]
+    SECOND_CONFIDENCES_FIELD_NUMBER: _ClassVar[int]
     handle: int
     base_length: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     confidences: _containers.RepeatedScalarFieldContainer[float]
     num_read: int
-    def __init__(self, handle: _Optional[int] = ..., base_length: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., confidences: _Optional[_Iterable[float]] = ..., num_read: _Optional[int] = ...) -> None: ...
+    second_ids: _containers.RepeatedScalarFieldContainer[int]
+    second_confidences: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, handle: _Optional[int] = ..., base_length: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., confidences: _Optional[_Iterable[float]] = ..., num_read: _Optional[int] = ..., second_ids: _Optional[_Iterable[int]] = ..., second_confidences: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class Push(_message.Message):
+    __slots__ = ("growths", "step_s")
+    GROWTHS_FIELD_NUMBER: _ClassVar[int]
+    STEP_S_FIELD_NUMBER: _ClassVar[int]
+    growths: _containers.RepeatedCompositeFieldContainer[Growth]
+    step_s: float
+    def __init__(self, growths: _Optional[_Iterable[_Union[Growth, _Mapping]]] = ..., step_s: _Optional[float] = ...) -> None: ...
+
+class Growth(_message.Message):
+    __slots__ = ("handle", "base_length", "nodes")
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    BASE_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    handle: int
+    base_length: int
+    nodes: _containers.RepeatedCompositeFieldContainer[Node]
+    def __init__(self, handle: _Optional[int] = ..., base_length: _Optional[int] = ..., nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ...) -> None: ...
+
+class Node(_message.Message):
+    __slots__ = ("path", "token_ids", "confidences")
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    CONFIDENCES_FIELD_NUMBER: _ClassVar[int]
+    path: _containers.RepeatedScalarFieldContainer[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    confidences: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, path: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., confidences: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Close(_message.Message):
     __slots__ = ("handle",)
