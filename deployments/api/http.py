@@ -11,12 +11,13 @@ from fastapi.security import HTTPBearer
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
+from deployments.api import job
 from deployments.api.middleware import add_middleware
 from deployments.api.openai import Json, Writer
 from deployments.api.schema import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from deployments.api.service import Service
 from deployments.api.transport import GenerationResponse, GuardedRoute, error_response, routing_error_response
-from specdec_core.errors import InvalidRequest, Unavailable
+from specdec_core.errors import Unavailable
 
 PAGE = Path(__file__).parent.parent / "page"
 COMPLETION_TOKENS = 16  # OpenAI's default for `max_tokens` on that route
@@ -82,13 +83,7 @@ async def show_model(name: str, request: Request, service: TheService) -> Json:
 @guarded.post("/tokenize")
 def tokenize(body: TokenizeRequest, service: TheService) -> Response:  # not async, so that it runs on a thread
     model = service.model
-    model.check_name(body.model)
-    if (body.prompt is None) == (not body.messages):
-        raise InvalidRequest("give either this or messages", "prompt")
-    text = model.render(body, body.tools).text if body.prompt is None else body.prompt
-    # Left out, it is as on the route that takes this input.
-    add = body.add_special_tokens if "add_special_tokens" in body.model_fields_set else not body.messages
-    tokens = model.codec.encode(text, add_special_tokens=add)
+    tokens = job.tokenize(body, model)
     pieces = [model.codec.tokenizer.id_to_token(token) for token in tokens] if body.return_token_strs else None
     return JSONResponse(
         {"count": len(tokens), "max_model_len": model.context_length, "tokens": tokens, "token_strs": pieces}

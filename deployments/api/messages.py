@@ -9,6 +9,7 @@ from google.protobuf.json_format import ParseDict
 from google.protobuf.message import Message
 from pydantic import ValidationError
 
+from deployments.api import job
 from deployments.api.errors import TooLarge
 from deployments.api.events import Delta, Logprob, Position
 from deployments.api.limits import MAX_BODY_BYTES, MAX_LOGPROBS
@@ -133,8 +134,7 @@ def tokenize(request: pb.GenerateRequest, model: ServedModel) -> pb.TokenizeRepl
     validated = read_request(request)
     model.check_name(validated.model)
     if isinstance(validated, ChatRequest):
-        text = model.render(validated, validated.tools).text
-        tokens = model.codec.encode(text, add_special_tokens=validated.add_special_tokens)
+        tokens = job.tokenize(validated, model)
     elif request.prompt_token_ids:
         model.check_ids(tokens := list(request.prompt_token_ids), "prompt_token_ids")
     else:

@@ -9,7 +9,7 @@ from specdec_core.request import SequenceRequest, SequenceUpdate
 
 
 class Meter:
-    def __init__(self, sequences: list[SequenceRequest], arrival_s: float) -> None:
+    def __init__(self, sequences: list[SequenceRequest], arrival_s: float, num_prompt_tokens: int = 0) -> None:
         self._sequences = sequences
         self._arrival_s = arrival_s
         self._stats = SpeculationStats()
@@ -17,10 +17,8 @@ class Meter:
         self._first_s: float | None = None
         self._last_s = arrival_s
         self._num_decoded = 0  # tokens after the request's first update
-        self._num_sent = 0
         self._num_cached = 0
-        # A prompt counts once, whatever `n` is.
-        self._num_prompt = sum(len(s.prompt_ids) for s in sequences if s.sampling.choice_index == 0)
+        self._usage = Usage(num_prompt_tokens)
 
     def produced(self, update: SequenceUpdate, delta: Delta) -> None:
         """Called as tokens come, so that a slow reader does not change the timings."""
@@ -38,8 +36,8 @@ class Meter:
 
     def sent(self, delta: Delta) -> Usage:
         """The usage up to and with this delta."""
-        self._num_sent += len(delta.tokens)
-        return Usage(self._num_prompt, self._num_sent, self._num_cached)
+        self._usage = self._usage.after(delta, self._num_cached)
+        return self._usage
 
     def metrics(self) -> RequestMetrics:
         """The prefill is that of the choice that answered first."""
@@ -58,9 +56,9 @@ class Meter:
     def summary(self) -> dict[str, float]:
         """For the log line, however far the request got."""
         figures: dict[str, float] = {
-            "prompt_tokens": self._num_prompt,
+            "prompt_tokens": self._usage.prompt_tokens,
             "cached_tokens": self._num_cached,
-            "output_tokens": self._num_sent,
+            "output_tokens": self._usage.completion_tokens,
         }
         if self._first_s is None:
             return figures
@@ -77,9 +75,9 @@ class Meter:
     def finished(self, outcome: Outcome) -> FinishedRequest:
         return FinishedRequest(
             outcome=outcome,
-            num_prompt_tokens=self._num_prompt,
+            num_prompt_tokens=self._usage.prompt_tokens,
             num_cached_tokens=self._num_cached,
-            num_output_tokens=self._num_sent,
+            num_output_tokens=self._usage.completion_tokens,
             total_s=time.monotonic() - self._arrival_s,
             time_to_first_token_s=None if self._first_s is None else self._first_s - self._arrival_s,
             time_per_token_s=_ratio(self._decode_s * len(self._sequences), self._num_decoded),

@@ -1,71 +1,59 @@
-"""The served model as the gateway knows it: its tokenizer and its limits, and none of its weights."""
+"""The served model as the gateway knows it: its text, its names, and the sampling that its authors advise."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from pydantic import ValidationError
+
 from deployments.api.errors import UnknownModel
-from deployments.api.schema import Conversation, Message, Tool
-from deployments.api.strict_json import parse_json
-from specdec_core.errors import InvalidRequest
-from specdec_core.models.checkpoint import fetch
+from deployments.api.schema import Generation, explain
+from deployments.settings.api import SamplingDefaults
+from specdec_core.errors import ModelError
+from specdec_core.models.checkpoint import Checkpoint, fetch
+from specdec_core.models.gguf import read_gguf
 from specdec_core.settings import ModelSettings
-from specdec_core.text.chat import ChatPrompt, ChatTemplate
-from specdec_core.text.codec import Codec
+from specdec_core.text.model import TextModel
+
+# Each option has this name in generation_config.json too. The value is its key in a GGUF file.
+ADVISED_OPTIONS = {
+    "temperature": "general.sampling.temp",
+    "top_k": "general.sampling.top_k",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repetition_penalty": "general.sampling.penalty_repeat",
+}
 
 
-class ServedModel:
-    def __init__(self, settings: ModelSettings) -> None:
+class ServedModel(TextModel):
+    def __init__(
+        self, settings: ModelSettings, *, names: Sequence[str] = (), sampling_defaults: SamplingDefaults = "openai"
+    ) -> None:
         checkpoint = fetch(settings, weights=False)
-        tokenizer = checkpoint.tokenizer
-        self.name = checkpoint.short_name
-        self._names = {self.name, settings.model}
-        self.context_length = checkpoint.context_length
-        self.vocab_size = checkpoint.vocab_size
-        self.eos_token_ids = checkpoint.eos_token_ids
-        self.codec = Codec(tokenizer.backend_tokenizer)
-        self._template = ChatTemplate(tokenizer.renderer)
+        super().__init__(checkpoint)
+        self.root = checkpoint.short_name
+        self.names = tuple(dict.fromkeys(names)) or (self.root,)
+        self.name = self.names[0]
+        self._known_names = {*self.names, self.root, settings.model}
+        self.sampling_defaults = _advised_sampling(checkpoint) if sampling_defaults == "model" else {}
 
     def check_name(self, name: str | None) -> None:
-        if name and name not in self._names:
-            raise UnknownModel(f"this service has only {self.name!r}, not {name!r}", "model")
-
-    def check_ids(self, token_ids: Collection[int], field: str) -> None:
-        for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
-            if not 0 <= token_id < self.vocab_size:
-                raise InvalidRequest(
-                    f"token id {token_id} is outside the vocabulary, 0 to {self.vocab_size - 1}", field
-                )
-
-    def encode(self, text: str, field: str, *, add_special_tokens: bool) -> list[int]:
-        """Text that cannot fit the context, however it falls into tokens, is refused without that work."""
-        if len(text) > self.context_length * self.codec.max_token_chars:
-            limit = f"the context's limit of {self.context_length} tokens"
-            raise InvalidRequest(f"has {len(text)} characters, far more than {limit}", field)
-        return self.codec.encode(text, add_special_tokens=add_special_tokens)
-
-    def render(self, conversation: Conversation, tools: Sequence[Tool]) -> ChatPrompt:
-        return self._template.render(
-            [_for_template(message, f"messages[{i}]") for i, message in enumerate(conversation.messages)],
-            [tool.model_dump(exclude_none=True) for tool in tools],
-            conversation.chat_template_kwargs,
-            add_generation_prompt=conversation.add_generation_prompt,
-            continue_final_message=conversation.continue_final_message,
-        )
+        if name and name not in self._known_names:
+            raise UnknownModel(f"this service has only {', '.join(map(repr, self.names))}, not {name!r}", "model")
 
 
-def _for_template(message: Message, field: str) -> dict[str, Any]:
-    calls = []
-    for i, call in enumerate(message.tool_calls):
-        arguments = parse_json(call.function.arguments or "{}", f"{field}.tool_calls[{i}].function.arguments")
-        function = {"name": call.function.name, "arguments": arguments}
-        calls.append({"id": call.id, "type": "function", "function": function})
-    optional = {
-        "name": message.name,
-        "reasoning_content": message.reasoning or message.reasoning_content,
-        "tool_calls": calls,
-        "tool_call_id": message.tool_call_id,
-    }
-    return {
-        "role": "system" if message.role == "developer" else message.role,
-        "content": "\n".join(part.text for part in message.content),
-    } | {name: value for name, value in optional.items() if value}
+def _advised_sampling(checkpoint: Checkpoint) -> dict[str, Any]:
+    if checkpoint.is_gguf:
+        values = read_gguf(checkpoint.weight_files).header.metadata.values
+        # The file holds 0.6 as the nearest 32-bit float.
+        stated = {name: round(values[key], 6) for name, key in ADVISED_OPTIONS.items() if key in values}
+    else:
+        config = checkpoint.files.read_json("generation_config.json")
+        stated = {name: config[name] for name in ADVISED_OPTIONS if name in config}
+        if config.get("do_sample") is False:
+            stated["temperature"] = 0
+    try:
+        return Generation.model_validate(stated).model_dump(exclude_unset=True)
+    except ValidationError as error:
+        raise ModelError(
+            f"{checkpoint.name} advises sampling that is not valid: {explain(error.errors()[0])}"
+        ) from None

@@ -1,16 +1,15 @@
 """Deltas in the shapes of OpenAI's replies and chunks."""
 
 import time
-import uuid
 from collections import Counter
 from collections.abc import AsyncIterator
 from typing import Any
 
-from deployments.api.events import Delta, Logprob, Position, Usage
+from deployments.api.calls import new_reply_id
+from deployments.api.events import Delta, Logprob, Position, ToolCall, Usage, merge
 from deployments.api.schema import ChatRequest, Request
 from specdec_core.request import RoundRecord
 from specdec_core.text.codec import REPLACEMENT
-from specdec_core.text.reply import ToolCall
 
 Json = dict[str, Any]
 
@@ -23,7 +22,7 @@ class Writer:
         self._is_chat = isinstance(request, ChatRequest)
         kind = "chat.completion.chunk" if request.stream else "chat.completion"
         self._head = {
-            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "id": new_reply_id("chatcmpl-" if self._is_chat else "cmpl-"),
             "object": kind if self._is_chat else "text_completion",
             "created": int(time.time()),
             "model": model_name,
@@ -32,11 +31,8 @@ class Writer:
         self._num_calls = Counter[int]()  # sent so far, by choice
 
     def body(self, deltas: list[Delta]) -> Json:
-        wholes = {index: Delta(index=index) for index in sorted({delta.index for delta in deltas})}
-        for delta in deltas:
-            wholes[delta.index].extend(delta)
-        choices = [self._choice(whole) for whole in wholes.values()]
-        return self._head | {"choices": choices, "usage": _usage(deltas[-1].usage), "metrics": deltas[-1].metrics}
+        choices, last = [self._choice(whole) for whole in merge(deltas)], deltas[-1]
+        return self._head | {"choices": choices, "usage": _usage(last.usage)} | _figures(last)
 
     async def chunks(self, deltas: AsyncIterator[Delta]) -> AsyncIterator[Json]:
         options = self._request.stream_options
@@ -56,7 +52,7 @@ class Writer:
             if delta.metrics and options.include_usage:
                 yield chunk
                 chunk = self._head | {"choices": [], "usage": _usage(delta.usage)}
-            yield chunk | {"metrics": delta.metrics} if delta.metrics else chunk
+            yield chunk | _figures(delta) if delta.metrics else chunk
 
     def _choice(self, delta: Delta) -> Json:
         choice: Json = {"index": delta.index, "logprobs": None, "finish_reason": delta.finish_reason}
@@ -88,6 +84,10 @@ class Writer:
         return message
 
 
+def _figures(last: Delta) -> Json:
+    return {"metrics": last.metrics} | ({"warnings": list(last.warnings)} if last.warnings else {})
+
+
 def _message(whole: Delta) -> Json:
     message = {"role": "assistant", "content": whole.text} | _reasoning(whole)
     if whole.tool_calls:
@@ -110,6 +110,11 @@ def _usage(usage: Usage) -> Json:
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {
+            "reasoning_tokens": usage.reasoning_tokens,
+            "accepted_prediction_tokens": usage.accepted_prediction_tokens,
+            "rejected_prediction_tokens": usage.rejected_prediction_tokens,
+        },
     }
 
 

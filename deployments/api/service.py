@@ -7,7 +7,6 @@ from contextlib import aclosing
 from deployments.api.access import Access
 from deployments.api.backend import Backend
 from deployments.api.calls import CallLog, current_call
-from deployments.api.choice import Choice
 from deployments.api.errors import status_of
 from deployments.api.events import Delta
 from deployments.api.job import prepare
@@ -17,6 +16,7 @@ from deployments.api.schema import Request
 from deployments.settings.api import ApiSettings
 from specdec_core.errors import Unavailable
 from specdec_core.settings import ModelSettings
+from specdec_core.text.choice import Choice
 
 Inbox = asyncio.Queue[Delta | asyncio.Task[Delta]]  # a choice's last delta, or its failure, comes as its task
 
@@ -25,7 +25,7 @@ class Service:
     def __init__(self, model: ModelSettings, backend: Backend, settings: ApiSettings) -> None:
         """Blocks while the model's config and tokenizer load."""
         self.settings = settings
-        self.model = ServedModel(model)
+        self.model = ServedModel(model, names=settings.served_model_name, sampling_defaults=settings.sampling_defaults)
         self.backend = backend
         self.access = Access(self.settings)
         self.calls = CallLog(backend.record, self.settings.otlp_endpoint)
@@ -35,7 +35,7 @@ class Service:
         call = current_call()
         with self.backend.admit():
             job = await asyncio.to_thread(prepare, request, self.model, default_max_tokens)
-        meter = call.meter = Meter(job.sequences, call.arrival_s)
+        meter = call.meter = Meter(job.sequences, call.arrival_s, job.num_prompt_tokens)
         # Unbounded, so that a client that stops reading keeps text waiting here, and no KV memory in a model.
         inbox = Inbox()
         choices = [Choice(job, index, self.model.codec) for index in range(len(job.sequences))]

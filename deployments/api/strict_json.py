@@ -1,17 +1,16 @@
-"""JSON from a client, without what Python's parser lets through: NaN, half a character, endless nesting."""
+"""JSON from a client, without NaN or endless nesting, and with each half of a character repaired."""
 
 import json
 import math
-import re
 from collections.abc import Sequence
 from typing import Any
 
 from deployments.api.limits import MAX_NESTING
 from specdec_core.errors import InvalidRequest
+from specdec_core.text.codec import repair
 
 Path = tuple[str | int, ...]
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _TOO_DEEP = f"is nested deeper than the limit of {MAX_NESTING} levels"
 
 
@@ -23,27 +22,27 @@ def parse_json(text: str | bytes, field: str | None = None) -> Any:
         raise InvalidRequest(_TOO_DEEP, field or "body") from None
     except ValueError as error:
         raise InvalidRequest(f"is not valid JSON: {error}", field or "body") from None
-    _check(value, (field,) if field else ())
-    return value
+    return _checked(value, (field,) if field else ())
 
 
 def field_name(path: Sequence[str | int]) -> str:
     """Such as `messages[0].content`."""
     name = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path).removeprefix(".")
-    return name.encode(errors="backslashreplace").decode() or "body"
+    return name or "body"
 
 
-def _check(value: Any, path: Path) -> None:
-    if isinstance(value, str) and _SURROGATE.search(value):
-        raise InvalidRequest("holds a lone surrogate, which is not a character", field_name(path))
+def _checked(value: Any, path: Path) -> Any:
+    if isinstance(value, str):
+        return repair(value)
     if isinstance(value, float) and not math.isfinite(value):
         raise InvalidRequest("should be a finite number", field_name(path))
     if not isinstance(value, dict | list):
-        return
+        return value
     if len(path) >= MAX_NESTING:
         raise InvalidRequest(_TOO_DEEP, field_name(path[:1]))
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        if isinstance(key, str):
-            _check(key, path)
-        if not isinstance(item, int):  # a long prompt is mostly these
-            _check(item, (*path, key))
+    if isinstance(value, dict):
+        return {
+            name: _checked(item, (*path, name)) for name, item in zip(map(repair, value), value.values(), strict=True)
+        }
+    # A long prompt is mostly integers.
+    return [item if isinstance(item, int) else _checked(item, (*path, i)) for i, item in enumerate(value)]

@@ -21,7 +21,6 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "no_repeat_ngram_size": (0,),
     "bad_words": ([],),
     "documents": ([],),
-    "skip_special_tokens": (True,),
     "include_stop_str_in_output": (False,),
     "no_stop_trim": (False,),
     "include_reasoning": (True,),
@@ -40,15 +39,16 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "echo": (False,),
     "tools": ([],),
     "tool_choice": ("none", "auto"),
+    "reasoning_effort": ("none",),
     "top_logprobs": (0,),
     "chat_template_kwargs": ({},),
 } | dict.fromkeys(
     [
         *("prompt", "messages", "audio", "web_search_options", "max_new_tokens", "n_predict", "stop_sequences"),
-        *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs", "structural_tag"),
+        *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag"),
         *("json_schema", "regex", "ebnf", "stop_regex", "allowed_token_ids", "logits_processors", "samplers"),
         *("truncate_prompt_tokens", "prompt_logprobs", "prompt_embeds", "chat_template", "lora_path"),
-        *("reasoning_effort", "thinking_token_budget", "enable_thinking", "min_new_tokens"),
+        *("thinking_token_budget", "enable_thinking", "min_new_tokens"),
     ],
     (),
 )

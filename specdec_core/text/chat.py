@@ -1,33 +1,37 @@
-"""Messages to a prompt, through the model's own chat template."""
+"""Turns to a prompt, through the model's own chat template."""
 
+import functools
 import inspect
-import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, get_args
 
 from specdec_core.errors import InvalidRequest
-from specdec_core.text.tags import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN
+from specdec_core.text.formats import REASONING_FORMATS, THINK, CallFormat, ReasoningFormat
+from specdec_core.text.history import Abilities, Turn, fit
+from specdec_core.text.options import Options, ReasoningEffort
+from specdec_core.text.probes import find_abilities
 
-Message = dict[str, Any]  # as transformers takes it: content is a string, and a call's arguments are an object
+Tools = Sequence[Mapping[str, Any]]
 
-TOOL_INSTRUCTIONS = f"""You can call these functions, each described in JSON:
-<tools>
-%s
-</tools>
-
-To call one, write its name and its arguments as JSON between these tags:
-{CALL_OPEN}
-{{"name": "the_function", "arguments": {{"the_parameter": "its value"}}}}
-{CALL_CLOSE}"""
+EFFORTS = get_args(ReasoningEffort)  # from least to most
+_EXCHANGE = [{"role": role, "content": "Hello"} for role in ("user", "assistant", "user")]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class ChatPrompt:
     text: str
-    continues: bool  # the reply goes on from the last message, and is not a turn of its own
-    starts_in_reasoning: bool  # the template has opened the reasoning for the model
-    may_open_reasoning: bool  # or leaves that to it
+    prefill: str = ""  # the end of `text`, where that is the caller's own start of the reply
+    call_format: CallFormat
+    reasoning_format: ReasoningFormat | None = None  # None: the reply is not expected to reason
+    is_reasoning_open: bool = False  # by the template, before any prefill
+
+    @property
+    def begun(self) -> str:
+        """As much of the reply as the prompt holds."""
+        return (
+            self.reasoning_format.opening if self.reasoning_format and self.is_reasoning_open else ""
+        ) + self.prefill
 
 
 class ChatTemplate:
@@ -37,73 +41,97 @@ class ChatTemplate:
         # These would steer transformers rather than the template, and one of them replaces the template.
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters}
         self._reserved |= {"self", "messages", "conversations"}
-        self._knows_reasoning = THINK_CLOSE in str(tokenizer.chat_template)
-        self._knows_tools = self._shows_tools_and_calls()
+        self._source = str(tokenizer.chat_template)
+        self._reasoning = next((each for each in REASONING_FORMATS if each.closing in self._source), None)
+        self._abilities = functools.cache(self._find_abilities)
+        self.sample = self._try(_EXCHANGE)  # it holds the tokens that mark turns
 
-    def render(
-        self,
-        messages: Sequence[Message],
-        tools: Sequence[Mapping[str, Any]] = (),
-        variables: Mapping[str, Any] | None = None,
-        *,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-    ) -> ChatPrompt:
+    def render(self, turns: Sequence[Turn], tools: Tools = (), options: Options | None = None) -> ChatPrompt:
+        options = options or Options()
         if not self._tokenizer.chat_template:
             raise InvalidRequest("this model has no chat template; send a prompt instead", "messages")
-        if reserved := self._reserved.intersection(variables or ()):
+        if reserved := self._reserved.intersection(options.chat_template_kwargs):
             raise InvalidRequest(f"{min(reserved)!r} is not a variable of the template", "chat_template_kwargs")
-        if not self._knows_tools:
-            messages, tools = _spell_out_tools(messages, tools), ()
-        try:
-            text = self._tokenizer.apply_chat_template(
-                list(messages),
-                tools=list(tools) or None,
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt and not continue_final_message,
-                continue_final_message=continue_final_message,
-                **(variables or {}),
+        variables = self._effort_variables(options.reasoning_effort) | dict(options.chat_template_kwargs)
+        last = turns[-1]
+        if options.continue_final_message:
+            if last["role"] == "assistant" and len(turns) > 1 and (thinking := self._begun_reasoning(last)):
+                return _continuing(
+                    self._render(turns[:-1], tools, variables, add_generation_prompt=True), last, thinking
+                )
+            prompt = self._render(turns, tools, variables, continue_final_message=True)
+            contents = (last["content"], last["content"].rstrip(), last["content"].strip())  # templates often trim it
+            if prefill := next((each for each in contents if prompt.text.endswith(each)), ""):
+                return ChatPrompt(text=prompt.text, prefill=prefill, call_format=prompt.call_format)
+            return prompt
+        prompt = self._render(turns, tools, variables, add_generation_prompt=options.add_generation_prompt)
+        if options.reasoning_effort == "none" and prompt.reasoning_format and prompt.is_reasoning_open:
+            # The template has no switch, but reasoning that ends at once does the same.
+            return ChatPrompt(text=prompt.text + prompt.reasoning_format.end, call_format=prompt.call_format)
+        return prompt
+
+    def _render(self, turns: Sequence[Turn], tools: Tools, variables: dict[str, Any], **ending: bool) -> ChatPrompt:
+        """What the template refuses is put more plainly: first in strict order, and then with no tools of its own."""
+        has_calls = any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns)
+        can = self._abilities(bool(tools), has_calls, variables.get("enable_thinking") is False)
+        without_tools = self._abilities(False, False, False)
+        plainest = Abilities(system=without_tools.system, reasoning_format=can.reasoning_format)
+        errors = []
+        for abilities in dict.fromkeys([can, replace(can, any_order=False), plainest]):
+            try:
+                text = self._apply(
+                    fit(turns, tools, abilities), tools if abilities.tools else (), **ending, **variables
+                )
+            except Exception as error:  # a template is a program, and can fail in any way on what it is given
+                errors.append(error)
+                continue
+            thinking, end = self._reasoning or THINK, text.rstrip()
+            is_open = end.endswith(thinking.opening) and any(ending.values())
+            may_reason = is_open or (self._reasoning and not end.endswith(thinking.closing))
+            return ChatPrompt(
+                text=text,
+                call_format=abilities.call_format,
+                reasoning_format=thinking if may_reason else None,
+                is_reasoning_open=is_open,
             )
-        except Exception as error:  # a template is a program, and can fail in any way on what it is given
-            raise InvalidRequest(f"the model's chat template refuses them: {error}", "messages") from None
-        end = text.rstrip()
-        may_open = self._knows_reasoning and not end.endswith((THINK_OPEN, THINK_CLOSE))
-        return ChatPrompt(text, continue_final_message, end.endswith(THINK_OPEN), may_open)
+        raise InvalidRequest(f"the model's chat template refuses them: {errors[0]}", "messages")
 
-    def _shows_tools_and_calls(self) -> bool:
-        """Whether the template writes tools, and calls in the form that `ReplyParser` reads."""
-        parameters = {"type": "object", "properties": {}}
-        tool = {"type": "function", "function": {"name": "offered_probe", "description": "", "parameters": parameters}}
-        call = {"type": "function", "id": "call00001", "function": {"name": "called_probe", "arguments": {}}}
-        messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+    def _begun_reasoning(self, turn: Turn) -> ReasoningFormat | None:
+        """Templates would drop the reasoning of a turn to continue, or close it."""
+        tagged = (each for each in REASONING_FORMATS if turn["content"].lstrip().startswith(each.opening))
+        return next(tagged, (self._reasoning or THINK) if "reasoning_content" in turn else None)
+
+    def _effort_variables(self, effort: ReasoningEffort | None) -> dict[str, Any]:
+        """Most templates only switch reasoning on or off. One with levels gets the nearest that it takes."""
+        if effort is None:
+            return {}
+        variables: dict[str, Any] = {"enable_thinking": effort != "none"}
+        if "reasoning_effort" in self._source:
+            levels = EFFORTS if effort == "none" else EFFORTS[1:]
+            for level in sorted(levels, key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort))):
+                if self._try(_EXCHANGE, **variables, reasoning_effort=level):
+                    return variables | {"reasoning_effort": level}
+        return variables
+
+    def _find_abilities(self, offers_tools: bool, has_calls: bool, is_thinking_off: bool) -> Abilities:
+        render = functools.partial(self._try, enable_thinking=False) if is_thinking_off else self._try
+        return find_abilities(render, self._reasoning, offers_tools=offers_tools, has_calls=has_calls)
+
+    def _try(self, turns: Sequence[Turn], tools: Tools = (), **variables: Any) -> str:
         try:
-            text = self._tokenizer.apply_chat_template(messages, tools=[tool], tokenize=False)
+            return self._apply(turns, tools, add_generation_prompt=True, **variables)
         except Exception:
-            return False
-        return "offered_probe" in text and '"called_probe"' in text and CALL_OPEN in text
+            return ""
+
+    def _apply(self, turns: Sequence[Turn], tools: Tools, **variables: Any) -> str:
+        return self._tokenizer.apply_chat_template(list(turns), tools=list(tools) or None, tokenize=False, **variables)
 
 
-def _spell_out_tools(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
-    """Rewrite tools, calls and their results as plain turns."""
-    turns: list[Message] = []
-    for previous, message in zip([{}, *messages], messages, strict=False):
-        if message["role"] != "tool":
-            turns.append(_spell_out_calls(message))
-            continue
-        result = f"<tool_response>\n{message['content']}\n</tool_response>"
-        if previous.get("role") == "tool":  # one turn for all, since some templates insist that roles alternate
-            turns[-1]["content"] += f"\n{result}"
-        else:
-            turns.append({"role": "user", "content": result})
-    if tools:
-        instructions = TOOL_INSTRUCTIONS % "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-        own = [turns.pop(0)["content"]] if turns[0]["role"] == "system" else []
-        turns.insert(0, {"role": "system", "content": "\n\n".join([*own, instructions])})
-    return turns
-
-
-def _spell_out_calls(message: Message) -> Message:
-    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
-    lines = [message["content"], *(f"{CALL_OPEN}\n{call}\n{CALL_CLOSE}" for call in calls)]
-    rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return rest | {"content": "\n".join(filter(None, lines))}
+def _continuing(prompt: ChatPrompt, turn: Turn, thinking: ReasoningFormat) -> ChatPrompt:
+    """The prompt for a new reply, and then the reply so far, with its own tags in place of the template's."""
+    prefill = turn["content"].lstrip()
+    if not prefill.startswith(thinking.opening):
+        prefill = thinking.start(turn["reasoning_content"]) + (thinking.end + prefill if prefill else "")
+    before, tag, after = prompt.text.rpartition(thinking.opening)
+    text = before if tag and after.strip() in ("", thinking.closing) else prompt.text
+    return ChatPrompt(text=text + prefill, prefill=prefill, call_format=prompt.call_format, reasoning_format=thinking)

@@ -1,51 +1,86 @@
 """A model's tokenizer as the gateway uses it. Any thread may call it."""
 
+import itertools
+import re
 from collections.abc import Sequence
 
-from tokenizers import Tokenizer, decoders
+from tokenizers import Tokenizer
 
-from specdec_core.text.tags import TAGS
+from specdec_core.text.formats import TAGS
+from specdec_core.text.quoting import CUT
 
 REPLACEMENT = "\ufffd"  # what the bytes of an unfinished character decode to
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def repair(text: str) -> str:
+    """Replace half a character, such as JavaScript leaves when it cuts a string through an emoji."""
+    return text if text.isascii() else _SURROGATE.sub(REPLACEMENT, text)
 
 
 class Codec:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         added = self.tokenizer.get_added_tokens_decoder()
-        self._added = {token_id: token.content for token_id, token in added.items()}
-        self.tag_ids = {text: token_id for token_id, text in self._added.items() if text in TAGS}
+        self.added_ids = {token.content: token_id for token_id, token in added.items()}
+        self.special_ids = {token.content: token_id for token_id, token in added.items() if token.special}
+        self.tag_ids = {text: token_id for text, token_id in self.added_ids.items() if text in TAGS}
         # Some models mark the tags as special, but the reply's parser has to see them.
-        self.hidden_ids = frozenset(i for i, token in added.items() if token.special and token.content not in TAGS)
+        self.hidden_ids = frozenset(self.special_ids.values()).difference(self.tag_ids.values())
         self.max_token_chars = max(map(len, self.tokenizer.get_vocab()))
-        self._anchor = self.encode("a", add_special_tokens=False)
+        self.whole_texts: dict[int, str] = {}  # of the tokens seen so far that hold no part of a character
+        self._newline_ids = self._encode(["\n"])[0]
+        self._anchor = self._encode(["a"])[0]
         self._anchor_text = self.decode(self._anchor)
-        self._token_texts: dict[int, str] = {}
+        marks = self.tokenizer.encode("a").special_tokens_mask
+        self._num_start_ids = len(list(itertools.takewhile(bool, marks)))
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        # Unlike `encode`, the batch call releases the GIL.
-        return self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        """Text that spells the start token gets no second one."""
+        first, *others = text.split(CUT)
+        ids, count = self._encode([first], add_special_tokens)[0], self._num_start_ids
+        if add_special_tokens and ids[:count] == ids[count : 2 * count]:
+            del ids[:count]
+        return ids + self._encode_following(others) if others else ids
+
+    def encode_following(self, text: str) -> list[int]:
+        """As it is tokenised after other text."""
+        return self._encode_following(text.split(CUT))
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """Special tokens included."""
         return self.tokenizer.decode_batch([token_ids], skip_special_tokens=False)[0]
 
     def token_text(self, token_id: int) -> str:
-        if token_id not in self._token_texts:
+        if (text := self.whole_texts.get(token_id)) is None:
             # After another token, since SentencePiece drops the leading space of the first.
-            text = self.tokenizer.decode([*self._anchor, token_id], skip_special_tokens=False)
-            self._token_texts[token_id] = text[len(self._anchor_text) :]
-        return self._token_texts[token_id]
+            text = self.tokenizer.decode([*self._anchor, token_id], skip_special_tokens=False)[len(self._anchor_text) :]
+            if REPLACEMENT not in text:
+                self.whole_texts[token_id] = text
+        return text
 
     def token_bytes(self, token_id: int) -> bytes:
         """Exact also for a token that holds part of a character."""
         text = self.token_text(token_id)
-        if REPLACEMENT not in text or token_id in self._added:
+        if REPLACEMENT not in text:
             return text.encode()
         piece = self.tokenizer.id_to_token(token_id) or ""
-        if isinstance(self.tokenizer.decoder, decoders.ByteLevel):
-            return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
-        return bytes.fromhex(piece[3:5]) if piece.startswith("<0x") else text.encode()
+        if piece.startswith("<0x"):
+            return bytes.fromhex(piece[3:5])
+        return bytes(map(_BYTE_OF_LETTER.__getitem__, piece)) if _BYTE_OF_LETTER.keys() >= set(piece) else text.encode()
+
+    def _encode(self, texts: Sequence[str], add_special_tokens: bool = False) -> list[list[int]]:
+        # Unlike `encode`, the batch call releases the GIL.
+        encodings = self.tokenizer.encode_batch_fast(list(map(repair, texts)), add_special_tokens=add_special_tokens)
+        return [encoding.ids for encoding in encodings]
+
+    def _encode_following(self, texts: Sequence[str]) -> list[int]:
+        """SentencePiece puts a space before a text, so each comes after a line break, unless that merges with it."""
+        all_ids, count = [], len(self._newline_ids)
+        for text, ids in zip(texts, self._encode([f"\n{text}" for text in texts]), strict=True):
+            all_ids += ids[count:] if ids[:count] == self._newline_ids else self._encode([text])[0]
+        return all_ids
 
 
 def _byte_level_alphabet() -> dict[str, int]:

@@ -1,23 +1,13 @@
 """Splitting a chat reply into reasoning, answer and tool calls, however its text is cut into pieces."""
 
-import json
-import re
-import uuid
-from collections.abc import Callable, Collection
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from specdec_core.text.stops import partial_match_length
-from specdec_core.text.tags import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN
+import regex  # unlike `re`, it can tell that a text ends in the start of a match
 
-# Up to the first closing tag that is not inside a JSON string.
-_CALL_BODY = re.compile(rf'((?:"(?:[^"\\]|\\.)*+"|(?!{CALL_CLOSE})[^"])*+){CALL_CLOSE}', re.DOTALL)
-
-
-@dataclass(frozen=True, slots=True)
-class ToolCall:
-    name: str
-    arguments: str  # JSON
-    id: str = field(default_factory=lambda: f"call_{uuid.uuid4().hex[:24]}", compare=False)
+from specdec_core.text.calls import CallReader, ToolCall, find_closing
+from specdec_core.text.formats import REASONING_FORMATS, ReasoningFormat
 
 
 @dataclass(slots=True)
@@ -28,15 +18,31 @@ class Parts:
 
 
 class ReplyParser:
-    """White space next to a tag is dropped. A call that is malformed, or to no known tool, stays text."""
+    """White space next to a tag is dropped. A call that is malformed, or to no known tool, stays text.
 
-    def __init__(self, tool_names: Collection[str] = (), *, starts_in_reasoning: bool = False) -> None:
-        self._tool_names = tool_names
-        self._read: Callable[[Parts], bool] = self._read_reasoning if starts_in_reasoning else self._read_start
+    Calls that end the reasoning count, since models often call before they close it. One that more reasoning follows
+    was only thought about.
+    """
+
+    def __init__(self, reader: CallReader | None = None, begun: str = "") -> None:
+        """With no reader there are no calls. `begun` is the start of the reply, where the prompt holds it."""
+        self.is_reasoning = False
+        self.is_plain = False  # all that follows is answer, so the caller may pass it by
+        self._reader = reader
+        self._read: Callable[[Parts], bool] = self._read_start
+        self._marks: regex.Pattern[str] | None = None  # what ends the text that is being read
         self._buffer = ""
-        self._gap = ""  # the white space before an open call, which comes back if it proves to be text
-        self._follows_tag = starts_in_reasoning
+        self._gap = ""  # white space and calls in reasoning, which come back if text follows them
+        self._unsure_calls: list[ToolCall] = []  # those in the gap
+        self._early_calls: list[ToolCall] = []  # made in the reasoning, and not yet repeated after it
+        self._opening = ""  # of the call that is being read
+        self._num_searched = 0  # characters of that call
+        self._follows_tag = False
         self._is_last = False
+        if begun.strip():
+            self.push(begun)
+            if self._read != self._read_call:
+                self._buffer = self._gap = ""
 
     def push(self, piece: str, *, is_last: bool = False) -> Parts:
         self._buffer += piece
@@ -50,70 +56,108 @@ class ReplyParser:
 
     def _read_start(self, parts: Parts) -> bool:
         head = self._buffer.lstrip()
-        if head.startswith(THINK_OPEN):
-            self._buffer, self._follows_tag = head.removeprefix(THINK_OPEN), True
-            self._read = self._read_reasoning
-        elif THINK_OPEN.startswith(head) and not self._is_last:
+        for reasoning in REASONING_FORMATS:
+            if head.startswith(reasoning.opening):
+                self._buffer, self._follows_tag = head.removeprefix(reasoning.opening), True
+                self._enter(reasoning)
+                return True
+        if not self._is_last and any(each.opening.startswith(head) for each in REASONING_FORMATS):
             return False
-        else:
-            self._read = self._read_answer
+        self._enter(None)
         return True
 
-    def _read_reasoning(self, parts: Parts) -> bool:
-        text, has_closed = self._take_until(THINK_CLOSE)
-        parts.reasoning += text
-        if has_closed:
-            self._read, self._follows_tag = self._read_answer, True
-        return has_closed
-
-    def _read_answer(self, parts: Parts) -> bool:
-        text, has_opened = self._take_until(CALL_OPEN if self._tool_names else None)
-        parts.text += text
-        if has_opened:
-            self._read = self._read_call
-        return has_opened
+    def _read_text(self, parts: Parts) -> bool:
+        mark = self._marks.search(self._buffer, partial=not self._is_last) if self._marks else None
+        end = mark.start() if mark else len(self._buffer)
+        self._write(self._buffer[:end], parts)
+        self._buffer = self._buffer[end:]
+        if not mark or mark.partial:
+            if self._is_last or not self._marks:
+                self._end_text(parts, keeps_gap=True)
+                self.is_plain = not (self._marks or self._follows_tag)
+            return False
+        if mark.lastgroup == "closing":
+            self._buffer, self._follows_tag = self._buffer.removeprefix(mark[0]), True
+            self._end_text(parts, keeps_gap=False)
+            self._enter(None)
+        else:
+            self._opening = mark[0] if mark.lastgroup == "opening" else ""
+            self._read, self._num_searched = self._read_call, 0
+        return True
 
     def _read_call(self, parts: Parts) -> bool:
-        closed = _CALL_BODY.match(self._buffer) if CALL_CLOSE in self._buffer else None
-        if not closed and not self._is_last:
+        assert self._reader
+        closing = self._reader.closings.get(self._opening, "")
+        if (body := self._whole_call(closing)) is None:
             return False
-        body, end = (closed[1], closed.end()) if closed else (self._buffer, len(self._buffer))
-        calls = _parse_calls(body, self._tool_names)
-        parts.tool_calls += calls
+        calls, end = self._reader.read(body, closing)
+        end = len(self._opening) + end if calls else len(self._opening) or 1
+        text, self._buffer = self._buffer[:end], self._buffer[end:]
         if not calls:
-            parts.text += self._gap + CALL_OPEN + self._buffer[:end]
-        self._buffer, self._follows_tag = self._buffer[end:], bool(calls)
-        self._read = self._read_answer
+            self._write(text, parts)
+        elif self.is_reasoning:
+            self._gap, self._follows_tag = self._gap + text, False
+            self._unsure_calls += calls
+        else:
+            self._gap, self._follows_tag = "", True
+            for call in calls:
+                if call in self._early_calls:
+                    self._early_calls.remove(call)
+                else:
+                    parts.tool_calls.append(call)
+        self._read = self._read_text
         return True
 
-    def _take_until(self, tag: str | None) -> tuple[str, bool]:
-        """Take the text that is surely before `tag`, and say whether the tag came, and was taken too."""
+    def _whole_call(self, closing: str) -> str | None:
+        """What follows the opening, as soon as it is known to hold all of a call, or to be none."""
+        start = len(self._opening)
+        if closing:
+            if self._buffer[start : start + 20].lstrip()[:1] not in "{[<":  # the tag is only spoken of
+                return ""
+            has_closing = self._buffer.find(closing, max(0, self._num_searched - len(closing) + 1)) >= 0
+            self._num_searched = len(self._buffer)
+            if has_closing and (end := find_closing(self._buffer[start:], closing)):
+                return self._buffer[start : start + end]
+        return self._buffer[start:] if self._is_last else None
+
+    def _enter(self, reasoning: ReasoningFormat | None) -> None:
+        """Go on to the reasoning, or with None to the answer."""
+        self.is_reasoning, self._read = reasoning is not None, self._read_text
+        openings = tuple(self._reader.closings) if self._reader else ()
+        bare = self._reader.bare_pattern if self._reader and not reasoning else None
+        self._marks = _marks(reasoning.closing if reasoning else None, openings, bare)
+
+    def _write(self, text: str, parts: Parts) -> None:
         if self._follows_tag:
-            self._buffer = self._buffer.lstrip()
-            self._follows_tag = not self._buffer
-        if tag and tag in self._buffer:
-            before, _, self._buffer = self._buffer.partition(tag)
-            text = before.rstrip()
-            self._gap = before[len(text) :]
-            return text, True
-        text = self._buffer
-        if tag and not self._is_last:
-            text = text[: len(text) - partial_match_length(text, tag)].rstrip()
-        self._buffer = self._buffer[len(text) :]
-        return text, False
+            text = text.lstrip()
+            self._follows_tag = not text
+        if not (body := text.rstrip()):
+            self._gap += text
+            return
+        if self.is_reasoning:
+            parts.reasoning += self._gap + body
+            self._unsure_calls = []
+        else:
+            parts.text += self._gap + body
+        self._gap = text[len(body) :]
+
+    def _end_text(self, parts: Parts, *, keeps_gap: bool) -> None:
+        if self._unsure_calls:
+            parts.tool_calls += self._unsure_calls
+            self._early_calls, self._unsure_calls = self._unsure_calls, []
+        elif keeps_gap and self.is_reasoning:
+            parts.reasoning += self._gap
+        elif keeps_gap:
+            parts.text += self._gap
+        self._gap = ""
 
 
-def _parse_calls(body: str, tool_names: Collection[str]) -> list[ToolCall]:
-    """Qwen writes one call between the tags, and SmolLM2 a list of them."""
-    try:
-        parsed = json.loads(body)
-        calls = []
-        for call in parsed if isinstance(parsed, list) else [parsed]:
-            arguments = call.get("arguments", {})
-            if call.get("name") not in tool_names or not isinstance(arguments, dict):
-                return []
-            text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-            calls.append(ToolCall(call["name"], text.encode(errors="backslashreplace").decode()))  # lone surrogates
-    except (ValueError, TypeError, AttributeError, RecursionError):
-        return []
-    return calls
+@functools.lru_cache(maxsize=64)
+def _marks(closing: str | None, openings: tuple[str, ...], bare: str | None) -> "regex.Pattern[str] | None":
+    kinds = {
+        "closing": closing and regex.escape(closing),
+        "opening": "|".join(map(regex.escape, openings)),
+        "bare": bare,
+    }
+    patterns = [f"(?P<{kind}>{pattern})" for kind, pattern in kinds.items() if pattern]
+    return regex.compile("|".join(patterns)) if patterns else None

@@ -3,28 +3,23 @@
 from collections.abc import Sequence
 
 
-def partial_match_length(text: str, mark: str) -> int:
-    """The length of the longest end of `text` that could still grow into `mark`."""
-    start = text.find(mark[0], max(0, len(text) - len(mark) + 1))
-    while start >= 0 and not mark.startswith(text[start:]):
-        start = text.find(mark[0], start + 1)
-    return len(text) - start if start >= 0 else 0
-
-
 class StopScanner:
     """Passes text through up to the first stop string, and holds back what may be the start of one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
+        self._first_chars = frozenset(stop[0] for stop in stops)
         self._held = ""
-        self.has_stopped = False
+        self.match: str | None = None
 
     def push(self, piece: str, *, may_stop: bool = True) -> str:
+        if not self._held and self._first_chars.isdisjoint(piece):
+            return piece
         text = self._held + piece
-        if may_stop and (starts := self._match_starts(text)):
-            self._held, self.has_stopped = "", True
-            return text[: min(starts)]
-        cut = len(text) - max((partial_match_length(text, stop) for stop in self._stops), default=0)
+        if may_stop and (matches := self._matches(text)):
+            self._held, (start, self.match) = "", min(matches)
+            return text[:start]
+        cut = len(text) - max(_partial_match_length(text, stop) for stop in self._stops)
         self._held = text[cut:]
         return text[:cut]
 
@@ -32,7 +27,15 @@ class StopScanner:
         held, self._held = self._held, ""
         return held
 
-    def _match_starts(self, text: str) -> list[int]:
+    def _matches(self, text: str) -> list[tuple[int, str]]:
         """Only a match that ends in the new piece counts: an older one came when stopping was not allowed."""
-        starts = (text.find(stop, max(0, len(self._held) - len(stop) + 1)) for stop in self._stops)
-        return [start for start in starts if start >= 0]
+        found = ((text.find(stop, max(0, len(self._held) - len(stop) + 1)), stop) for stop in self._stops)
+        return [(start, stop) for start, stop in found if start >= 0]
+
+
+def _partial_match_length(text: str, stop: str) -> int:
+    """The length of the longest end of `text` that could still grow into `stop`."""
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return len(text) - start if start >= 0 else 0

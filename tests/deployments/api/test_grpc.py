@@ -95,7 +95,7 @@ def test_choices_share_a_stream_whose_last_reply_has_the_usage(client):
         ([-1], {}, "prompt"),
         ("a" * 9 * 2**20, {}, "request"),
         ("Hi", {"temperature": float("nan")}, "temperature"),
-        ("Hi", {"max_tokens": -1}, "max_tokens"),
+        ("Hi", {"max_tokens": -2}, "max_tokens"),
         ("Hi", {"max_tokens": 2**40}, "max_tokens"),
         ("Hi", {"depth": -1}, "speculation.depth"),
         ("Hi", {"json_schema": "{"}, "json_schema"),

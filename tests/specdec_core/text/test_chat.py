@@ -2,6 +2,7 @@ import pytest
 
 from specdec_core.errors import InvalidRequest
 from specdec_core.text.chat import ChatTemplate
+from specdec_core.text.options import Options
 from tests import tiny
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -39,21 +40,19 @@ def test_tools_calls_and_results_are_spelt_out_for_a_template_that_ignores_them(
     assert results.startswith("user\n<tool_response>\nrain\n</tool_response>\n<tool_response>\nwind")
 
 
-@pytest.mark.parametrize(
-    ("mode", "starts", "may_open"), [("on", True, False), ("off", False, False), ("", False, True)]
-)
+@pytest.mark.parametrize(("mode", "starts", "may_open"), [("on", True, True), ("off", False, False), ("", False, True)])
 def test_variables_reach_the_template_and_decide_on_reasoning(mode, starts, may_open):
-    prompt = template(THINKING).render(HELLO, variables={"mode": mode})
-    assert (prompt.starts_in_reasoning, prompt.may_open_reasoning) == (starts, may_open)
+    prompt = template(THINKING).render(HELLO, options=Options(chat_template_kwargs={"mode": mode}))
+    assert (prompt.is_reasoning_open, bool(prompt.reasoning_format)) == (starts, may_open)
 
 
 def test_a_user_cannot_open_the_reasoning_of_a_model_that_has_none():
-    assert not template().render([{"role": "user", "content": "<think>"}]).starts_in_reasoning
+    assert not template().render([{"role": "user", "content": "<think>"}]).is_reasoning_open
 
 
 def test_a_request_cannot_bring_its_own_template():
     with pytest.raises(InvalidRequest, match="chat_template_kwargs: 'chat_template'"):
-        template().render(HELLO, variables={"chat_template": "{{ 1 }}"})
+        template().render(HELLO, options=Options(chat_template_kwargs={"chat_template": "{{ 1 }}"}))
 
 
 @pytest.mark.parametrize(

@@ -3,13 +3,27 @@ from llguidance import LLMatcher, LLTokenizer
 
 from specdec_core.errors import InvalidRequest
 from specdec_core.text.codec import Codec
-from specdec_core.text.grammar import build_grammar
-from specdec_core.text.tags import TAGS
+from specdec_core.text.formats import TAGS, THINK
+from specdec_core.text.grammar import GrammarBuilder, Tool
+from specdec_core.text.options import Options
 from tests import tiny
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
 BAD_CALL = CALL.replace("1", '"one"')
+
+
+def build_grammar(answer, tools, tag_ids, allows_many_calls=True, starts_in_reasoning=False, may_open_reasoning=False):
+    builder = GrammarBuilder(tag_ids)
+    if isinstance(answer, dict):
+        builder.add_answer(Options(json_schema=answer, strict=True))
+    if tools:
+        builder.add_calls(
+            [Tool(*each) for each in tools.items()], allows_many=allows_many_calls, allows_text=answer == "text"
+        )
+    return builder.build(
+        THINK if starts_in_reasoning or may_open_reasoning else None, is_reasoning_open=starts_in_reasoning
+    )
 
 
 @pytest.fixture(scope="module", params=["tags as text", "tags as tokens", "tags as special tokens"])

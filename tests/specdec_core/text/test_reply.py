@@ -1,6 +1,7 @@
 import pytest
 
-from specdec_core.text.reply import Parts, ReplyParser, ToolCall
+from specdec_core.text.calls import CallReader, ToolCall
+from specdec_core.text.reply import Parts, ReplyParser
 
 WEATHER = '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call>'
 NOTE = '<tool_call>{"name": "note", "arguments": {"text": "a \\" and </tool_call>"}}</tool_call>'
@@ -8,7 +9,7 @@ CALLS = [ToolCall("weather", '{"city": "Zürich"}'), ToolCall("note", '{"text": 
 
 
 def parse(pieces, tools=("weather", "note"), **options):
-    parser, whole = ReplyParser(tools, **options), Parts()
+    parser, whole = ReplyParser(CallReader({name: {} for name in tools}) if tools else None, **options), Parts()
     for parts in [*map(parser.push, pieces), parser.push("", is_last=True)]:
         whole = Parts(whole.reasoning + parts.reasoning, whole.text + parts.text, whole.tool_calls + parts.tool_calls)
     return whole
@@ -54,4 +55,4 @@ def test_a_call_is_text_when_there_are_no_tools():
 
 
 def test_reasoning_that_the_template_opened():
-    assert parse("Hmm.\n</think>\n\nYes.", starts_in_reasoning=True) == Parts("Hmm.", "Yes.")
+    assert parse("Hmm.\n</think>\n\nYes.", begun="<think>") == Parts("Hmm.", "Yes.")

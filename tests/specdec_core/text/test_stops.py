@@ -14,9 +14,10 @@ def test_text_ends_before_the_first_stop_that_a_piece_completes(pieces, stops):
         sent += scanner.push(piece)
         seen += piece
         starts = [seen.find(stop) for stop in stops if stop in seen]
-        assert scanner.has_stopped == bool(starts)
+        assert (scanner.match is not None) == bool(starts)
         if starts:
             assert sent == seen[: min(starts)]
+            assert seen.startswith(scanner.match, len(sent))
             return
     assert sent + scanner.flush() == seen
 
@@ -29,4 +30,4 @@ def test_only_a_possible_start_is_held_back():
 def test_a_match_made_while_stopping_was_forbidden_never_counts():
     scanner = StopScanner(["ab", "abc"])
     assert scanner.push("ab", may_stop=False) + scanner.push("x") == "abx"
-    assert not scanner.has_stopped
+    assert scanner.match is None

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from specdec_core.request import SamplingOptions
-from specdec_core.text.grammar import build_grammar
+from specdec_core.text.schemas import json_rule
 from tests import families, gguf_files, heads, tiny
 from tests.families import ask, prompt, running
 
@@ -57,7 +57,7 @@ async def test_an_mtp_layer_drafts_as_its_original_does(tmp_path, family):
 
 
 async def test_a_grammar_works_on_the_files_vocabulary(tiny_target, tmp_path):
-    grammar = build_grammar(answer={"enum": ["café", "tea"]}, tools={}, tag_ids={})
+    grammar = "start: " + json_rule({"enum": ["café", "tea"]})
     async with running(gguf_files.save(tiny_target, tmp_path / "model.gguf")) as worker:
         answer = await ask(worker, prompt(9), 32, depth=0, sampling=SamplingOptions(grammar=grammar))
     assert json.loads(tiny.byte_tokenizer().decode(answer.token_ids, skip_special_tokens=True)) in ("café", "tea")
