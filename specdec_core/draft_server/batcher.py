@@ -158,10 +158,7 @@ class DraftBatcher:
     def _open(self, peer: Peer, opening: wire.Opening, prompt_ids: list[int]) -> DraftSequence:
         options = messages.sampling_options(opening)
         check_options(options, peer.vocab_size)
-        grammar = None
-        if options.grammar:
-            with contextlib.suppress(InvalidRequest):  # the target enforces it either way
-                grammar = self._grammars.compile(options.grammar)
+        grammar = self._grammars.compile_later(options.grammar) if options.grammar else None
         sampling = SamplingState(options, prompt_ids, self.runner.info.vocab_size, grammar)
         sequence = DraftSequence(self.runner, sampling, prompt_ids, opening.cache_salt)
         self.sequences.add(sequence)

@@ -49,6 +49,8 @@ class Guesses:
     final_length: int  # of the head's sequence, without guesses
     token_ids: list[int] = field(default_factory=list)
     confidences: list[float] = field(default_factory=list)
+    second_ids: list[int] = field(default_factory=list)
+    second_confidences: list[float] = field(default_factory=list)
 
     @property
     def wants_more(self) -> bool:
@@ -108,7 +110,13 @@ class MtpDrafter(Drafter):
             draft_s=time.perf_counter() - started_s,
         )
         drafts = {
-            sequence_id: DraftTokens(drafter=self.name, token_ids=made.token_ids, confidences=made.confidences)
+            sequence_id: DraftTokens(
+                drafter=self.name,
+                token_ids=made.token_ids,
+                confidences=made.confidences,
+                second_ids=made.second_ids,
+                second_confidences=made.second_confidences,
+            )
             for sequence_id, made in guesses.items()
         }
         return Drafted(drafts, timing)
@@ -119,7 +127,7 @@ class MtpDrafter(Drafter):
         assert output.hidden is not None
         states = [self._tracks[feed.sequence_id].sequence.sampling for feed in feeds]
         queries = [Query(state, guesses[feed.sequence_id].token_ids) for state, feed in zip(states, feeds, strict=True)]
-        picks = pick(output.logits, queries, with_confidence=True)
+        picks = pick(output.logits, queries, with_confidence=True, num_alternatives=1)
         hiddens = output.hidden.split([len(feed.token_ids) for feed in feeds])
 
         next_feeds = []
@@ -127,6 +135,9 @@ class MtpDrafter(Drafter):
             made = guesses[feed.sequence_id]
             made.token_ids += picked.token_ids
             made.confidences += picked.confidences
+            second_id, second_confidence = next(iter(picked.alternatives[0]), (0, 0.0))
+            made.second_ids.append(second_id)
+            made.second_confidences.append(second_confidence)
             if made.wants_more and made.token_ids[-1] not in state.options.stop_token_ids:
                 num_guesses = len(made.token_ids)
                 next_feeds.append(Feed(feed.sequence_id, picked.token_ids, num_guesses=num_guesses, hidden=hidden[-1:]))

@@ -2,8 +2,8 @@
 
 import contextlib
 import logging
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -26,9 +26,10 @@ class Proposal:
 
 
 class Drafting:
-    def __init__(self, drafters: Iterable[Drafter], controller: Controller) -> None:
+    def __init__(self, drafters: Iterable[Drafter], controller: Controller, *, takes_leaves: bool) -> None:
         self.drafters = {drafter.name: drafter for drafter in drafters}
         self._controller = controller
+        self._takes_leaves = takes_leaves
         self._enabled: set[DrafterName] = set(self.drafters)
         self._opened: dict[str, list[Drafter]] = {}  # by sequence id
         self._has_warned_of_mtp = False
@@ -43,6 +44,8 @@ class Drafting:
         self._warn_of_missing_head(request.drafters)
         self._opened[sequence.id] = []
         if request.depth == 0 or sequence.num_remaining <= 2:  # the first and the last token are never guessed
+            return
+        if sequence.num_failed_rounds > 1:  # its guesses may be the cause, and would go on failing others' rounds
             return
         for name, drafter in self.drafters.items():
             if request.drafters is None or name in request.drafters:
@@ -61,32 +64,43 @@ class Drafting:
         for drafter in self._opened.pop(sequence.id):
             drafter.close(sequence.id)
 
-    def candidate(self, sequence: LiveSequence) -> Candidate:
-        offers: dict[DrafterName, Offer] = {}
-        max_depth = sequence.num_remaining - 1  # a round commits one token more than it accepts
-        for drafter in self._opened[sequence.id] if max_depth else ():
-            if drafter.name in self._enabled and (offer := drafter.offer(sequence.id, max_depth)):
-                offers[drafter.name] = offer
-        return Candidate(
-            sequence_id=sequence.id,
-            context_length=len(sequence.token_ids),
-            num_remaining=sequence.num_remaining,
-            offers=offers,
-            fixed_depth=sequence.request.depth,
-        )
+    def candidates(self, now_s: float, sequences: Sequence[LiveSequence]) -> list[Candidate]:
+        """All of them, or none if the round is plain. Asking for offers is most of a fast target's cost."""
+        depths = {sequence.request.depth for sequence in sequences}
+        wants_offers = None in depths and self._controller.wants_offers(now_s, len(sequences))
+        if not (wants_offers or any(depths)):
+            return []
+        return [
+            Candidate(
+                sequence_id=sequence.id,
+                context_length=len(sequence.token_ids),
+                num_remaining=sequence.num_remaining,
+                offers=self._offers(sequence) if wants_offers or sequence.request.depth else {},
+                fixed_depth=sequence.request.depth,
+                ahead=sequence.request.ahead,
+            )
+            for sequence in sequences
+        ]
 
     def draft(self, plan: Plan, candidates: Iterable[Candidate]) -> Proposal:
         proposal = Proposal(plan, {candidate.sequence_id: candidate for candidate in candidates})
+        for drafter in self.drafters.values():
+            with self._guarded(drafter, plan.ahead):
+                drafter.follow(plan)
         for name, drafter in self.drafters.items():
             if orders := {key: order for key, order in plan.orders.items() if order.drafter == name}:
                 with self._guarded(drafter, orders):
                     drafted = drafter.draft(orders, plan.deadline_s)
                     proposal.drafts |= drafted.drafts
                     proposal.timings[name] = drafted.timing
+        if not self._takes_leaves:
+            for sequence_id, draft in proposal.drafts.items():
+                proposal.drafts[sequence_id] = replace(draft, second_ids=(), second_confidences=())
         return proposal
 
     def wants_hidden(self, sequences: Iterable[LiveSequence]) -> bool:
-        return any(drafter.reads_hidden for sequence in sequences for drafter in self._opened[sequence.id])
+        readers = [drafter for drafter in self.drafters.values() if drafter.reads_hidden]
+        return any(drafter in self._opened[sequence.id] for drafter in readers for sequence in sequences)
 
     def read_hidden(self, sequence: LiveSequence, start: int, hidden: torch.Tensor) -> None:
         for drafter in list(self._opened[sequence.id]):
@@ -96,6 +110,14 @@ class Drafting:
 
     def score_unused(self) -> list[Outcome]:
         return [outcome for drafter in self.drafters.values() for outcome in drafter.score_unused()]
+
+    def _offers(self, sequence: LiveSequence) -> dict[DrafterName, Offer]:
+        offers = {}
+        max_depth = sequence.num_remaining - 1  # a round commits one token more than it accepts
+        for drafter in self._opened[sequence.id] if max_depth else ():
+            if drafter.name in self._enabled and (offer := drafter.offer(sequence.id, max_depth)):
+                offers[drafter.name] = offer
+        return offers
 
     @contextlib.contextmanager
     def _guarded(self, drafter: Drafter, sequence_ids: Iterable[str]) -> Iterator[None]:

@@ -1,30 +1,33 @@
 """The round loop: plan, draft, trim, verify, commit, observe."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from time import monotonic
 
 from specdec_core.backends.cuda.timing import Stopwatch
 from specdec_core.control.controller import DepthController
-from specdec_core.control.interface import Measurement
+from specdec_core.control.interface import Measurement, Plan
 from specdec_core.drafters.interface import Drafter
-from specdec_core.engine import reporting
+from specdec_core.engine import budget, reporting
 from specdec_core.engine.drafting import Drafting, Proposal
 from specdec_core.engine.reporting import Failure
 from specdec_core.engine.scheduler import ScheduledBatch, Scheduler
 from specdec_core.engine.sequence import LiveSequence
 from specdec_core.engine.verify import Slot, verify
-from specdec_core.errors import InvalidRequest, SpecdecError, Unavailable
-from specdec_core.request import SequenceRequest, SequenceUpdate
+from specdec_core.errors import InvalidRequest, RequestFailed, SpecdecError, Unavailable
+from specdec_core.request import RoundRecord, SequenceRequest, SequenceUpdate
 from specdec_core.runner.interface import Runner
+from specdec_core.runner.selftest import describe, lasting_fault
 from specdec_core.sampling.grammar import GrammarCompiler
 from specdec_core.settings import BatchSettings, SpeculationSettings
 
 logger = logging.getLogger(__name__)
 
+PLAIN = Plan(orders={})
+
 
 class Engine:
-    """Synchronous, and confined to the runner's thread. Only `prepare` may be called from another."""
+    """Synchronous, and confined to the runner's thread. Only `prepare` and `grammars` may be used from another."""
 
     def __init__(
         self,
@@ -38,10 +41,11 @@ class Engine:
     ) -> None:
         self.runner = runner
         self.controller = controller
-        self.drafting = Drafting(drafters, controller)
+        self.drafting = Drafting(drafters, controller, takes_leaves=runner.takes_leaves)
         self.scheduler = Scheduler(runner, batch, self._open_drafters, self.drafting.close)
         self.num_forwards = 0
-        self._grammars = grammars
+        self.grammars = grammars
+        self.fault: str | None = None  # why the model no longer works at all
         self._on_measurement = on_measurement
         self._sequences: dict[str, LiveSequence] = {}
         self._events: list[SequenceUpdate | Failure] = []
@@ -57,10 +61,15 @@ class Engine:
         self.drafting.enable(speculation.drafters)
 
     def prepare(self, request: SequenceRequest) -> LiveSequence:
-        """Check a request and compile its grammar, which can be slow. Raises `InvalidRequest`."""
-        return LiveSequence(request, self.runner.info, self._grammars)
+        """Check a request, and wait for its grammar if that is not compiled yet. Raises `InvalidRequest`."""
+        sequence = LiveSequence(request, self.runner.info, self.grammars)
+        if len(request.prompt_ids) > self.scheduler.kv_capacity:
+            raise _too_large(sequence)
+        return sequence
 
     def add(self, sequence: LiveSequence) -> None:
+        if self.fault:
+            raise Unavailable(self.fault)
         if sequence.id in self._sequences:
             raise InvalidRequest("a sequence with this id is already running", "sequence_id")
         self.scheduler.add(sequence)
@@ -76,9 +85,9 @@ class Engine:
         batch = self.scheduler.schedule()
         for sequence in batch.too_large:
             self._end_too_large(sequence)
-        for sequence in batch.unopenable:
-            self._fail(sequence, Unavailable("the model could not take on this request"))
-        if batch.sequences:
+        for sequence, cause in batch.unopenable:
+            self._fail(sequence, RequestFailed(f"the model could not take on this request: {describe(cause)}"))
+        if batch.width:
             self.num_forwards += 1
             try:
                 self._round(batch)
@@ -88,18 +97,20 @@ class Engine:
         return events
 
     def _round(self, batch: ScheduledBatch) -> None:
-        candidates = [self.drafting.candidate(sequence) for sequence in batch.decoding]
-        plan = self.controller.plan(monotonic(), candidates, batch.num_prefill_tokens)
-        proposal = self.drafting.draft(plan, candidates)
-        guesses = self._trim(proposal)
+        room = max(0, self.scheduler.settings.max_width - batch.width)  # for guesses
+        candidates = self.drafting.candidates(monotonic(), batch.decoding)
+        plan = self.controller.plan(monotonic(), candidates, batch.num_prefill_tokens) if candidates else PLAIN
+        proposal = self.drafting.draft(budget.fit_plan(plan, room), candidates)
+        cuts = self.controller.trim(proposal.drafts) if candidates else {}
+        guesses = budget.fit_guesses(proposal.drafts, cuts, room, self.runner)
 
         stopwatch = Stopwatch()
         slots = verify(self.runner, batch, guesses, self.drafting.wants_hidden(batch.sequences))
-        verify_s = stopwatch.elapsed_s()
+        record = RoundRecord(verify_s=stopwatch.elapsed_s())
 
         for slot in slots:
-            self._commit(slot, proposal, verify_s)
-        self._observe(reporting.measurement(slots, proposal, self.drafting.score_unused(), verify_s))
+            self._commit(slot, proposal, record)
+        self._observe(reporting.measurement(slots, proposal, self.drafting.score_unused(), record.verify_s))
         for slot in slots:
             if slot.is_due and slot.sequence.finish_reason:
                 self.abort(slot.sequence.id)
@@ -107,21 +118,10 @@ class Engine:
     def _open_drafters(self, sequence: LiveSequence) -> None:
         num_sequences = min(len(self._sequences), self.scheduler.settings.max_sequences)
         # A draft that reads beside a GPU costs it next to nothing. On a CPU the two usually share their cores.
-        num_pending_tokens = (
-            len(sequence.token_ids) - sequence.num_computed_tokens if self.runner.device.type == "cpu" else 0
-        )
+        num_pending_tokens = sequence.num_pending_tokens if self.runner.device.type == "cpu" else 0
         self.drafting.open(sequence, num_sequences, num_pending_tokens)
 
-    def _trim(self, proposal: Proposal) -> dict[str, Sequence[int]]:
-        """Keep the guesses that are worth their width. None of them is worth a preemption."""
-        guesses = {}
-        for sequence_id, cut in self.controller.trim(proposal.drafts).items():
-            token_ids = proposal.drafts[sequence_id].token_ids[: cut.depth]
-            if self.runner.reserve(sequence_id, len(self._sequences[sequence_id].token_ids) + len(token_ids)):
-                guesses[sequence_id] = token_ids
-        return guesses
-
-    def _commit(self, slot: Slot, proposal: Proposal, verify_s: float) -> None:
+    def _commit(self, slot: Slot, proposal: Proposal, record: RoundRecord) -> None:
         """Tokens and their update are made together, so whatever fails afterwards loses neither."""
         sequence = slot.sequence
         sequence.num_computed_tokens = slot.final_length
@@ -131,10 +131,11 @@ class Engine:
             except InvalidRequest as error:
                 self._fail(sequence, error)
                 return
-            self._events.append(reporting.update(slot, proposal, verify_s))
-            sequence.is_decoding, sequence.has_reported, sequence.is_suspect = True, True, False
+            self._events.append(reporting.update(slot, proposal, record))
+            sequence.is_decoding = sequence.has_reported = True
+            sequence.is_suspect &= not slot.is_decoding
         if slot.hidden is not None and not sequence.finish_reason:
-            self.drafting.read_hidden(sequence, slot.start, slot.hidden[: slot.final_length - slot.start])
+            self.drafting.read_hidden(sequence, slot.start, slot.hidden)
 
     def _observe(self, measurement: Measurement) -> None:
         self.controller.observe(monotonic(), measurement)
@@ -146,19 +147,29 @@ class Engine:
             self._events.append(SequenceUpdate(sequence_id=sequence.id, finish_reason="length"))
             self.abort(sequence.id)
         else:
-            problem = f"{len(sequence.token_ids)} tokens do not fit in the server's KV budget (kv_budget_mb)"
-            self._fail(sequence, InvalidRequest(problem, "prompt"))
+            self._fail(sequence, _too_large(sequence))
 
     def _recover(self, sequences: list[LiveSequence], error: Exception) -> None:
         """Recompute each sequence of a failed round alone, so that only one that fails by itself is lost."""
         logger.error("A round of %d sequences failed", len(sequences), exc_info=error)
-        if len(sequences) == 1 and sequences[0].is_suspect:
-            self._fail(sequences[0], Unavailable(f"the model failed twice on this request ({type(error).__name__})"))
+        self.scheduler.requeue(sequences)
+        if lasting_fault(self.runner):
+            self.fault = f"every forward of the model fails, since {describe(error)}"
+            for sequence in list(self._sequences.values()):
+                self._fail(sequence, Unavailable(self.fault))
             return
         for sequence in sequences:
+            if sequence.is_suspect and sequence.num_failed_rounds > 1:  # so it ran alone, and without guesses
+                self._fail(sequence, RequestFailed(f"the model keeps failing on this request: {describe(error)}"))
             sequence.is_suspect = True
-        self.scheduler.requeue(sequences)
+            sequence.num_failed_rounds += 1
 
     def _fail(self, sequence: LiveSequence, error: SpecdecError) -> None:
         self._events.append(Failure(sequence.id, error))
         self.abort(sequence.id)
+
+
+def _too_large(sequence: LiveSequence) -> InvalidRequest:
+    return InvalidRequest(
+        f"{len(sequence.token_ids)} tokens do not fit in the server's KV budget (kv_budget_mb)", "prompt"
+    )

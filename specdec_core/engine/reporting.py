@@ -20,14 +20,15 @@ class Failure:
     error: SpecdecError
 
 
-def update(slot: Slot, proposal: Proposal, verify_s: float) -> SequenceUpdate:
+def update(slot: Slot, proposal: Proposal, plain: RoundRecord) -> SequenceUpdate:
+    """`plain` is the round's record for a sequence with no order. All of those share it."""
     sequence = slot.sequence
     result = SequenceUpdate(
         sequence_id=sequence.id,
         token_ids=tuple(slot.token_ids),
         logprobs=None if sequence.request.num_logprobs is None else tuple(slot.logprobs),
         finish_reason=sequence.finish_reason,
-        round=_record(slot, proposal, verify_s) if sequence.id in proposal.candidates else None,
+        round=_record(slot, proposal, plain) if slot.is_decoding else None,
     )
     if sequence.has_reported:
         return result
@@ -41,11 +42,12 @@ def update(slot: Slot, proposal: Proposal, verify_s: float) -> SequenceUpdate:
 
 
 def measurement(slots: Sequence[Slot], proposal: Proposal, unused: Sequence[Outcome], verify_s: float) -> Measurement:
+    spans = [(slot.start, slot.width) for slot in slots]
     return Measurement(
-        width=sum(slot.width for slot in slots),
+        width=sum([width for _, width in spans]),
         num_sequences=len(slots),
-        num_prefill_tokens=sum(slot.width for slot in slots if slot.sequence.id not in proposal.candidates),
-        num_attended=sum(sum(range(slot.start + 1, slot.start + 1 + slot.width)) for slot in slots),
+        num_prefill_tokens=sum([slot.width for slot in slots if not slot.is_decoding]),
+        num_attended=sum([width * (2 * start + width + 1) for start, width in spans]) // 2,
         verify_s=verify_s,
         timings=list(proposal.timings.values()),
         outcomes=[*(_outcome(slot, proposal) for slot in slots if slot.sequence.id in proposal.drafts), *unused],
@@ -54,23 +56,26 @@ def measurement(slots: Sequence[Slot], proposal: Proposal, unused: Sequence[Outc
 
 def _num_checked(slot: Slot) -> int:
     """Guesses after a stop token lie past the end of the request, and are not rejections."""
-    if not slot.sequence.finish_reason or slot.num_accepted == len(slot.guesses):
+    if not slot.sequence.finish_reason or slot.leaf or slot.num_accepted == len(slot.guesses):
         return len(slot.guesses)
     return slot.num_accepted + (slot.guesses[slot.num_accepted] != slot.token_ids[-1])
 
 
-def _record(slot: Slot, proposal: Proposal, verify_s: float) -> RoundRecord:
+def _record(slot: Slot, proposal: Proposal, plain: RoundRecord) -> RoundRecord:
     order = proposal.plan.orders.get(slot.sequence.id)
-    timing = proposal.timings.get(order.drafter) if order else None
+    if order is None:
+        return plain
+    timing = proposal.timings.get(order.drafter)
     num_checked = _num_checked(slot)
     return RoundRecord(
-        drafter=order.drafter if order and num_checked else None,
+        drafter=order.drafter if num_checked else None,
         num_drafted=num_checked,
         num_accepted=slot.num_accepted,
         draft_s=timing.draft_s if timing else 0.0,
         link_s=timing.link_s if timing else 0.0,
-        verify_s=verify_s,
-        is_probe=proposal.plan.is_probe and order is not None,
+        verify_s=plain.verify_s,
+        is_probe=proposal.plan.is_probe,
+        is_prediction=proposal.candidates[slot.sequence.id].offers[order.drafter].is_prediction,
     )
 
 
@@ -78,11 +83,17 @@ def _outcome(slot: Slot, proposal: Proposal) -> Outcome:
     """Scores the draft as it was before trimming: the target's own token checks one more guess for free."""
     sequence_id = slot.sequence.id
     draft = proposal.drafts[sequence_id]
+    offer = proposal.candidates[sequence_id].offers[draft.drafter]
+    num_right = num_agreeing(draft.token_ids, slot.token_ids)
+    has_second = num_right < min(len(draft.second_ids), len(slot.token_ids)) and draft.second_confidences[num_right] > 0
     return Outcome(
         sequence_id=sequence_id,
         drafter=draft.drafter,
         num_checked=max(_num_checked(slot), min(len(draft.token_ids), len(slot.token_ids))),
-        num_accepted=num_agreeing(draft.token_ids, slot.token_ids),
+        num_accepted=num_right,
         confidences=draft.confidences,
-        match_length=proposal.candidates[sequence_id].offers[draft.drafter].match_length,
+        second_confidence=draft.second_confidences[num_right] if has_second else None,
+        is_second_right=has_second and draft.second_ids[num_right] == slot.token_ids[num_right],
+        match_length=offer.match_length,
+        is_prediction=offer.is_prediction,
     )

@@ -1,9 +1,11 @@
 """Decides which sequences are in the next forward. It counts tokens and pages, and holds no tensors."""
 
-import collections
+import bisect
+import itertools
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from time import monotonic
 
 from specdec_core.engine.sequence import LiveSequence
@@ -13,13 +15,15 @@ from specdec_core.settings import BatchSettings
 
 logger = logging.getLogger(__name__)
 
+ARRIVAL = attrgetter("arrival")
+
 
 @dataclass(slots=True)
 class ScheduledBatch:
     decoding: list[LiveSequence] = field(default_factory=list)
     prefilling: list[tuple[LiveSequence, int]] = field(default_factory=list)  # and how many tokens each reads
     too_large: list[LiveSequence] = field(default_factory=list)  # for the whole KV budget, even alone
-    unopenable: list[LiveSequence] = field(default_factory=list)  # the runner raised
+    unopenable: list[tuple[LiveSequence, Exception]] = field(default_factory=list)  # and what the runner raised
 
     @property
     def sequences(self) -> list[LiveSequence]:
@@ -29,6 +33,11 @@ class ScheduledBatch:
     def num_prefill_tokens(self) -> int:
         return sum(num_tokens for _, num_tokens in self.prefilling)
 
+    @property
+    def width(self) -> int:
+        """Before any guesses."""
+        return len(self.decoding) + self.num_prefill_tokens
+
 
 def refuse_if_full(num_sequences: int, settings: BatchSettings) -> None:
     if num_sequences >= settings.max_sequences + settings.max_queued:
@@ -36,7 +45,11 @@ def refuse_if_full(num_sequences: int, settings: BatchSettings) -> None:
 
 
 class Scheduler:
-    """First come, first served. When KV runs out the youngest sequence gives up its own, and is recomputed later."""
+    """The older of two sequences has the right to KV, and the younger may use what the older cannot use yet.
+
+    So a small request passes a large one that does not fit, and is preempted if that would let the large one start.
+    A preempted sequence is recomputed later.
+    """
 
     def __init__(
         self,
@@ -45,93 +58,111 @@ class Scheduler:
         on_open: Callable[[LiveSequence], None],
         on_close: Callable[[LiveSequence], None],
     ) -> None:
-        self.waiting: collections.deque[LiveSequence] = collections.deque()
-        self.running: list[LiveSequence] = []  # oldest first; exactly these are open in the runner
+        self.waiting: list[LiveSequence] = []  # both are oldest first
+        self.running: list[LiveSequence] = []  # exactly these are open in the runner
         self.num_preemptions = 0
-        self._runner = runner
         self.settings = settings
+        usage = runner.usage()
+        self.kv_capacity = usage.num_pages * usage.page_size  # tokens
+        self._runner = runner
         self._on_open = on_open
         self._on_close = on_close
-        # Set from a shortage of KV until a sequence leaves. Trying sooner would only start another preemption.
-        self._is_short_of_kv = False
+        self._arrivals = itertools.count()
+        # These wait until a running sequence leaves. Trying sooner would fail, or only start another preemption.
+        self._short_of_kv: set[LiveSequence] = set()
 
     def add(self, sequence: LiveSequence) -> None:
         refuse_if_full(len(self.waiting) + len(self.running), self.settings)
+        sequence.arrival = next(self._arrivals)
         self.waiting.append(sequence)
 
     def remove(self, sequence: LiveSequence) -> None:
-        self._is_short_of_kv = False
-        if sequence in self.running:
+        if was_running := sequence in self.running:
             self._close(sequence)
         else:
             self.waiting.remove(sequence)
+        if was_running or not self.running:
+            self._short_of_kv.clear()
 
     def requeue(self, sequences: Iterable[LiveSequence]) -> None:
-        """Drop the KV of these running sequences, and put them first in line."""
-        chosen = set(sequences)
-        for sequence in reversed([sequence for sequence in self.running if sequence in chosen]):
+        """Drop the KV of those of these sequences that run. They keep their place in line."""
+        for sequence in set(sequences).intersection(self.running):
             self._close(sequence)
-            self.waiting.appendleft(sequence)
-        self._is_short_of_kv = False
+            bisect.insort(self.waiting, sequence, key=ARRIVAL)
+        self._short_of_kv.clear()
 
     def schedule(self) -> ScheduledBatch:
         """Every sequence in the batch has room for its committed tokens."""
         batch = ScheduledBatch()
         self._grow(batch)
-        if not batch.too_large:
-            self._admit(batch)
-        room = self.settings.prefill_chunk
-        suspects = [sequence for sequence in self.running if sequence.is_suspect]
-        for sequence in suspects[:1] or self.running:
-            if sequence in batch.too_large:
-                continue
-            if sequence.is_decoding:
-                batch.decoding.append(sequence)
-            elif num_tokens := min(room, len(sequence.token_ids) - sequence.num_computed_tokens):
+        if batch.too_large:
+            return batch
+        self._admit(batch)
+        sequences = [sequence for sequence in self.running if sequence.is_suspect][:1] or self.running
+        batch.decoding = [sequence for sequence in sequences if sequence.is_decoding]
+        room = chunk = self.settings.prefill_chunk
+        prefilling = [sequence for sequence in sequences if not sequence.is_decoding]
+        for sequence in sorted(prefilling, key=lambda one: one.num_pending_tokens >= chunk):  # long ones last
+            if num_tokens := min(room, sequence.num_pending_tokens):
                 batch.prefilling.append((sequence, num_tokens))
                 room -= num_tokens
         return batch
 
     def _grow(self, batch: ScheduledBatch) -> None:
-        index = 0
-        while index < len(self.running):
-            sequence = self.running[index]
-            if self._runner.reserve(sequence.id, len(sequence.token_ids)):
-                index += 1
-            elif len(self.running) == 1:
-                batch.too_large.append(sequence)
-                return
-            else:
-                self.requeue(self.running[-1:])
-                self.num_preemptions += 1
-                self._is_short_of_kv = True
+        for sequence in self.running:  # a preemption shortens the list from its end
+            while not self._runner.reserve(sequence.id, len(sequence.token_ids)):
+                if len(self.running) == 1:
+                    batch.too_large.append(sequence)
+                    return
+                if self._preempt_youngest() is sequence:
+                    return
 
     def _admit(self, batch: ScheduledBatch) -> None:
         # A prompt is opened only when its turn has come, so that it finds the prompts before it in the prefix cache.
-        num_pending_tokens = sum(
-            len(one.token_ids) - one.num_computed_tokens for one in self.running if not one.is_decoding
-        )
-        while self.waiting and not self._is_short_of_kv:
-            if len(self.running) >= self.settings.max_sequences or num_pending_tokens >= self.settings.prefill_chunk:
+        # Behind a long one, short ones may take half of each chunk.
+        chunk = self.settings.prefill_chunk
+        num_pending_tokens = sum([one.num_pending_tokens for one in self.running if not one.is_decoding])
+        room_to_pass = chunk // 2
+        for sequence in self.waiting.copy():
+            length = len(sequence.token_ids)
+            is_full = len(self.running) >= self.settings.max_sequences
+            if chunk <= num_pending_tokens < 2 * chunk or (is_full and self.running[-1].arrival < sequence.arrival):
                 return
-            sequence = self.waiting[0]
-            try:
-                has_room = self._open(sequence)
-            except Exception:
-                logger.exception("A sequence could not be opened")
-                self._runner.close(sequence.id)
-                batch.unopenable.append(sequence)
-                return
-            if not has_room:
-                self._is_short_of_kv = True
-                if not self.running:
-                    batch.too_large.append(sequence)
-                return
-            self.running.append(self.waiting.popleft())
-            self._on_open(sequence)
-            num_pending_tokens += len(sequence.token_ids) - sequence.num_computed_tokens
+            is_passing = num_pending_tokens >= chunk
+            if sequence in self._short_of_kv or (is_passing and length > room_to_pass):
+                continue
+            room_to_pass -= length * is_passing
+            if self._start(sequence, batch):
+                num_pending_tokens += sequence.num_pending_tokens
+
+    def _start(self, sequence: LiveSequence, batch: ScheduledBatch) -> bool:
+        try:
+            while not self._open(sequence):
+                if not self._is_held_up_by_younger(sequence):
+                    self._short_of_kv.add(sequence)
+                    if not self.running or len(sequence.token_ids) > self.kv_capacity:
+                        batch.too_large.append(sequence)
+                    return False
+                self._preempt_youngest()
+        except Exception as error:
+            logger.exception("A sequence could not be opened")
+            self._runner.close(sequence.id)
+            batch.unopenable.append((sequence, error))
+            return False
+        self.waiting.remove(sequence)
+        bisect.insort(self.running, sequence, key=ARRIVAL)
+        self._on_open(sequence)
+        return True
+
+    def _is_held_up_by_younger(self, sequence: LiveSequence) -> bool:
+        if not self.running or self.running[-1].arrival < sequence.arrival:
+            return False
+        elders = [one for one in self.running if one.arrival < sequence.arrival]
+        return len(sequence.token_ids) + sum(self._runner.num_reserved(one.id) for one in elders) <= self.kv_capacity
 
     def _open(self, sequence: LiveSequence) -> bool:
+        if len(self.running) >= self.settings.max_sequences:
+            return False
         # The cache holds no logits: the last token is always computed, and so is a prompt that is to be scored.
         reusable_ids = () if sequence.scores_prompt else sequence.token_ids[:-1]
         sequence.num_computed_tokens = self._runner.open(sequence.id, reusable_ids, sequence.request.cache_salt)
@@ -143,6 +174,14 @@ class Scheduler:
             sequence.prompt_logprobs = []
             sequence.admitted_s = monotonic()
         return True
+
+    def _preempt_youngest(self) -> LiveSequence:
+        sequence = self.running[-1]
+        self._close(sequence)
+        bisect.insort(self.waiting, sequence, key=ARRIVAL)
+        self._short_of_kv.add(sequence)
+        self.num_preemptions += 1
+        return sequence
 
     def _close(self, sequence: LiveSequence) -> None:
         self.running.remove(sequence)

@@ -22,11 +22,15 @@ class LiveSequence:
         self.id = request.sequence_id
         self.token_ids = list(request.prompt_ids)
         self.sampling = SamplingState(options, request.prompt_ids, info.vocab_size, grammar)
+        self.num_remaining = request.max_tokens
+        self.finish_reason: FinishReason | None = None
         self.commit(request.output_ids)
 
+        self.arrival = 0  # its place in line
         self.num_computed_tokens = 0  # tokens in the KV cache; all but the last, once it decodes
         self.is_decoding = False
-        self.is_suspect = False  # it was in a forward that failed, and runs alone until it is cleared
+        self.is_suspect = False  # it was in a forward that failed, and runs alone until it has decoded
+        self.num_failed_rounds = 0
 
         # For the first update.
         self.has_reported = False
@@ -36,15 +40,8 @@ class LiveSequence:
         self.admitted_s = self.created_s
 
     @property
-    def num_remaining(self) -> int:
-        return len(self.request.prompt_ids) + self.request.max_tokens - len(self.token_ids)
-
-    @property
-    def finish_reason(self) -> FinishReason | None:
-        has_output = len(self.token_ids) > len(self.request.prompt_ids)
-        if has_output and self.token_ids[-1] in self.request.sampling.stop_token_ids:
-            return "stop"
-        return "length" if self.num_remaining <= 0 else None
+    def num_pending_tokens(self) -> int:
+        return len(self.token_ids) - self.num_computed_tokens
 
     @property
     def scores_prompt(self) -> bool:
@@ -53,6 +50,11 @@ class LiveSequence:
     def commit(self, token_ids: Sequence[int]) -> None:
         self.sampling.commit(token_ids)
         self.token_ids += token_ids
+        self.num_remaining -= len(token_ids)
+        if token_ids and token_ids[-1] in self.request.sampling.stop_token_ids:
+            self.finish_reason = "stop"
+        elif self.num_remaining <= 0:
+            self.finish_reason = self.finish_reason or "length"
 
 
 def _check(request: SequenceRequest, info: RunnerInfo) -> None:
@@ -72,4 +74,5 @@ def _check(request: SequenceRequest, info: RunnerInfo) -> None:
             raise InvalidRequest("must not be negative", field)
     check_token_ids(request.prompt_ids, info.vocab_size, "prompt")
     check_token_ids(request.output_ids, info.vocab_size, "output_ids")
+    check_token_ids(request.prediction_ids, info.vocab_size, "prediction")
     check_options(request.sampling, info.vocab_size)

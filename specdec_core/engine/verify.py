@@ -2,16 +2,26 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from specdec_core.engine.scheduler import ScheduledBatch
 from specdec_core.engine.sequence import LiveSequence
 from specdec_core.request import TokenLogprobs
-from specdec_core.runner.interface import Feed, Runner
+from specdec_core.runner.interface import Feed, Leaf, Runner
 from specdec_core.sampling.acceptance import accept
 from specdec_core.sampling.logprobs import score_tokens
 from specdec_core.sampling.sampler import Query, pick
+from specdec_core.sampling.transfer import upload
+
+
+class Guesses(NamedTuple):
+    token_ids: Sequence[int] = ()
+    leaves: Sequence[Leaf] = ()
+
+
+NO_GUESSES = Guesses()
 
 
 @dataclass(slots=True)
@@ -22,46 +32,48 @@ class Slot:
     feed: Feed
     start: int  # the position of the feed's first token
     is_due: bool  # the feed reaches the end of the committed tokens, so an update follows
+    is_decoding: bool = False
     guesses: Sequence[int] = ()
     # Filled in by `verify`:
+    leaf_row: int = 0  # of the logits: the one after those of the feed's tokens
     token_ids: Sequence[int] = ()  # to commit
     logprobs: Sequence[TokenLogprobs] = ()
-    hidden: torch.Tensor | None = None  # [len(feed.token_ids), hidden_size]
+    leaf: Leaf | None = None  # the one that was right
+    hidden: torch.Tensor | None = None  # [final_length - start, hidden_size]
 
     @property
     def width(self) -> int:
-        return len(self.feed.token_ids)
+        return len(self.feed.token_ids) + len(self.feed.leaves)
 
     @property
     def num_accepted(self) -> int:
         """The last token counts as the target's own, even a stop token that was guessed."""
-        return max(0, len(self.token_ids) - 1)
+        return len(self.token_ids) - 1 if self.token_ids else 0
 
     @property
     def final_length(self) -> int:
         """Tokens in the KV cache once the rejected guesses are cut off."""
-        return self.start + self.width - len(self.guesses) + self.num_accepted
+        return self.start + len(self.feed.token_ids) - len(self.guesses) + self.num_accepted
 
 
-def verify(
-    runner: Runner, batch: ScheduledBatch, guesses: Mapping[str, Sequence[int]], keep_hidden: bool
-) -> list[Slot]:
-    slots = [_decode_slot(sequence, guesses.get(sequence.id, ())) for sequence in batch.decoding]
+def verify(runner: Runner, batch: ScheduledBatch, guesses: Mapping[str, Guesses], keep_hidden: bool) -> list[Slot]:
+    slots = [_decode_slot(sequence, *guesses.get(sequence.id, NO_GUESSES)) for sequence in batch.decoding]
     slots += [_prefill_slot(sequence, num_tokens) for sequence, num_tokens in batch.prefilling]
     output = runner.forward([slot.feed for slot in slots], keep_hidden=keep_hidden)
     _settle(slots, output.logits)
     for slot in slots:
-        runner.truncate(slot.sequence.id, slot.final_length)
+        if slot.guesses:
+            _try_leaves(slot, output.logits)
+            runner.truncate(slot.sequence.id, slot.final_length, slot.leaf)
     if output.hidden is not None:
         for slot, hidden in zip(slots, output.hidden.split([slot.width for slot in slots]), strict=True):
-            slot.hidden = hidden
+            slot.hidden = _final_hidden(slot, hidden)
     return slots
 
 
-def _decode_slot(sequence: LiveSequence, guesses: Sequence[int]) -> Slot:
-    token_ids = [sequence.token_ids[-1], *guesses]
-    feed = Feed(sequence.id, token_ids, num_logits=len(token_ids), num_guesses=len(guesses))
-    return Slot(sequence, feed, sequence.num_computed_tokens, is_due=True, guesses=guesses)
+def _decode_slot(sequence: LiveSequence, guesses: Sequence[int], leaves: Sequence[Leaf]) -> Slot:
+    feed = Feed(sequence.id, [sequence.token_ids[-1], *guesses], 1 + len(guesses), len(guesses), leaves=leaves)
+    return Slot(sequence, feed, sequence.num_computed_tokens, is_due=True, is_decoding=True, guesses=guesses)
 
 
 def _prefill_slot(sequence: LiveSequence, num_tokens: int) -> Slot:
@@ -72,20 +84,43 @@ def _prefill_slot(sequence: LiveSequence, num_tokens: int) -> Slot:
 
 def _settle(slots: list[Slot], logits: torch.Tensor) -> None:
     """Pick at every position that may be committed, for all sequences at once, and keep the picks that are valid."""
-    picking, queries, blocks = [], [], []
-    for slot, rows in zip(slots, logits.split([slot.feed.num_logits for slot in slots]), strict=True):
+    picking, queries, start = [], [], 0
+    rows: list[int] = []
+    for slot in slots:
         sequence, num_rows = slot.sequence, len(slot.guesses) + 1
-        if sequence.scores_prompt:
-            _score_prompt(slot, rows)
+        slot.leaf_row = end = start + slot.feed.num_logits
+        if not slot.is_decoding and sequence.scores_prompt:
+            _score_prompt(slot, logits[start:end])
         if slot.is_due and not sequence.finish_reason:
             picking.append(slot)
             queries.append(Query(sequence.sampling, slot.guesses, num_rows, sequence.request.num_logprobs))
-            blocks.append(rows[-num_rows:])
-    if 0 < sum(map(len, blocks)) < len(logits):
-        logits = torch.cat(blocks)
+            rows += range(end - num_rows, end)
+        start = end + len(slot.feed.leaves)
+    if len(rows) < len(logits):
+        logits = logits.index_select(0, upload(rows, torch.long, logits.device))
     for slot, picks in zip(picking, pick(logits, queries), strict=True):
         slot.token_ids = accept(slot.guesses, picks.token_ids, slot.sequence.request.sampling.stop_token_ids)
-        slot.logprobs = (picks.logprobs or [])[: len(slot.token_ids)]
+        if picks.logprobs:
+            slot.logprobs = picks.logprobs[: len(slot.token_ids)]
+
+
+def _try_leaves(slot: Slot, logits: torch.Tensor) -> None:
+    """If the target's own token was fed as a leaf, the token after it is known too."""
+    request, leaves = slot.sequence.request, slot.feed.leaves
+    leaf = Leaf(slot.num_accepted, slot.token_ids[-1])
+    if leaf in leaves and leaf.token_id not in request.sampling.stop_token_ids:
+        row = slot.leaf_row + leaves.index(leaf)
+        (picks,) = pick(logits[row : row + 1], [Query(slot.sequence.sampling, slot.token_ids, 1, request.num_logprobs)])
+        slot.leaf = leaf
+        slot.token_ids = [*slot.token_ids, *picks.token_ids]
+        slot.logprobs = [*slot.logprobs, *(picks.logprobs or ())]
+
+
+def _final_hidden(slot: Slot, hidden: torch.Tensor) -> torch.Tensor:
+    num_final = slot.final_length - slot.start
+    if slot.leaf is None:
+        return hidden[:num_final]
+    return hidden[[*range(num_final - 1), len(slot.feed.token_ids) + slot.feed.leaves.index(slot.leaf)]]
 
 
 def _score_prompt(slot: Slot, logits: torch.Tensor) -> None:

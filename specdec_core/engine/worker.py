@@ -12,6 +12,7 @@ from typing import TypeVar
 from specdec_core.control.controller import DepthController
 from specdec_core.control.interface import Measurement
 from specdec_core.drafters.interface import Drafter
+from specdec_core.drafters.lookups import History
 from specdec_core.drafters.mtp import load_mtp_drafter
 from specdec_core.drafters.ngram import NgramDrafter
 from specdec_core.drafters.remote import RemoteDrafter
@@ -123,6 +124,9 @@ class TargetWorker:
 
     async def _generate_until_paused(self, request: SequenceRequest) -> AsyncGenerator[SequenceUpdate, None]:
         if request.sampling.grammar:
+            compiled = self._engine.grammars.submit(request.sampling.grammar)
+            with contextlib.suppress(Exception):  # `prepare` reports it
+                await asyncio.wrap_future(compiled)
             sequence = await asyncio.to_thread(self._engine.prepare, request)
         else:
             sequence = self._engine.prepare(request)
@@ -163,7 +167,8 @@ class TargetWorker:
             logger.warning("%s is served without speculation: %s", info.model, reason)
         else:
             mtp = load_mtp_drafter(runner, checkpoint)
-            drafters = [self._remote, NgramDrafter(), *([mtp] if mtp else [])]
+            history = History() if self._model.prefix_cache else None
+            drafters = [self._remote, NgramDrafter(history), *([mtp] if mtp else [])]
 
         grammars = GrammarCompiler(tokenizer, info.vocab_size, checkpoint.eos_token_ids)
         self._engine = Engine(
@@ -201,6 +206,7 @@ class TargetWorker:
             kv=self._engine.runner.usage(),
             num_forwards=self._engine.num_forwards,
             num_preemptions=scheduler.num_preemptions,
+            fault=self._engine.fault,
         )
 
     def _on_exit(self) -> None:

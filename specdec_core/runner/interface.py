@@ -73,6 +73,9 @@ class Runner(Protocol):
     def length(self, sequence_id: str) -> int:
         """The tokens that the sequence holds, guesses included."""
 
+    def num_reserved(self, sequence_id: str) -> int:
+        """The tokens that its pages have room for."""
+
     def reserve(self, sequence_id: str, length: int) -> bool:
         """Make room for `length` tokens. False, with nothing taken, if the budget does not allow it.
 

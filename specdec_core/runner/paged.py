@@ -91,6 +91,9 @@ class PagedRunner:
     def length(self, sequence_id: str) -> int:
         return len(self._sequences[sequence_id].token_ids)
 
+    def num_reserved(self, sequence_id: str) -> int:
+        return len(self._sequences[sequence_id].pages) * PAGE_SIZE
+
     def reserve(self, sequence_id: str, length: int) -> bool:
         sequence = self._sequences[sequence_id]
         pages = sequence.pages

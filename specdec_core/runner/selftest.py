@@ -23,6 +23,7 @@ TOLERANCES = {"float32": 0.001, "float16": 0.05, "bfloat16": 0.15, "int8": 0.05,
 LENGTHS = {"self-test-a": 10, "self-test-b": 6}
 A, B = LENGTHS
 NUM_WRONG_GUESSES = 3
+NUM_FAULT_TRIALS = 3
 
 
 class Mismatch(Exception):
@@ -43,7 +44,22 @@ def self_test(runner: Runner) -> str | None:
     except Overloaded as error:
         raise ModelError(f"The KV budget of {info.model} cannot hold two short sequences. Raise it.") from error
     except Exception as error:  # unknown model code fails in unknown ways
-        raise ModelError(f"{info.model} failed its self-test and cannot be served: {_describe(error)}.") from error
+        raise ModelError(f"{info.model} failed its self-test and cannot be served: {describe(error)}.") from error
+
+
+def lasting_fault(runner: Runner) -> Exception | None:
+    """After a failed forward: what the model keeps raising for one harmless token, as a GPU does once it is lost."""
+    fault = None
+    for _ in range(NUM_FAULT_TRIALS):
+        try:
+            with opened(runner, A):
+                if runner.reserve(A, 1):
+                    runner.forward([Feed(A, [0])]).logits.cpu()
+        except Exception as error:
+            fault = error
+        else:
+            return None
+    return fault
 
 
 def _try_speculation(trial: "SelfTest") -> str | None:
@@ -51,7 +67,7 @@ def _try_speculation(trial: "SelfTest") -> str | None:
         trial.read({A: 2, B: 1}, "a forward with guesses", guess=True)
         trial.read({A: 2, B: 1}, "the forward after a rollback")
     except Exception as error:
-        return f"{trial.runner.info.model} failed its self-test of speculation: {_describe(error)}."
+        return f"{trial.runner.info.model} failed its self-test of speculation: {describe(error)}."
     return None
 
 
@@ -110,6 +126,6 @@ def opened(runner: Runner, *sequence_ids: str) -> Iterator[None]:
         yield
 
 
-def _describe(error: Exception) -> str:
+def describe(error: Exception) -> str:
     kind = "" if isinstance(error, Mismatch | ModelError) else f"{type(error).__name__}: "
     return kind + str(error).rstrip(".")

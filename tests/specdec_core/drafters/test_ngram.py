@@ -1,12 +1,20 @@
 from types import SimpleNamespace
 
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
 from specdec_core.control.interface import Order
-from specdec_core.drafters.ngram import MAX_MATCH_LENGTH, UNUSED_DEPTH, NgramDrafter
+from specdec_core.drafters.lookups import MAX_MATCH_LENGTH, History
+from specdec_core.drafters.ngram import UNUSED_DEPTH, NgramDrafter
+from specdec_core.request import SequenceRequest
+from specdec_core.sampling.acceptance import num_agreeing
 
 
-def opened(token_ids):
-    drafter = NgramDrafter()
-    drafter.open(SimpleNamespace(request=SimpleNamespace(sequence_id="s"), token_ids=token_ids))
+def opened(token_ids, history=None, **fields):
+    drafter = NgramDrafter(history)
+    request = SequenceRequest(sequence_id="s", prompt_ids=tuple(token_ids), max_tokens=1000, **fields)
+    drafter.open(SimpleNamespace(request=request, token_ids=token_ids))
     return drafter
 
 
@@ -68,3 +76,51 @@ def test_work_per_token_does_not_grow_with_the_text():
         return token_ids.num_reads
 
     assert reads_for_one_more_token(100) == reads_for_one_more_token(10_000)
+
+
+def test_an_earlier_request_is_drawn_on_only_under_its_own_salt():
+    history = History(1024)
+    opened(list(range(30)), history, cache_salt="mine").close("s")
+    assert opened([99, *range(5, 15)], history, cache_salt="theirs").offer("s", 4) is None
+    drafter = opened([99, *range(5, 15)], history, cache_salt="mine")
+    offer = drafter.offer("s", 50)
+    assert (offer.match_length, guess(drafter, offer.max_depth)) == (10, list(range(15, 30)))
+
+
+@given(st.lists(st.tuples(st.sampled_from("ab"), st.lists(st.integers(0, 1), min_size=1, max_size=40)), max_size=30))
+def test_a_full_history_never_gives_a_token_of_another_salt(requests):
+    history, seen = History(64), {"a": [], "b": []}
+    for salt, token_ids in requests:
+        if match := history.match(history.owner(salt), token_ids):
+            text = bytes(token_ids[-match.length :] + match.guess(100))
+            assert any(text in earlier for earlier in seen[salt])
+        history.add(history.owner(salt), token_ids)
+        seen[salt].append(bytes(token_ids))
+
+
+LINES = [[1, 2, 3, 4, 5, 6, 7, 100 + line % 9, 8, 9] for line in range(18)]  # alike, and each comes twice
+FILE = [token for line in LINES for token in line]
+
+
+@pytest.mark.parametrize(
+    ("output", "num_misses"),
+    [
+        (FILE, 0),
+        ([50, 51, *FILE], 2),  # a fence before it
+        ([*FILE[:107], 50, *FILE[108:]], 2),
+        ([*FILE[:110], 50, 51, 52, *FILE[110:]], 4),
+        ([*FILE[:30], *FILE[60:]], 1),
+    ],
+)
+def test_a_prediction_is_followed_and_found_again_after_an_edit(output, num_misses):
+    token_ids = [60, 61, output[0]]
+    drafter = NgramDrafter()
+    request = SequenceRequest(sequence_id="s", prompt_ids=(60, 61), max_tokens=1000, prediction_ids=tuple(FILE))
+    drafter.open(SimpleNamespace(request=request, token_ids=token_ids))
+    num_rounds = 0
+    while rest := output[len(token_ids) - 2 :]:
+        offer = drafter.offer("s", 1000)
+        token_ids += rest[: 1 + num_agreeing(guess(drafter, offer.max_depth) if offer else [], rest)]
+        num_rounds += 1
+    assert offer.is_prediction
+    assert num_rounds <= 1 + num_misses

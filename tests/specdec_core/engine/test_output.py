@@ -42,7 +42,8 @@ async def worker(tiny_target, tiny_draft):
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def own_draft(tiny_target):
     """Nearly every guess is accepted, which shows faults inside a run of accepted tokens."""
-    async with pair.linked(tiny_target, tiny_target) as (worker, _):
+    async with pair.linked(tiny_target, tiny_target) as (worker, server):
+        server._batcher._grammars.compile(GRAMMAR)  # or the draft's first guesses might come before it is ready
         yield worker
 
 

@@ -1,0 +1,155 @@
+"""Three places to find a sequence's latest tokens in: its own text, its request's prediction, and earlier requests."""
+
+import hashlib
+import secrets
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+# Measuring a match without a cap would take longer the longer a text repeats itself.
+MAX_MATCH_LENGTH = 16
+
+
+class Match(NamedTuple):
+    """`text[start:stop]` followed the last `length` tokens."""
+
+    length: int
+    text: Sequence[int]
+    start: int
+    stop: int
+    loops: bool = False  # it ends where the guesses begin, so it goes on from its own start
+    is_prediction: bool = False
+
+    def limit(self, depth: int) -> int:
+        return depth if self.loops else min(depth, self.stop - self.start)
+
+    def guess(self, depth: int) -> list[int]:
+        period = self.stop - self.start
+        return [self.text[self.start + index % period] for index in range(self.limit(depth))]
+
+
+def match_length(token_ids: Sequence[int], text: Sequence[int], end: int) -> int:
+    """How many of the last `token_ids` stand before `text[end]`."""
+    limit = min(MAX_MATCH_LENGTH, end, len(token_ids))
+    for length in range(limit):
+        if text[end - 1 - length] != token_ids[-1 - length]:
+            return length
+    return limit
+
+
+class OwnText:
+    """Where each n-gram of one growing sequence last ended."""
+
+    SIZES = (6, 3, 2)  # longest first. A single token matches nearly everywhere and predicts little
+
+    def __init__(self, token_ids: list[int]) -> None:
+        self._token_ids = token_ids
+        self._ends: dict[int, int] = {}  # by hash: `match` compares the tokens, so a collision is harmless
+        self._next_end = 1
+
+    def match(self) -> Match | None:
+        token_ids, length = self._token_ids, len(self._token_ids)
+        for size in self.SIZES:
+            ends = range(max(size, self._next_end), length)
+            self._ends.update({hash(tuple(token_ids[end - size : end])): end for end in ends})
+        self._next_end = length
+        for size in self.SIZES:
+            if end := self._ends.get(hash(tuple(token_ids[-size:]))):
+                return Match(match_length(token_ids, token_ids, end), token_ids, end, length, loops=True)
+        return None
+
+
+class Prediction:
+    """Follows the output through the text that the caller expects, and finds the place again after an edit."""
+
+    CONTEXT = 48  # tokens compared to tell similar lines apart
+    SURE_LENGTH = 8  # a run this long shows where in the prediction the output has got to
+    NEARBY = 24  # one matching token means something only this soon after that place
+
+    def __init__(self, token_ids: list[int], num_prompt_tokens: int, prediction_ids: Sequence[int]) -> None:
+        self._token_ids = token_ids
+        self._output_start = self._num_followed = num_prompt_tokens
+        self._ids = prediction_ids
+        self._array = np.array(prediction_ids)
+        self._next: int | None = 0  # the token that is expected next; None while the place is lost
+        self._run_length = 0
+        self._last_sure = 0
+
+    def match(self) -> Match | None:
+        for token in self._token_ids[self._num_followed :]:
+            if self._next is None or self._next == len(self._ids) or self._ids[self._next] != token:
+                self._next = None
+                break
+            self._next, self._run_length = self._next + 1, self._run_length + 1
+            if self._run_length >= self.SURE_LENGTH:
+                self._last_sure = self._next
+        self._num_followed = len(self._token_ids)
+        if self._next is None:
+            self._find_place()
+        if self._next is None or self._next == len(self._ids):
+            return None
+        return Match(min(self._run_length, MAX_MATCH_LENGTH), self._ids, self._next, len(self._ids), is_prediction=True)
+
+    def _find_place(self) -> None:
+        """Of the longest matches, the first from the last sure place on: an edit seldom moves backwards."""
+        output = self._token_ids[max(self._output_start, len(self._token_ids) - self.CONTEXT) :]
+        ends, length = np.flatnonzero(self._array[:-1] == output[-1]) + 1, 1
+        while length < len(output):
+            longer = ends[ends > length]
+            longer = longer[self._array[longer - 1 - length] == output[-1 - length]]
+            if not len(longer):
+                break
+            ends, length = longer, length + 1
+        if len(ends):
+            end = int(ends[min(int(np.searchsorted(ends, self._last_sure)), len(ends) - 1)])
+            if length > 1 or 0 <= end - self._last_sure <= self.NEARBY:
+                self._next, self._run_length = end, length
+
+
+class History:
+    """The latest finished sequences, in a ring of fixed size. Each token is found only under its own cache salt."""
+
+    SIZES = (8, 4)  # longest first. In this much text, shorter ones match by chance
+    MAX_DEPTH = 64
+    END = -1  # before and after each sequence
+    MULTIPLIER = 0x9E3779B97F4A7C15
+
+    def __init__(self, num_tokens: int = 1 << 19) -> None:
+        """Takes 20 bytes for each token."""
+        self._tokens = array("i", [self.END]) * num_tokens
+        self._owners = array("Q", [0]) * num_tokens
+        self._ends = array("i", [0]) * (2 * num_tokens)  # by the hash of an owner and an n-gram; the latest stays
+        self._head = 1
+        self._key = secrets.token_bytes(16)  # so that nobody can look for a salt with another's digest
+
+    def owner(self, cache_salt: str) -> int:
+        digest = hashlib.blake2b(cache_salt.encode(errors="surrogatepass"), digest_size=8, key=self._key).digest()
+        return int.from_bytes(digest, "little")
+
+    def add(self, owner: int, token_ids: Sequence[int]) -> None:
+        tokens = array("i", token_ids[-(len(self._tokens) // 4) :])
+        start = self._head if self._head + len(tokens) < len(self._tokens) else 1
+        stop = start + len(tokens)
+        self._tokens[start:stop], self._tokens[stop], self._head = tokens, self.END, stop + 1
+        self._owners[start:stop] = array("Q", [owner]) * len(tokens)
+        # `hashes[i]` is of the `size` tokens before `tokens[size + i]`.
+        ids, hashes = np.array(tokens, np.uint64), np.full(len(tokens), owner, np.uint64)
+        for size in range(1, min(max(self.SIZES) + 1, len(tokens))):
+            hashes = (hashes[1:] + ids[:-size]) * np.uint64(self.MULTIPLIER)
+            if size in self.SIZES:
+                slots = (hashes >> np.uint64(32)) % np.uint64(len(self._ends))
+                np.frombuffer(self._ends, np.int32)[slots] = np.arange(start + size, stop)
+
+    def match(self, owner: int, token_ids: Sequence[int]) -> Match | None:
+        found, hashed = None, owner
+        for size, token in enumerate(token_ids[: -max(self.SIZES) - 1 : -1], 1):
+            hashed = (hashed + token) * self.MULTIPLIER % 2**64
+            if size in self.SIZES:
+                end = self._ends[(hashed >> 32) % len(self._ends)]
+                if self._owners[end] == owner and (length := match_length(token_ids, self._tokens, end)) >= size:
+                    following = self._tokens[end : end + self.MAX_DEPTH]
+                    stop = following.index(self.END) if self.END in following else len(following)
+                    found = Match(length, following, 0, stop) if stop else found
+        return found

@@ -1,0 +1,38 @@
+"""What a forward has room for. Guesses give way to everything else: none is worth a preemption or a crash."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from specdec_core.control.interface import Cut, DraftTokens, Plan
+from specdec_core.engine.verify import Guesses
+from specdec_core.runner.interface import Leaf, Runner
+
+
+def fit_plan(plan: Plan, room: int) -> Plan:
+    """Lower the deepest orders until all of them fit in `room` tokens."""
+    if sum(order.depth for order in plan.orders.values()) <= room:
+        return plan
+    orders = {}
+    for index, (sequence_id, order) in enumerate(sorted(plan.orders.items(), key=lambda item: item[1].depth)):
+        if depth := min(order.depth, room // (len(plan.orders) - index)):
+            orders[sequence_id] = replace(order, depth=depth)
+            room -= depth
+    return replace(plan, orders=orders)
+
+
+def fit_guesses(
+    drafts: Mapping[str, DraftTokens], cuts: Mapping[str, Cut], room: int, runner: Runner
+) -> dict[str, Guesses]:
+    """The guesses that have room in the KV cache, with as many leaves as `room` has tokens to spare."""
+    room -= sum(cut.depth for cut in cuts.values())
+    guesses = {}
+    for sequence_id, cut in cuts.items():
+        draft = drafts[sequence_id]
+        token_ids = draft.token_ids[: cut.depth]
+        leaves = [Leaf(index, draft.second_ids[index]) for index in cut.leaves if index < len(token_ids)][
+            : max(room, 0)
+        ]
+        if runner.reserve(sequence_id, runner.length(sequence_id) + 1 + len(token_ids) + len(leaves)):
+            guesses[sequence_id] = Guesses(token_ids, leaves)
+            room -= len(leaves)
+    return guesses
