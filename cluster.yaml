@@ -1,9 +1,5 @@
 # specdec on AWS, for Ray's cluster launcher. It passes Ray's schema, and has not been run on a cloud.
-# From the root of a checkout:
-#
-#   ray up cluster.yaml
-#   ray exec cluster.yaml 'serve deploy ~/specdec/deployments/configs/serve.yaml'
-#   ray attach cluster.yaml --port-forward 8000 --port-forward 9000
+# Name your image below. docs/deploying.md has the commands.
 
 cluster_name: specdec
 max_workers: 6
@@ -20,16 +16,19 @@ auth:
 
 docker:
   container_name: specdec
-  head_image: rayproject/ray:2.61.0-py311-cpu
-  worker_image: rayproject/ray:2.61.0-py311-gpu
+  image: registry.example.com/specdec:0.1.0 # built from the Dockerfile
+  worker_run_options: [--gpus=all]
 
 # serve.yaml pins each deployment to its group by asking for that group's custom resource.
 head_node_type: head
 available_node_types:
-  head: # the gateway and the coordinator
+  head: # the gateways and the coordinator
     resources: {}
     node_config:
       InstanceType: m6i.xlarge
+      # AWS's current Ubuntu 24.04 with Docker and NVIDIA's driver, which torch needs at 580 or later.
+      # Left out, Ray picks an Ubuntu 18.04 on which torch finds no GPU.
+      ImageId: &ami resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
       BlockDeviceMappings: &disk
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 256}
@@ -39,6 +38,7 @@ available_node_types:
     resources: {CPU: 8, GPU: 1, target_node: 1}
     node_config:
       InstanceType: g6e.2xlarge
+      ImageId: *ami
       BlockDeviceMappings: *disk
   draft: # one L4, 24 GB
     min_workers: 0
@@ -46,15 +46,15 @@ available_node_types:
     resources: {CPU: 4, GPU: 1, draft_node: 1}
     node_config:
       InstanceType: g6.xlarge
+      ImageId: *ami
       BlockDeviceMappings: *disk
 
 file_mounts:
-  ~/specdec: .
-rsync_exclude: ["**/.git", "**/.git/**"]
-rsync_filter: [.gitignore]
+  ~/specdec/deployments/configs: deployments/configs
 
-setup_commands:
-  - pip install ~/specdec
+# The image holds everything. Left out, these would be Ray's defaults, which install packages.
+setup_commands: []
+head_setup_commands: []
 
 head_start_ray_commands:
   - ray stop

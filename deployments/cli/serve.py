@@ -61,6 +61,8 @@ def command(
     settings = load_config(config, flags)
     if not settings.is_loopback and settings.api_key is None:
         console.print(f"Warning: anyone who reaches {settings.host} can use the service. Set SPECDEC_API_KEY.")
+    if "*" in settings.allow_origin and settings.api_key is None:
+        console.print("Warning: any web page that you open can use the service. Set SPECDEC_API_KEY.")
     with started_service(settings, ray_address) as service:
         console.print(f"Serving {settings.target.model}. Ctrl-C stops it.", style="bold")
         console.print(f"  HTTP  {service.http_url}\n  gRPC  {service.grpc_address}\n  Logs  {service.log_dir}")

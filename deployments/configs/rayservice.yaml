@@ -1,8 +1,5 @@
-# specdec on KubeRay 1.6 or later. Its Serve config passes Ray's schema; it has not been run on Kubernetes.
-# Build an image from rayproject/ray:2.61.0-py311-gpu with `pip install` of this checkout, and name it below. Then:
-#
-#   kubectl create secret generic specdec --from-literal=api-key="$(openssl rand -hex 32)"
-#   kubectl apply -f deployments/configs/rayservice.yaml
+# specdec on KubeRay 1.6 or later. It has not been run on Kubernetes.
+# Name your image below. docs/deploying.md has the commands.
 
 apiVersion: ray.io/v1
 kind: RayService
@@ -37,13 +34,13 @@ spec:
             resources: {num_gpus: 1, custom: {draft_node: 1}}
             autoscaling: {min_replicas: 0, max_replicas: 2, sequences_per_replica: 32}
 
-  serveService: # KubeRay's own would expose HTTP only
+  serveService:
     metadata:
       name: specdec
     spec:
       ports:
         - {name: serve, port: 8000}
-        - {name: grpc, port: 9000}
+        - {name: serve-grpc, port: 9000, appProtocol: kubernetes.io/h2c}
 
   rayClusterConfig:
     rayVersion: "2.61.0"
@@ -53,20 +50,30 @@ spec:
       rayStartParams: {num-gpus: "0", disable-usage-stats: "true"}
       template:
         spec:
+          securityContext: {fsGroup: 1000} # so that the image's user can write to a persistent volume
           containers:
             - name: head
-              image: &image specdec:0.1.0
+              image: &image registry.example.com/specdec:0.1.0 # built from the Dockerfile
               env: &env
                 - name: SPECDEC_API_KEY
                   valueFrom:
                     secretKeyRef: {name: specdec, key: api-key}
+                - name: SPECDEC_ADMIN_KEY
+                  valueFrom:
+                    secretKeyRef: {name: specdec, key: admin-key, optional: true}
+                - name: SPECDEC_METRICS_KEY
+                  valueFrom:
+                    secretKeyRef: {name: specdec, key: metrics-key, optional: true}
+                - name: HF_TOKEN
+                  valueFrom:
+                    secretKeyRef: {name: specdec, key: hf-token, optional: true}
                 - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
                 - {name: RAY_worker_niceness, value: "0"}
-              ports:
+              ports: # KubeRay exposes only those named serve or serve-*
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}
                 - {name: serve, containerPort: 8000}
-                - {name: grpc, containerPort: 9000}
+                - {name: serve-grpc, containerPort: 9000}
               resources:
                 limits: {cpu: "4", memory: 16Gi}
               volumeMounts:
@@ -82,7 +89,7 @@ spec:
         template:
           spec:
             terminationGracePeriodSeconds: 600 # as health.drain_s
-            nodeSelector: {specdec/group: target} # label the node pools so
+            nodeSelector: {specdec/group: target} # label the node pools so; they need NVIDIA driver 580 or later
             containers:
               - name: target
                 image: *image

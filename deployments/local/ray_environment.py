@@ -30,7 +30,6 @@ def keep_ray_local() -> None:
     os.environ.update(NO_OUTBOUND)
     os.environ["RAY_AUTH_MODE"] = "token"  # whoever reaches Ray's ports without it can run code
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    os.environ["SERVE_SOCKET_REUSE_PORT_ENABLED"] = "0"  # else Serve shares a taken port in silence
     os.environ.pop("RAY_ADDRESS", None)
 
 

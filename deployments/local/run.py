@@ -7,7 +7,7 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,14 @@ import psutil
 from deployments.local.ray_environment import LOW_IDLE_CPU, home_for_ray, keep_ray_local, moved_home
 from deployments.service.placement import CLUSTER_ENV
 from deployments.settings.config import ServiceConfig
-from deployments.settings.preflight import NoProgress, Progress, check_machine, check_models, check_resources
+from deployments.settings.preflight import (
+    NoProgress,
+    Progress,
+    check_machine,
+    check_models,
+    check_resources,
+    reserve_ports,
+)
 from specdec_core.errors import ConfigError, Unavailable
 
 OBJECT_STORE_BYTES = 80 * 2**20  # only small messages pass through it; Ray would take 30% of the memory
@@ -49,9 +56,12 @@ def run_service(
 ) -> Iterator[RunningService]:
     """Yield the service once it is ready. However the block ends, nothing that this started is left."""
     progress = progress or NoProgress()
-    config = check_models(check_machine(config), progress, download=ray_address is None)
-    progress.step("Starting Ray" if ray_address is None else f"Connecting to Ray at {ray_address}")
-    with _own_ray() if ray_address is None else _existing_ray(ray_address) as context:
+    config = check_machine(config)
+    with ExitStack() as stack:
+        ports = stack.enter_context(reserve_ports(config))
+        config = check_models(config, progress, download=ray_address is None)
+        progress.step("Starting Ray" if ray_address is None else f"Connecting to Ray at {ray_address}")
+        context = stack.enter_context(_own_ray() if ray_address is None else _existing_ray(ray_address))
         node_ip = "127.0.0.1" if ray_address is None else context.address_info["gcs_address"].rpartition(":")[0]
         service = RunningService(
             config=config,
@@ -64,6 +74,7 @@ def run_service(
             check_resources(config, ray.cluster_resources())
         # Given to the replicas alone: any `runtime_env` makes a process start Python twice, and Serve's own need none.
         _deploy(config, {"HOME": os.path.expanduser("~")} if ray_address is None else {})
+        ports.close()
         _wait_until_ready(service, progress)
         yield service
 

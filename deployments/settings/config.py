@@ -51,7 +51,7 @@ _RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "max_depth": (lambda n: n >= 0, "at least 0"),
     "added_link_delay_ms": (lambda ms: 0 <= ms <= 10_000, "between 0 and 10000"),
 }
-_SWITCH_WORDS = {"true": "on", "false": "off"}
+_SWITCH_WORDS = {"true": "on", "yes": "on", "on": "on", "false": "off", "no": "off", "off": "off"}
 
 
 def _check_ranges(settings: Any) -> Any:

@@ -5,8 +5,8 @@ import errno
 import os
 import socket
 from collections import defaultdict
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Protocol
 
@@ -44,6 +44,23 @@ def check_machine(config: ServiceConfig) -> ServiceConfig:
     return config.model_copy(update=ports | {"state_dir": _writable_folder(config.state_dir)})
 
 
+def reserve_ports(config: ServiceConfig) -> ExitStack:
+    """Keep the ports from another start until Serve listens on them, which a download may put off for minutes.
+
+    Serve sets SO_REUSEADDR, which a restart needs, only together with SO_REUSEPORT. So it would share a port in
+    silence with a service that passed `check_machine` meanwhile. These sockets let Serve in and fail that check.
+    """
+    with ExitStack() as held:
+        for host, port in ((config.host, config.http_port), ("", config.grpc_port)):
+            reserved = held.enter_context(socket.socket(_family(host)))
+            reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # past the last run's closed connections
+            with _explained(host, port, "--http-port" if host else "--grpc-port"):
+                reserved.bind((host, port))
+            reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+            reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        return held.pop_all()
+
+
 def check_link_files(link: LinkConfig) -> None:
     for name in ("cert_file", "key_file", "ca_file"):
         if (path := getattr(link, name)) and not os.access(os.path.expanduser(path), os.R_OK):
@@ -51,8 +68,18 @@ def check_link_files(link: LinkConfig) -> None:
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
+    with _explained(host, port, flag):
+        return socket.create_server((host, port), family=_family(host))
+
+
+def _family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+@contextmanager
+def _explained(host: str, port: int, flag: str) -> Iterator[None]:
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        yield
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise ConfigError(f"port {port} is in use; choose another with {flag}") from None

@@ -7,12 +7,15 @@ import mmap
 import os
 import platform
 import sys
-from pathlib import Path
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
 
 import psutil
 import torch
 
 HUGE_PAGE = 2 << 20
+OWN_CGROUPS = Path("/proc/self/cgroup")
+CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 
 def _cpuinfo(*keys: str) -> str:
@@ -24,12 +27,31 @@ def _cpuinfo(*keys: str) -> str:
     return platform.processor() or platform.machine()
 
 
-def _cgroup(name: str) -> list[int]:
-    """A container's limit, or nothing if there is none."""
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of this process's control group and of those above it, since a limit on any of them binds.
+
+    Version 2 has one tree, which names no controller. Version 1 has a tree for each.
+    """
+    for line in _words(OWN_CGROUPS, "\n"):
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = PurePosixPath(path.lstrip("/"))
+            yield from (CGROUP_ROOT / (controllers and controller) / each for each in (group, *group.parents))
+
+
+def _words(file: Path, separator: str | None = None) -> list[str]:
     try:
-        return [int(word) for word in Path("/sys/fs/cgroup", name).read_text().split()]
-    except (OSError, ValueError):
+        return file.read_text().strip().split(separator)
+    except OSError:
         return []
+
+
+def _limits(controller: str, *names: str) -> Iterator[list[int]]:
+    """The numbers in these files, for each group that sets a limit. "max" and -1 stand for none."""
+    for folder in _cgroups(controller):
+        words = [word for name in names for word in _words(folder / name)]
+        if words and all(word.isdecimal() for word in words):
+            yield [int(word) for word in words]
 
 
 def processor_features() -> str:
@@ -45,14 +67,14 @@ def num_cores() -> int:
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
-    if quota := _cgroup("cpu.max"):
-        limits.append(math.ceil(quota[0] / quota[1]))
-    return min(limits)
+    quotas = _limits("cpu", "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    return min([*limits, *(math.ceil(quota_us / period_us) for quota_us, period_us in quotas)])
 
 
 def free_host_bytes() -> int:
     in_use = psutil.Process().memory_info().rss
-    return min([psutil.virtual_memory().available, *(limit - in_use for limit in _cgroup("memory.max"))])
+    limits = _limits("memory", "memory.max", "memory.limit_in_bytes")
+    return min([psutil.virtual_memory().available, *(limit - in_use for (limit,) in limits)])
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

@@ -47,3 +47,10 @@ def test_the_files_quantization_holds_unless_the_flag_is_given(settings_of, tmp_
 def test_an_unknown_quantization_is_refused_with_the_choices():
     done = CliRunner().invoke(app, ["serve", "--quantization", "q4"])
     assert done.exit_code == 2 and "int4" in done.output
+
+
+def test_repeated_flags_replace_the_files_lists(settings_of, tmp_path):
+    (tmp_path / "c.yaml").write_text("served_model_name: [a]\nallow_origin: http://a\n")
+    names = ("--served-model-name", "b", "--served-model-name", "c")
+    api = settings_of("serve", "--config", str(tmp_path / "c.yaml"), *names, "--sampling-defaults", "model").api
+    assert (api.served_model_name, api.allow_origin, api.sampling_defaults) == (("b", "c"), ("http://a",), "model")

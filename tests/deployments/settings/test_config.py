@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
+import yaml
 
 from deployments.settings.config import DEFAULT_TARGET, ServiceConfig, change_speculation, load_config, parse_config
 from specdec_core.errors import ConfigError, InvalidRequest
@@ -63,6 +64,12 @@ def test_a_file_reads_the_same_however_it_was_saved(load, encoding, mark, line_e
         ("target:\n  num_threads: true\n", "c.yaml:2: target.num_threads: should be a valid integer, not 'true'"),
         ("target:\n  resources: {num_gpus: 2}\n", "c.yaml:2: target.resources.num_gpus: "),
         ("target:\n  autoscaling:\n    min_replicas: 0\n", "c.yaml:3: target.autoscaling.min_replicas: only the"),
+        ("gateway:\n  autoscaling:\n    min_replicas: 0\n", "c.yaml:3: gateway.autoscaling.min_replicas: only the"),
+        ("speculation:\n  ahead: of\n", "c.yaml:2: speculation.ahead: should be 'auto', 'on' or 'off', not 'of'; did"),
+        ("allow_origin:\n- http://a\n- a.com\n", "c.yaml:3: allow_origin[1]: should be * or SCHEME://HOST[:PORT]"),
+        ("allow_origin: http://a/page\n", "c.yaml:1: allow_origin[0]: should be * or"),
+        ("served_model_name: [a, ' ']\n", "c.yaml:1: served_model_name[1]: should be a name"),
+        ("otlp_endpoint: localhost:4318\n", "c.yaml:1: otlp_endpoint: should be a URL"),
         ("draft:\n  autoscaling:\n    min_replicas: 2\n", "c.yaml:2: draft.autoscaling.max_replicas: should be"),
         ("draft:\n  address: somewhere\n", "c.yaml:2: draft.address: should be HOST:PORT"),
         ("draft: none\n", "c.yaml:1: draft: should be a section of `key: value` lines, not 'none'"),
@@ -122,16 +129,33 @@ def test_flags_override_the_file_and_absent_flags_do_not(load):
 def test_a_bad_flag_is_not_blamed_on_the_file(load):
     with pytest.raises(ConfigError, match=r"^draft\.address: should be HOST:PORT"):
         load("draft:\n  address: a:1\n", {"draft.address": "a"})
+    with pytest.raises(ConfigError, match=r"^allow_origin\[0\]: should be"):
+        load("allow_origin: http://a\n", {"allow_origin": ["a"]})
 
 
-def test_the_api_key_comes_from_the_environment_and_is_never_shown(monkeypatch):
-    monkeypatch.setenv("SPECDEC_API_KEY", "s3cret\n")
-    assert load_config().api_key == "s3cret"
-    assert "s3cret" not in repr(load_config())
+@pytest.mark.parametrize("name", ["api_key", "admin_key", "metrics_key"])
+def test_a_key_comes_from_the_environment_and_is_never_shown(monkeypatch, name):
+    monkeypatch.setenv(f"SPECDEC_{name.upper()}", "s3cret\n")
+    assert getattr(load_config(), name) == getattr(load_config().api, name) == "s3cret"
+    assert "s3cret" not in repr((load_config(), load_config().api))
     for bad in (["s3cret"], "s3cret key", "s3creté", " "):
-        with pytest.raises(ConfigError, match="api_key: should be") as caught:
-            parse_config({"api_key": bad})
+        with pytest.raises(ConfigError, match=f"{name}: should be") as caught:
+            parse_config({name: bad})
         assert "s3cret" not in str(caught.value)
+
+
+@pytest.mark.parametrize(("word", "ahead"), [("on", "on"), ("off", "off"), ("true", "on"), ("No", "off"), ("ON", "on")])
+def test_ahead_means_the_same_whoever_reads_the_yaml(load, word, ahead):
+    text = f"speculation:\n  ahead: {word}\n"
+    as_serve_reads = yaml.safe_load(text)
+    assert load(text).speculation.ahead == parse_config(as_serve_reads).speculation.ahead == ahead
+    assert change_speculation(SpeculationSettings(), as_serve_reads["speculation"]).ahead == ahead
+
+
+def test_origins_are_written_as_a_browser_sends_them(load):
+    config = load("allow_origin: ['HTTPS://App.example.com:443/', 'http://[::1]:3000', '*']\nserved_model_name: a\n")
+    assert config.api.allow_origin == ("https://app.example.com", "http://[::1]:3000", "*")
+    assert config.api.served_model_name == ("a",)
 
 
 def test_a_config_survives_the_trip_through_serves_args():

@@ -1,10 +1,11 @@
 import os
+import socket
 
 import pytest
 
 from deployments.local.ray_environment import moved_home
 from deployments.settings.config import parse_config
-from deployments.settings.preflight import check_machine, check_resources
+from deployments.settings.preflight import check_machine, check_resources, reserve_ports
 from specdec_core.errors import ConfigError
 
 
@@ -32,3 +33,17 @@ def test_a_moved_home_keeps_the_users_cache_and_comes_back(monkeypatch):
     with moved_home("/rays/home"):
         assert (os.environ["HOME"], os.environ["XDG_CACHE_HOME"]) == ("/rays/home", "/users/home/.cache")
     assert os.environ["HOME"] == "/users/home"
+
+
+def test_reserved_ports_refuse_another_start_and_let_serve_in(tmp_path):
+    config = check_machine(parse_config({"http_port": 0, "grpc_port": 0, "state_dir": str(tmp_path)}))
+    with reserve_ports(config):
+        for other in ({"http_port": 0}, {"grpc_port": 0}):
+            with pytest.raises(ConfigError, match="is in use"):
+                check_machine(config.model_copy(update=other))
+        address = (config.host, config.http_port)
+        with socket.create_server(address, reuse_port=True) as serve, socket.create_connection(address):
+            serve.accept()[0].close()  # first, so that this end lingers
+            with pytest.raises(ConfigError, match="is in use"):
+                check_machine(config)
+    reserve_ports(check_machine(config)).close()

@@ -1,0 +1,277 @@
+"""What surrounds every call: its log line, its count and its trace, the keys, and CORS."""
+
+import json
+import logging
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from unittest.mock import Mock
+
+import grpc
+import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+from deployments.api import calls
+from deployments.api.access import Access
+from deployments.api.errors import Forbidden, WrongKey
+from deployments.api.grpc import GrpcApi
+from deployments.settings.api import ApiSettings
+from specdec_core.errors import Overloaded, Unavailable
+from specdec_core.proto import inference_pb2 as pb
+from specdec_core.proto.inference_pb2_grpc import InferenceStub
+from tests.deployments.api.harness import ScriptedBackend, serving_backend, wait_until
+
+COMPLETIONS = "/v1/completions"
+SECRET = "my-secret"
+ORIGIN = "http://localhost:3000"
+KEYS = {"api_key": "use", "admin_key": "admin", "metrics_key": "metrics"}
+TRACE_ID, PARENT_ID = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
+
+
+class Lines(logging.Handler):
+    def __init__(self):
+        super().__init__()
+        self.texts = []
+
+    def emit(self, record):
+        self.texts.append(record.getMessage())
+
+    def of(self, call_id):
+        """The one line of a call. It is written after the last byte is sent."""
+        wait_until(lambda: any(json.loads(text)["id"] == call_id for text in self.texts))
+        (text,) = [text for text in self.texts if json.loads(text)["id"] == call_id]
+        assert SECRET not in text and text.isascii() and "\n" not in text
+        return json.loads(text)
+
+
+@pytest.fixture
+def lines(caplog):
+    caplog.set_level(logging.INFO, calls.logger.name)
+    calls.logger.addHandler(handler := Lines())
+    yield handler
+    calls.logger.removeHandler(handler)
+
+
+@pytest.fixture(scope="module")
+def guarded_service(tiny_target):
+    with serving_backend(tiny_target, ScriptedBackend(), allow_origin=(ORIGIN,), **KEYS) as served:
+        yield served
+
+
+@pytest.fixture
+def served(guarded_service):
+    guarded_service.backend.say(SECRET)
+    return guarded_service
+
+
+def post(served, headers=None, path=COMPLETIONS, **fields):
+    return served.http.post(path, json={"prompt": SECRET} | fields, headers={"x-api-key": "use"} | (headers or {}))
+
+
+def call_grpc(served, method, request, **metadata):
+    """The status of the call."""
+    with grpc.insecure_channel(served.grpc_address) as channel:
+        try:
+            replies = getattr(InferenceStub(channel), method)(request, metadata=list(metadata.items()))
+            _ = list(replies) if method == "Generate" else replies
+        except grpc.RpcError as error:
+            return error.code().name
+    return "OK"
+
+
+def counted(served):
+    return [finished.outcome for finished in served.backend.finished]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_that_succeeds_has_one_line_with_its_ids_and_figures(served, lines, stream):
+    response = post(served, stream=stream)
+    line = lines.of(response.headers["x-request-id"])
+    expected = {"api": "http", "route": f"POST {COMPLETIONS}", "status": 200, "outcome": "ok"}
+    assert line.items() >= (expected | {"prompt_tokens": len(SECRET), "output_tokens": len(SECRET) + 1}).items()
+    assert (line["draft_tokens"], line["accepted_tokens"]) == (10, 6)
+    assert f'"{line["reply_id"]}"' in response.text
+    assert line["first_token_ms"] <= line["total_ms"]
+    assert counted(served) == ["ok"]
+
+
+@pytest.mark.parametrize(
+    ("request_", "expected"),
+    [
+        ({"top_p": SECRET}, {"status": 400, "outcome": "invalid", "param": "top_p"}),
+        ({"headers": {"x-api-key": SECRET}}, {"status": 401, "outcome": "unauthorized"}),
+        ({"headers": {"x-api-key": "metrics"}}, {"status": 403, "outcome": "unauthorized"}),
+        ({"model": SECRET}, {"status": 404, "outcome": "not_found", "param": "model"}),
+        ({"path": "/v1/caf%C3%A9%0Ax"}, {"status": 404, "outcome": "not_found", "route": "POST /v1/café\nx"}),
+        ({"path": "/v1/models"}, {"status": 405, "outcome": "invalid"}),
+    ],
+)
+def test_a_refusal_is_logged_and_counted(served, lines, request_, expected):
+    assert lines.of(post(served, **request_).headers["x-request-id"]).items() >= expected.items()
+    assert counted(served) == [expected["outcome"]]
+
+
+def test_a_refusal_at_admission_is_logged_and_counted(served, lines, monkeypatch):
+    monkeypatch.setattr(served.backend, "admit", Mock(side_effect=Overloaded("the queue is full")))
+    line = lines.of(post(served).headers["x-request-id"])
+    assert (line["status"], line["outcome"], line["cause"]) == (429, "overloaded", "the queue is full")
+    assert counted(served) == ["overloaded"]
+
+
+@pytest.mark.parametrize(("error", "outcome"), [(Unavailable("lost"), "unavailable"), (ValueError(SECRET), "error")])
+def test_a_stream_that_fails_after_its_200_is_not_ok(served, lines, error, outcome):
+    served.backend.say(SECRET, then=error)
+    line = lines.of(post(served, stream=True).headers["x-request-id"])
+    assert (line["status"], line["outcome"], line["error"]) == (200, outcome, type(error).__name__)
+    assert counted(served) == [outcome]
+
+
+@pytest.mark.parametrize(("timeout", "outcome"), [("0.001", "deadline"), ("600", "cancelled"), ("soon", "cancelled")])
+def test_a_passed_deadline_is_not_a_cancellation(served, lines, timeout, outcome):
+    served.backend.say(SECRET, then="hang")
+    headers = {"x-api-key": "use", "x-request-id": "mine", "x-request-timeout-seconds": timeout}
+    with served.http.stream("POST", COMPLETIONS, json={"prompt": SECRET, "stream": True}, headers=headers):
+        pass
+    assert lines.of("mine")["outcome"] == outcome
+    wait_until(lambda: served.backend.num_open == 0)
+    assert counted(served) == [outcome]
+
+
+def test_polls_are_logged_only_when_refused_and_only_generations_count_as_ok(served, lines):
+    for path in ("/health", "/metrics", "/v1/speculation", "/v1/models"):
+        assert served.http.get(path, headers={"x-api-key": "admin", "x-request-id": path}).status_code == 200
+    served.http.get("/metrics", headers={"x-request-id": "refused"})
+    assert (lines.of("/v1/models")["outcome"], lines.of("refused")["outcome"]) == ("ok", "unauthorized")
+    assert len(lines.texts) == 2
+    assert counted(served) == ["unauthorized"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "key", "status", "outcome"),
+    [
+        ({}, "use", "OK", "ok"),
+        ({"top_p": 7}, "use", "INVALID_ARGUMENT", "invalid"),
+        ({}, SECRET, "UNAUTHENTICATED", "unauthorized"),
+    ],
+)
+def test_a_grpc_call_is_logged_and_counted(served, lines, fields, key, status, outcome):
+    request = pb.GenerateRequest(prompt=SECRET, **fields)
+    assert call_grpc(served, "Generate", request, request_id="mine", authorization=f"Bearer {key}") == status
+    assert (
+        lines.of("mine").items() >= {"api": "grpc", "route": "Generate", "status": status, "outcome": outcome}.items()
+    )
+    assert counted(served) == [outcome]
+
+
+async def test_a_grpc_refusal_sets_its_status_without_raising():
+    context = Mock(peer=lambda: "ipv4:192.0.2.1:4711", invocation_metadata=list, trailing_metadata=list)
+    api = GrpcApi()
+    api.service = Mock(access=Access(ApiSettings(loopback_only=True)), calls=calls.CallLog(Mock()))
+    assert [reply async for reply in api.Generate(pb.GenerateRequest(prompt="Hi"), context)] == [pb.GenerateReply()]
+    assert not (await api.Check(HealthCheckRequest(), context)).ByteSize()
+    assert [call.args for call in context.set_code.mock_calls] == [(grpc.StatusCode.PERMISSION_DENIED,)] * 2
+
+
+@pytest.mark.parametrize(
+    ("keys", "need", "allowed"),
+    [
+        ([], "admin", "none use admin metrics"),
+        (["api_key"], "use", "use"),
+        (["api_key"], "admin", "use"),
+        (["api_key"], "metrics", "use"),
+        (["admin_key"], "use", "none use admin metrics"),
+        (["admin_key"], "admin", "admin"),
+        (["metrics_key"], "metrics", "metrics"),
+        (["api_key", "metrics_key"], "admin", "use"),
+        (KEYS, "use", "use admin"),
+        (KEYS, "admin", "admin"),
+        (KEYS, "metrics", "admin metrics"),
+    ],
+)
+@pytest.mark.parametrize("form", [("authorization", "bearer {}"), ("x-api-key", " {}")], ids=lambda form: form[0])
+def test_each_need_takes_its_own_key_or_else_the_api_key(keys, need, allowed, form):
+    access = Access(ApiSettings(**{name: KEYS[name] for name in keys}))
+    for key in ("none", *KEYS.values()):
+        headers = {"authorization": "Bearer unused", "x-api-key": "unused"} | {form[0]: form[1].format(key)}
+        if key in allowed.split():
+            access.check(headers, need)
+        else:
+            with pytest.raises(Forbidden if key in map(KEYS.get, keys) else WrongKey):
+                access.check(headers, need)
+
+
+@pytest.mark.parametrize(("key", "statuses"), [("use", (403, 403)), ("metrics", (403, 200)), ("admin", (200, 200))])
+def test_settings_and_metrics_are_behind_their_keys(served, key, statuses):
+    headers = {"x-api-key": key}
+    changed = served.http.post("/v1/speculation", json={"max_depth": 3}, headers=headers)
+    assert (changed.status_code, served.http.get("/metrics", headers=headers).status_code) == statuses
+    over_grpc = call_grpc(served, "UpdateSpeculation", pb.UpdateSpeculationRequest(), **headers)
+    assert over_grpc == ("OK" if key == "admin" else "PERMISSION_DENIED")
+
+
+def preflight(served, origin):
+    asks = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization, x-stainless-os"}
+    return served.http.options("/v1/chat/completions", headers={"Origin": origin} | asks)
+
+
+def test_a_listed_origin_may_call_and_read_refusals(served):
+    allowed = preflight(served, ORIGIN)
+    assert (allowed.status_code, allowed.headers["access-control-allow-origin"]) == (200, ORIGIN)
+    assert "x-stainless-os" in allowed.headers["access-control-allow-headers"]
+    for response in (post(served, {"Origin": ORIGIN}, stream=True), post(served, {"Origin": ORIGIN, "x-api-key": ""})):
+        assert response.headers["access-control-allow-origin"] == ORIGIN
+        assert "retry-after" in response.headers["access-control-expose-headers"]
+
+
+def test_no_other_origin_may(served, scripted):
+    assert "access-control-allow-origin" not in preflight(served, "http://localhost:3001").headers
+    assert "access-control-allow-origin" not in post(served, {"Origin": "http://localhost:3001"}).headers
+    assert preflight(scripted, ORIGIN).status_code == 405
+
+
+@pytest.fixture
+def collector():
+    """An OTLP endpoint, and the spans that it has been sent."""
+    spans = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            batch = ExportTraceServiceRequest.FromString(self.rfile.read(int(self.headers["content-length"])))
+            if self.path == "/v1/traces":
+                spans.extend(
+                    span for each in batch.resource_spans for scope in each.scope_spans for span in scope.spans
+                )
+            self.send_response(200)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", spans
+        server.shutdown()
+
+
+def test_traces_follow_a_traceparent_and_hold_no_text(tiny_target, collector, lines, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    url, spans = collector
+    parent = f"00-{TRACE_ID}-{PARENT_ID}"
+    with serving_backend(tiny_target, ScriptedBackend(), otlp_endpoint=url) as served:
+        served.backend.say(SECRET)
+        post(served, {"traceparent": f"{parent}-01", "x-request-id": "http"})
+        call_grpc(served, "Generate", pb.GenerateRequest(prompt=SECRET), traceparent=f"{parent}-01", request_id="grpc")
+        post(served, {"traceparent": f"{parent}-00", "x-request-id": "not sampled"})
+        served.backend.say("", then=Unavailable("lost"))
+        post(served, {"traceparent": "nonsense", "x-request-id": "failed"})
+        trace_ids = {name: lines.of(name)["trace_id"] for name in ("http", "grpc", "not sampled", "failed")}
+
+    assert trace_ids["http"] == trace_ids["grpc"] == TRACE_ID != trace_ids["failed"]
+    assert not any(SECRET.encode() in span.SerializeToString() for span in spans)
+    served_spans = [span for span in spans if span.parent_span_id.hex() == PARENT_ID]
+    assert sorted(span.name for span in served_spans) == ["Generate", f"POST {COMPLETIONS}"]
+    for span in served_spans:
+        values = {each.key: each.value for each in span.attributes}
+        assert (span.trace_id.hex(), values["gen_ai.usage.output_tokens"].int_value) == (TRACE_ID, len(SECRET) + 1)
+        queue, prefill, decode = (each for each in spans if each.parent_span_id == span.span_id)
+        assert (queue.name, prefill.name, decode.name) == ("queue", "prefill", "decode")
+        assert span.start_time_unix_nano <= prefill.end_time_unix_nano == decode.start_time_unix_nano
+    (failed,) = [span for span in spans if span.trace_id.hex() == trace_ids["failed"]]
+    assert (failed.status.message, failed.parent_span_id) == ("lost", b"")
