@@ -68,6 +68,8 @@ spec:
                   valueFrom:
                     secretKeyRef: {name: specdec, key: hf-token, optional: true}
                 - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
+                - {name: RAY_SERVE_STOP_FAILED_ROLLING_UPDATES, value: "0"}
+                - {name: RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP, value: "0"}
                 - {name: RAY_worker_niceness, value: "0"}
               ports: # KubeRay exposes only those named serve or serve-*
                 - {name: gcs-server, containerPort: 6379}

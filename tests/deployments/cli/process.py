@@ -42,6 +42,14 @@ class Command:
         self.wait_until(lambda: self.process.poll() is not None)
         return self.process.returncode
 
+    def kill(self):
+        """End it and all that it started."""
+        self.wait_until(lambda: True)
+        for leftover in [self.process, *self.survivors()]:
+            with suppress(psutil.NoSuchProcess):
+                leftover.kill()
+        self.process.communicate()
+
     def survivors(self):
         alive = []
         for process in self.descendants:
@@ -62,10 +70,7 @@ def running(folder, *arguments, env=None):
     try:
         yield command
     finally:
-        for leftover in [process, *command.survivors()]:
-            with suppress(psutil.NoSuchProcess):
-                leftover.kill()
-        process.communicate()
+        command.kill()
 
 
 def run(*arguments, **options):

@@ -1,14 +1,19 @@
 """`specdec serve` and `specdec generate` on a Ray of their own."""
 
+import json
 import os
+import re
 import signal
 import socket
 from pathlib import Path
 
+import grpc
 import httpx
 import pytest
 
 from deployments.local.ray_environment import NO_OUTBOUND
+from specdec_core.proto.inference_pb2 import GenerateRequest
+from specdec_core.proto.inference_pb2_grpc import InferenceStub
 from tests import tiny
 from tests.deployments.cli.process import run, running
 
@@ -57,6 +62,45 @@ def test_serve_answers_quietly_stays_local_and_leaves_nothing(tmp_path, users_en
             "  Logs",
         )
         assert [line for line in serve.stderr.splitlines() if not line.startswith(ours)] == []
+
+
+def test_serve_logs_each_call_without_a_traceback_and_starts_again_on_its_ports(tmp_path, users_env, tiny_target):
+    def serving(http_port, grpc_port):
+        flags = ["--target", tiny_target, "--draft", "none", "--http-port", http_port, "--grpc-port", grpc_port]
+        return running(tmp_path, "serve", *flags, env=users_env)
+
+    ready = r"HTTP +(\S+:(\d+))\n +gRPC +(\S+:(\d+))\n +Logs +(\S+)\n"
+    with serving("0", "0") as serve:
+        url, http_port, address, grpc_port, log_dir = serve.wait_for(ready).groups()
+
+        def logs():
+            return "".join(path.read_text() for path in Path(log_dir, "serve").glob("*.log"))
+
+        with httpx.Client(base_url=url, trust_env=False, timeout=None) as http, grpc.insecure_channel(address) as rpc:
+            generate = InferenceStub(rpc).Generate
+            answered = http.post("/v1/completions", json={"prompt": "Hello"}).headers["x-request-id"]
+            refused = generate(GenerateRequest(prompt="Hello", top_p=7))
+            with pytest.raises(grpc.RpcError, match="top_p"):
+                list(refused)
+            endless = GenerateRequest(prompt="Hello", n=128, max_tokens=400, ignore_eos=True)
+            left = generate(endless, timeout=600, metadata=[("request_id", "left")])
+            next(left)
+            left.cancel()
+            with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
+                list(generate(endless, timeout=1, metadata=[("request_id", "late")]))
+
+            serve.wait_until(lambda: logs().count('{"id": ') == 4)
+            outcomes = {line["id"]: line["outcome"] for line in map(json.loads, re.findall(r'{"id": .*', logs()))}
+            refused_id = dict(refused.trailing_metadata())["request_id"]
+            assert outcomes == {answered: "ok", refused_id: "invalid", "left": "cancelled", "late": "deadline"}
+            assert "Traceback" not in logs() and "Hello" not in logs()
+
+            with serving(http_port, "0") as second:
+                second.wait_for(f"port {http_port} is in use")
+            assert http.get("/health").is_success  # so that a client is connected as it stops
+            serve.stop(signal.SIGTERM)
+    with serving(http_port, grpc_port) as again:
+        assert again.wait_for(ready).group(1, 3) == (url, address)
 
 
 def test_ctrl_c_while_ray_starts_leaves_nothing(tmp_path, users_env, tiny_target):

@@ -2,27 +2,33 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
+import tempfile
 import time
+import tomllib
+from importlib.metadata import version
 from importlib.resources import files
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import jsonschema
+import psutil
 import pytest
 import yaml
-from ray.cluster_utils import Cluster
 from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
 
 from deployments.api.grpc import SERVICER_FUNCTIONS
+from deployments.local.ray_environment import NO_OUTBOUND, home_for_ray
 from deployments.service.placement import CLUSTER_ENV
 from deployments.settings.config import ServiceConfig, parse_config
 from deployments.settings.preflight import check_machine
 from specdec_core.client import Client
 from tests import tiny
-from tests.deployments.cli.process import running
+from tests.deployments.cli.process import Command, running
 
 ROOT = Path(__file__).parents[3]
 PROMPT_IDS = [5, 6, 7]
@@ -73,14 +79,59 @@ def test_serve_config_passes_both_schemas_and_fits_its_cluster(read_files):
         assert most_nodes >= model.autoscaling.max_replicas
 
 
+def test_the_manifests_run_the_one_image_on_machines_that_can_use_it():
+    cluster, spec = read("cluster.yaml"), read("deployments/configs/rayservice.yaml")["spec"]["rayClusterConfig"]
+    pods = [group["template"]["spec"] for group in (spec["headGroupSpec"], *spec["workerGroupSpecs"])]
+    (image,) = {cluster["docker"]["image"], *(pod["containers"][0]["image"] for pod in pods)}
+    assert image.endswith(f"/specdec:{version('specdec')}")
+    assert spec["rayVersion"].rpartition(".")[0] == version("ray").rpartition(".")[0]
+    assert all("ubuntu-24.04" in kind["node_config"]["ImageId"] for kind in cluster["available_node_types"].values())
+    assert all((ROOT / source).is_dir() for source in cluster["file_mounts"].values())
+
+
+def test_kuberay_exposes_both_apis():
+    spec = read("deployments/configs/rayservice.yaml")["spec"]
+    serve_config = yaml.safe_load(spec["serveConfigV2"])
+    wanted = {"serve": serve_config["http_options"]["port"], "serve-grpc": serve_config["grpc_options"]["port"]}
+    (head,) = spec["rayClusterConfig"]["headGroupSpec"]["template"]["spec"]["containers"]
+    assert {port["name"]: port["containerPort"] for port in head["ports"]}.items() >= wanted.items()
+    assert {port["name"]: port["port"] for port in spec["serveService"]["spec"]["ports"]} == wanted
+
+
+def test_the_image_is_given_every_file_that_the_package_needs():
+    copies = re.findall(r"(?m)^COPY (.+) \S+$", (ROOT / "Dockerfile").read_text())
+    allowed = re.findall(r"(?m)^!(.+)", (ROOT / ".dockerignore").read_text())
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    packages = [pattern.rstrip("*") for pattern in project["tool"]["setuptools"]["packages"]["find"]["include"]]
+    assert set(" ".join(copies).split()) == set(allowed) >= {"pyproject.toml", project["project"]["readme"], *packages}
+
+
+def commands_for_a_head():
+    (block,) = re.findall(r"```sh\n([^`]*ray start --head.*)\n```", (ROOT / "docs/deploying.md").read_text())
+    return block
+
+
+def test_the_manual_starts_a_head_with_the_clusters_environment():
+    assert dict(re.findall(r"(\w+)=(\S+)", commands_for_a_head())) == CLUSTER_ENV
+
+
 @pytest.fixture
-def cluster():
-    cluster = Cluster()
-    try:
-        cluster.add_node(num_cpus=1, resources={"target_node": 1, "draft_node": 1}, include_dashboard=False)
-        yield cluster
-    finally:
-        cluster.shutdown()
+def cluster(tmp_path):
+    """A head that the manual's commands have started, for a user who has no token yet."""
+    with home_for_ray() as home, tempfile.TemporaryDirectory() as short_path, (tmp_path / "head.log").open("w") as log:
+        env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+        env |= NO_OUTBOUND | {"HOME": home, "RAY_TMPDIR": short_path}
+        env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}"
+        flags = " --block --port 0 --num-cpus 1 --include-dashboard false --object-store-memory 80000000"
+        flags += """ --resources '{"target_node": 1, "draft_node": 1}'"""
+        shell = ["bash", "-ec", commands_for_a_head() + flags]
+        head = Command(psutil.Popen(shell, env=env, stdout=log, stderr=log, start_new_session=True), Path(log.name))
+        try:
+            address_file = Path(short_path, "ray", "ray_current_cluster")
+            address = head.wait_until(lambda: address_file.exists() and address_file.read_text())
+            yield SimpleNamespace(address=address, env=env, process=head.process)
+        finally:
+            head.kill()
 
 
 def assert_drafts_and_matches(http_url, grpc_address, target):
@@ -113,13 +164,14 @@ def test_serve_run_deploys_the_serve_config(cluster, tmp_path, tiny_target, tiny
     (tmp_path / "serve.yaml").write_text(yaml.safe_dump(serve_config))
 
     serve = Path(sys.executable).with_name("serve")
-    subprocess.run([serve, "run", "--non-blocking", "--address", cluster.address, tmp_path / "serve.yaml"], check=True)
+    command = [serve, "run", "--non-blocking", "--address", cluster.address, tmp_path / "serve.yaml"]
+    subprocess.run(command, check=True, env=cluster.env)
     assert_drafts_and_matches(f"http://127.0.0.1:{free.http_port}", f"127.0.0.1:{free.grpc_port}", tiny_target)
 
 
 @pytest.mark.ray
 def test_serve_uses_a_running_cluster_and_a_draft_server(cluster, tmp_path, tiny_target, tiny_draft):
-    env = os.environ | {"SPECDEC_LINK_TOKEN": "token"}
+    env = cluster.env | {"SPECDEC_LINK_TOKEN": "token"}
     with running(tmp_path, "draft", "--model", tiny_draft, "--port", "0", env=env) as draft:
         flags = ["--draft-address", draft.wait_for(r" on (\S+)\. Ctrl-C")[1], "--ray-address", cluster.address]
         flags += ["--target", tiny_target, "--http-port", "0", "--grpc-port", "0", "--state-dir", str(tmp_path)]
@@ -129,5 +181,5 @@ def test_serve_uses_a_running_cluster_and_a_draft_server(cluster, tmp_path, tiny
             assert serve.stop(signal.SIGINT) == 128 + signal.SIGINT
         with pytest.raises(httpx.TransportError):
             is_healthy(http_url)
-        assert cluster.remaining_processes_alive()
+        assert cluster.process.poll() is None
         assert draft.stop(signal.SIGTERM) == 0
