@@ -12,7 +12,7 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from deployments.api.backend import FinishedRequest
+from deployments.api.backend import Backend, FinishedRequest
 from deployments.api.grpc import GrpcApi
 from deployments.api.http import create_app
 from deployments.api.service import Service
@@ -39,7 +39,7 @@ class Gateway(GrpcApi):
         return create_app(self.service)
 
 
-class RayBackend:
+class RayBackend(Backend):
     """The APIs' `Backend`, over the Target deployment and the coordinator."""
 
     def __init__(self, blueprint: Blueprint, target: DeploymentHandle) -> None:

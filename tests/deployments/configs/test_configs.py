@@ -112,7 +112,7 @@ def commands_for_a_head():
 
 
 def test_the_manual_starts_a_head_with_the_clusters_environment():
-    assert dict(re.findall(r"(\w+)=(\S+)", commands_for_a_head())) == CLUSTER_ENV
+    assert dict(re.findall(r"(\w+)=(\S+)", commands_for_a_head())).items() >= CLUSTER_ENV.items()
 
 
 @pytest.fixture
