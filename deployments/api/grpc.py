@@ -12,6 +12,7 @@ from deployments.api.events import Delta
 from deployments.api.grpc_calls import streaming, unary
 from deployments.api.service import Service
 from specdec_core.proto import inference_pb2 as pb
+from specdec_core.text.wire import write_reply
 
 SERVICER_FUNCTIONS = [
     "deployments.api.deadlines.pass_deadlines",
@@ -32,7 +33,7 @@ class GrpcApi:
         validated = await asyncio.to_thread(messages.read_request, request)
         async with aclosing(_with_heartbeats(self.service.generate(validated))) as deltas:
             async for delta in deltas:
-                yield pb.GenerateReply() if delta is None else messages.write_reply(delta, request.return_rounds)
+                yield pb.GenerateReply() if delta is None else write_reply(delta, request.return_rounds)
 
     @unary(pb.TokenizeReply)
     async def Tokenize(self, request: pb.GenerateRequest) -> pb.TokenizeReply:

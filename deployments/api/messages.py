@@ -1,8 +1,7 @@
-"""The proto's messages to the validated request, and deltas to them."""
+"""The proto's messages to the validated request, and the service's answers to them."""
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
 from google.protobuf.json_format import ParseDict
@@ -11,24 +10,23 @@ from pydantic import ValidationError
 
 from deployments.api import job
 from deployments.api.errors import TooLarge
-from deployments.api.events import Delta, Logprob, Position
 from deployments.api.limits import MAX_BODY_BYTES, MAX_LOGPROBS
 from deployments.api.model import ServedModel
 from deployments.api.schema import ChatRequest, CompletionRequest, Request, explain
 from deployments.api.strict_json import parse_json
 from specdec_core.errors import InvalidRequest
 from specdec_core.proto import inference_pb2 as pb
-from specdec_core.request import RoundRecord
+from specdec_core.text.wire import set_fields
 
 
 def read_request(request: pb.GenerateRequest) -> Request:
     _check_size(request)
     if sum(map(bool, (request.prompt, request.messages, request.prompt_token_ids))) > 1:
         raise InvalidRequest("give only one of prompt, messages and prompt_token_ids", "prompt")
-    body: dict[str, Any] = _fields(request) | {
+    body: dict[str, Any] = set_fields(request) | {
         "temperature": request.temperature,
         "logit_bias": {str(token_id): bias for token_id, bias in request.logit_bias.items()},
-        "speculation": _fields(request.speculation),
+        "speculation": set_fields(request.speculation),
     }
     body.pop("return_rounds", None)
     strict = body.pop("strict", None)
@@ -73,61 +71,18 @@ def _chat_fields(request: pb.GenerateRequest) -> dict[str, Any]:
 
 def _message(message: pb.Message) -> dict[str, Any]:
     calls = [{"id": c.id, "function": {"name": c.name, "arguments": c.arguments_json}} for c in message.tool_calls]
-    return _fields(message) | {"content": message.content, "tool_calls": calls}
+    return set_fields(message) | {"content": message.content, "tool_calls": calls}
 
 
 def _tool(tool: pb.Tool, field: str) -> dict[str, Any]:
     parameters = _json_object(tool.parameters_json, f"{field}.parameters_json") if tool.parameters_json else None
-    return {"function": _fields(tool) | {"parameters": parameters}}
-
-
-def _fields(message: Message) -> dict[str, Any]:
-    """Those that are set."""
-    return {field.name: list(value) if field.is_repeated else value for field, value in message.ListFields()}
+    return {"function": set_fields(tool) | {"parameters": parameters}}
 
 
 def _json_object(text: str, field: str) -> dict[str, Any]:
     if not isinstance(value := parse_json(text, field), dict):
         raise InvalidRequest("should be a JSON object", field)
     return value
-
-
-def write_reply(delta: Delta, with_rounds: bool = False) -> pb.GenerateReply:
-    reply = pb.GenerateReply(
-        text=delta.text,
-        choice_index=delta.index,
-        token_ids=[token.id for token in delta.tokens],
-        token_origins=[token.origin for token in delta.tokens],
-        logprobs=map(_position, delta.logprobs),
-        reasoning=delta.reasoning,
-        tool_calls=[pb.ToolCall(id=c.id, name=c.name, arguments_json=c.arguments) for c in delta.tool_calls],
-        finish_reason=delta.finish_reason,
-        rounds=map(_round, delta.rounds) if with_rounds else None,
-    )
-    if delta.metrics:
-        ParseDict({"usage": asdict(delta.usage), "metrics": delta.metrics}, reply, ignore_unknown_fields=True)
-    return reply
-
-
-def _position(position: Position) -> pb.TokenLogprobs:
-    top = map(_logprob, position.top)
-    return pb.TokenLogprobs(token=_logprob(position.token), top=top, text_offset=position.text_offset)
-
-
-def _logprob(logprob: Logprob) -> pb.Logprob:
-    return pb.Logprob(token_id=logprob.token_id, text=logprob.text, logprob=logprob.value, utf8=logprob.utf8)
-
-
-def _round(record: RoundRecord) -> pb.Round:
-    return pb.Round(
-        drafter=record.drafter,
-        num_drafted=record.num_drafted,
-        num_accepted=record.num_accepted,
-        draft_ms=1e3 * record.draft_s,
-        link_ms=1e3 * record.link_s,
-        verify_ms=1e3 * record.verify_s,
-        is_probe=record.is_probe,
-    )
 
 
 def tokenize(request: pb.GenerateRequest, model: ServedModel) -> pb.TokenizeReply:
@@ -155,7 +110,7 @@ def write_models(model: ServedModel) -> pb.ListModelsReply:
 
 
 def read_changes(request: pb.UpdateSpeculationRequest) -> dict[str, Any]:
-    return dict.fromkeys(request.clear) | _fields(request.settings)
+    return dict.fromkeys(request.clear) | set_fields(request.settings)
 
 
 def write_status(status: Mapping[str, Any]) -> pb.SpeculationStatus:
