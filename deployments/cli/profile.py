@@ -20,6 +20,7 @@ DEFAULT_STREAMS = "4"
 DEFAULT_NUM_PROMPTS = 5
 DEFAULT_MAX_TOKENS = 32
 DEFAULT_WARM_UP_S = 6.0  # depth follows a change of the link within five seconds
+SETTINGS_HELP = "Of plain, fixed:N, ladder and auto, as in auto:ngram, auto+ahead or auto+turns."
 
 
 def _flag(panel: str, metavar: str, help: str, **options: Any) -> Any:
@@ -51,7 +52,7 @@ def command(
     chat: Annotated[bool, _work("", "Send chat turns, or text for a model with no chat template.")] = True,
     warm_up: Annotated[float, _work("SECONDS", "Unmeasured traffic before each scenario.", min=0)] = DEFAULT_WARM_UP_S,
     timeout: Annotated[float, _work("SECONDS", "For one request.", min=1)] = 900,
-    settings: Annotated[str | None, _compare("LIST", "Of plain, fixed:N, ladder, auto and auto:DRAFTER.")] = None,
+    settings: Annotated[str | None, _compare("LIST", SETTINGS_HELP)] = None,
     peer: Annotated[list[str] | None, _compare("NAME=URL", "Another OpenAI-compatible server. Repeatable.")] = None,
     peer_key: Annotated[list[str] | None, _compare("NAME=KEY", "Its API key, or SPECDEC_PEER_API_KEY.")] = None,
     peer_body: Annotated[list[str] | None, _compare("NAME=JSON", "Fields to add to its requests.")] = None,
@@ -79,7 +80,7 @@ def command(
     local = {"host": "127.0.0.1", "http_port": 0, "grpc_port": 0}
     models = {"target.model": target, "target.quantization": quantization, "draft.model": draft}
     service_config = load_config(config, models | local)
-    api_key = options.check_key(service_config.api_key)
+    api_key = options.check_key(service_config.settings_key)
     running = Endpoint(options.parse_url("--server", server), api_key) if server else None
     peers = options.parse_peers(peer or (), peer_key or (), peer_body or ())
     available = read_prompts(prompts or BUILT_IN)

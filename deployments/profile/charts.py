@@ -33,7 +33,7 @@ _STYLE = {
     "legend.frameon": False,
     "lines.markersize": 5,
 }
-_FIXED_COLOURS = {"plain": "#8a919e", "auto": "#2456d6"}
+_FIXED_COLOURS = {"plain": "#8a919e", "auto": "#2456d6", "auto+ahead": "#0b7a4b", "auto+turns": "#b3261e"}
 _PALETTE = (
     "#e8a13a",
     "#d1603d",
@@ -113,14 +113,22 @@ def _speedup(axes: Axes, summaries: Sequence[Summary], factor: Factor, colours: 
         shift = 0.025 * (index - (len(names) - 1) / 2)  # so that no interval hides another
         points = [(x + shift, r) for x, s in enumerate(chosen) if name in s.cells and (r := s.cells[name].speedup())]
         xs, ys = [x for x, _ in points], [ratio.value for _, ratio in points]
-        axes.plot(xs, ys, "o-", color=colours[name], label=name, linewidth=2.5 if name == "auto" else 1.5)
+        label = name.replace("+ahead", ", ahead on").replace("+turns", ", ahead off")
+        axes.plot(xs, ys, "o-", color=colours[name], label=label, linewidth=2.5 if name == "auto" else 1.5)
         lows, highs = [r.low or r.value for _, r in points], [r.high or r.value for _, r in points]
         axes.vlines(xs, lows, highs, color=colours[name], alpha=0.45)
         top = max(top, *ys)
     axes.set_ylim(top=1.3 * top)  # a wide interval must not flatten the lines
-    labels = [f"{value(s.scenario):g}" if value(s.scenario) or factor != "context" else "as given" for s in chosen]
-    axes.set_xticks(range(len(chosen)), labels)
+    axes.set_xticks(range(len(chosen)), [_tick(summary, factor, value(summary.scenario)) for summary in chosen])
     axes.set(xlabel=unit, ylabel="times plain decoding", title=f"Speed-up against {subject}, with 95% intervals")
+
+
+def _tick(summary: Summary, factor: Factor, value: float) -> str:
+    """A delay matters only against the time of a plain forward, so it is given in both."""
+    plain = summary.cells.get("plain")
+    if factor == "delay" and value and plain and plain.decode_speed:
+        return f"{value:g}\n{value / 1000 * plain.decode_speed:.1f} forwards"
+    return f"{value:g}" if value or factor != "context" else "as given"
 
 
 def _cost_by_width(axes: Axes, results: Results) -> None:

@@ -8,14 +8,19 @@ from pydantic import BaseModel, field_validator
 
 from deployments.settings.config import ServiceConfig, parse_config
 from specdec_core.errors import ConfigError
-from specdec_core.settings import DrafterName, KvDtype
+from specdec_core.settings import Ahead, DrafterName, KvDtype
 
 Factor = Literal["base", "delay", "streams", "context", "kv"]
 
-_SETTING = re.compile(r"plain|(?P<policy>fixed:(?P<depth>[1-9][0-9]{0,2})|ladder|auto)(:(?P<drafter>model|ngram|mtp))?")
+_SETTING = re.compile(
+    r"plain|(?P<policy>fixed:(?P<depth>[1-9][0-9]{0,2})|ladder|auto)"
+    r"(:(?P<drafter>model|ngram|mtp))?(\+(?P<ahead>ahead|turns))?"
+)
+_AHEAD: dict[str | None, Ahead] = {"ahead": "on", "turns": "off"}
 _DRAFTER_PREFERENCE: tuple[DrafterName, ...] = ("model", "mtp", "ngram")
 _DEFAULT_SETTINGS = ("plain", "fixed:2", "fixed:4", "ladder", "auto")
 _DEFAULT_SETTINGS_UNDER_A_FACTOR = ("plain", "fixed:4", "auto")  # more would take the default run past ten minutes
+_DEFAULT_SETTINGS_UNDER_DELAY = ("plain", "auto", "auto+ahead", "auto+turns")
 
 
 class Setting(BaseModel, frozen=True):
@@ -25,6 +30,7 @@ class Setting(BaseModel, frozen=True):
     policy: Literal["plain", "fixed", "ladder", "auto", "peer"]
     depth: int | None = None
     drafter: DrafterName | None = None  # None: every one that the service has
+    ahead: Ahead | None = None  # None: as the service is set
 
 
 class Scenario(BaseModel, frozen=True):
@@ -71,7 +77,7 @@ class ProfileMatrix(BaseModel, frozen=True):
 
     def settings_for(self, scenario: Scenario, drafters: Sequence[DrafterName]) -> list[Setting]:
         """The settings of a scenario, on a service that has `drafters`. Plain decoding is always among them."""
-        names = self.settings or _default_settings(scenario, drafters)
+        names = self.settings or self._default_settings(scenario, drafters)
         settings = [parse_setting(name, drafters) for name in dict.fromkeys(("plain", *names))]
         if scenario.factor in ("delay", "kv"):  # neither reaches another server
             return settings
@@ -82,6 +88,15 @@ class ProfileMatrix(BaseModel, frozen=True):
         width = scenario.num_streams
         num_turns = self.num_prompts if width == 1 else self.num_batches
         return [[(turn * width + stream) % num_available for stream in range(width)] for turn in range(num_turns)]
+
+    def _default_settings(self, scenario: Scenario, drafters: Sequence[DrafterName]) -> Sequence[str]:
+        has_delays = "model" in drafters and any(each.factor == "delay" for each in self.scenarios)
+        if scenario.factor == "delay" and has_delays:
+            return _DEFAULT_SETTINGS_UNDER_DELAY
+        if scenario.factor != "base":
+            return _DEFAULT_SETTINGS_UNDER_A_FACTOR
+        alone = [f"auto:{drafter}" for drafter in drafters] if len(drafters) > 1 else []
+        return [*_DEFAULT_SETTINGS, *alone, *(_DEFAULT_SETTINGS_UNDER_DELAY if has_delays else ())]
 
 
 def describe_service(config: ServiceConfig) -> dict[str, object]:
@@ -98,17 +113,18 @@ def parse_setting(name: str, drafters: Sequence[DrafterName] = ()) -> Setting:
     if not match:
         raise ConfigError(
             f"--settings: {name!r} is not plain, fixed:N, ladder or auto. "
-            "The last three may end in :model, :ngram or :mtp, as in auto:ngram."
+            "The last three may end in :model, :ngram or :mtp, as in auto:ngram, and then in +ahead or +turns."
         )
     if name == "plain":
         return Setting(name=name, policy="plain", depth=0)
     drafter = cast(DrafterName | None, match["drafter"])
+    ahead = _AHEAD.get(match["ahead"])
     if match["policy"] == "auto":
-        return Setting(name=name, policy="auto", drafter=drafter)
+        return Setting(name=name, policy="auto", drafter=drafter, ahead=ahead)
     drafter = drafter or next((each for each in _DRAFTER_PREFERENCE if each in drafters), None)
     if match["depth"]:
-        return Setting(name=name, policy="fixed", depth=int(match["depth"]), drafter=drafter)
-    return Setting(name=name, policy="ladder", drafter=drafter)
+        return Setting(name=name, policy="fixed", depth=int(match["depth"]), drafter=drafter, ahead=ahead)
+    return Setting(name=name, policy="ladder", drafter=drafter, ahead=ahead)
 
 
 def vary(
@@ -126,10 +142,3 @@ def vary(
         *(Scenario(factor="kv", kv_dtype=dtype) if dtype != "auto" else base for dtype in kv_dtypes),
     ]
     return tuple(sorted(dict.fromkeys(scenarios or [base]), key=lambda scenario: scenario != base))
-
-
-def _default_settings(scenario: Scenario, drafters: Sequence[DrafterName]) -> Sequence[str]:
-    if scenario.factor != "base":
-        return _DEFAULT_SETTINGS_UNDER_A_FACTOR
-    alone = [f"auto:{drafter}" for drafter in drafters] if len(drafters) > 1 else []
-    return [*_DEFAULT_SETTINGS, *alone]

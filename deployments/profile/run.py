@@ -85,7 +85,8 @@ class _Session:
             for series in pending:
                 _check_same_models(series.status, status)
                 series.error = None
-                series.settings = self._matrix.settings_for(series.scenario, self._drafters)
+                if not series.turns:  # a resumed run keeps the defaults of the version that began it
+                    series.settings = self._matrix.settings_for(series.scenario, self._drafters)
                 await self._measure_series(series)
 
     async def _wait_for_link(self) -> Json:
@@ -188,8 +189,8 @@ def _live_settings(scenario: Scenario, setting: Setting) -> Json:
 
 
 def _request_settings(setting: Setting) -> Json:
-    depth: Json = {} if setting.depth is None else {"depth": setting.depth}
-    return depth | ({"drafters": [setting.drafter]} if setting.drafter else {})
+    chosen = {"depth": setting.depth, "drafters": setting.drafter and [setting.drafter], "ahead": setting.ahead}
+    return {name: value for name, value in chosen.items() if value is not None}
 
 
 def _is_linked(status: Json) -> bool:

@@ -26,4 +26,4 @@ def own_service(
             "state_dir": state_dir or scratch,
         }
         with run_service(config.model_copy(update=changes), progress=progress) as service:
-            yield Endpoint(service.http_url, config.api_key)
+            yield Endpoint(service.http_url, config.settings_key)

@@ -44,6 +44,8 @@ def as_config(setting: Setting) -> str:
     }.get(setting.policy, [f"policy: {setting.policy}"])
     if setting.drafter:
         lines.append(f"drafters: [{setting.drafter}]")
+    if setting.ahead:
+        lines.append(f'ahead: "{setting.ahead}"')
     return "\n  ".join(["speculation:", *lines])
 
 

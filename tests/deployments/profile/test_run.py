@@ -6,7 +6,7 @@ import pytest
 
 from deployments.cli import profile as cli
 from deployments.profile.client import Endpoint
-from deployments.profile.matrix import ProfileMatrix, vary
+from deployments.profile.matrix import ProfileMatrix, Setting, parse_setting, vary
 from deployments.profile.options import parse_scenarios
 from deployments.profile.progress import estimate
 from deployments.profile.prompts import BUILT_IN, Prompt, read_prompts
@@ -72,6 +72,30 @@ def test_one_factor_varies_at_a_time_and_peers_meet_only_those_that_reach_them(t
     assert long.endswith("prompt 0") and len(long.split()) == pytest.approx(200, abs=6)
     assert len(measured(peer)) == 9 and text_of(measured(peer)[-1]) == long
     assert not any("speculation" in request for request in peer.requests)
+
+
+def test_a_varied_link_delay_is_charted_with_ahead_on_and_off(tmp_path):
+    with scripted() as service:
+        results = profile(tmp_path, service, matrix(settings=None, scenarios=vary(delays_ms=[0, 50]), num_prompts=1))
+    for delay_ms in (0, 50):
+        asked = [each["speculation"] for each in measured(service) if each["live"]["added_link_delay_ms"] == delay_ms]
+        assert {"ahead": "on"} in asked and {"ahead": "off"} in asked
+    for summary in write_report(results, tmp_path):
+        assert summary.cells["auto+ahead"].speedup("auto+turns")
+    assert "(link-delay.png)" in (tmp_path / "report.md").read_text()
+    assert parse_setting("fixed:3:model+turns") == Setting(
+        name="fixed:3:model+turns", policy="fixed", depth=3, drafter="model", ahead="off"
+    )
+
+
+def test_a_resumed_run_keeps_the_settings_that_it_began_with(tmp_path, monkeypatch):
+    chosen = matrix(settings=None, scenarios=vary(delays_ms=[50]))
+    with scripted() as service:
+        with monkeypatch.context() as earlier, pytest.raises(KeyboardInterrupt):
+            earlier.setattr("deployments.profile.matrix._DEFAULT_SETTINGS_UNDER_DELAY", ("auto:ngram",))
+            profile(tmp_path, service, chosen, progress=Interrupt())
+        (series,) = profile(tmp_path, service, chosen).series
+    assert [set(turn.trials) for turn in series.turns] == [{"plain", "auto:ngram"}] * 3
 
 
 def test_a_cell_with_no_first_token_and_a_failed_start_are_reported_and_the_rest_go_on(tmp_path):
