@@ -15,6 +15,7 @@ DELAYS_MS = (0, 400, 0, 400, 0)
 PROMPT = "Write a long, detailed guide to growing vegetables in a small garden, season by season."
 # Greedy text of this length begins to repeat itself, and then drafts so deep are right that they pay over any link.
 SAMPLING = {"temperature": 0.7, "seed": 0, "frequency_penalty": 0.3, "ignore_eos": True}
+SPECULATION = {"drafters": ["model"], "ahead": "off"}  # a draft that runs ahead goes on paying over the slow link
 WINDOW_S = 3  # of the speed's moving average
 
 
@@ -36,7 +37,7 @@ def record(http: httpx.Client) -> list[TimedRound]:
             set_delay(delay_ms)
 
     body = {"messages": [{"role": "user", "content": PROMPT}], "max_tokens": 4000, **SAMPLING}
-    body |= {"stream": True, "return_token_origins": True, "speculation": {"drafters": ["model"]}}
+    body |= {"stream": True, "return_token_origins": True, "speculation": SPECULATION}
     rounds = []
     with ThreadPoolExecutor() as pool, http.stream("POST", "/v1/chat/completions", json=body) as response:
         started_s = time.monotonic()

@@ -30,7 +30,7 @@ _USERS_ENV = dict(os.environ)  # starting our own service adds to it, and that m
 @contextmanager
 def llama_server(command: Sequence[str], model: str, draft: str | None, depth: int, log: Path) -> Iterator[str]:
     """Yield its URL. Depth 0 is plain decoding."""
-    port = _free_port()
+    port = free_port()
     flags = ["--model", model, "--host", HOST, "--port", str(port), "--offline", "--parallel", "1", "--cache-ram", "0"]
     if depth:
         flags += ["--model-draft", str(draft), "--spec-type", "draft-simple", "--spec-draft-n-max", str(depth)]
@@ -41,7 +41,7 @@ def llama_server(command: Sequence[str], model: str, draft: str | None, depth: i
 @contextmanager
 def specdec_checkout(folder: Path, config: ServiceConfig, warm_up_s: float, log: Path) -> Iterator[str]:
     """Yield the URL of `specdec serve` from another checkout, whose controller has had the same warm-up as ours."""
-    port = _free_port()
+    port = free_port()
     with tempfile.TemporaryDirectory(prefix="specdec-peer-") as scratch:
         # Only the keys that were changed, since an older checkout refuses those that it does not know.
         settings = Path(scratch, "config.json")
@@ -108,6 +108,6 @@ def _is_healthy(url: str) -> bool:
         return False
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.create_server((HOST, 0)) as listener:
         return int(listener.getsockname()[1])

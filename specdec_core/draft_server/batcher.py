@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 PREFILL_CHUNK = 128
 # Only a sequence unused for this long gives up its KV to another. Busy ones would evict each other every round.
 EVICTABLE_AFTER_S = 5.0
-NUM_CHOICES = 3  # at each place of a tree. The default pair's best 1, 2, 3 and 4 hold 75, 86, 91 and 93% of tokens
+NUM_CHOICES = 5  # in each node. The target's token is among the default draft's best 1, 2 and 4 in 75, 86 and 93%
 TRIAL_KEY = "trial"
 
 

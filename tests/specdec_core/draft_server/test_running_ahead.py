@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from specdec_core.draft_server.batcher import DraftBatcher
+from specdec_core.draft_server.batcher import NUM_CHOICES, DraftBatcher
 from specdec_core.draft_server.peer import Peer
 from specdec_core.draft_server.sequence import KEPT_BRANCHES_PER_ROW
 from specdec_core.draft_server.server import Outbox
@@ -52,7 +52,7 @@ def settle(batcher):
 
 def afresh(runner, token_ids):
     runner.open("afresh")
-    best = runner.forward([Feed("afresh", token_ids)]).logits.softmax(1)[0].topk(3)
+    best = runner.forward([Feed("afresh", token_ids)]).logits.softmax(1)[0].topk(NUM_CHOICES)
     runner.close("afresh")
     return best.indices.tolist(), pytest.approx(best.values.tolist(), abs=1e-4)
 
