@@ -4,7 +4,6 @@ import dataclasses
 import logging
 import os
 import re
-import secrets
 import time
 import warnings
 from collections.abc import Mapping
@@ -15,8 +14,8 @@ from ray import serve
 from ray.serve.config import AutoscalingConfig
 from ray.serve.schema import ApplicationStatusOverview
 
-from deployments.service import placement
-from deployments.service.autoscaling import scale_drafts
+from deployments.service import placement, versions
+from deployments.service.autoscaling import scale_drafts, scale_targets
 from deployments.service.coordinator import LiveSettings
 from deployments.service.draft import Draft
 from deployments.service.gateway import Gateway
@@ -30,9 +29,10 @@ from specdec_core.models.pairing import choose_draft
 APP_NAME = "specdec"
 TOKEN_VARIABLE = "SPECDEC_LINK_TOKEN"
 
-# Serve's own limit makes calls wait unseen, health probes too. It is set out of reach, and the engine refuses instead.
+# Serve's own limit makes calls wait unseen, health probes too. It is set out of reach, and the gateway refuses instead.
 UNLIMITED = 100_000
 NUM_FAILED_CHECKS = 3  # in a row, before Serve replaces a replica
+NUM_DRAFT_STARTS = 3  # Serve gives up for good after these, and the service would go on without a draft
 
 
 def build(args: dict[str, Any]) -> serve.Application:
@@ -43,10 +43,11 @@ def build(args: dict[str, Any]) -> serve.Application:
 def build_from(config: ServiceConfig, replica_env: Mapping[str, str] | None = None) -> serve.Application:
     """A draft that is named here must already have been checked against the target."""
     config = _share_gpus(_choose_draft(config) if config.draft.model == "auto" else config)
-    blueprint = Blueprint(config, LiveSettings(time.time_ns(), config.speculation), _link_token(config))
+    settings = LiveSettings(time.time_ns(), config.speculation)
+    blueprint = Blueprint(config, settings, versions.edition(config), _link_token(config))
     env = replica_env or {}
-    draft = _draft(config, env).bind(blueprint) if _deploys_draft(config) else None
-    return _gateway(config, env).bind(blueprint, _target(config, env).bind(blueprint, draft))
+    draft = _draft(blueprint, env).bind(blueprint) if _deploys_draft(config) else None
+    return _gateway(blueprint, env).bind(blueprint, _target(blueprint, env).bind(blueprint, draft))
 
 
 def explain_failure(status: ApplicationStatusOverview) -> errors.SpecdecError:
@@ -80,28 +81,42 @@ def _share_gpus(config: ServiceConfig) -> ServiceConfig:
     return config.model_copy(update={"target": target, "draft": draft or config.draft})
 
 
-def _link_token(config: ServiceConfig) -> str:
-    if token := os.environ.get(TOKEN_VARIABLE):
-        return token
-    if config.draft.address:
+def _link_token(config: ServiceConfig) -> str | None:
+    token = os.environ.get(TOKEN_VARIABLE) or None
+    if config.draft.address and not token:
         raise errors.ConfigError(f"set {TOKEN_VARIABLE} to the token of the draft server at {config.draft.address}")
-    return secrets.token_urlsafe(32)
+    return token
 
 
-def _gateway(config: ServiceConfig, env: Mapping[str, str]) -> serve.Deployment:
-    return _deployment(Gateway, config).options(ray_actor_options=placement.gateway_actor_options(env))
+def _gateway(blueprint: Blueprint, env: Mapping[str, str]) -> serve.Deployment:
+    config = blueprint.config
+    gateway = _deployment(Gateway, config).options(
+        ray_actor_options=placement.gateway_actor_options(env),
+        autoscaling_config=_autoscaling(config.gateway.autoscaling),
+        max_surge_percent=100,
+        # A check waits in line with the requests, so it is given long. One that finds the process dead fails at once.
+        health_check_period_s=config.health.silent_after_s / NUM_FAILED_CHECKS,
+        health_check_timeout_s=2 * config.health.silent_after_s,
+        user_config={"revision": blueprint.settings.revision, "config": versions.live_config(config)},
+    )
+    return versions.pin(gateway, versions.of_gateway(config))
 
 
-def _target(config: ServiceConfig, env: Mapping[str, str]) -> serve.Deployment:
-    capacity = (config.batch.max_sequences + config.batch.max_queued) * config.target.autoscaling.max_replicas
-    # One call is one live sequence, so Serve's own policy scales on those.
-    return _model_deployment(Target, config, config.target, env).options(max_queued_requests=capacity, user_config={})
+def _target(blueprint: Blueprint, env: Mapping[str, str]) -> serve.Deployment:
+    config = blueprint.config
+    target = _model_deployment(Target, config, config.target, env, policy={"policy_function": scale_targets})
+    surge_percent = 1 if _has_room_for_one_more(config.target) else 0  # Serve rounds this up to one replica
+    target = target.options(user_config={}, max_surge_percent=surge_percent)
+    return versions.pin(target, versions.of_target(config, blueprint.link_token))
 
 
-def _draft(config: ServiceConfig, env: Mapping[str, str]) -> serve.Deployment:
+def _draft(blueprint: Blueprint, env: Mapping[str, str]) -> serve.Deployment:
+    config = blueprint.config
     # Targets hold their leases for `downscale_delay_s` after the draft was last of use, so that wait is over by then.
     scaling = {"policy": {"policy_function": scale_drafts}, "downscale_to_zero_delay_s": LEASE_S}
-    return _model_deployment(Draft, config, config.draft, env, **scaling)
+    draft = _model_deployment(Draft, config, config.draft, env, **scaling)
+    draft = draft.options(max_constructor_retry_count=NUM_DRAFT_STARTS)
+    return versions.pin(draft, versions.of_draft(config, blueprint.link_token))
 
 
 def _model_deployment(
@@ -114,6 +129,11 @@ def _model_deployment(
         health_check_period_s=period_s,
         health_check_timeout_s=period_s,
     )
+
+
+def _has_room_for_one_more(replica: ReplicaConfig) -> bool:
+    """If so, a new replica starts before an old one stops. If not, an update that waited for one would never end."""
+    return not placement.lacking(replica.resources, ray.available_resources() if ray.is_initialized() else {})
 
 
 def _deployment(cls: type, config: ServiceConfig) -> serve.Deployment:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 
 from deployments.api.access import Access
 from deployments.api.backend import Backend
@@ -12,13 +13,12 @@ from deployments.api.events import Delta
 from deployments.api.job import prepare
 from deployments.api.meter import Meter
 from deployments.api.model import ServedModel
+from deployments.api.outbox import Outbox, Pacer
 from deployments.api.schema import Request
 from deployments.settings.api import ApiSettings
 from specdec_core.errors import Unavailable
 from specdec_core.settings import ModelSettings
 from specdec_core.text.choice import Choice
-
-Inbox = asyncio.Queue[Delta | asyncio.Task[Delta]]  # a choice's last delta, or its failure, comes as its task
 
 
 class Service:
@@ -29,6 +29,7 @@ class Service:
         self.backend = backend
         self.access = Access(self.settings)
         self.calls = CallLog(backend.record, self.settings.otlp_endpoint)
+        self.pacer = Pacer()
 
     async def generate(self, request: Request, default_max_tokens: int | None = None) -> AsyncGenerator[Delta, None]:
         """The first delta shows that the request was admitted. Closing the generator aborts every choice."""
@@ -36,17 +37,17 @@ class Service:
         with self.backend.admit():
             job = await asyncio.to_thread(prepare, request, self.model, default_max_tokens)
         meter = call.meter = Meter(job.sequences, call.arrival_s, job.num_prompt_tokens)
-        # Unbounded, so that a client that stops reading keeps text waiting here, and no KV memory in a model.
-        inbox = Inbox()
+        is_streamed = request.stream or call.api == "grpc"
+        outbox = Outbox(self.pacer if is_streamed else Pacer())
         choices = [Choice(job, index, self.model.codec) for index in range(len(job.sequences))]
-        tasks = [asyncio.create_task(self._follow(choice, meter, inbox)) for choice in choices]
+        tasks = [asyncio.create_task(self._follow(choice, meter, outbox)) for choice in choices]
         for task in tasks:
-            task.add_done_callback(inbox.put_nowait)
+            task.add_done_callback(partial(_end_choice, outbox))
 
         num_open = len(choices)
         try:
             while num_open:
-                delta = _unwrap(await inbox.get())
+                delta = await outbox.get()
                 delta.usage = meter.sent(delta)
                 num_open -= delta.finish_reason is not None
                 if not num_open:
@@ -57,10 +58,10 @@ class Service:
             raise
         finally:
             for task in tasks:
-                task.cancel()  # on one that has failed too, this keeps asyncio from logging it
+                task.cancel()
             self.calls.count(call)
 
-    async def _follow(self, choice: Choice, meter: Meter, inbox: Inbox) -> Delta:
+    async def _follow(self, choice: Choice, meter: Meter, outbox: Outbox) -> Delta:
         async with aclosing(self.backend.generate(choice.sequence)) as updates:
             async for update in updates:
                 if update.prompt_logprobs:  # up to a context's worth of them
@@ -70,13 +71,14 @@ class Service:
                 meter.produced(update, delta)
                 if delta.finish_reason:
                     return delta
-                inbox.put_nowait(delta)
+                outbox.put(delta)
         raise Unavailable("the answer broke off before its end")
 
 
-def _unwrap(item: Delta | asyncio.Task[Delta]) -> Delta:
-    if isinstance(item, Delta):
-        return item
-    if item.cancelled():
-        raise Unavailable("the answer was cancelled before its end")
-    return item.result()
+def _end_choice(outbox: Outbox, task: asyncio.Task[Delta]) -> None:
+    try:
+        outbox.put(task.result())
+    except asyncio.CancelledError:
+        outbox.fail(Unavailable("the answer was cancelled before its end"))
+    except Exception as error:
+        outbox.fail(error)

@@ -1,1 +1,1 @@
-"""The Serve deployments and the coordinator, with leases, failover, placement, autoscaling and metrics."""
+"""The Serve deployments and the coordinator, with feeds, leases, failover, placement, autoscaling and metrics."""

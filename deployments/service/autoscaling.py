@@ -1,4 +1,4 @@
-"""How many draft replicas to run. Serve ships this module by value to its controller, so it imports little."""
+"""How many replicas to run. Serve ships this module by value to its controller, so it imports little."""
 
 import math
 from typing import Any
@@ -6,6 +6,11 @@ from typing import Any
 from ray.serve.config import AutoscalingContext
 
 LOAD_METRIC = "num_sequences"
+
+
+def scale_targets(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
+    """Follow the sequences that run or wait, which travel on feeds where Serve cannot count them."""
+    return _num_needed(context), {}
 
 
 def scale_drafts(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
@@ -16,7 +21,9 @@ def scale_drafts(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
     """
     if context.current_num_replicas == 0:
         return context.target_num_replicas, {}
-    num_leases = math.ceil(context.total_num_requests)
+    return min(_num_needed(context), math.ceil(context.total_num_requests)), {}
+
+
+def _num_needed(context: AutoscalingContext) -> int:
     num_sequences = sum((context.aggregated_metrics or {}).get(LOAD_METRIC, {}).values())
-    num_needed = max(1, math.ceil(num_sequences / context.config.target_ongoing_requests))
-    return min(num_needed, num_leases), {}
+    return max(1, math.ceil(num_sequences / context.config.target_ongoing_requests))

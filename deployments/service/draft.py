@@ -1,6 +1,7 @@
 """The Draft deployment: a draft server, which targets find through leases."""
 
 import contextlib
+import secrets
 from collections.abc import AsyncGenerator
 from typing import Any
 
@@ -22,16 +23,17 @@ class Draft:
             from specdec_core.draft_server.server import DraftServer
 
         host = ray.util.get_node_ip_address()
+        token = blueprint.link_token or secrets.token_urlsafe(32)
         self._blueprint = blueprint
         self._coordinator = blueprint.coordinator()
-        self._server = DraftServer(model, token=blueprint.link_token, host=host, tls=blueprint.link_tls())
+        self._server = DraftServer(model, token=token, host=host, tls=blueprint.link_tls())
         await self._server.start()
-        self._grantor = lease.Grantor(host, self._server.port)
+        self._grantor = lease.Grantor(host, self._server.port, token)
         self._chores = replica.Chores()
         self._chores.repeat(self._check_in, pause_s=0)
         self._is_started = True
 
-    async def lease(self) -> AsyncGenerator[str, None]:
+    async def lease(self) -> AsyncGenerator[lease.Grant, None]:
         return self._grantor.grant()
 
     async def record_autoscaling_stats(self) -> dict[str, float]:

@@ -1,19 +1,19 @@
 """Bind a target replica to one draft replica.
 
-Serve cannot see traffic on the link. A lease makes it visible: a streaming call that yields the draft's address and
+Serve cannot see traffic on the link. A lease makes it visible: a streaming call that says how to reach the draft and
 stays open. A queued lease wakes a deployment from zero, and a stopping replica waits for its leases to end.
 """
 
 import asyncio
+import contextlib
 import logging
 import random
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
-
-from deployments.service.failover import abandon
 
 logger = logging.getLogger("ray.serve")
 
@@ -23,8 +23,14 @@ LEASE_S = 5.0
 PAUSE_S = 0.5  # keeps a target that has no draft, or wants none, from spinning
 
 
+@dataclass(frozen=True, slots=True)
+class Grant:
+    address: str
+    token: str = field(repr=False)
+
+
 class Link(Protocol):
-    def connect_draft(self, address: str) -> None: ...
+    def connect_draft(self, address: str, token: str) -> None: ...
 
     def disconnect_draft(self) -> None: ...
 
@@ -32,14 +38,15 @@ class Link(Protocol):
 class Grantor:
     """The draft's end."""
 
-    def __init__(self, host: str, port: int) -> None:
+    def __init__(self, host: str, port: int, token: str) -> None:
         self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         self.num_leases = 0
+        self._token = token
 
-    async def grant(self) -> AsyncGenerator[str, None]:
+    async def grant(self) -> AsyncGenerator[Grant, None]:
         self.num_leases += 1
         try:
-            yield self.address
+            yield Grant(self.address, self._token)
             await asyncio.sleep(LEASE_S * random.uniform(0.5, 1))  # targets that renew together all pick one replica
         finally:
             self.num_leases -= 1
@@ -55,7 +62,7 @@ class Binding:
         self._open_lease = open_lease
         self._is_wanted = is_wanted
         self._silent_after_s = silent_after_s
-        self._address: str | None = None
+        self._grant: Grant | None = None
 
     async def renew(self) -> None:
         """Call this over and over."""
@@ -72,15 +79,16 @@ class Binding:
         except (TimeoutError, RayError, RayServeException):
             return False
         finally:
-            abandon(lease)
+            with contextlib.suppress(RayError, RayServeException):  # it raises again whatever kept it from a replica
+                lease.cancel()
         return True
 
-    def _bind(self, address: str | None) -> None:
-        if address == self._address:
+    def _bind(self, grant: Grant | None) -> None:
+        if grant == self._grant:
             return
-        logger.info("Draft replica: %s", address or "none")
-        self._address = address
-        if address is None:
+        logger.info("Draft replica: %s", grant.address if grant else "none")
+        self._grant = grant
+        if grant is None:
             self._link.disconnect_draft()
         else:
-            self._link.connect_draft(address)
+            self._link.connect_draft(grant.address, grant.token)

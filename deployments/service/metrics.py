@@ -1,4 +1,4 @@
-"""Prometheus metrics for the whole service: the gateway counts what passes through it, and asks for the rest."""
+"""Prometheus metrics for the whole service: each gateway counts what passes through it, and asks for the rest."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -8,6 +8,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from deployments.api.backend import FinishedRequest
+from deployments.service.tally import Tally
 from specdec_core.request import RoundRecord
 
 PREFIX = "specdec"
@@ -17,11 +18,11 @@ MAX_POSITION = 32  # depth has no cap, but the number of label values must have 
 
 
 class Metrics(Collector):
-    def __init__(self) -> None:
+    def __init__(self, gateway_id: str = "") -> None:
         self._registry = CollectorRegistry()
-        self._registry.register(self)
+        self.tally = Tally(gateway_id, self._registry)
         self._status: Mapping[str, Any] | None = None
-        self._requests = self._counter("requests", "Requests that passed validation.", "outcome")
+        self._requests = self._counter("requests", "Requests, by how they ended.", "outcome")
         self._prompt_tokens = self._counter("prompt_tokens", "Prompt tokens.")
         self._cached_tokens = self._counter("cached_prompt_tokens", "Prompt tokens found in the prefix cache.")
         self._output_tokens = self._counter("generation_tokens", "Output tokens.")
@@ -68,15 +69,19 @@ class Metrics(Collector):
         for position in range(min(record.num_accepted, MAX_POSITION)):
             self._accepted_at.labels(position).inc()
 
+    def record_refusals(self, count: int) -> None:
+        self._requests.labels("overloaded").inc(count)
+
     def record_resume(self) -> None:
         self._resumes.inc()
 
     def render(self, status: Mapping[str, Any] | None) -> bytes:
         """`status` is the body of GET /v1/speculation, or None while the coordinator is down."""
         self._status = status
-        return generate_latest(self._registry)
+        return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
+        yield from self.tally.collect()
         yield _gauge("coordinator_up", "Whether the coordinator answered.", (), [(self._status is not None,)])
         if self._status is not None:
             yield from _replica_gauges(self._status["replicas"])

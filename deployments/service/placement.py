@@ -4,23 +4,35 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from deployments.settings.config import ReplicaConfig
+from deployments.settings.config import ReplicaConfig, Resources
 
-# The head is the one node that outlives scaling, so it has the gateway, the coordinator and the state folder.
+# The head is the one node that outlives scaling, so it has the gateways, the coordinator and the state folder.
 ON_HEAD = {"node:__internal_head__": 0.001}
 
 # Ray runs its workers at niceness 15, where any busy process on the machine starves a model or a heartbeat.
 _PRIORITY_ENV = {"RAY_worker_niceness": "0"}
 
+DOOR_ENV = {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "deployments.service.door.middlewares"}
+
 # For the environment of Ray's head.
-CLUSTER_ENV = _PRIORITY_ENV | {
+CLUSTER_ENV = {
+    **_PRIORITY_ENV,
+    **DOOR_ENV,
     # Otherwise a frozen replica is left to drain, and keeps the GPU that its replacement needs.
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
+    # Otherwise one new replica that dies during an update ends it, and no replica is replaced until the next.
+    "RAY_SERVE_STOP_FAILED_ROLLING_UPDATES": "0",
+    # The proxy's router needs no thread of its own, and the hop costs every chunk.
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
 }
 
 # Serve wakes ten times a second to flush its own metrics, on cores that the models need.
 _REPLICA_ENV = _PRIORITY_ENV | {"RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000"}
+_GATEWAY_ENV = {
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0"
+}  # nothing in it blocks, and the hop costs every chunk
 _MODEL_ENV = {
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "1",  # the other way is only for code that runs on Serve's own thread
     # Target and draft take turns on the same cores: OpenMP's default spin steals them, and no spin wakes too slowly.
     "GOMP_SPINCOUNT": "10000",
     # A lease is rare and long, so choose its replica by fresh counts, and wait for those of a busy one.
@@ -74,4 +86,11 @@ def model_actor_options(replica: ReplicaConfig, env: Mapping[str, str]) -> dict[
 
 
 def gateway_actor_options(env: Mapping[str, str]) -> dict[str, Any]:
-    return {"num_cpus": 0, "resources": ON_HEAD, "runtime_env": {"env_vars": {**env, **_REPLICA_ENV, **_NO_GPU_ENV}}}
+    env = {**env, **_REPLICA_ENV, **_GATEWAY_ENV, **_NO_GPU_ENV}
+    return {"num_cpus": 0, "resources": ON_HEAD, "runtime_env": {"env_vars": env}}
+
+
+def lacking(needs: Resources, resources: Mapping[str, float]) -> list[str]:
+    """What a replica asks for, and is not among these."""
+    wanted = {"CPU": needs.num_cpus, "GPU": needs.num_gpus or 0, **needs.custom}
+    return [f"{amount:g} {name}" for name, amount in wanted.items() if resources.get(name, 0) < amount]

@@ -33,7 +33,8 @@ class Blueprint:
 
     config: ServiceConfig
     settings: LiveSettings
-    link_token: str = field(repr=False)
+    edition: str
+    link_token: str | None = field(repr=False)  # None: each draft replica draws its own
 
     def coordinator(self) -> CoordinatorClient:
         app_name = serve.get_replica_context().app_name
@@ -48,6 +49,8 @@ class Blueprint:
     def find_fault(self, snapshot: "TargetSnapshot | DraftSnapshot") -> str | None:
         if not snapshot.is_alive:
             return "the model's thread has ended"
+        if snapshot.fault:
+            return f"its forwards fail: {snapshot.fault}"
         if snapshot.stalled_s > self.config.health.stuck_after_s:
             return f"one round has run for {snapshot.stalled_s:.0f} s, past health.stuck_after_s"
         return None

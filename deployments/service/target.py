@@ -1,19 +1,23 @@
 """The Target deployment: the engine, bound to a draft and in touch with the coordinator."""
 
 import contextlib
+import dataclasses
 import logging
+import sys
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from ray.serve.handle import DeploymentHandle
 
-from deployments.service import failover, lease, replica
+from deployments.service import lease, replica
+from deployments.service.autoscaling import LOAD_METRIC
 from deployments.service.coordinator import CHECK_IN_PERIOD_S, LiveSettings
+from deployments.service.feed.target_end import Feeds
+from deployments.service.invitations import Invitation
 from deployments.settings.config import change_speculation
 from specdec_core.control.messages import PairKey
 from specdec_core.errors import ConfigError, InvalidRequest, Unavailable
-from specdec_core.request import SequenceRequest
 
 if TYPE_CHECKING:
     from specdec_core.runner.interface import RunnerInfo
@@ -34,18 +38,26 @@ class Target:
 
         self._blueprint = blueprint
         self._coordinator = blueprint.coordinator()
-        self._settings = blueprint.settings
-        self._has_user_config = False
+        self._settings = self._deployed = blueprint.settings
+        self._user_config: Mapping[str, Any] | None = None
         self._draft_info: RunnerInfo | None = None
         self._worker = TargetWorker(
             config.target.settings(),
-            config.batch,
+            dataclasses.replace(config.batch, max_queued=sys.maxsize),  # gateways decide what is admitted
             config.speculation,
-            link_token=blueprint.link_token,
+            link_token=blueprint.link_token or "",
             link_tls=blueprint.link_tls(),
             release_draft_after_s=max(config.draft.autoscaling.downscale_delay_s, lease.LEASE_S),
         )
         await self._worker.start()
+        kv = self._worker.snapshot().kv
+        self._feeds = Feeds(
+            replica.replica_id(),
+            self._worker.generate,
+            self._find_fault,
+            prefix_cache_tokens=kv.num_pages * kv.page_size if config.target.prefix_cache else 0,
+            silent_after_s=config.health.silent_after_s,
+        )
         self._chores = replica.Chores()
         self._bind(draft)
         with contextlib.suppress(Unavailable):
@@ -54,12 +66,18 @@ class Target:
         self._chores.repeat(self._report, pause_s=REPORT_PERIOD_S)
         self._is_started = True
 
-    async def generate(self, request: SequenceRequest) -> AsyncGenerator[failover.Message, None]:
-        silent_after_s = self._blueprint.config.health.silent_after_s
-        return failover.send(self._worker.generate(request), self._find_fault, silent_after_s)
+    async def join(self, invitation: Invitation) -> bool:
+        """Open a feed to this gateway. False if it is of another edition."""
+        if invitation.edition != self._blueprint.edition:
+            return False
+        self._feeds.join(invitation.address)
+        if invitation.settings.revision > self._deployed.revision:
+            self._deployed = invitation.settings
+            await self._redeploy()
+        return True
 
-    async def is_healthy(self) -> bool:
-        return self._find_fault() is None
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return {LOAD_METRIC: self._feeds.num_sequences}
 
     async def check_health(self) -> None:
         self._chores.check()
@@ -68,24 +86,30 @@ class Target:
 
     async def reconfigure(self, user_config: Mapping[str, Any]) -> None:
         """Serve calls this when the replica starts, and whenever `user_config` changes."""
-        is_change, self._has_user_config = self._has_user_config, True
-        built = self._blueprint.settings
-        try:
-            speculation = change_speculation(built.speculation, user_config)
-        except InvalidRequest as error:
-            if not is_change:
+        is_change, self._user_config = self._user_config is not None, user_config
+        if is_change:
+            await self._redeploy()
+        elif user_config:
+            try:
+                speculation = change_speculation(self._deployed.speculation, user_config)
+            except InvalidRequest as error:
                 raise ConfigError(f"user_config: {error}") from None
+            if self._settings.revision == self._deployed.revision:
+                await self._apply(LiveSettings(self._deployed.revision + 1, speculation))  # below every live change
+
+    async def _redeploy(self) -> None:
+        try:
+            speculation = change_speculation(self._deployed.speculation, self._user_config or {})
+        except InvalidRequest as error:
             logger.error("Keeping the settings in force, because of a fault in user_config: %s", error)
             return  # raising would make Serve stop a replica that works
-        if is_change:
-            await self._apply(self._settings.followed_by(speculation))
-        elif user_config and self._settings.revision == built.revision:
-            await self._apply(LiveSettings(built.revision + 1, speculation))  # below every live change
+        await self._apply(self._settings.followed_by(speculation))
 
     async def __del__(self) -> None:
-        """Serve calls this once the streams have ended."""
+        """Serve calls this to stop the replica, and gives it `health.drain_s`."""
         if self._is_started:
             self._is_started = False
+            await self._feeds.drain()
             self._chores.stop()
             with contextlib.suppress(Unavailable):
                 await self._coordinator.call("check_out", replica.replica_id())

@@ -97,14 +97,14 @@ class TargetWorker:
         """Run `function` on the engine's thread, between two rounds."""
         return await self._thread.call(lambda: function(self._engine))
 
-    def connect_draft(self, address: str) -> None:
+    def connect_draft(self, address: str, token: str | None = None) -> None:
         """Link to this draft server in place of any other, in the background, and reconnect whenever needed."""
         if self._link and self._link.address == address:
             return
         link = LinkClient(
             address,
             self._hello,
-            token=self._link_token,
+            token=token or self._link_token,
             tls=self._link_tls,
             added_delay_s=lambda: self._engine.speculation.added_link_delay_ms / 1000,
             on_news=self._thread.wake,

@@ -22,6 +22,7 @@ from deployments.local import ray_environment
 from deployments.service import coordinator, placement
 from deployments.settings.config import parse_config
 from specdec_core.client import AsyncClient
+from specdec_core.runner.paged import PagedRunner
 
 API_KEY = "a-key-for-tests"
 SILENT_AFTER_S = 8
@@ -72,14 +73,18 @@ class Nodes:
         self.draft_node = self.add("draft_node")
 
     @contextlib.contextmanager
-    def serving(self, args):
+    def serving(self, args, *, wait=True):
         try:
-            application = serve.RunTarget(app.build_from(parse_config(args)), name=app.APP_NAME)
-            serve.run_many([application], wait_for_applications_running=False)
-            asyncio.run(until_running())
-            yield Service(self)
+            deploy(config := parse_config(args))
+            if wait:
+                asyncio.run(until_running())
+            yield Service(self, config)
         finally:
             serve.delete(app.APP_NAME)
+
+
+def deploy(config):
+    serve.run_many([serve.RunTarget(app.build_from(config), name=app.APP_NAME)], wait_for_applications_running=False)
 
 
 @contextlib.contextmanager
@@ -139,8 +144,8 @@ class Answer:
 
 
 class Service:
-    def __init__(self, nodes):
-        self.nodes = nodes
+    def __init__(self, nodes, config=None):
+        self.nodes, self.config = nodes, config
         self.url = f"http://127.0.0.1:{nodes.http_port}"
         self.grpc_address = f"127.0.0.1:{nodes.grpc_port}"
 
@@ -270,6 +275,13 @@ def slow_down(replica_id, seconds, *, once=False):
     in_replica("Target", replica_id, patch)
 
 
-def gateway_process():
-    title = f"ServeReplica:{app.APP_NAME}:Gateway"
-    return next(p for p in psutil.Process().children(recursive=True) if is_alive(p.pid) and title in p.cmdline()[0])
+def break_forwards(deployment, replica_id, message):
+    """As after a CUDA error, every later forward raises."""
+
+    def patch(_):
+        def forward(*_, **__):
+            raise RuntimeError(message)
+
+        PagedRunner.forward = forward
+
+    in_replica(deployment, replica_id, patch)

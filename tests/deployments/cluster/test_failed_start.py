@@ -1,7 +1,10 @@
+import asyncio
 import shutil
 
 import pytest
+from ray import serve
 
+from deployments.app import APP_NAME
 from specdec_core.errors import ModelError
 from tests.deployments.cluster import harness
 
@@ -16,3 +19,32 @@ def test_a_model_that_fails_to_load_in_its_replica_gets_one_clear_message(cluste
         pass
     assert str(failure.value).startswith(f"{folder} lacks 9 of its weights")
     assert "\n" not in str(failure.value)
+
+
+def test_health_says_what_a_target_waits_for_and_a_draft_that_fails_once_is_retried(
+    cluster, tiny_target, tiny_draft, tmp_path
+):
+    folder = shutil.copytree(tiny_draft, tmp_path / "draft")
+    config = folder / "config.json"
+    sound = config.read_text()
+    config.write_text(sound.replace('"num_hidden_layers": 2', '"num_hidden_layers": 3'))
+    args = harness.service_args(tiny_target, str(folder), tmp_path)
+    args["target"]["resources"] = {"custom": {"absent_node": 1}}
+
+    async def check(service):
+        async def has_failed():
+            draft = serve.status().applications[APP_NAME].deployments.get("Draft")
+            return draft and "lacks 9 of its weights" in draft.message
+
+        async def is_running():
+            return harness.replica_states("Draft") == {"RUNNING": 1}
+
+        await harness.until(has_failed, "the draft has failed to start")
+        config.write_text(sound)
+        await harness.until(is_running, "the draft runs")
+        health = await service.request("GET", "/health")
+        assert health.status_code == 503
+        assert "waiting for a node with 1 absent_node" in health.json()["error"]["message"]
+
+    with cluster.serving(args, wait=False) as service:
+        asyncio.run(check(service))

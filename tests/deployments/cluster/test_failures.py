@@ -1,15 +1,14 @@
-"""Two targets and a draft on other nodes than the gateway, and everything that can die under them."""
+"""Two targets and a draft on other nodes than the two gateways, and everything that can die under them."""
 
 import asyncio
 import contextlib
 import os
-import random
 import signal
 
-import psutil
 import pytest
 import ray
 
+from benchmarks.soak import Soak, restarting_all
 from tests.deployments.cluster import harness
 from tests.deployments.cluster.harness import ASCII, until
 
@@ -38,7 +37,9 @@ def state_dir(tmp_path_factory):
 @pytest.fixture(scope="module")
 def service(cluster, tiny_target, tiny_draft, state_dir):
     two = {"min_replicas": 2, "max_replicas": 2}
-    with cluster.serving(harness.service_args(tiny_target, tiny_draft, state_dir, targets=two)) as service:
+    with cluster.serving(
+        harness.service_args(tiny_target, tiny_draft, state_dir, targets=two, gateway={"autoscaling": two})
+    ) as service:
         yield service
 
 
@@ -165,46 +166,24 @@ async def test_a_disconnect_frees_both_models(service, stream):
     await service.until_settled(num_targets=2)
 
 
-async def test_a_soak_with_cancellations_and_kills_loses_nothing_and_memory_stays_flat(service):
-    rng = random.Random(0)
-    bodies = [
-        completion(options, max_tokens=rng.randint(2, 8)) | {"prompt": "word " * rng.randint(1, 12)}
-        for options in [*OPTIONS.values()] * 4
-    ]
-    expected = [await plain(service, body) for body in bodies]
-    await service.configure(policy="auto", drafters=None)
-    survivor, victim = await service.replicas("target")
-    watched = [harness.gateway_process(), psutil.Process(survivor["pid"])]
+async def test_a_draft_whose_forwards_fail_is_replaced(service):
     (draft,) = await service.replicas("draft")
-    kills = {400: victim["pid"], 900: draft["pid"]}
-    numbers = iter(range(2000))
-    warm_bytes, checked = [], []
+    harness.break_forwards("Draft", draft["id"], "CUDA error: an illegal memory access")
+    await assert_speculates(service)
+    assert not harness.is_alive(draft["pid"])
 
-    async def one_request(number, client):
-        index = rng.randrange(len(bodies))
-        body = bodies[index] | {"speculation": {"depth": rng.choice(["auto", 0, 3])}}
-        if number % 10 == 0:
-            async with contextlib.aclosing(client.stream("word", max_tokens=1000, ignore_eos=True)) as replies:
-                await anext(replies)
-        elif number % 10 == 1:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(service.complete(body), rng.uniform(0, 0.2))
-        else:
-            assert await service.complete(body, stream=number % 2 == 0) == expected[index]
-            checked.append(number)
 
-    async def one_stream(client):
-        for number in numbers:
-            if number in kills:
-                harness.kill(kills[number])
-            if number == 800:
-                warm_bytes.extend(process.memory_info().rss for process in watched)
-            await one_request(number, client)
+async def test_either_gateway_gives_the_services_totals(service):
+    before = await service.metric("generation_tokens_total")
+    await asyncio.gather(*(service.complete(completion({}, max_tokens=5)) for _ in range(20)))
+    assert {await service.metric("generation_tokens_total") for _ in range(10)} == {before + 100}
 
-    async with service.grpc() as client, asyncio.TaskGroup() as group:
-        for _ in range(32):
-            group.create_task(one_stream(client))
-    assert len(checked) == 1600
-    await service.until_settled(num_targets=2)
-    growth = [process.memory_info().rss - warm for process, warm in zip(watched, warm_bytes, strict=True)]
-    assert max(growth) < 40 * 2**20, growth
+
+async def test_a_soak_through_a_rolling_update_and_kills_of_every_part(service):
+    await service.configure(policy="auto", drafters=None)
+    log_dir = service.nodes.ray.head_node.get_logs_dir_path()
+    async with service.http() as http, service.grpc() as grpc:
+        soak = Soak(http, grpc, lambda: harness.deploy(restarting_all(service.config)), log_dir)
+        report = await soak.run(num_requests=200, concurrency=8, pause_s=0.3)
+    assert report.problems == []
+    assert report.num_same + report.num_left + report.num_cut >= 200

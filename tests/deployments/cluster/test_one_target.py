@@ -6,11 +6,13 @@ import subprocess
 import threading
 
 import grpc
+import psutil
 import pytest
 from ray import serve
 from ray.serve.context import _get_global_client
 from ray.serve.schema import ServeDeploySchema
 
+from benchmarks import serving, soak
 from deployments import app
 from specdec_core.draft_server.server import DraftServer
 from specdec_core.errors import Overloaded
@@ -108,6 +110,36 @@ async def test_settings_change_through_the_api_and_through_user_config_with_no_r
     assert [replica["pid"] for replica in await service.replicas("target")] == [before["pid"]]
 
 
+async def test_a_change_of_args_restarts_nothing_that_it_does_not_concern(service, args):
+    def pids():
+        return [process.pid for role in soak.TITLES for process in soak.processes(role)]
+
+    async def until_capacity(capacity):
+        async def is_reached():
+            body = STORY | {"max_tokens": 2}
+            fits, overflows = [
+                await service.request("POST", "/v1/completions", body | {"n": capacity + n}) for n in (0, 1)
+            ]
+            return (fits.status_code, overflows.status_code) == (200, 429)
+
+        await until(is_reached, f"the service holds {capacity} sequences")
+
+    before = pids()
+    target = args["target"] | {"autoscaling": {"max_replicas": 2, "sequences_per_replica": 1000}}
+    changed = {"target": target, "batch": args["batch"] | {"max_queued": CAPACITY}, "speculation": {"max_depth": 7}}
+    deploy(args | changed, user_config=FIXED)
+    await until_capacity(CAPACITY // 2 + CAPACITY)
+
+    async def has_both_settings():
+        return (await service.status())["settings"].items() >= (FIXED | {"max_depth": 7}).items()
+
+    await until(has_both_settings, "the target has the new args under its user_config")
+    deploy(args, user_config=FIXED)
+    await until_capacity(CAPACITY)
+    await harness.until_running()
+    assert pids() == before
+
+
 async def test_the_metrics_count_what_the_replies_report(service):
     await service.configure(**FIXED)
     names = ("generation_tokens", "spec_decode_num_drafts", "spec_decode_num_accepted_tokens")
@@ -142,6 +174,18 @@ async def test_at_ten_times_capacity_the_excess_is_refused_at_once_and_the_rest_
         served = [response.json() for response in await asyncio.gather(*calls) if response.is_success]
     assert len(served) == 10 * CAPACITY - len(refused) > 0
     assert {body["choices"][0]["text"] for body in served} == {expected.choices[0][0]}
+
+
+async def test_the_serving_benchmark_runs(service):
+    ours = serving.Service("this", service.url, serving.find_processes(psutil.Process().children(recursive=True)))
+    cost = await serving.measure_cost(ours, CAPACITY // 2, max_tokens=50, api_key=harness.API_KEY)
+    assert cost.cpu_s.keys() == {"proxy", "gateway", "target"}
+    num_refused = await service.metric("requests_total", outcome="overloaded")
+    overload = await serving.overload(ours, CAPACITY, max_tokens=50, api_key=harness.API_KEY)
+    refused = [call for call in overload.calls if not call.is_finished]
+    assert {call.status for call in refused} == {429}
+    assert await service.metric("requests_total", outcome="overloaded") == num_refused + len(refused)
+    assert ({call.status for call in overload.health}, overload.num_restarts) == ({200}, 0)
 
 
 async def test_a_change_in_link_time_reaches_the_coordinator_whose_policy_changes_the_depth(service):
@@ -190,3 +234,17 @@ async def test_a_stuck_forward_fails_the_health_check_and_its_replica_is_replace
     assert await stream == expected
     assert (await service.request("GET", "/health")).status_code == 200
     assert target["id"] not in [replica["id"] for replica in await service.replicas("target")]
+
+
+async def test_a_target_whose_forwards_fail_is_replaced_and_health_names_the_cause(service):
+    expected = await service.complete(STORY)
+    (target,) = await service.replicas("target")
+    harness.break_forwards("Target", target["id"], "CUDA error: an illegal memory access")
+    stream = asyncio.create_task(service.complete(STORY))
+
+    async def names_the_cause():
+        return "CUDA error" in (await service.request("GET", "/health")).text
+
+    await until(names_the_cause, "/health names the cause")
+    assert await stream == expected
+    assert not harness.is_alive(target["pid"])

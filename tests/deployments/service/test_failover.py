@@ -1,104 +1,103 @@
-"""Both ends of failover, joined directly. Each scripted replica counts up from where the request left off."""
-
 import asyncio
 
 import pytest
-from ray.exceptions import ActorDiedError
 
-from deployments.service import failover
-from specdec_core.errors import InvalidRequest, Overloaded, Unavailable
-from specdec_core.request import SequenceRequest, SequenceUpdate
+from specdec_core.errors import InvalidRequest, RequestFailed, Unavailable
+from tests.deployments.service.scripted import request, tokens_of, until
 
-SILENT_AFTER_S = 0.4
-REQUEST = SequenceRequest(sequence_id="s", prompt_ids=(9,), max_tokens=6, prompt_logprobs=True)
+POISON = (666,)
+CUDA_ERROR = "RuntimeError: CUDA error: an illegal memory access"
 
 
-class Replica:
-    """`fate` befalls it after `num_tokens` tokens."""
-
-    def __init__(self, fate=None, num_tokens=0, fault=None):
-        self.fate, self.num_tokens, self.fault = fate, num_tokens, fault
-        self.is_cancelled = False
-
-    def open(self, request):
-        self.request = request
-        self._num_delivered = 0
-        self._messages = failover.send(self._generate(request), lambda: self.fault, SILENT_AFTER_S)
-        return self
-
-    async def _generate(self, request):
-        for count, token in enumerate(range(len(request.output_ids), request.max_tokens)):
-            if count == self.num_tokens and self.fate:
-                await self._meet_fate()
-            finish = "length" if token == request.max_tokens - 1 else None
-            yield SequenceUpdate(
-                sequence_id=request.sequence_id, token_ids=(token,), finish_reason=finish, prefill_s=float(count == 0)
-            )
-
-    async def _meet_fate(self):
-        if isinstance(self.fate, Exception):
-            raise self.fate
-        if self.fate == "stuck":
-            self.fault = "stuck"
-        await asyncio.sleep(3 * SILENT_AFTER_S if self.fate == "slow" else 3600)
-
-    async def __anext__(self):
-        message = await anext(self._messages)
-        if self.fate in ("dies", "freezes") and self._num_delivered > self.num_tokens:
-            await self._messages.aclose()
-            await asyncio.sleep(3600 if self.fate == "freezes" else 0)
-            raise ActorDiedError()
-        self._num_delivered += max(1, len(message)) if isinstance(message, list) else 0
-        return message
-
-    def cancel(self):
-        self.is_cancelled = True
+def break_down(target, request, token):
+    target.fault = CUDA_ERROR
+    raise Unavailable(CUDA_ERROR)
 
 
-async def run(*replicas, wait_for_target_s=60):
-    remaining = iter(replicas)
-    gateway = failover.Failover(
-        open_stream=lambda request: next(remaining).open(request),
-        on_resume=lambda: None,
-        silent_after_s=SILENT_AFTER_S,
-        wait_for_target_s=wait_for_target_s,
-    )
-    return [update async for update in gateway.generate(REQUEST)]
+@pytest.mark.parametrize("fate", ["dies", "freezes", "is stuck", "breaks down"])
+async def test_a_lost_sequence_resumes_from_its_committed_tokens(site, fate):
+    fleet = await site.gateway(silent_after_s=1)
+    first = await site.target(is_paused=True, silent_after_s=0.1)
+    updates = []
+
+    async def read():
+        async for update in fleet.generate(request(prompt_logprobs=True)):
+            updates.append(update)
+
+    stream = asyncio.create_task(read())
+    await until(lambda: first.num_open)
+    first.step()
+    await until(lambda: updates)
+    second = await site.target(silent_after_s=0.1)
+    match fate:
+        case "dies":
+            first.kill()
+        case "freezes":
+            first.freeze()
+        case "is stuck":
+            first.fault = "stuck"
+        case "breaks down":
+            first.before_token = break_down
+            first.step()
+    await stream
+    assert [(update.token_ids, update.prefill_s) for update in updates] == [((i,), i == 0) for i in range(6)]
+    assert (second.requests[0].output_ids, second.requests[0].prompt_logprobs) == ((0,), False)
 
 
-@pytest.mark.parametrize("fate", ["dies", "freezes", "stuck"])
-async def test_a_lost_sequence_resumes_from_its_committed_tokens(fate):
-    first, second = Replica(fate, num_tokens=2), Replica()
-    assert await run(first, second) == await run(Replica())
-    assert (second.request.output_ids, second.request.prompt_logprobs) == ((0, 1), False)
-    assert first.is_cancelled
+async def test_heartbeats_carry_a_sequence_through_a_slow_forward(site):
+    fleet, target = await site.gateway(silent_after_s=1), await site.target(is_paused=True, silent_after_s=0.1)
+    asyncio.get_running_loop().call_later(1.5, target.resume)
+    assert await tokens_of(fleet, request(2)) == [0, 1]
+    assert len(target.requests) == 1
 
 
-async def test_heartbeats_carry_a_sequence_through_a_slow_forward():
-    assert len(await run(Replica("slow", num_tokens=2))) == REQUEST.max_tokens
+@pytest.mark.parametrize("fatal_token", [0, 3, 20])
+async def test_a_request_that_crashes_its_replicas_is_given_up_and_no_bystander_pays(site, fatal_token):
+    def crash(target, request, token):
+        if request.prompt_ids == POISON and token == fatal_token:
+            target.kill()
+
+    async def poison_and_retry(fleet):
+        for _ in range(2):
+            with pytest.raises(Unavailable, match="gave up after losing 3 target replicas"):
+                await tokens_of(fleet, request(60, POISON))
+
+    first, second = await site.gateway(), await site.gateway()
+    async with site.replacing(crash):
+        bystanders = [tokens_of(fleet, request(300)) for fleet in (first, second) * 2]
+        *answers, _ = await asyncio.gather(*bystanders, poison_and_retry(first))
+    assert answers == [list(range(300))] * 4
+    assert sum(target.is_dead for target in site.targets) == 6
 
 
-async def test_a_poisonous_request_is_given_up_before_it_reaches_every_replica():
-    spared = Replica()
-    with pytest.raises(Unavailable, match="losing 3 target replicas"):
-        await run(*(Replica("dies", num_tokens=1) for _ in range(3)), spared)
-    assert not hasattr(spared, "request")
+async def test_when_every_forward_fails_the_error_names_the_cause(site):
+    fleet = await site.gateway()
+    async with site.replacing(break_down):
+        with pytest.raises(Unavailable, match=CUDA_ERROR):
+            await tokens_of(fleet, request())
 
 
-async def test_refusals_by_an_unhealthy_replica_use_up_no_retries():
-    assert len(await run(*(Replica(fault="stuck") for _ in range(4)), Replica())) == REQUEST.max_tokens
+async def test_the_wait_for_a_target_is_bounded_and_says_why_the_last_was_lost(site):
+    fleet = await site.gateway(wait_for_target_s=0.05)
+    await site.target(break_down)
+    with pytest.raises(Unavailable, match=f"no target replica was ready within 0.05 s.*{CUDA_ERROR}"):
+        await tokens_of(fleet, request())
 
 
-async def test_the_wait_for_a_healthy_replica_is_bounded():
-    with pytest.raises(Unavailable, match="no target replica was ready"):
-        await run(Replica(fault="stuck"), wait_for_target_s=-1)
+async def test_a_gateway_whose_model_has_been_replaced_keeps_nobody_waiting(site):
+    fleet = await site.gateway()
+    stream = asyncio.create_task(tokens_of(fleet, request()))
+    asyncio.get_running_loop().call_soon(fleet.expect_no_target, "replaced")
+    with pytest.raises(Unavailable, match="replaced"):
+        await stream
 
 
-@pytest.mark.parametrize("error", [Overloaded("full"), InvalidRequest("too long", "prompt")])
-async def test_a_refusal_reaches_the_caller_as_it_is(error):
+@pytest.mark.parametrize("error", [InvalidRequest("too long", "prompt"), RequestFailed("fails alone")])
+async def test_a_requests_own_fault_reaches_its_caller_and_no_other_replica(site, error):
+    def refuse(*_):
+        raise error
+
+    fleet, targets = await site.gateway(), [await site.target(refuse), await site.target(refuse)]
     with pytest.raises(type(error), match=str(error)):
-        await run(Replica(error))
-
-
-async def test_a_stream_that_has_begun_waits_for_room_instead_of_being_refused():
-    assert await run(Replica("dies", num_tokens=2), Replica(Overloaded("full")), Replica()) == await run(Replica())
+        await tokens_of(fleet, request())
+    assert sum(len(target.requests) for target in targets) == 1

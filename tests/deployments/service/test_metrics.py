@@ -22,6 +22,7 @@ def scrape(status):
     counts = {"num_prompt_tokens": 5, "num_cached_tokens": 0, "num_output_tokens": 4}
     times = {"total_s": 1, "time_to_first_token_s": 0.4, "time_per_token_s": 0.2}
     metrics.record_request(FinishedRequest(outcome="ok", **counts, **times))
+    metrics.tally.count()
     families = text_string_to_metric_families(metrics.render(status).decode())
     return [sample for family in families for sample in family.samples]
 
@@ -54,3 +55,24 @@ def test_the_dashboard_names_only_metrics_and_labels_that_exist():
         assert set(names) <= set(labels)
         used = re.findall(r"by \((\w+)\)", query["expr"]) + re.findall(r"{{(\w+)}}", query["legendFormat"])
         assert all(set(used) <= labels[name] for name in names[:1]), query
+
+
+def test_every_gateway_gives_the_same_totals_and_they_outlive_the_gateway_that_counted():
+    def totals(metrics):
+        metrics.tally.count()
+        families = text_string_to_metric_families(metrics.render(None).decode())
+        values = {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+        return values["specdec:requests_total", "overloaded"], values["specdec:depth_bucket", "4.0"]
+
+    first, second, third = Metrics("first"), Metrics("second"), Metrics("third")
+    first.record_refusals(2)
+    assert totals(first) == (2, 0)
+    stale = dict(first.tally.ledger)
+    for metrics in (first, second):
+        metrics.record_refusals(3)
+        metrics.record_round(RoundRecord(drafter="ngram", num_drafted=4))
+        metrics.tally.count()
+    second.tally.merge(first.tally.ledger)
+    third.tally.merge(second.tally.ledger)
+    third.tally.merge(stale)
+    assert totals(second) == totals(third) == (8, 2)
