@@ -50,7 +50,7 @@ class Blueprint:
         if not snapshot.is_alive:
             return "the model's thread has ended"
         if snapshot.fault:
-            return f"its forwards fail: {snapshot.fault}"
+            return snapshot.fault
         if snapshot.stalled_s > self.config.health.stuck_after_s:
             return f"one round has run for {snapshot.stalled_s:.0f} s, past health.stuck_after_s"
         return None
