@@ -140,7 +140,7 @@ class _Reader(GGUFReader):
             raise EOFError(f"it has {len(self.data):,} bytes, and its tensors need {start + end:,}")
 
     def _skip_strings(self, offset: int, count: int) -> int:
-        data = memoryview(self.data)[:MAX_HEADER_BYTES]
+        data = self.data.data[:MAX_HEADER_BYTES]
         last = len(data) - STRING_LENGTH.size
         for _ in range(count):
             if offset > last:

@@ -63,7 +63,7 @@ class FileTensor:
         data = torch.empty(len(span) * self._row_bytes, dtype=torch.uint8)
         with _reading(self.path), self.path.open("rb") as file:
             file.seek(self.offset + span.start * self._row_bytes)
-            if file.readinto(data.numpy()) != len(data):
+            if file.readinto(data.numpy().data) != len(data):
                 raise ValueError(f"it ends within {self.name}")
         return data.view(DTYPES[self.dtype]).view(len(span), *self.shape[1:])
 

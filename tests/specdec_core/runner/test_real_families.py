@@ -9,7 +9,16 @@ from specdec_core.runner.selftest import self_test
 from specdec_core.settings import ModelSettings
 
 # name: (the tokens of "The three laws of motion are", those that follow)
-RECORDED = {}
+RECORDED = {
+    "ibm-granite/granite-3.1-1b-a400m-instruct": (
+        [1318, 8019, 42203, 432, 21108, 884],
+        [44, 203, 203, 35, 32, 2244, 1300, 821, 6109, 45055, 821, 6109],
+    ),
+    "HuggingFaceTB/SmolLM3-3B": (
+        [791, 2380, 7016, 315, 11633, 527],
+        [2380, 6913, 7016, 315, 29924, 30126, 430, 7664, 279, 5133, 1990, 264],
+    ),
+}
 
 
 @pytest.mark.slow
