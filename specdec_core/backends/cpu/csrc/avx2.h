@@ -8,7 +8,11 @@ enum { TILE_ROWS = 6, CODE_VECS = 1, BYTE_BIAS = 0 };
 INLINE void relax(void) { _mm_pause(); }
 INLINE Vec fused(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Vec widen_float16(const void *source) { return _mm256_cvtph_ps(_mm_loadu_si128(source)); }
-INLINE Vec widen_bfloat16(const void *source) { return (Vec)((Words)_mm256_cvtepu16_epi32(_mm_loadu_si128(source)) << 16); }
+
+INLINE Vec widen_bfloat16(const void *source) {
+    return (Vec)((Words)_mm256_cvtepu16_epi32(_mm_loadu_si128(source)) << 16);
+}
+
 INLINE Vec widen_int8(const void *source) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(source))); }
 INLINE uint16_t narrow_float16(float x) { return _mm_cvtsi128_si32(_mm_cvtps_ph(_mm_set_ss(x), 0)); }
 
@@ -18,12 +22,14 @@ INLINE Vec widen_fp8(const void *source) {
 }
 
 INLINE Words look_up(const uint8_t *table, Words codes) {
-    return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (__m256i)codes);
+    __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
+    return (Words)_mm256_shuffle_epi8(twice, (__m256i)codes);
 }
 
 #ifdef __AVXVNNI__
 #define INSTRUCTION_SET_NAME "AVX2 VNNI"
-#define DOT_BYTES(sums, codes, x) (Ints) _mm256_dpbusd_avx_epi32((__m256i)(sums), (__m256i)(codes), _mm256_set1_epi32(x))
+#define DOT_BYTES(sums, codes, x) \
+    (Ints) _mm256_dpbusd_avx_epi32((__m256i)(sums), (__m256i)(codes), _mm256_set1_epi32(x))
 #else
 #define INSTRUCTION_SET_NAME "AVX2"
 #define MULTIPLY_PAIRS(codes, x) _mm256_maddubs_epi16((__m256i)(codes), _mm256_set1_epi32(x))

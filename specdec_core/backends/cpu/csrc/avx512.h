@@ -8,7 +8,11 @@ enum { TILE_ROWS = 12, CODE_VECS = 2, BYTE_BIAS = 0 };
 INLINE void relax(void) { _mm_pause(); }
 INLINE Vec fused(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Vec widen_float16(const void *source) { return _mm512_cvtph_ps(_mm256_loadu_si256(source)); }
-INLINE Vec widen_bfloat16(const void *source) { return (Vec)((Words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(source)) << 16); }
+
+INLINE Vec widen_bfloat16(const void *source) {
+    return (Vec)((Words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(source)) << 16);
+}
+
 INLINE Vec widen_int8(const void *source) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(source))); }
 INLINE uint16_t narrow_float16(float x) { return _mm_cvtsi128_si32(_mm_cvtps_ph(_mm_set_ss(x), 0)); }
 

@@ -21,7 +21,10 @@ typedef struct {
     long num_tokens;
 } Recurrence;
 
-INLINE long conv_dim(const DeltaNet *net) { return 2 * net->num_key_heads * net->key_dim + net->num_value_heads * net->value_dim; }
+INLINE long conv_dim(const DeltaNet *net) {
+    return 2 * net->num_key_heads * net->key_dim + net->num_value_heads * net->value_dim;
+}
+
 INLINE long input_stride(const DeltaNet *net) { return conv_dim(net) + 2 * net->num_value_heads; }
 
 // `size` channels from `first` on, of the token whose window starts at `inputs`.

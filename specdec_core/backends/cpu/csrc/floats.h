@@ -31,7 +31,7 @@ static void stage_row(const Matrix *w, const float *x, float *out) {
     if (count % 2) out[count] = 0;
 }
 
-// One pass over a panel: 2 * LANES of its outputs, for up to TILE_ROWS rows. Only FP8 has blocks, each after its scales.
+// One pass over a panel: 2 * LANES of its outputs, for up to TILE_ROWS rows. Only FP8 has blocks and scales.
 static void multiply_pass(const Matrix *w, Columns c, const char *block, long column, const float *x, int num_rows,
                           float *sums) {
     for (long first = 0; first < w->num_inputs; first += w->block_size, block += w->block_bytes) {
@@ -47,18 +47,20 @@ static void multiply_pass(const Matrix *w, Columns c, const char *block, long co
         for (int row = 0; row < num_rows; row++) {
             Sums *total = (Sums *)(sums + row * PANEL + column);
             if (w->format != FP8) *total = tile[row];
-            else *total = (Sums){fused(tile[row].low, VEC(scales), total->low), fused(tile[row].high, VEC(scales + LANES), total->high)};
+            else *total = (Sums){fused(tile[row].low, VEC(scales), total->low),
+                                 fused(tile[row].high, VEC(scales + LANES), total->high)};
         }
     }
 }
 
 // sums[row, PANEL], which starts at zero, becomes x[row] . panel
 static void multiply_floats(const Matrix *w, const char *panel, const float *x, long num_rows, float *sums) {
-    long num_tiles = CEIL_DIV(num_rows, TILE_ROWS), num_strips = PANEL / (2 * LANES), num_passes = num_tiles * num_strips;
+    long num_tiles = CEIL_DIV(num_rows, TILE_ROWS), num_strips = PANEL / (2 * LANES);
+    long num_passes = num_tiles * num_strips;
     for (long pass = 0; pass < num_passes; pass++) {
         long tile = pass / num_strips, start = num_rows * tile / num_tiles, end = num_rows * (tile + 1) / num_tiles;
         Columns c = {.stride = PANEL * lane_bytes(w)};
-        c.ahead_stride = CEIL_DIV(c.stride, num_passes);  // with several passes, each fetches its share of the next panel
+        c.ahead_stride = CEIL_DIV(c.stride, num_passes);  // of several passes, each fetches a share of the next panel
         c.ahead = panel + (num_passes == 1 ? PREFETCH_BYTES : w->panel_bytes + w->panel_bytes * pass / num_passes);
         multiply_pass(w, c, panel, pass % num_strips * 2 * LANES, x + start * staged_stride(w), end - start,
                       sums + start * PANEL);

@@ -65,7 +65,8 @@ static void encode(const KvLayer *kv, const float *vector, char *page, long firs
     if (kv->format == INT8) scales[scale_index] = encode_int8(x, dim, (int8_t *)page + first, stride);
     else if (kv->format == INT4) scales[scale_index] = encode_int4(x, dim, kv->levels, (uint8_t *)page + first, stride);
     else if (kv->format == FLOAT32) for (long i = 0; i < dim; i++) ((float *)page)[first + i * stride] = x[i];
-    else if (kv->format == FLOAT16) for (long i = 0; i < dim; i++) ((uint16_t *)page)[first + i * stride] = narrow_float16(x[i]);
+    else if (kv->format == FLOAT16)
+        for (long i = 0; i < dim; i++) ((uint16_t *)page)[first + i * stride] = narrow_float16(x[i]);
     else for (long i = 0; i < dim; i++) ((uint16_t *)page)[first + i * stride] = narrow_bfloat16(x[i]);
 }
 

@@ -84,12 +84,14 @@ static void run_experts(Team *team, const Routing *routing, const Mlp *shared, f
             if (shares[row * count + expert]) memcpy(gathered + size * num_gathered++, x + row * size, row_bytes);
         if (num_gathered) run_mlp(team, routing->experts + expert, gathered, num_gathered);
         for (long row = 0, i = 0; i < num_gathered; row++)
-            if (shares[row * count + expert]) add_scaled(sums + row * size, gathered + size * i++, shares[row * count + expert], size);
+            if (shares[row * count + expert])
+                add_scaled(sums + row * size, gathered + size * i++, shares[row * count + expert], size);
     }
     if (shared->up.panels) {
         multiply(team, &routing->shared_router, x, scores, num_rows);
         run_mlp(team, shared, x, num_rows);
-        for (long row = 0; row < num_rows; row++) add_scaled(sums + row * size, x + row * size, sigmoid(splat(scores[row]))[0], size);
+        for (long row = 0; row < num_rows; row++)
+            add_scaled(sums + row * size, x + row * size, sigmoid(splat(scores[row]))[0], size);
     }
     memcpy(x, sums, num_rows * row_bytes);
     free(sums);

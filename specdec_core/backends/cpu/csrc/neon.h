@@ -18,7 +18,10 @@ INLINE Vec widen_float16(const void *source) { return (Vec)vcvt_f32_f16(vreinter
 INLINE Vec widen_bfloat16(const void *source) { return (Vec)vshll_n_u16(vld1_u16(source), 16); }
 INLINE Vec widen_int8(const void *source) { return (Vec)vcvtq_f32_s32(vmovl_s16(load_four_bytes(source))); }
 INLINE uint16_t narrow_float16(float x) { return vget_lane_u16(vreinterpret_u16_f16(vcvt_f16_f32(vdupq_n_f32(x))), 0); }
-INLINE Words look_up(const uint8_t *table, Words codes) { return (Words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)codes); }
+
+INLINE Words look_up(const uint8_t *table, Words codes) {
+    return (Words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)codes);
+}
 
 INLINE Vec widen_fp8(const void *source) {
     uint16x4_t moved = vreinterpret_u16_s16(vshl_n_s16(load_four_bytes(source), 7));

@@ -43,6 +43,7 @@ INLINE Words look_up(const uint8_t *table, Words codes) {
 // In each step, each lane adds its four unsigned codes of `bits` bits times the four signed bytes of x[step].
 INLINE Ints dot(Ints sums, const Words *codes, const int32_t *x, int num_steps, int bits) {
     for (int step = 0; step < num_steps; step++)
-        for (int shift = 0; shift < 32; shift += 8) sums += (Ints)(codes[step] >> shift & 255) * (int8_t)(x[step] >> shift);
+        for (int shift = 0; shift < 32; shift += 8)
+            sums += (Ints)(codes[step] >> shift & 255) * (int8_t)(x[step] >> shift);
     return sums;
 }

@@ -52,7 +52,7 @@ INLINE void multiply_rows(Sums *sums, const float *x, long x_stride, int num_row
                 low[row] = add_product(low[row], low_weights, x[row * x_stride], format);
                 high[row] = add_product(high[row], high_weights, x[row * x_stride], format);
 #if LANES == 8
-                __asm__ volatile("" : "+x"(low[row]), "+x"(high[row]));  // or GCC reorders until it runs out of registers
+                __asm__ volatile("" : "+x"(low[row]), "+x"(high[row]));  // or GCC reorders, and spills registers
 #endif
             }
         }
