@@ -13,6 +13,7 @@ from specdec_core.text.schemas import Schema, branches, json_type
 
 Function = tuple[Any, Any]  # a name and arguments, as the model wrote them
 
+_SPACE = r"[ \t\r\n]{0,20}"
 _JSON = json.JSONDecoder(strict=False)  # which lets a raw line break into a string
 _NEXT_JSON = re.compile(r"[\s;,]*(?=[{\[])")
 _NAMED = re.compile(r"\s*([\w.:/-]+)\s*(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*")
@@ -36,7 +37,7 @@ class ToolCall:
 def bare_call_pattern(names: Iterable[str]) -> str:
     """How a call without tags starts, in the syntax that Python's and llguidance's regular expressions share."""
     any_name = "|".join(name.replace(".", r"\.").replace("/", r"\/") for name in names)
-    return r'\{ ("type": "function", )?"name": "(NAME)"'.replace(" ", r"\s{0,20}").replace("NAME", any_name)
+    return r'\{ ("type": "function", )?"name": "(NAME)"'.replace(" ", _SPACE).replace("NAME", any_name)
 
 
 class CallReader:
@@ -47,7 +48,7 @@ class CallReader:
         self.closings = {each.opening: each.closing for each in formats if each.opening}
         self.bare_pattern = None
         if not call_format.opening or (call_format.is_list and not is_held):
-            self.bare_pattern = r"(\[\s{0,20})?" + bare_call_pattern(tools)
+            self.bare_pattern = rf"(\[{_SPACE})?" + bare_call_pattern(tools)
 
     def read(self, body: str, closing: str = "") -> tuple[list[ToolCall], int]:
         """The calls that `body` starts with, and where they end. None if one is malformed or to no known tool."""
@@ -90,7 +91,8 @@ def find_closing(body: str, closing: str) -> int | None:
     """The end of the first closing tag that is in no string and no parameter."""
     tag = re.escape(closing)
     if body.lstrip().startswith("<"):
-        inside = rf"<parameter=.*?</(?:parameter|function)>|(?!{tag}|<parameter=)."
+        value_end = rf"(?:</parameter>(?=\s*(?:<parameter=|</function>|{tag}))|</function>(?=\s*{tag}))"
+        inside = rf"<parameter=.*?{value_end}|(?!{tag}|<parameter=)."
     else:
         inside = rf'"(?:[^"\\]|\\.)*+"|(?!{tag})[^"]'
     match = re.match(rf"(?:{inside})*+{tag}", body, re.DOTALL)

@@ -65,7 +65,7 @@ class ChatTemplate:
                 return ChatPrompt(text=prompt.text, prefill=prefill, call_format=prompt.call_format)
             return prompt
         prompt = self._render(turns, tools, variables, add_generation_prompt=options.add_generation_prompt)
-        if options.reasoning_effort == "none" and prompt.reasoning_format and prompt.is_reasoning_open:
+        if variables.get("enable_thinking") is False and prompt.reasoning_format and prompt.is_reasoning_open:
             # The template has no switch, but reasoning that ends at once does the same.
             return ChatPrompt(text=prompt.text + prompt.reasoning_format.end, call_format=prompt.call_format)
         return prompt

@@ -82,7 +82,7 @@ def fit(turns: Sequence[Turn], tools: Sequence[Mapping[str, Any]], can: Abilitie
     if not can.results:
         fitted = _with_results_as_user_turns(fitted)
     fitted = _fit_system_turns(fitted, tools, can)
-    if not can.any_order:
+    if not can.any_order or (tools and all(turn["role"] != "user" for turn in fitted)):  # tools often go with one
         fitted = _alternating(fitted)
     if can.needs_parts:
         fitted = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in fitted]

@@ -1,10 +1,11 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, normalizers
+from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
 from specdec_core.text.codec import Codec
 from specdec_core.text.detokenizer import Detokenizer
+from specdec_core.text.quoting import ControlTokens
 from tests import tiny
 
 BYTES = Codec(tiny.byte_tokenizer().backend_tokenizer)
@@ -18,6 +19,8 @@ def sentencepiece():
     tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.add_special_tokens(["<s>"])
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", len(pieces))])
     return Codec(tokenizer)
 
 
@@ -65,3 +68,23 @@ def test_an_invalid_byte_after_sent_bytes_loses_nothing():
 def test_the_bytes_of_tokens_are_exact(codec):
     text = "".join(map(chr, range(33, 0x180))) + " 🦊\n"
     assert b"".join(map(codec.token_bytes, encode(codec, text))).lstrip() == text.encode()
+
+
+@pytest.mark.parametrize("codec", [BYTES, PIECES])
+def test_lone_bytes_and_replacement_characters_come_out_as_they_go(codec):
+    first, second, third = encode(codec, "\ufffd")[-3:]
+    assert pieces_of(codec, [second] * 5000) == ["\ufffd"] * 5000 + [""]
+    assert pieces_of(codec, [first] * 5000) == [""] + ["\ufffd"] * 5000
+    assert pieces_of(codec, [first, second, third] * 2000) == ["", "", "\ufffd"] * 2000 + [""]
+
+
+def test_a_prompt_that_spells_the_start_token_gets_no_second():
+    start = PIECES.special_ids["<s>"]
+    for text in ("a b", "<s>a b"):
+        assert PIECES.encode(text, add_special_tokens=True) == [start, *encode(PIECES, "a b")]
+
+
+def test_a_quoted_token_gains_no_space():
+    ids = encode(PIECES, ControlTokens(["<s>"]).quote("a <s>b<s>"))
+    assert PIECES.special_ids["<s>"] not in ids
+    assert PIECES.decode(ids) == "a <s>b<s>"

@@ -1,15 +1,26 @@
+import json
+from itertools import pairwise
+
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from specdec_core.text.calls import CallReader, ToolCall
+from specdec_core.text.formats import CALL_FORMATS, GRANITE, HERMES, LLAMA3, MISTRAL, QWEN3_5, TAGS
 from specdec_core.text.reply import Parts, ReplyParser
 
 WEATHER = '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call>'
 NOTE = '<tool_call>{"name": "note", "arguments": {"text": "a \\" and </tool_call>"}}</tool_call>'
 CALLS = [ToolCall("weather", '{"city": "Zürich"}'), ToolCall("note", '{"text": "a \\" and </tool_call>"}')]
+TYPES = {"text": "string", "n": "number", "maybe": ["string", "null"], "flag": "boolean", "list": "array"}
+PARAMETERS = {"properties": {name: {"type": kind} for name, kind in TYPES.items()}}
 
 
-def parse(pieces, tools=("weather", "note"), **options):
-    parser, whole = ReplyParser(CallReader({name: {} for name in tools}) if tools else None, **options), Parts()
+def parse(pieces, tools=("weather", "note"), call_format=HERMES, **options):
+    parser, whole = (
+        ReplyParser(CallReader(dict.fromkeys(tools, PARAMETERS), call_format) if tools else None, **options),
+        Parts(),
+    )
     for parts in [*map(parser.push, pieces), parser.push("", is_last=True)]:
         whole = Parts(whole.reasoning + parts.reasoning, whole.text + parts.text, whole.tool_calls + parts.tool_calls)
     return whole
@@ -26,6 +37,11 @@ def parse(pieces, tools=("weather", "note"), **options):
         ('<tool_call>[{"name": "note", "arguments": {}}]</tool_call>', Parts("", "", [ToolCall("note", "{}")])),
         (WEATHER.removesuffix("</tool_call>"), Parts("", "", CALLS[:1])),
         (f"<tool_call>{{oops}}</tool_call>\n{WEATHER}", Parts("", "<tool_call>{oops}</tool_call>", CALLS[:1])),
+        ("[THINK]Hmm.[/THINK]Yes.", Parts("Hmm.", "Yes.")),
+        (f"<think>Look.\n{WEATHER}\n{NOTE}", Parts("Look.", "", CALLS)),
+        (f"<think>{WEATHER}\n</think>\n\nWait.", Parts("", "Wait.", CALLS[:1])),
+        (f"<think>Look.{WEATHER}</think>{WEATHER}{NOTE}", Parts("Look.", "", CALLS)),
+        (f"<think>Use <tool_call> tags.</think>{NOTE}", Parts("Use <tool_call> tags.", "", CALLS[1:])),
     ],
 )
 def test_every_split_gives_the_same_parts(text, expected):
@@ -56,3 +72,85 @@ def test_a_call_is_text_when_there_are_no_tools():
 
 def test_reasoning_that_the_template_opened():
     assert parse("Hmm.\n</think>\n\nYes.", begun="<think>") == Parts("Hmm.", "Yes.")
+
+
+def tags(**values):
+    return QWEN3_5.write([{"name": "note", "arguments": values}])
+
+
+@pytest.mark.parametrize(
+    ("call_format", "text", "arguments"),
+    [
+        (HERMES, '<tool_call>{"name": "note", "arguments": {"text": "a\nb"}}</tool_call>', {"text": "a\nb"}),
+        (HERMES, '<tool_call>{"name": "note", "parameters": {"n": 1}}</tool_call>', {"n": 1}),
+        (HERMES, '<tool_call>{"name": "note", "arguments": "{\\"n\\": 1}"}</tool_call>', {"n": 1}),
+        (HERMES, '<tool_call>{"name": "note", "n": 1}</tool_call>', {"n": 1}),
+        (HERMES, '<tool_call>{"function": {"name": "note", "arguments": null}}</tool_call>', {}),
+        (
+            QWEN3_5,
+            tags(text="42", n="42", maybe="None", flag="True", list="[1]"),
+            {"text": "42", "n": 42, "maybe": None, "flag": True, "list": [1]},
+        ),
+        (
+            QWEN3_5,
+            tags(text="null", maybe="7", n="NaN", other="7"),
+            {"text": "null", "maybe": "7", "n": "NaN", "other": 7},
+        ),
+        (QWEN3_5, tags(text='\n  "a </tool_call>\n', n="1"), {"text": '\n  "a </tool_call>\n', "n": 1}),
+        (
+            QWEN3_5,
+            tags(text="a</parameter>b</function>c</tool_call>d"),
+            {"text": "a</parameter>b</function>c</tool_call>d"},
+        ),
+        (QWEN3_5, tags(text=""), {"text": ""}),
+        (QWEN3_5, "<tool_call><function=note><parameter=n>1</parameter></tool_call>", {"n": 1}),
+        (QWEN3_5, "<tool_call><function=note><parameter=n>\n1\n</function></tool_call>", {"n": 1}),
+        (LLAMA3, '{\n  "type": "function",\n  "name":"note", "parameters": {"n": 1}\n}', {"n": 1}),
+        (MISTRAL, '[TOOL_CALLS]note[CALL_ID]abcdefghi[ARGS]{"text": "[TOOL_CALLS]"}', {"text": "[TOOL_CALLS]"}),
+        (MISTRAL, '[TOOL_CALLS] [{"name": "note", "arguments": {}, "id": "abcdefghi"}]', {}),
+        (GRANITE, '<|tool_call|>[{"arguments": {"n": 1}, "name": "note"}]', {"n": 1}),
+        (GRANITE, '<tool_call>[{"name": "note", "arguments": {}}]', {}),
+        (GRANITE, '[{"name": "note", "arguments": {}}]', {}),
+    ],
+)
+def test_calls_as_models_really_write_them(call_format, text, arguments):
+    expected = Parts(tool_calls=[ToolCall("note", json.dumps(arguments))])
+    assert parse(text, call_format=call_format) == parse([text], call_format=call_format) == expected
+
+
+@pytest.mark.parametrize("call_format", CALL_FORMATS)
+def test_a_call_that_is_cut_short_stays_text(call_format):
+    text = call_format.write([{"name": "note", "arguments": {"n": 1, "text": "cut here"}}]).partition(" here")[0]
+    assert parse(text, call_format=call_format) == Parts(text=text)
+
+
+@pytest.mark.parametrize("call_format", CALL_FORMATS)
+def test_text_that_only_looks_like_a_call_is_not_held_back(call_format):
+    text = 'Use <tool_call> or {"name": "Ann"} or [1].'
+    assert ReplyParser(CallReader({"note": {}}, call_format)).push(text).text == text
+
+
+FRAGMENTS = [*sorted(TAGS), " ", "\n", "\n" * 21, "a", "<", "[", "{", "}", '"', ";", "<function=note>", "</parameter>"]
+WHOLE_CALLS = [each.write([{"name": "note", "arguments": {"text": "a"}}]) for each in CALL_FORMATS]
+PIECES = (
+    st.sampled_from(FRAGMENTS)
+    | st.sampled_from(WHOLE_CALLS)
+    | st.builds(lambda call, cut: call[:cut], st.sampled_from(WHOLE_CALLS), st.integers(1, 70))
+)
+
+
+@settings(max_examples=250)
+@given(
+    st.lists(PIECES, max_size=8).map("".join),
+    st.sampled_from(CALL_FORMATS),
+    st.sampled_from(["", "<think>", "[THINK]", "So"]),
+    st.data(),
+)
+def test_a_reply_parses_the_same_however_it_is_split(text, call_format, begun, data):
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=8)))
+    pieces = [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
+    whole = parse([text], call_format=call_format, begun=begun)
+    assert parse(pieces, call_format=call_format, begun=begun) == whole
+    assert parse(text, call_format=call_format, begun=begun) == whole
+    if not whole.tool_calls and not any("think" in each.lower() for each in (text, begun)):
+        assert whole.text == text
