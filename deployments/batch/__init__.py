@@ -1,0 +1,1 @@
+"""Answering a file of requests in OpenAI's batch format."""

@@ -1,0 +1,81 @@
+"""The input file: one request on each line."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from deployments.settings.textfile import read_text
+from specdec_core.errors import ConfigError
+
+ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+ID_PREFIX = "batch_req_"
+
+_UNDECODED = re.compile("[\udc80-\udcff]")  # how Python keeps a byte that is no part of a character
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Line:
+    id: str  # a hash of the request, so that a later run knows its answer wherever the line has moved
+    number: int
+    custom_id: str | int | None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Request(Line):
+    route: str
+    body: bytes
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class BadLine(Line):
+    code: str
+    problem: str
+
+
+def read_requests(path: Path) -> list[Request | BadLine]:
+    lines: list[Request | BadLine] = []
+    first_uses: dict[str | int, int] = {}
+    for number, text in enumerate(read_text(path, errors="surrogateescape").split("\n"), 1):
+        if text.strip():
+            lines.append(_read_line(number, text.strip(), first_uses))
+    if not lines:
+        raise ConfigError(f"{path}: holds no requests")
+    return lines
+
+
+def _read_line(number: int, text: str, first_uses: dict[str | int, int]) -> Request | BadLine:
+    custom_id = None
+
+    def bad(code: str, problem: str) -> BadLine:
+        return BadLine(id=_id(f"{number} {text!a}"), number=number, custom_id=custom_id, code=code, problem=problem)
+
+    try:
+        fields: Any = json.loads(text)
+        canonical = json.dumps(fields)
+    except (ValueError, RecursionError) as error:
+        where = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else "it is too deep"
+        return bad("invalid_json_line", f"is not valid JSON ({where}); each line should hold one whole request")
+    if not isinstance(fields, dict):
+        return bad("invalid_json_line", "should be one JSON object, with a custom_id, a url and a body")
+    if type(fields.get("custom_id")) not in (str, int):
+        return bad("missing_custom_id", "needs a custom_id, as text, beside a url and a body")
+    custom_id = fields["custom_id"]
+    if _UNDECODED.search(text):
+        return bad("invalid_json_line", "is not valid UTF-8; save the file as UTF-8")
+    if (first := first_uses.setdefault(custom_id, number)) != number:
+        return bad("duplicate_custom_id", f"has the custom_id of line {first}")
+    if str(fields.get("method") or "POST").upper() != "POST":
+        return bad("invalid_method", "its method should be POST")
+    if fields.get("url") not in ROUTES:
+        return bad("invalid_url", f"its url should be one of {', '.join(ROUTES)}")
+    if not isinstance(fields.get("body"), dict):
+        return bad("invalid_body", "needs a JSON object as its body")
+    body = json.dumps(fields["body"] | {"stream": False}).encode()
+    return Request(id=_id(canonical), number=number, custom_id=custom_id, route=fields["url"], body=body)
+
+
+def _id(text: str) -> str:
+    return ID_PREFIX + hashlib.sha256(text.encode()).hexdigest()[:32]
