@@ -13,7 +13,7 @@ import typer
 from deployments.cli.terminal import console
 from specdec_core.errors import SpecdecError
 
-COMMANDS = ["generate", "serve", "draft", "status", "check", "profile"]
+COMMANDS = ["generate", "batch", "serve", "draft", "status", "check", "profile"]
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for name in COMMANDS:

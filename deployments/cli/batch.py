@@ -67,7 +67,9 @@ def _progress(results: "Results", total: int) -> Iterator[Callable[[], None]]:
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
     columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}, time left"), TimeRemainingColumn())
-    bar = Progress(*columns, console=console, transient=True, speed_estimate_period=600, disable=not console.is_terminal)
+    bar = Progress(
+        *columns, console=console, transient=True, speed_estimate_period=600, disable=not console.is_terminal
+    )
     task = bar.add_task("", total=total, completed=len(results))
     shown_s = -LINE_PERIOD_S
 
@@ -89,5 +91,7 @@ def _summarise(results: "Results", num_kept: int, file: Path, out: Path) -> None
     console.print(f"{out}: {len(results) - len(results.failures)} answered{kept}, {len(results.failures)} failed")
     if results.failures:
         number, problem = min(results.failures.items())
-        printable = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in problem)  # it may quote a line
+        printable = "".join(
+            char if char.isprintable() else ascii(char)[1:-1] for char in problem
+        )  # it may quote a line
         console.print(f"The first that failed is {file}:{number}: {printable}", style="yellow")

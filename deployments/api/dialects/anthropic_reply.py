@@ -98,4 +98,7 @@ def error_body(error: Exception, http_status: int) -> Json:
     message = report(error)
     if isinstance(error, ContextOverflow):  # agents look for these words, and then shorten their history
         message = f"prompt is too long: {error.num_tokens} tokens > {error.limit} maximum ({message})"
-    return {"type": "error", "error": {"type": _ERROR_TYPES.get(http_status, "invalid_request_error"), "message": message}}
+    return {
+        "type": "error",
+        "error": {"type": _ERROR_TYPES.get(http_status, "invalid_request_error"), "message": message},
+    }

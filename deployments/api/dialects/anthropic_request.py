@@ -33,7 +33,9 @@ def _as_blocks(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-Blocks = Annotated[list[Json], Field(fail_fast=True), BeforeValidator(_as_blocks, json_schema_input_type=str | list[Json])]
+Blocks = Annotated[
+    list[Json], Field(fail_fast=True), BeforeValidator(_as_blocks, json_schema_input_type=str | list[Json])
+]
 
 
 class Turn(Part):
@@ -157,7 +159,10 @@ def _text(block: Any, path: str, translation: Translation, *, is_result: bool) -
             return text
         case {"type": "tool_reference", "tool_name": str(name)}:
             return f"You can call the tool {name}."
-        case {"type": "document", "source": {"type": "text", "data": content} | {"type": "content", "content": content}}:
+        case {
+            "type": "document",
+            "source": {"type": "text", "data": content} | {"type": "content", "content": content},
+        }:
             heads, path = [block.get("title"), block.get("context")], f"{path}.source"
         case {"type": "search_result", "title": title, "source": source, "content": content}:
             heads, path = [title, source], f"{path}.content"

@@ -112,7 +112,11 @@ class ResponsesRequest(DialectRequest):
                 translation.call(call_id, _full_name(item), arguments)
             case {"type": "custom_tool_call", "call_id": str(call_id), "name": str(), "input": str(text)}:
                 translation.call(call_id, _full_name(item), json.dumps({"input": text}, ensure_ascii=False))
-            case {"type": "function_call_output" | "custom_tool_call_output", "call_id": str(call_id), "output": output}:
+            case {
+                "type": "function_call_output" | "custom_tool_call_output",
+                "call_id": str(call_id),
+                "output": output,
+            }:
                 translation.answer_call(call_id, _texts(output, f"{path}.output", translation, is_result=True))
             case {"type": "additional_tools", "tools": tools}:
                 self._add_tools(tools, f"{path}.tools", translation)
