@@ -13,7 +13,7 @@ from specdec_core.options import join_replies
 from specdec_core.proto.inference_pb2 import GenerateReply, GenerateRequest
 
 # Starts the details of an INTERNAL or UNAVAILABLE that the service itself gives, which another call would get too.
-# Serve reports a gateway's death as INTERNAL, and drops the trailing metadata of a call that fails.
+# The status alone does not tell, since Serve reports a gateway's death as INTERNAL too.
 OWN_FAILURE = "specdec: "
 PAUSES_S = (0, 0.25, 0.5, 1, 2, 4, 8, 16)  # before each new call, until one brings news
 RANDOM_SEED = -1
@@ -31,7 +31,7 @@ class Resumption:
         self.request = request
         self.is_complete = False
         self._deadline_s = None if timeout_s is None else time.monotonic() + timeout_s
-        self._was_admitted = False
+        self._was_answered = False
         self._num_failures = 0  # since the last news
         self._passed_on: dict[int, list[bytes]] = {}  # by choice; serialised, since the caller may change a reply
         self._repeats: dict[int, GenerateReply] = {}  # by choice, what the present call will say again
@@ -42,7 +42,7 @@ class Resumption:
 
     def keep_news(self, reply: GenerateReply) -> bool:
         """Cut from the reply what an earlier call gave, and say whether anything is left."""
-        self._was_admitted = True
+        self._was_answered = True
         if (repeat := self._repeats.get(reply.choice_index)) is not None:
             _cut_repeat(reply, repeat)
         if all(field.name == "choice_index" for field, _ in reply.ListFields()):  # or it only keeps the call alive
@@ -70,7 +70,7 @@ class Resumption:
         if error.code() == grpc.StatusCode.INTERNAL:
             return True
         # A wrong address and a full queue fail at once. But a request that had a place waits for another.
-        is_under_way = self._was_admitted or self._num_failures > 0
+        is_under_way = self._was_answered or self._num_failures > 0
         if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
             return self._num_failures > 0
         return is_under_way and error.code() == grpc.StatusCode.UNAVAILABLE

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from typing import Any
 
 import grpc
 
@@ -81,3 +82,9 @@ def report(error: Exception) -> str:
         return str(error)[:MAX_ERROR_CHARS]
     logger.error("Request %r failed unexpectedly", call.id, exc_info=error)
     return "the request failed unexpectedly; the gateway's log has the cause"
+
+
+def openai_error(error: Exception) -> dict[str, Any]:
+    status = status_of(error)
+    field = error.field[:MAX_ERROR_CHARS] if isinstance(error, InvalidRequest) and error.field else None
+    return {"message": report(error), "type": status.type, "param": field, "code": status.code}

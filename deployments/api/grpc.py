@@ -11,6 +11,7 @@ from deployments.api.errors import NotFound
 from deployments.api.events import Delta
 from deployments.api.grpc_calls import streaming, unary
 from deployments.api.service import Service
+from deployments.api.threads import run_by_size
 from specdec_core.proto import inference_pb2 as pb
 from specdec_core.text.wire import write_reply
 
@@ -30,7 +31,7 @@ class GrpcApi:
 
     @streaming(pb.GenerateReply)
     async def Generate(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateReply, None]:
-        validated = await asyncio.to_thread(messages.read_request, request)
+        validated = await run_by_size(request.ByteSize(), messages.read_request, request)
         async with aclosing(_with_heartbeats(self.service.generate(validated))) as deltas:
             async for delta in deltas:
                 yield pb.GenerateReply() if delta is None else write_reply(delta, request.return_rounds)
@@ -81,16 +82,33 @@ class GrpcApi:
 
 
 async def _with_heartbeats(deltas: AsyncGenerator[Delta, None]) -> AsyncGenerator[Delta | None, None]:
-    """Add a None for every `HEARTBEAT_S` of silence."""
-    async with aclosing(deltas):
+    """Add a None for every `HEARTBEAT_S` of silence. A timeout would end the generator, so it is put on a queue."""
+    queue = asyncio.Queue[Delta | Exception | None](1)  # None: the end
+
+    async def fill() -> None:
+        try:
+            async with aclosing(deltas):
+                async for delta in deltas:
+                    await queue.put(delta)
+        except Exception as error:
+            await queue.put(error)
+        else:
+            await queue.put(None)
+
+    filling = asyncio.create_task(fill())
+    try:
         while True:
-            coming = asyncio.ensure_future(anext(deltas, None))
             try:
-                while not (await asyncio.wait([coming], timeout=HEARTBEAT_S))[0]:
-                    yield None
-            finally:
-                if coming.cancel():
-                    await asyncio.wait([coming])  # a generator cannot be closed while it runs
-            if (delta := coming.result()) is None:
+                async with asyncio.timeout(HEARTBEAT_S):
+                    item = await queue.get()
+            except TimeoutError:
+                yield None
+                continue
+            if item is None:
                 return
-            yield delta
+            if isinstance(item, Exception):
+                raise item
+            yield item
+    finally:
+        if filling.cancel():
+            await asyncio.wait([filling])

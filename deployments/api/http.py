@@ -1,22 +1,30 @@
 """The HTTP routes."""
 
 import time
+from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Body, Depends, FastAPI, Request, Response
+from fastapi import APIRouter, Body, FastAPI, Request, Response
 from fastapi.responses import FileResponse, JSONResponse
-from fastapi.security import HTTPBearer
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
 from deployments.api import job
+from deployments.api.dialects import routes as dialects
 from deployments.api.middleware import add_middleware
 from deployments.api.openai import Json, Writer
 from deployments.api.schema import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from deployments.api.service import Service
-from deployments.api.transport import GenerationResponse, GuardedRoute, error_response, routing_error_response
+from deployments.api.transport import (
+    GenerationResponse,
+    TheService,
+    error_response,
+    guarded_router,
+    routing_error_response,
+    speaks_anthropic,
+)
 from specdec_core.errors import Unavailable
 
 PAGE = Path(__file__).parent.parent / "page"
@@ -24,18 +32,8 @@ COMPLETION_TOKENS = 16  # OpenAI's default for `max_tokens` on that route
 PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
-async def _service(request: Request) -> Service:
-    return request.app.state.service
-
-
-TheService = Annotated[Service, Depends(_service)]
-
 public = APIRouter()
-guarded = APIRouter(
-    route_class=GuardedRoute,
-    dependencies=[Depends(HTTPBearer(auto_error=False))],  # only gives the OpenAPI page its box for the key
-    responses={"4XX": {"description": "Refused. `error.message` says why, and `error.param` names the field."}},
-)
+guarded = guarded_router()
 
 
 def create_app(service: Service) -> FastAPI:
@@ -43,6 +41,7 @@ def create_app(service: Service) -> FastAPI:
     app.state.service = service
     app.state.started_at = int(time.time())
     app.include_router(guarded)
+    app.include_router(dialects.router)
     app.include_router(public)
     app.mount("/static", StaticFiles(directory=PAGE))
     app.exception_handler(HTTPException)(routing_error_response)
@@ -63,19 +62,32 @@ async def chat(body: ChatRequest, service: TheService) -> Response:
 
 @guarded.get("/v1/models")
 async def list_models(request: Request, service: TheService) -> Json:
-    return {"object": "list", "data": [await show_model(service.model.name, request, service)]}
+    models = [await show_model(name, request, service) for name in service.model.names]
+    if speaks_anthropic(request):
+        return {"data": models, "has_more": False, "first_id": models[0]["id"], "last_id": models[-1]["id"]}
+    return {"object": "list", "data": models}
 
 
 @guarded.get("/v1/models/{name:path}")
 async def show_model(name: str, request: Request, service: TheService) -> Json:
-    model = service.model
+    model, started_at = service.model, request.app.state.started_at
     model.check_name(name)
+    name = name if name in model.names else model.name
+    if speaks_anthropic(request):
+        return {
+            "id": name,
+            "type": "model",
+            "created_at": datetime.fromtimestamp(started_at, UTC),
+            "display_name": model.root,
+            "lifecycle": "active",
+            "max_input_tokens": model.context_length,
+        }
     return {
-        "id": model.name,
+        "id": name,
         "object": "model",
-        "created": request.app.state.started_at,
+        "created": started_at,
         "owned_by": "specdec",
-        "root": model.name,
+        "root": model.root,
         "max_model_len": model.context_length,
     }
 
@@ -118,11 +130,11 @@ async def metrics(service: TheService) -> Response:
 
 @public.get("/health")
 @public.head("/health", include_in_schema=False)
-async def health(service: TheService) -> Response:
+async def health(request: Request, service: TheService) -> Response:
     """200 while a target replica can serve, and otherwise 503."""
     if await service.backend.is_ready():
         return JSONResponse({"status": "ok"})
-    return error_response(Unavailable("no target replica is ready"))
+    return error_response(Unavailable(service.backend.explain_wait()), request)
 
 
 @public.get("/", include_in_schema=False)

@@ -1,30 +1,48 @@
-"""HTTP's plumbing: bounded bodies, errors in OpenAI's shape, event streams, and noticing a client that has left."""
+"""HTTP's plumbing: bounded bodies, errors in each dialect's shape, event streams, and noticing a client that has left."""
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from contextlib import aclosing
-from typing import Any
+from typing import Annotated, Any, Protocol
 
-from fastapi import Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, StreamingResponse
 from fastapi.routing import APIRoute
+from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from deployments.api import limits
 from deployments.api.access import http_need
-from deployments.api.errors import TooLarge, report, status_of
+from deployments.api.dialects import anthropic_reply
+from deployments.api.errors import TooLarge, openai_error, status_of
 from deployments.api.events import Delta
-from deployments.api.openai import Writer
 from deployments.api.schema import explain
+from deployments.api.service import Service
 from deployments.api.strict_json import parse_json
+from deployments.api.threads import run_by_size
 from specdec_core.errors import InvalidRequest
 
 RETRY_AFTER_S = 1  # a place in the queue opens whenever any sequence ends
 CLIENT_LEFT = 499  # only logs see it
+
+
+async def _service(request: Request) -> Service:
+    return request.app.state.service
+
+
+TheService = Annotated[Service, Depends(_service)]
+
+
+def guarded_router() -> APIRouter:
+    return APIRouter(
+        route_class=GuardedRoute,
+        dependencies=[Depends(HTTPBearer(auto_error=False))],  # only gives the OpenAPI page its box for the key
+        responses={"4XX": {"description": "Refused. `error.message` names the field and says why."}},
+    )
 
 
 class GuardedRoute(APIRoute):
@@ -41,15 +59,15 @@ class GuardedRoute(APIRoute):
                 return Response(status_code=CLIENT_LEFT)
             except RequestValidationError as error:
                 first = error.errors()[0]
-                return error_response(explain(first | {"loc": first["loc"][1:]}))
+                return error_response(explain(first | {"loc": first["loc"][1:]}), request)
             except Exception as error:
-                return error_response(error)
+                return error_response(error, request)
 
         return guarded
 
 
 class _ParsedRequest(Request):
-    """Hands FastAPI a body that was read within the limit, and parsed off the event loop."""
+    """Hands FastAPI a body that was read within the limit, and if large, parsed off the event loop."""
 
     content: bytes
     parsed: Any
@@ -66,7 +84,7 @@ class _ParsedRequest(Request):
                 raise TooLarge(f"is longer than the limit of {limits.MAX_BODY_BYTES} bytes", "body")
         self = cls(request.scope, request.receive)
         self.content = bytes(content)
-        self.parsed = await asyncio.to_thread(parse_json, self.content)
+        self.parsed = await run_by_size(len(content), parse_json, self.content)
         return self
 
     async def body(self) -> bytes:
@@ -76,22 +94,33 @@ class _ParsedRequest(Request):
         return self.parsed
 
 
-def error_response(error: Exception) -> Response:
+def speaks_anthropic(request: Request) -> bool:
+    return "anthropic-version" in request.headers or "/v1/messages" in request.scope["path"]
+
+
+def error_response(error: Exception, request: Request) -> Response:
     status = status_of(error).http
     headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
     if status in (429, 503):
         headers["Retry-After"] = str(RETRY_AFTER_S)
-    return JSONResponse(_error_body(error), status, headers)
+    return JSONResponse(_error_body(error, status, request), status, headers)
 
 
-async def routing_error_response(_: Request, error: HTTPException) -> Response:
-    return JSONResponse(_error_body(InvalidRequest(error.detail)), error.status_code, error.headers)
+async def routing_error_response(request: Request, error: HTTPException) -> Response:
+    body = _error_body(InvalidRequest(error.detail), error.status_code, request)
+    return JSONResponse(body, error.status_code, error.headers)
 
 
-def _error_body(error: Exception) -> dict[str, Any]:
-    status = status_of(error)
-    field = error.field[: limits.MAX_ERROR_CHARS] if isinstance(error, InvalidRequest) and error.field else None
-    return {"error": {"message": report(error), "type": status.type, "param": field, "code": status.code}}
+def _error_body(error: Exception, status: int, request: Request) -> dict[str, Any]:
+    return anthropic_reply.error_body(error, status) if speaks_anthropic(request) else {"error": openai_error(error)}
+
+
+class Writer(Protocol):
+    """Writes the reply to one request, in one dialect."""
+
+    def body(self, deltas: list[Delta]) -> dict[str, Any]: ...
+
+    def chunks(self, deltas: AsyncIterator[Delta]) -> AsyncIterator[dict[str, Any]]: ...
 
 
 class GenerationResponse(Response):
@@ -110,30 +139,38 @@ class GenerationResponse(Response):
         async with aclosing(self._deltas):
             try:
                 if self._stream:
-                    events = self._events(await anext(self._deltas))
+                    events = self._events(self._writer.chunks(self._with_first(await anext(self._deltas))))
                 else:
                     deltas = [delta async for delta in self._deltas]
                     whole = await asyncio.to_thread(lambda: JSONResponse(self._writer.body(deltas)))
             except Exception as error:
-                return await error_response(error)(scope, receive, send)
+                return await error_response(error, Request(scope))(scope, receive, send)
             if not self._stream:
                 return await whole(scope, receive, send)
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # or nginx in front holds chunks back
             await StreamingResponse(events, headers=headers, media_type="text/event-stream").stream_response(send)
 
-    async def _events(self, first: Delta) -> AsyncGenerator[str, None]:
-        async def deltas() -> AsyncGenerator[Delta, None]:
-            yield first
-            async for delta in self._deltas:
-                yield delta
+    async def _with_first(self, first: Delta) -> AsyncIterator[Delta]:
+        yield first
+        async for delta in self._deltas:
+            yield delta
 
+    async def _events(self, chunks: AsyncIterator[dict[str, Any]]) -> AsyncIterator[str]:
         try:
-            async for chunk in self._writer.chunks(deltas()):
+            async for chunk in chunks:
                 yield _event(chunk)
         except Exception as error:
-            yield _event(_error_body(error))
+            yield _event({"error": openai_error(error)})
         else:
             yield "data: [DONE]\n\n"
+
+
+class TypedEventsResponse(GenerationResponse):
+    """For a dialect that names each event, and has events of its own for the end and for a failure."""
+
+    async def _events(self, chunks: AsyncIterator[dict[str, Any]]) -> AsyncIterator[str]:
+        async for chunk in chunks:
+            yield f"event: {chunk['type']}\n{_event(chunk)}"
 
 
 def _event(data: Mapping[str, Any]) -> str:

@@ -1,9 +1,9 @@
 """Deltas and errors in the shapes of Anthropic's Messages API."""
 
 import json
-import uuid
 from collections.abc import Sequence
 
+from deployments.api.calls import new_reply_id
 from deployments.api.dialects.reply import BlockWriter, Events, Kind
 from deployments.api.dialects.request import Json
 from deployments.api.errors import report, status_of
@@ -29,7 +29,7 @@ class MessageWriter(BlockWriter):
     def __init__(self, model_name: str, warnings: Sequence[str]) -> None:
         self._blocks: list[Json] = []
         message = {
-            "id": f"msg_{uuid.uuid4().hex}",
+            "id": new_reply_id("msg_"),
             "type": "message",
             "role": "assistant",
             "model": model_name,

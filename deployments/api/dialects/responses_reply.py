@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
+from deployments.api.calls import new_reply_id
 from deployments.api.dialects.reply import BlockWriter, Events, Kind
 from deployments.api.dialects.request import Json
 from deployments.api.dialects.responses_request import ResponsesRequest
@@ -26,7 +27,7 @@ class ResponseWriter(BlockWriter):
         self._logprobs: list[Json] = []
         self._num_logprobs_sent = 0
         response = {
-            "id": _new_id("resp"),
+            "id": new_reply_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
             "model": model_name,

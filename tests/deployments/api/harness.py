@@ -28,6 +28,8 @@ from specdec_core.settings import BatchSettings, ModelSettings, SpeculationSetti
 from tests import tiny
 
 LINK_TOKEN = "a-token-for-tests"
+TIDE = {"type": "object", "properties": {"port": {"type": "string"}}}  # a tool's parameters
+TIDE_CALL = '<tool_call>{"name": "tide", "arguments": {"port": "Brést"}}</tool_call>'
 
 
 def wait_until(condition, timeout_s=60):
@@ -120,13 +122,17 @@ class ScriptedBackend(LocalBackend):
     def prompt(self):
         return self._tokenizer.decode(self.requests[-1].prompt_ids)
 
+    def assert_same_requests(self):
+        first, *others = (dataclasses.replace(request, sequence_id="") for request in self.requests)
+        assert others and others == [first] * len(others)
+
     async def generate(self, request):
         self.requests.append(request)
         self.num_open += 1
         ids = self.token_ids[: request.max_tokens]
         reason = "stop" if tiny.EOS in ids else "length" if len(ids) == request.max_tokens else None
         try:
-            for start in range(0, len(ids), self.per_round):
+            for start in range(len(request.output_ids), len(ids), self.per_round):
                 tokens = tuple(ids[start : start + self.per_round])
                 yield SequenceUpdate(
                     sequence_id=request.sequence_id,
@@ -166,6 +172,15 @@ class Served:
         *events, done, rest = response.text.split("\n\n")
         assert (done, rest) == ("data: [DONE]", "")
         return [json.loads(event.removeprefix("data: ")) for event in events]
+
+    def events(self, path, **body):
+        """Of a dialect that names each."""
+        response = self.http.post(path, json=body | {"stream": True})
+        assert response.status_code == 200, response.text
+        frames = [frame.split("\n") for frame in response.text.removesuffix("\n\n").split("\n\n")]
+        events = [json.loads(data.removeprefix("data: ")) for _, data in frames]
+        assert [name for name, _ in frames] == [f"event: {event['type']}" for event in events]
+        return events
 
 
 @contextlib.contextmanager
