@@ -1,4 +1,4 @@
-"""HTTP's plumbing: bounded bodies, errors in each dialect's shape, event streams, and noticing a client that has left."""
+"""HTTP's plumbing: bounded bodies, each dialect's errors and event streams, and noticing a client that has left."""
 
 import asyncio
 import json
