@@ -52,7 +52,9 @@ def chat_turn(url: str, history: list[Any], stream: bool, extras: dict[str, Any]
     request: dict[str, Any] = {
         "model": "",
         "messages": [{"role": "system", "content": SYSTEM}, *history],
-        "tools": [{"type": "function", "function": {"name": NAME, "description": DESCRIPTION, "parameters": PARAMETERS}}],
+        "tools": [
+            {"type": "function", "function": {"name": NAME, "description": DESCRIPTION, "parameters": PARAMETERS}}
+        ],
         "max_tokens": MAX_TOKENS,
         "extra_body": extras,
     }
