@@ -32,6 +32,7 @@ QUESTIONS = {"When is high water in Brest?": "6:10", "And in Dover?": "11:45"}  
 TIDES = {"Brest": "6:10", "Dover": "11:45"}
 NAME, DESCRIPTION = "high_water", "The time of high water in a port."
 PARAMETERS = {"type": "object", "properties": {"port": {"type": "string"}}, "required": ["port"]}
+FUNCTION = {"name": NAME, "description": DESCRIPTION, "parameters": PARAMETERS}
 
 
 @dataclass
@@ -52,9 +53,7 @@ def chat_turn(url: str, history: list[Any], stream: bool, extras: dict[str, Any]
     request: dict[str, Any] = {
         "model": "",
         "messages": [{"role": "system", "content": SYSTEM}, *history],
-        "tools": [
-            {"type": "function", "function": {"name": NAME, "description": DESCRIPTION, "parameters": PARAMETERS}}
-        ],
+        "tools": [{"type": "function", "function": FUNCTION}],
         "max_tokens": MAX_TOKENS,
         "extra_body": extras,
     }
@@ -81,7 +80,7 @@ def responses_turn(url: str, history: list[Any], stream: bool, extras: dict[str,
         "model": "",
         "instructions": SYSTEM,
         "input": history,
-        "tools": [{"type": "function", "name": NAME, "description": DESCRIPTION, "parameters": PARAMETERS}],
+        "tools": [{"type": "function", **FUNCTION}],
         "max_output_tokens": MAX_TOKENS,
         "extra_body": extras,
     }

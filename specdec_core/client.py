@@ -59,6 +59,7 @@ class Options(TypedDict, total=False):
     skip_special_tokens: bool | None
     tools: Sequence[Tool | Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
+    allowed_tools: Sequence[str] | None
     parallel_tool_calls: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
     chat_template_kwargs_json: str | None

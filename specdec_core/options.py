@@ -87,7 +87,7 @@ def _option_fields(name: str, value: Any) -> Fields:
             return {name: 0} if value else {}
         case "seed", int() if 2**63 <= value < 2**64:  # the service reads a seed modulo 2**64
             return {name: value - 2**64}
-        case "stop" | "drafters", str():  # protobuf would take each character for an item
+        case "stop" | "drafters" | "allowed_tools", str():  # protobuf would take each character for an item
             return {name: [value]}
         case "drafters", tuple():
             return {name: list(value)}
@@ -100,9 +100,11 @@ def _option_fields(name: str, value: Any) -> Fields:
         case "response_format", _:
             return _format_fields(value)
         case "prediction", {"content": content}:
-            return {name: _content_fields(content, "prediction.content")["content"]}
+            return {name: _content_fields(content, "prediction.content", separator="")["content"]}
         case "tool_choice", {"function": {"name": tool_name}}:
             return {name: tool_name}
+        case "tool_choice", {"allowed_tools": {"mode": mode, "tools": [_, *_] as tools}}:
+            return {name: mode, "allowed_tools": [_tool(tool, "tool_choice").name for tool in tools]}
         case "tools", _:
             return {name: [_tool(tool, f"tools[{i}]") for i, tool in enumerate(_list(value, name))]}
     return {name: value}
@@ -139,14 +141,14 @@ def _turn(turn: Any, path: str) -> pb.Message:
     fields = _given(turn, path)
     if reasoning := fields.pop("reasoning_content", None):
         fields["reasoning"] = reasoning
-    fields |= _content_fields(fields.get("content", ""), f"{path}.content")
+    fields |= _content_fields(fields.get("content", fields.pop("refusal", "")), f"{path}.content")
     calls = _list(fields.get("tool_calls", ()), f"{path}.tool_calls")
     fields["tool_calls"] = [_call(call, f"{path}.tool_calls[{i}]") for i, call in enumerate(calls)]
     fields.pop("annotations", None)  # OpenAI's replies have it, and it never reaches a prompt
     return build_message(pb.Message, fields, f"{path}.")
 
 
-def _content_fields(content: Any, path: str) -> Fields:
+def _content_fields(content: Any, path: str, separator: str = "\n") -> Fields:
     if isinstance(content, str):
         return {"content": content}
     texts, thoughts = [], []
@@ -160,7 +162,7 @@ def _content_fields(content: Any, path: str) -> Fields:
                 raise InvalidRequest(
                     'should be {"type": "text", "text": ...}; the model reads only text', f"{path}[{i}]"
                 )
-    return {"content": "\n".join(texts)} | ({"reasoning": "\n".join(thoughts)} if thoughts else {})
+    return {"content": separator.join(texts)} | ({"reasoning": "\n".join(thoughts)} if thoughts else {})
 
 
 def _tool(tool: Any, path: str) -> pb.Tool:

@@ -1,7 +1,7 @@
 """The proto's messages to the validated request, and the service's answers to them."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from google.protobuf.json_format import ParseDict
@@ -28,7 +28,8 @@ def read_request(request: pb.GenerateRequest) -> Request:
         "logit_bias": {str(token_id): bias for token_id, bias in request.logit_bias.items()},
         "speculation": set_fields(request.speculation),
     }
-    body.pop("return_rounds", None)
+    for name in ("return_rounds", "allowed_tools"):  # read elsewhere
+        body.pop(name, None)
     strict = body.pop("strict", None)
     if "json_schema" in body:
         schema = _json_object(body.pop("json_schema"), "json_schema")
@@ -57,16 +58,22 @@ def _check_size(request: Message) -> None:
 def _chat_fields(request: pb.GenerateRequest) -> dict[str, Any]:
     if not 0 <= request.logprobs <= MAX_LOGPROBS:
         raise InvalidRequest(f"should be from 0 to {MAX_LOGPROBS}", "logprobs")
-    choice: Any = request.tool_choice or "auto"
-    if choice not in ("auto", "none", "required"):
-        choice = {"type": "function", "function": {"name": choice}}
     return {
         "messages": [_message(message) for message in request.messages],
         "tools": [_tool(tool, f"tools[{i}]") for i, tool in enumerate(request.tools)],
-        "tool_choice": choice,
+        "tool_choice": _tool_choice(request.tool_choice or "auto", request.allowed_tools),
         "logprobs": request.HasField("logprobs"),
         "top_logprobs": request.logprobs,
     }
+
+
+def _tool_choice(choice: str, allowed_names: Sequence[str]) -> str | dict[str, Any]:
+    if choice not in ("auto", "none", "required"):
+        return {"type": "function", "function": {"name": choice}}
+    if choice == "none" or not allowed_names:
+        return choice
+    tools = [{"function": {"name": name}} for name in allowed_names]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": choice, "tools": tools}}
 
 
 def _message(message: pb.Message) -> dict[str, Any]:
@@ -106,7 +113,8 @@ def detokenize(request: pb.DetokenizeRequest, model: ServedModel) -> pb.Detokeni
 
 
 def write_models(model: ServedModel) -> pb.ListModelsReply:
-    return pb.ListModelsReply(models=[pb.Model(id=model.name, root=model.name, max_model_len=model.context_length)])
+    listed = [pb.Model(id=name, root=model.root, max_model_len=model.context_length) for name in model.names]
+    return pb.ListModelsReply(models=listed)
 
 
 def read_changes(request: pb.UpdateSpeculationRequest) -> dict[str, Any]:

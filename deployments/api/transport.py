@@ -120,7 +120,7 @@ class Writer(Protocol):
 
     def body(self, deltas: list[Delta]) -> dict[str, Any]: ...
 
-    def chunks(self, deltas: AsyncIterator[Delta]) -> AsyncIterator[dict[str, Any]]: ...
+    def chunks(self, deltas: AsyncIterator[Delta]) -> AsyncIterator[Any]: ...
 
 
 class GenerationResponse(Response):
@@ -155,7 +155,7 @@ class GenerationResponse(Response):
         async for delta in self._deltas:
             yield delta
 
-    async def _events(self, chunks: AsyncIterator[dict[str, Any]]) -> AsyncIterator[str]:
+    async def _events(self, chunks: AsyncIterator[Any]) -> AsyncIterator[str]:
         try:
             async for chunk in chunks:
                 yield _event(chunk)
@@ -168,14 +168,16 @@ class GenerationResponse(Response):
 class TypedEventsResponse(GenerationResponse):
     """For a dialect that names each event, and has events of its own for the end and for a failure."""
 
-    async def _events(self, chunks: AsyncIterator[dict[str, Any]]) -> AsyncIterator[str]:
+    async def _events(self, chunks: AsyncIterator[Any]) -> AsyncIterator[str]:
         async for chunk in chunks:
             yield f"event: {chunk['type']}\n{_event(chunk)}"
 
 
-def _event(data: Mapping[str, Any]) -> str:
+def _event(data: Mapping[str, Any] | str) -> str:
+    """A `str` is JSON already."""
     # ASCII only, since some clients also end a line at U+2028 or U+0085.
-    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+    text = data if isinstance(data, str) else json.dumps(data, separators=(",", ":"))
+    return f"data: {text}\n\n"
 
 
 async def _until_disconnect(work: Awaitable[None], receive: Receive) -> None:

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("prompt", "max_tokens", "messages", "prompt_token_ids", "model", "temperature", "top_k", "top_p", "min_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "n", "stop", "stop_token_ids", "min_tokens", "ignore_eos", "logprobs", "echo", "json_schema", "strict", "structured_outputs_json", "prediction", "add_special_tokens", "skip_special_tokens", "tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs_json", "reasoning_effort", "add_generation_prompt", "continue_final_message", "speculation", "cache_salt", "return_rounds", "resume_token_ids")
+    __slots__ = ("prompt", "max_tokens", "messages", "prompt_token_ids", "model", "temperature", "top_k", "top_p", "min_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "n", "stop", "stop_token_ids", "min_tokens", "ignore_eos", "logprobs", "echo", "json_schema", "strict", "structured_outputs_json", "prediction", "add_special_tokens", "skip_special_tokens", "tools", "tool_choice", "allowed_tools", "parallel_tool_calls", "chat_template_kwargs_json", "reasoning_effort", "add_generation_prompt", "continue_final_message", "speculation", "cache_salt", "return_rounds", "resume_token_ids")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -44,6 +44,7 @@ class GenerateRequest(_message.Message):
     SKIP_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TOOLS_FIELD_NUMBER: _ClassVar[int]
     TOOL_CHOICE_FIELD_NUMBER: _ClassVar[int]
+    ALLOWED_TOOLS_FIELD_NUMBER: _ClassVar[int]
     PARALLEL_TOOL_CALLS_FIELD_NUMBER: _ClassVar[int]
     CHAT_TEMPLATE_KWARGS_JSON_FIELD_NUMBER: _ClassVar[int]
     REASONING_EFFORT_FIELD_NUMBER: _ClassVar[int]
@@ -82,6 +83,7 @@ class GenerateRequest(_message.Message):
     skip_special_tokens: bool
     tools: _containers.RepeatedCompositeFieldContainer[Tool]
     tool_choice: str
+    allowed_tools: _containers.RepeatedScalarFieldContainer[str]
     parallel_tool_calls: bool
     chat_template_kwargs_json: str
     reasoning_effort: str
@@ -91,7 +93,7 @@ class GenerateRequest(_message.Message):
     cache_salt: str
     return_rounds: bool
     resume_token_ids: _containers.RepeatedCompositeFieldContainer[TokenIds]
-    def __init__(self, prompt: _Optional[str] = ..., max_tokens: _Optional[int] = ..., messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., n: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., min_tokens: _Optional[int] = ..., ignore_eos: _Optional[bool] = ..., logprobs: _Optional[int] = ..., echo: _Optional[bool] = ..., json_schema: _Optional[str] = ..., strict: _Optional[bool] = ..., structured_outputs_json: _Optional[str] = ..., prediction: _Optional[str] = ..., add_special_tokens: _Optional[bool] = ..., skip_special_tokens: _Optional[bool] = ..., tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., tool_choice: _Optional[str] = ..., parallel_tool_calls: _Optional[bool] = ..., chat_template_kwargs_json: _Optional[str] = ..., reasoning_effort: _Optional[str] = ..., add_generation_prompt: _Optional[bool] = ..., continue_final_message: _Optional[bool] = ..., speculation: _Optional[_Union[Speculation, _Mapping]] = ..., cache_salt: _Optional[str] = ..., return_rounds: _Optional[bool] = ..., resume_token_ids: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ...) -> None: ...
+    def __init__(self, prompt: _Optional[str] = ..., max_tokens: _Optional[int] = ..., messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., model: _Optional[str] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., n: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., min_tokens: _Optional[int] = ..., ignore_eos: _Optional[bool] = ..., logprobs: _Optional[int] = ..., echo: _Optional[bool] = ..., json_schema: _Optional[str] = ..., strict: _Optional[bool] = ..., structured_outputs_json: _Optional[str] = ..., prediction: _Optional[str] = ..., add_special_tokens: _Optional[bool] = ..., skip_special_tokens: _Optional[bool] = ..., tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., tool_choice: _Optional[str] = ..., allowed_tools: _Optional[_Iterable[str]] = ..., parallel_tool_calls: _Optional[bool] = ..., chat_template_kwargs_json: _Optional[str] = ..., reasoning_effort: _Optional[str] = ..., add_generation_prompt: _Optional[bool] = ..., continue_final_message: _Optional[bool] = ..., speculation: _Optional[_Union[Speculation, _Mapping]] = ..., cache_salt: _Optional[str] = ..., return_rounds: _Optional[bool] = ..., resume_token_ids: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ...) -> None: ...
 
 class TokenIds(_message.Message):
     __slots__ = ("ids",)
@@ -400,10 +402,24 @@ class Pair(_message.Message):
     def __init__(self, target_id: _Optional[str] = ..., link: _Optional[str] = ..., link_ms: _Optional[float] = ..., num_sequences: _Optional[int] = ..., drafter: _Optional[str] = ..., depth: _Optional[int] = ..., reason: _Optional[str] = ..., policy: _Optional[_Union[Policy, _Mapping]] = ...) -> None: ...
 
 class Policy(_message.Message):
-    __slots__ = ("depth",)
+    __slots__ = ("depth", "depth_by_batch_size", "ahead", "share")
     DEPTH_FIELD_NUMBER: _ClassVar[int]
+    DEPTH_BY_BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    AHEAD_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
     depth: int
-    def __init__(self, depth: _Optional[int] = ...) -> None: ...
+    depth_by_batch_size: _containers.RepeatedScalarFieldContainer[int]
+    ahead: RunAhead
+    share: float
+    def __init__(self, depth: _Optional[int] = ..., depth_by_batch_size: _Optional[_Iterable[int]] = ..., ahead: _Optional[_Union[RunAhead, _Mapping]] = ..., share: _Optional[float] = ...) -> None: ...
+
+class RunAhead(_message.Message):
+    __slots__ = ("num_tokens", "num_branches")
+    NUM_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    NUM_BRANCHES_FIELD_NUMBER: _ClassVar[int]
+    num_tokens: int
+    num_branches: int
+    def __init__(self, num_tokens: _Optional[int] = ..., num_branches: _Optional[int] = ...) -> None: ...
 
 class Replica(_message.Message):
     __slots__ = ("id", "role", "num_sequences", "num_queued")

@@ -83,6 +83,8 @@ def write_reply(delta: Delta, with_rounds: bool = False) -> pb.GenerateReply:
         reasoning=delta.reasoning,
         tool_calls=[pb.ToolCall(id=c.id, name=c.name, arguments_json=c.arguments) for c in delta.tool_calls],
         finish_reason=delta.finish_reason,
+        stop_string=delta.stop_string,
+        warnings=delta.warnings,
         rounds=map(_round, delta.rounds) if with_rounds else None,
     )
     if delta.metrics:

@@ -7,9 +7,8 @@ from deployments.api.calls import new_reply_id
 from deployments.api.dialects.reply import BlockWriter, Events, Kind
 from deployments.api.dialects.request import Json
 from deployments.api.errors import report, status_of
-from deployments.api.events import Delta, Usage
+from deployments.api.events import Delta, ToolCall, Usage
 from specdec_core.errors import ContextOverflow
-from specdec_core.text.reply import ToolCall
 
 SIGNATURE = "unsigned"  # some clients drop a thinking block that has none. Nothing checks it on the way back
 _BLOCK_TYPES = {"reasoning": "thinking", "text": "text"}  # each is also the name of the field that holds the text

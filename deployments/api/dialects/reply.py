@@ -5,8 +5,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Literal
 
 from deployments.api.dialects.request import Json
-from deployments.api.events import Delta, merge
-from specdec_core.text.reply import ToolCall
+from deployments.api.events import Delta, ToolCall, merge
 
 Kind = Literal["reasoning", "text"]
 Events = Iterator[Json]

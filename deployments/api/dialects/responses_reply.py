@@ -12,9 +12,8 @@ from deployments.api.dialects.reply import BlockWriter, Events, Kind
 from deployments.api.dialects.request import Json
 from deployments.api.dialects.responses_request import ResponsesRequest
 from deployments.api.errors import openai_error
-from deployments.api.events import Delta, Logprob, Usage
+from deployments.api.events import Delta, Logprob, ToolCall, Usage
 from deployments.api.schema import ChatRequest
-from specdec_core.text.reply import ToolCall
 
 _PART_TYPES = {"reasoning": "reasoning_text", "text": "output_text"}  # each also names the part's events
 

@@ -45,6 +45,5 @@ async def count_message_tokens(body: MessagesRequest, service: TheService) -> Js
 
 def _count_tokens(body: DialectRequest, service: Service) -> int:
     chat, _ = body.translate()
-    service.model.check_name(chat.model)
     with body.own_names():
         return len(tokenize(chat, service.model))

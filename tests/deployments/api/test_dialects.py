@@ -10,6 +10,8 @@ from deployments.api.dialects.responses_request import ResponsesRequest
 from specdec_core.errors import InvalidRequest
 
 TEXT = {"type": "text", "text": "a"}
+CUSTOM = {"type": "custom", "name": "g", "format": {"syntax": "regex", "definition": "a"}}
+DOCUMENT = {"type": "document", "title": "a", "source": {"type": "content", "content": [TEXT]}}
 RESPONSES = {
     "input": [
         {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "a"}]},
@@ -19,7 +21,7 @@ RESPONSES = {
         {"type": "function_call_output", "call_id": "c", "output": [{"type": "input_image"}]},
         {
             "type": "additional_tools",
-            "tools": [{"type": "custom", "name": "g", "format": {"syntax": "", "definition": ""}}],
+            "tools": [CUSTOM],
         },
     ],
     "tools": [{"type": "namespace", "name": "n", "description": "a", "tools": [{"type": "function", "name": "f"}]}],
@@ -33,7 +35,7 @@ MESSAGES = {
     "messages": [
         {
             "role": "user",
-            "content": [{"type": "document", "title": "a", "source": {"type": "content", "content": [TEXT]}}],
+            "content": [DOCUMENT],
         },
         {"role": "assistant", "content": [{"type": "thinking", "thinking": "a"}]},
         {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "f", "input": {}}]},

@@ -101,6 +101,14 @@ def test_a_schema_may_be_a_dict_or_its_text(scripted, client):
     assert '"port"' in scripted.backend.requests[0].sampling.grammar
 
 
+def test_only_an_allowed_tool_is_called(scripted, client):
+    scripted.backend.say(TIDE_CALL)
+    tools = [{"name": "tide"}, {"name": "wind"}]
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [{"function": tools[1]}]}}
+    assert client.generate(HELLO, tools=tools, allowed_tools=["tide"]).tool_calls
+    assert not client.generate(HELLO, tools=tools, tool_choice=choice).tool_calls
+
+
 def test_a_reply_goes_back_in_as_the_assistants_turn(scripted, client):
     scripted.backend.say(f"Let me see.{TIDE_CALL}")
     reply = client.generate(HELLO, tools=[{"name": "tide", "parameters": TIDE}])
@@ -157,14 +165,13 @@ def test_settings_change_and_unset(scripted, client, monkeypatch):
             client.update_speculation(**bad)
 
 
-def test_the_typed_status_has_every_setting_and_the_policy():
+def test_the_typed_status_has_every_setting_and_each_pair():
     assert set(pb.SpeculationSettings.DESCRIPTOR.fields_by_name) == set(vars(SpeculationSettings()))
     target = Target.start(World())
     target.run(World(), 5)
     status = {"settings": vars(SpeculationSettings()), **target.coordinator.status()}
     [pair], [typed] = status["pairs"], write_status(status).pairs
     assert (typed.depth, typed.reason) == (pair["depth"], pair["reason"])
-    assert typed.policy.depth == pair["policy"]["depth"] > 0
 
 
 def test_the_clients_options_are_the_protos_fields():
