@@ -65,7 +65,7 @@ def command(
     _print("Pair", _pair_rows(choice.reason, checkpoints, tokenizer.backend_tokenizer.get_vocab_size(), trial))
     for drafter, result in trial.drafters.items():
         _print(DRAFTER_TITLES[drafter], _drafter_rows(result))
-    print(_verdict(trial))
+    print(verdict(trial))
 
 
 def _encode(tokenizer: "ModelTokenizer", prompt: "Prompt", max_length: int) -> list[int]:
@@ -112,18 +112,34 @@ def _drafter_rows(result: "DrafterResult") -> Iterator[Row]:
     yield "Acceptance", "by position " + ", ".join(rates)
     yield "Draft step", f"{1e3 * result.step_s:.1f} ms"
     where = f"at depth {result.depth}" if result.depth else "at best, so automatic depth would stay at 0"
-    yield "Speed-up", f"{result.speedup:.2f} predicted {where}"
+    yield "Speed-up", f"{result.predicted:.2f} predicted {where}"
+    if result.measured:
+        yield "", f"{result.measured} measured, in turns with plain decoding"
     if result.break_even_s is not None:
-        yield "Round trip", f"speculation stops paying at {1e3 * result.break_even_s:.0f} ms"
+        yield "Round trip", f"taking turns with the draft stops paying at {1e3 * result.break_even_s:.0f} ms"
 
 
-def _verdict(trial: "PairTrial") -> str:
+def verdict(trial: "PairTrial") -> str:
     if not trial.drafters:
         return "The target works, with n-gram lookup as its only drafter. `specdec profile` measures what that gains."
-    speedups = [result.speedup for result in trial.drafters.values() if result.tallies and result.depth]
-    if speedups:
-        return f"The pair works. Expect about {max(speedups):.1f} times plain decoding, for one greedy stream."
-    return "The pair works, but showed no gain on these prompts and this hardware."
+    ratios = [result.measured for result in trial.drafters.values() if result.tallies and result.measured]
+    if not ratios:
+        return "The pair works, but these prompts gave it nothing to draft."
+    if trial.noise:
+        return (
+            f"The pair works, but this machine is too noisy to tell its speed: {trial.noise}. "
+            "Run the check again when nothing else does."
+        )
+    best = max(ratios, key=lambda ratio: ratio.value)
+    if best.low is None or best.high is None:
+        return f"The pair works. One prompt ran at {best.value:.1f} times plain decoding; more would give an interval."
+    if best.high < 1:
+        return "The pair works, but showed no gain on these prompts and this hardware."
+    advice = "" if best.low > 1 else " That may be no gain: more --prompts would narrow it."
+    return (
+        f"The pair works. Expect {best.low:.1f} to {best.high:.1f} times plain decoding (95% interval), "
+        f"for one greedy stream.{advice}"
+    )
 
 
 def _print(title: str, rows: Iterable[Row]) -> None:

@@ -1,16 +1,20 @@
-"""Run a pair for a moment in this process, over a real link, and ask the controller's estimates what it is worth."""
+"""Run a pair for a moment in this process, over a real link, in turns with plain decoding."""
 
 import asyncio
 import contextlib
 import copy
+import itertools
 import secrets
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass, replace
-from statistics import mean
+from dataclasses import dataclass, field, replace
+from statistics import mean, quantiles
+from time import monotonic
 
+from deployments.profile.ratios import Ratio, Sample, paired_ratio
 from specdec_core.control.costs import LinkTime
-from specdec_core.control.estimates import NGRAM, REMOTE, Estimates
-from specdec_core.control.forecast import Forecast
+from specdec_core.control.estimates import Estimates
+from specdec_core.control.messages import Rule, Situation
+from specdec_core.control.policy import rule_now
 from specdec_core.draft_server.server import DraftServer
 from specdec_core.engine.worker import TargetWorker
 from specdec_core.errors import ModelError
@@ -20,7 +24,10 @@ from specdec_core.runner.interface import KvUsage, RunnerInfo
 from specdec_core.runner.plan import make_plan, peak_bytes
 from specdec_core.settings import BatchSettings, DrafterName, ModelSettings, SpeculationSettings
 
-DEPTH = 4
+FIRST_DEPTH = 4  # for the first prompt; the others get the depth that seems best by then
+NUM_PLAIN_TOKENS = 12  # before and after each answer, so that a drift of the machine falls on both alike
+MAX_SPREAD = 1.5  # of the ninth decile of plain rounds over the first
+MAX_FALL = 0.85  # of a wider forward's time over a narrower one's
 WIDTHS = (1, 2, 3, 4, 6, 8, 16)
 KV_BUDGET_MB = 2048  # left to itself, the first model to load on a GPU would take all of its memory
 LINK_TIMEOUT_S = 30.0
@@ -42,7 +49,8 @@ class DrafterResult:
     tallies: list[tuple[int, int]]  # (accepted, tried) at each position, given that those before it were accepted
     step_s: float
     depth: int  # the best; 0 if none pays
-    speedup: float  # at that depth; if none pays, at the one that loses least
+    predicted: float  # the speed-up at that depth; if none pays, at the one that loses least
+    measured: Ratio | None  # over plain decoding, on the same prompts
     break_even_s: float | None  # the round trip at which it stops paying; None without a link or a gain
 
 
@@ -50,7 +58,28 @@ class DrafterResult:
 class PairTrial:
     models: list[LoadedModel]  # the target, then the draft
     verify_s: dict[int, float]  # by width
+    plain_s: list[float]  # of each plain round
     drafters: dict[DrafterName, DrafterResult]
+
+    @property
+    def noise(self) -> str | None:
+        """What shows that the machine was too unsteady to time, if anything does."""
+        deciles = quantiles(self.plain_s, n=10, method="inclusive") if len(self.plain_s) > 1 else [1.0]
+        if deciles[-1] > MAX_SPREAD * deciles[0]:
+            return f"the same forward took from {1e3 * deciles[0]:.1f} to {1e3 * deciles[-1]:.1f} ms"
+        for narrow, wide in itertools.combinations(self.verify_s, 2):
+            if self.verify_s[wide] < MAX_FALL * self.verify_s[narrow]:
+                return f"a forward of {wide} tokens seemed faster than one of {narrow}"
+        return None
+
+
+@dataclass
+class _Timings:
+    """Of one drafter, over all prompts."""
+
+    rounds: list[RoundRecord] = field(default_factory=list)
+    pairs: list[tuple[Sample, Sample]] = field(default_factory=list)  # with it, and plain
+    plain_s: list[float] = field(default_factory=list)
 
 
 async def run_trial(
@@ -62,10 +91,12 @@ async def run_trial(
     on_step: Callable[[str], None],
 ) -> PairTrial:
     """Raises `ModelError` for a pair that cannot speculate."""
-    rounds: dict[DrafterName, list[RoundRecord]] = {}
+    timings: dict[DrafterName, _Timings] = {}
+    context_length = round(mean(map(len, prompts)) + max_tokens / 2)
     async with _started(target, draft, on_step) as (worker, models):
-        for drafter in [name for name in worker.drafters if name != NGRAM]:
-            rounds[drafter] = []
+        estimates = await _estimates(worker)
+        for drafter in [name for name in worker.drafters if name != "ngram"]:
+            timings[drafter], depth = _Timings(), FIRST_DEPTH
             for index, prompt_ids in enumerate(prompts, 1):
                 on_step(f"Measuring the {drafter} drafter on prompt {index} of {len(prompts)}")
                 request = SequenceRequest(
@@ -73,25 +104,26 @@ async def run_trial(
                     prompt_ids=tuple(prompt_ids),
                     max_tokens=max_tokens,
                     sampling=SamplingOptions(stop_token_ids=stop_token_ids),
-                    depth=DEPTH,
+                    depth=depth,
                     drafters=(drafter,),
                 )
-                rounds[drafter] += [update.round async for update in worker.generate(request) if update.round]
-        estimates = await worker.call(lambda engine: copy.deepcopy(engine.controller.estimates))
+                await _compare(worker, request, timings[drafter])
+                estimates = await _estimates(worker)
+                depth = _rule(estimates, drafter, context_length).best_depth
 
-    context_length = round(mean(map(len, prompts)) + max_tokens / 2)
     return PairTrial(
         models=models,
         verify_s={width: float(estimates.verify.seconds(width, width * context_length)) for width in WIDTHS},
-        drafters={name: _judge(name, records, estimates, context_length) for name, records in rounds.items()},
+        plain_s=[seconds for each in timings.values() for seconds in each.plain_s],
+        drafters={name: _judge(name, each, estimates, context_length) for name, each in timings.items()},
     )
 
 
 def break_even_s(estimates: Estimates, context_length: int) -> float | None:
-    """The longest round trip over which the controller would still draft for one stream."""
+    """The longest round trip over which one stream would still gain from a draft that takes turns with the target."""
 
     def pays(link_s: float) -> bool:
-        return _forecast(replace(estimates, link=LinkTime([link_s])), context_length).plan(REMOTE)[0] > 0
+        return _rule(replace(estimates, link=LinkTime([link_s])), "model", context_length).depth > 0
 
     if not pays(0.0):
         return None
@@ -104,25 +136,55 @@ def break_even_s(estimates: Estimates, context_length: int) -> float | None:
     return low_s
 
 
-def _forecast(estimates: Estimates, context_length: int) -> Forecast:
-    return Forecast(estimates, SpeculationSettings(), 1, context_length)
+async def _compare(worker: TargetWorker, request: SequenceRequest, timings: _Timings) -> None:
+    plain = replace(request, depth=0, max_tokens=min(NUM_PLAIN_TOKENS, request.max_tokens))
+    before, drafted, after = [
+        await _decode(worker, replace(each, sequence_id=f"{request.sequence_id}-{turn}"))
+        for turn, each in enumerate((plain, request, plain))
+    ]
+    timings.rounds += [record for record, _, _ in drafted]
+    timings.plain_s += [record.verify_s for record, _, _ in before + after]
+    with_drafts, without = (
+        (sum(num_tokens for _, num_tokens, _ in rounds), sum(seconds for _, _, seconds in rounds))
+        for rounds in (drafted, before + after)
+    )
+    timings.pairs.append((with_drafts, without))
 
 
-def _judge(drafter: DrafterName, rounds: list[RoundRecord], estimates: Estimates, context_length: int) -> DrafterResult:
-    forecast = _forecast(estimates, context_length)
-    depth, tokens_per_s = forecast.plan(drafter)
-    by_depth = forecast.tokens_per_s_by_depth(drafter)
+async def _decode(worker: TargetWorker, request: SequenceRequest) -> list[tuple[RoundRecord, int, float]]:
+    """Each round after the first token, with the tokens that it committed and the seconds since the one before."""
+    rounds, last_s = [], monotonic()
+    async for update in worker.generate(request):
+        if update.round:
+            rounds.append((update.round, len(update.token_ids), monotonic() - last_s))
+        last_s = monotonic()
+    return rounds
+
+
+async def _estimates(worker: TargetWorker) -> Estimates:
+    estimates = await worker.call(lambda engine: copy.deepcopy(engine.controller.estimates))
+    estimates.refit(0.0)
+    return estimates
+
+
+def _rule(estimates: Estimates, drafter: DrafterName, context_length: int) -> Rule:
+    return rule_now(estimates, Situation(settings=SpeculationSettings(), context_length=context_length), drafter)
+
+
+def _judge(drafter: DrafterName, timings: _Timings, estimates: Estimates, context_length: int) -> DrafterResult:
+    rule = _rule(estimates, drafter, context_length)
     tallies = [
         (sum(each.num_accepted > position for each in tried), len(tried))
-        for position in range(DEPTH)
-        if (tried := [each for each in rounds if each.num_accepted >= position < each.num_drafted])
+        for position in range(FIRST_DEPTH)
+        if (tried := [each for each in timings.rounds if each.num_accepted >= position < each.num_drafted])
     ]
     return DrafterResult(
         tallies=tallies,
         step_s=float(estimates.step(drafter).seconds(1)),
-        depth=depth,
-        speedup=float((tokens_per_s if depth else by_depth[1:].max()) / by_depth[0]),
-        break_even_s=break_even_s(estimates, context_length) if drafter == REMOTE else None,
+        depth=rule.best_depth if rule.depth else 0,
+        predicted=rule.speedup,
+        measured=paired_ratio(timings.pairs),
+        break_even_s=break_even_s(estimates, context_length) if drafter == "model" else None,
     )
 
 

@@ -1,278 +1,232 @@
-"""The controller that lives in a target replica.
+"""The controller in a target replica. It follows the pair's policy, which it may only shorten, and measures."""
 
-It plans from the estimates in the coordinator's last policy, brought up to date with what it has seen since. So it
-reacts within a round, and needs no coordinator to work.
-"""
-
-from collections import defaultdict, deque
+import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from specdec_core.control.acceptance import RequestAcceptance
-from specdec_core.control.backoff import DraftDeadline, ProbeSchedule
-from specdec_core.control.estimates import NGRAM, REMOTE, Estimates, Forward, NewLink, RoundTrip, Sample
-from specdec_core.control.forecast import Forecast, allows, clamp
-from specdec_core.control.interface import Candidate, Cut, DraftTokens, Measurement, Offer, Order, Outcome, Plan
+from specdec_core.control.costs import NUM_SWITCH_ROUNDS, AheadCosts, LinkTime
+from specdec_core.control.estimates import LOOKUPS, Estimates, Source, drafter_of, source_of
+from specdec_core.control.interface import Candidate, Cut, DraftTokens, Measurement, Offer, Order, Plan
 from specdec_core.control.ladder import Ladder
 from specdec_core.control.messages import Policy, Report, Situation
-from specdec_core.control.planner import Probe, RoundPlanner, Row
+from specdec_core.control.planner import PAYBACK_TOKENS, RoundPlanner
+from specdec_core.control.policy import MIN_SPEEDUP, allows, clamp, issue
 from specdec_core.settings import DrafterName, SpeculationSettings
 
-MAX_UNREPORTED_SAMPLES = 512  # or memory grows while the coordinator is down, and so does the pause to replay them
-# While the gain is uncertain, one round in this many is plain. Otherwise a width that seemed cheap at load could stay
-# a loss for ever.
-PLAIN_ROUND_PERIOD = 4
-# Drafters that did not pay are not weighed again for this long. On a fast target, planning would be the main cost.
-REPLAN_INTERVAL_S = 0.25
-# What a drafter must promise to prefill beside other sequences. A prefill in vain delays every first token in the
-# batch, whereas a skipped one can be caught up on later.
-MIN_BATCH_PREFILL_SPEEDUP = 1.1
-DRAFTER_PREFERENCE: tuple[DrafterName, ...] = ("model", "mtp", "ngram")  # where a depth is set and no cost is weighed
-
-
-@dataclass
-class _Request:
-    records: defaultdict[DrafterName, RequestAcceptance] = field(default_factory=lambda: defaultdict(RequestAcceptance))
-    ladder: Ladder = field(default_factory=Ladder)
-
-
-@dataclass
-class _Round:
-    """What `plan` leaves for `trim` and `observe`."""
-
-    is_automatic: bool = False
-    planner: RoundPlanner | None = None
-    orders: dict[str, Order] = field(default_factory=dict)
-    probe: Probe | None = None
+REFIT_PERIOD_S = 0.5
+CLEAR_SPEEDUP = 1.3  # under this, plain decoding is probed too, or a width that was timed luckily stays a loss for ever
+DEADLINE_SLACK_S = 0.5  # beyond twice the expected time, or a busy machine passes for a dead draft
+DRAFT_SILENT_AFTER_S = 5.0  # ten heartbeats
 
 
 class DepthController:
-    """Implements `Controller`. Not thread-safe."""
+    """One for each target replica. `now_s` is any monotonic clock. Not thread-safe."""
 
     def __init__(self, settings: SpeculationSettings, *, release_after_s: float = 60.0) -> None:
         self.estimates = Estimates()
-        self.policy_version = 0
-        self._settings = settings
-        self._requests: defaultdict[str, _Request] = defaultdict(_Request)
-        self._probes: dict[DrafterName, ProbeSchedule] = {}
-        self._deadline = DraftDeadline()
-        self._round = _Round()
-        self._planned_s = 0.0
-        self._num_uncertain_rounds = 0
-        self._unprofitable_ids: list[str] = []
-        self._replan_at_s = 0.0
-        self._link: str | None = None
-        self._num_sequences, self._context_length, self._depth = 1, 0, 0  # of the last round that the policy governed
-        self._unreported: deque[Sample] = deque(maxlen=MAX_UNREPORTED_SAMPLES)
-        self._num_samples = 0
+        self.situation = Situation(settings=settings)
+        self.policy = issue(self.estimates, self.situation)
+        self._ladders: defaultdict[str, Ladder] = defaultdict(Ladder)
+        self._planner: RoundPlanner | None = None  # of the present round, as are the next three
+        self._min_depths: dict[str, int] = {}
+        self._is_ahead = self._is_governed = False
+        self._trial: list[bool] = []  # whether to run ahead in the next rounds, against the policy
+        self._decoded_s = 0.0  # since the last refit
+        self._refit_at_s = self._heard_s = -math.inf
         self._release_after_s = release_after_s
-        self._is_draft_worth_waking = True
         self._draft_wanted_s: float | None = None
 
     # The round loop's side.
 
     def wants_offers(self, now_s: float, num_sequences: int) -> bool:
-        return True
+        """If not, sequences with no depth of their own decode plain, and `plan` need not be called for them."""
+        return (
+            self._govern(now_s, num_sequences)  # now and then, for probes and new drafters
+            or self.situation.settings.policy != "auto"
+            or self._is_ahead
+            or any(self.policy.rule(source, num_sequences).depth for source in self.situation.sources)
+        )
 
     def plan(self, now_s: float, candidates: Sequence[Candidate], num_prefill_tokens: int) -> Plan:
-        sequence_ids = [candidate.sequence_id for candidate in candidates]
-        skips_drafters = sequence_ids == self._unprofitable_ids and now_s < self._replan_at_s
-        rows = [self._row(now_s, candidate, skips_drafters) for candidate in candidates]
-        self._round = current = _Round(is_automatic=any(row.is_automatic for row in rows))
-        if any(row.offers for row in rows):
-            current.planner = RoundPlanner(self.estimates, rows, num_prefill_tokens)
-            if not (skips_drafters or current.planner.best.depths.any()):
-                self._unprofitable_ids, self._replan_at_s = sequence_ids, now_s + REPLAN_INTERVAL_S
-            if not self._is_plain_due(current.planner):
-                current.orders = current.planner.orders()
-                current.probe = self._choose_probe(current.planner, rows, current.orders)
-        self._note_load(now_s, candidates, current.orders)
-        if current.probe:
-            current.orders[current.probe.sequence_id] = current.probe.order
+        if any(each.fixed_depth is None for each in candidates):
+            self._govern(now_s, len(candidates))
+            self.situation.context_length = sum(each.context_length for each in candidates) // len(candidates)
+        depths = {each.sequence_id: self._set_depth(each) for each in candidates}
+        ahead, orders = self._choose_ahead(candidates, depths), {}
+        for each in candidates:
+            if (depth := depths[each.sequence_id]) and each.offers:
+                drafter = min(each.offers, key=lambda name: (name == "ngram", name != "model"))
+                orders[each.sequence_id] = Order(drafter=drafter, depth=min(depth, each.offers[drafter].max_depth))
+        self._min_depths, self._is_ahead = {name: order.depth for name, order in orders.items()}, bool(ahead)
+        automatic = [each for each in candidates if depths[each.sequence_id] is None and each.offers]
+        is_probe = bool(automatic) and self._order(automatic, ahead, num_prefill_tokens, orders)
+
+        remote = [each for each in candidates if (order := orders.get(each.sequence_id)) and order.drafter == "model"]
+        deadline_s = 0.0
+        if remote:
+            depth = max(orders[each.sequence_id].depth for each in remote)
+            num_behind = sum(each.offers["model"].num_behind for each in remote)
+            deadline_s = 2 * self.estimates.call_s("model", len(remote), depth, num_behind) + DEADLINE_SLACK_S
+        if remote or any(depths.values()):
+            self._draft_wanted_s = now_s
         return Plan(
-            orders=current.orders,
-            deadline_s=self._deadline_s(candidates, current.orders),
-            is_probe=current.probe is not None,
+            orders=orders,
+            deadline_s=deadline_s,
+            is_probe=is_probe,
+            ahead=dict.fromkeys(ahead, self.policy.lookahead(len(candidates))) if ahead else {},
+            share=self.policy.share,
+            tokens_per_s=self._planner.tokens_per_s if self._planner else 0.0,
         )
 
     def trim(self, drafts: Mapping[str, DraftTokens]) -> Mapping[str, Cut]:
-        current = self._round
-        if not (drafts and current.planner and current.is_automatic):
-            return {sequence_id: Cut(len(draft.token_ids)) for sequence_id, draft in drafts.items()}
-        depths = current.planner.trim(drafts, keep_whole=current.probe.sequence_id if current.probe else None)
-        return {sequence_id: Cut(depth) for sequence_id, depth in depths.items()}
+        """Given what came back for the last plan, say which tokens are worth their width."""
+        if self._planner and drafts:
+            return self._planner.trim(drafts, self._min_depths)
+        return {name: Cut(len(draft.token_ids)) for name, draft in drafts.items()}
 
     def observe(self, now_s: float, measurement: Measurement) -> None:
+        self.estimates.add(measurement, self._is_ahead)
         for outcome in measurement.outcomes:
-            self._observe_outcome(outcome)
+            if outcome.sequence_id in self._ladders:
+                self._ladders[outcome.sequence_id].add(outcome)
         for timing in measurement.timings:
-            if timing.drafter == REMOTE and timing.is_late:
-                self._deadline.missed(now_s, timing.link_s)
-            elif timing.drafter == REMOTE:
-                self._deadline.answered(now_s)
-        if self._round.is_automatic:
-            for schedule in self._probes.values():
-                schedule.wait(measurement.verify_s)
-        is_speculative = self._round.is_automatic or measurement.timings
-        self._add(measurement if is_speculative else Forward(measurement))
-        self._round = _Round()
+            if timing.drafter == "model":
+                self._hear(-math.inf if timing.is_late else now_s)
+        self._decoded_s += measurement.verify_s * self._is_governed
+        self._is_ahead &= self._is_governed  # otherwise the next round may have no plan
+        self._planner, self._is_governed = None, False
 
     def observe_link(self, now_s: float, link_s: float) -> None:
-        self._deadline.heard(now_s)
-        self._add(RoundTrip(link_s))
+        """Take the round trip of a heartbeat, or of a reply that no round waited for."""
+        self._hear(now_s)
+        self.estimates.link.add(link_s)
 
     def should_prefill(
         self, drafter: DrafterName, num_sequences: int, num_pending_tokens: int, num_remaining: int
     ) -> bool:
-        forecast = Forecast(self.estimates, self._settings, num_sequences, self._context_length, num_remaining)
-        delays_others = num_pending_tokens > 0 and num_sequences > 1
-        return forecast.would_use(drafter, num_pending_tokens, MIN_BATCH_PREFILL_SPEEDUP if delays_others else 1.0)
+        """Whether a drafter should prefill a prompt while the target does: the request must repay that work."""
+        settings, rule = self.situation.settings, self.policy.rule(drafter, num_sequences)
+        if settings.policy != "auto" or settings.min_depth:
+            return clamp(settings, settings.fixed_depth if settings.policy == "fixed" else 1) > 0
+        may_run_ahead = settings.ahead == "on" or (settings.ahead == "auto" and "ahead" in self.situation.sources)
+        if drafter == "model" and may_run_ahead:
+            rule = max(rule, self.policy.rule("ahead", num_sequences), key=lambda each: each.speedup)
+        token_s = float(self.estimates.verify.seconds(num_sequences)) / num_sequences
+        saved_s = min(num_remaining, PAYBACK_TOKENS) * token_s * (1 - MIN_SPEEDUP / rule.speedup)
+        return rule.depth > 0 and saved_s > num_pending_tokens * self.estimates.step(drafter).per_token_s
 
     def forget(self, sequence_id: str) -> None:
-        self._requests.pop(sequence_id, None)
+        self._ladders.pop(sequence_id, None)
 
     # The deployment's side.
 
     def configure(self, settings: SpeculationSettings) -> None:
-        self._settings = settings
-        self._unprofitable_ids = []
+        self.situation.settings = settings
+        self.policy = replace(issue(self.estimates, self.situation, self.policy.share), version=self.policy.version)
 
     def set_link(self, name: str | None) -> None:
-        if name != self._link:
-            self._link = name
-            self._deadline = DraftDeadline()
-            self._add(NewLink())
+        if name not in (None, self.situation.link):  # another replica, perhaps on other hardware
+            self.estimates.link, self.estimates.ahead = LinkTime(), AheadCosts()
+            self.estimates.steps.pop("model", None)
+        self.situation.link = name
 
     def wants_draft(self, now_s: float) -> bool:
         """Whether to hold a binding to a draft replica: at the start, and while one has lately been worth having."""
         if self._draft_wanted_s is None:
             self._draft_wanted_s = now_s
-        return allows(self._settings, REMOTE) and now_s - self._draft_wanted_s < self._release_after_s
+        return allows(self.situation.settings, "model") and now_s - self._draft_wanted_s < self._release_after_s
 
     def take_report(self) -> Report:
-        situation = Situation(
-            settings=self._settings,
-            link=self._link,
-            is_draft_silent=self._deadline.is_silent(self._planned_s),
-            num_sequences=self._num_sequences,
-            context_length=self._context_length,
-            depth=self._depth,
-            probe_intervals_s={drafter: schedule.interval_s for drafter, schedule in self._probes.items()},
-        )
-        return Report(
-            samples=tuple(self._unreported),
-            num_samples=self._num_samples,
-            estimates=deepcopy(self.estimates),
-            policy_version=self.policy_version,
-            situation=situation,
-        )
+        return deepcopy(Report(estimates=self.estimates, situation=self.situation, policy_version=self.policy.version))
 
     def apply(self, policy: Policy) -> None:
-        num_newer = self._num_samples - policy.num_samples
-        while len(self._unreported) > num_newer:
-            self._unreported.popleft()
-        self.estimates = deepcopy(policy.estimates)
-        for sample in self._unreported:
-            self.estimates.add(sample)
-        self.policy_version = policy.version
-        self._unprofitable_ids = []
-        self._is_draft_worth_waking = policy.is_draft_worth_waking
+        """Follow the coordinator from now on. While it is down, its last policy holds."""
+        self.policy = policy
+        if policy.learnt:
+            self.estimates.inherit(policy.learnt)
 
-    def _add(self, sample: Sample) -> None:
-        self.estimates.add(sample)
-        self._unreported.append(sample)
-        self._num_samples += 1
+    def _hear(self, now_s: float) -> None:
+        self._heard_s, self.situation.is_draft_silent = now_s, now_s == -math.inf
 
-    def _row(self, now_s: float, candidate: Candidate, skips_drafters: bool) -> Row:
-        request = self._requests[candidate.sequence_id]
-        for record in request.records.values():
-            record.age()
-        set_depth = self._set_depth(candidate, request)
-        offers = self._offers(now_s, candidate, self._settings.max_depth if set_depth is None else set_depth)
-        min_depth = min(self._settings.min_depth, max((offer.max_depth for offer in offers.values()), default=0))
-        offers = {drafter: offer for drafter, offer in offers.items() if offer.max_depth >= min_depth}
-        if set_depth is not None and offers:
-            drafter, offer = next(iter(offers.items()))
-            offers, min_depth = {drafter: offer}, offer.max_depth
-        elif skips_drafters and not min_depth:
-            offers = {NGRAM: offers[NGRAM]} if NGRAM in offers else {}
-        return Row(
-            candidate=candidate,
-            offers=offers,
-            min_depth=min_depth,
-            is_automatic=set_depth is None,
-            records=request.records,
-        )
+    def _govern(self, now_s: float, num_sequences: int) -> bool:
+        """Note a round in which the service chooses some depth, and say whether it was time for a refit."""
+        self.situation.num_sequences, self._is_governed = num_sequences, True
+        if self.policy.is_draft_worth_waking:
+            self._draft_wanted_s = now_s
+        if now_s < self._refit_at_s:
+            return False
+        self.estimates.refit(self._decoded_s)
+        for probe in self.situation.probes.values():
+            probe.waited_s += self._decoded_s
+        self._decoded_s, self._refit_at_s = 0.0, now_s + REFIT_PERIOD_S
+        self.situation.is_draft_silent = now_s - self._heard_s > DRAFT_SILENT_AFTER_S
+        if not self.policy.version:
+            self.policy = issue(self.estimates, self.situation)
+        return True
 
-    def _offers(self, now_s: float, candidate: Candidate, max_depth: int | None) -> dict[DrafterName, Offer]:
-        """Those that can be taken up, in order of preference and cut to `max_depth`."""
-        return {
-            drafter: offer if max_depth is None else replace(offer, max_depth=min(offer.max_depth, max_depth))
-            for drafter in DRAFTER_PREFERENCE
-            if (offer := candidate.offers.get(drafter)) and max_depth != 0
-            if drafter != REMOTE or self._deadline.allows(now_s)
-        }
-
-    def _set_depth(self, candidate: Candidate, request: _Request) -> int | None:
+    def _set_depth(self, candidate: Candidate) -> int | None:
         """The depth that the request or a simple policy dictates. A request may go under the minimum."""
-        settings = self._settings
+        settings = self.situation.settings
         if candidate.fixed_depth is not None:
             return min(candidate.fixed_depth, clamp(settings, candidate.fixed_depth))
-        if settings.policy == "auto":
-            return None
-        return clamp(settings, settings.fixed_depth if settings.policy == "fixed" else request.ladder.depth)
+        if settings.policy == "ladder":
+            self.situation.ladder_depth = clamp(settings, self._ladders[candidate.sequence_id].depth)
+            return self.situation.ladder_depth
+        return clamp(settings, settings.fixed_depth) if settings.policy == "fixed" else None
 
-    def _is_plain_due(self, planner: RoundPlanner) -> bool:
-        """Only a plain round shows what plain decoding costs. Little is lost by one while the gain is uncertain."""
-        self._num_uncertain_rounds += (is_uncertain := planner.is_gain_uncertain)
-        return is_uncertain and self._num_uncertain_rounds % PLAIN_ROUND_PERIOD == 0
+    def _choose_ahead(self, candidates: Sequence[Candidate], depths: Mapping[str, int | None]) -> set[str]:
+        modes = {
+            each.sequence_id: each.ahead or self.situation.settings.ahead
+            for each in candidates
+            if "model" in each.offers and each.offers["model"].can_run_ahead and depths[each.sequence_id] != 0
+        }
+        self.situation.sources.update(["ahead"] if modes else [])
+        chosen = {name for name, mode in modes.items() if mode == "on"}
+        undecided = {name for name, mode in modes.items() if mode == "auto" and depths[name] is None}
+        if not undecided:
+            return chosen
+        ahead, turns = (self.policy.rule(source, len(candidates)) for source in ("ahead", "model"))
+        is_on, loss = self.policy.prefers_ahead(len(candidates)), abs(math.log(ahead.speedup / max(turns.speedup, 1)))
+        cost_s = 2 * loss * NUM_SWITCH_ROUNDS * float(self.estimates.verify.seconds(len(candidates)))
+        probe = self.situation.probes["ahead"]
+        # The first trials come sooner, since one may have been timed badly.
+        max_interval_s = 2.0 ** min(self.estimates.ahead.num_switches, 20)
+        if (ahead.depth or turns.depth) and not self._trial and probe.is_due(cost_s, max_interval_s):
+            self._trial = [not is_on] * NUM_SWITCH_ROUNDS + [is_on] * NUM_SWITCH_ROUNDS
+        return chosen | undecided if (self._trial.pop(0) if self._trial else is_on) else chosen
 
-    def _choose_probe(self, planner: RoundPlanner, rows: Sequence[Row], orders: Mapping[str, Order]) -> Probe | None:
-        offered = {drafter for row in rows if row.is_automatic for drafter in row.offers}
-        in_use = {order.drafter for order in orders.values()}
-        probe = None
-        for drafter in sorted(offered):
-            schedule = self._probes.setdefault(drafter, ProbeSchedule(drafter))
-            # N-gram guesses are scored for free, so their probes serve only to time widths that nothing else visits.
-            if drafter in in_use or (drafter == NGRAM and in_use):
-                schedule.reset()
-            elif probe is None and schedule.is_due:
-                proposal = planner.probe(drafter)
-                probe = proposal if schedule.try_to_spend(proposal.cost_s) else None
-        return probe
-
-    def _deadline_s(self, candidates: Sequence[Candidate], orders: Mapping[str, Order]) -> float:
-        remote = {sequence_id: order.depth for sequence_id, order in orders.items() if order.drafter == REMOTE}
-        if not remote:
-            return 0.0
-        step = self.estimates.step(REMOTE)
-        num_behind = sum(each.offers[REMOTE].num_behind for each in candidates if each.sequence_id in remote)
-        draft_s = max(remote.values()) * float(step.seconds(len(remote))) + num_behind * step.per_token_s
-        return self._deadline.deadline_s(self.estimates.link.seconds + draft_s, is_timed=step.num_samples > 0)
-
-    def _note_load(self, now_s: float, candidates: Sequence[Candidate], orders: Mapping[str, Order]) -> None:
-        self._planned_s = now_s
-        is_governed = any(candidate.fixed_depth is None for candidate in candidates)
-        if is_governed:
-            self._num_sequences = len(candidates)
-            self._context_length = sum(candidate.context_length for candidate in candidates) // len(candidates)
-            self._depth = max((order.depth for order in orders.values()), default=0)
-        if (
-            (is_governed and self._is_draft_worth_waking)
-            or any(candidate.fixed_depth for candidate in candidates)
-            or any(order.drafter == REMOTE for order in orders.values())
-        ):
-            self._draft_wanted_s = now_s
-
-    def _observe_outcome(self, outcome: Outcome) -> None:
-        if not outcome.num_checked:
-            return
-        if request := self._requests.get(outcome.sequence_id):
-            request.records[outcome.drafter].add(self.estimates.acceptance(outcome.drafter), outcome)
-            if outcome.was_verified:
-                request.ladder.add(outcome.num_checked, outcome.num_accepted)
-        probe = self._round.probe
-        is_probed = probe and (probe.sequence_id, probe.order.drafter) == (outcome.sequence_id, outcome.drafter)
-        if probe and is_probed and outcome.num_accepted > 2 * probe.expected_gain:
-            self._probes[outcome.drafter].reset()
+    def _order(
+        self, batch: list[Candidate], ahead: set[str], num_prefill_tokens: int, orders: dict[str, Order]
+    ) -> bool:
+        """Add orders for the sequences at automatic depth, and say whether one is a probe."""
+        settings, probes = self.situation.settings, self.situation.probes
+        offers: dict[str, dict[Source, Offer]] = {
+            each.sequence_id: {
+                "ahead" if name == "model" and each.sequence_id in ahead else source_of(name, offer): offer
+                for name, offer in each.offers.items()
+            }
+            for each in batch
+        }
+        sources = {source for each in offers.values() for source in each}
+        self.situation.sources |= sources
+        self._planner = planner = RoundPlanner(self.estimates, self.policy, self.situation, sources, num_prefill_tokens)
+        is_narrow = 1 < planner.speedup < CLEAR_SPEEDUP and not settings.min_depth
+        if settings.max_depth == 0 or (is_narrow and probes["plain"].is_due((planner.speedup - 1) * planner.plain_s)):
+            return False
+        for each in batch:
+            name, least = each.sequence_id, min(settings.min_depth, max(o.max_depth for o in each.offers.values()))
+            if order := planner.order(name, offers[name], each.num_remaining, least):
+                orders[name], self._min_depths[name] = order, least
+        # A lookup is scored for free, so its probes serve only to time widths that nothing else visits.
+        for source in sorted(sources):
+            if any(order.drafter == drafter_of(source) or source in LOOKUPS for order in orders.values()):
+                probes.pop(drafter_of(source), None)
+                continue
+            _, name = min((each[source].num_behind, name) for name, each in offers.items() if source in each)
+            order, cost_s = planner.probe(source, offers[name][source])
+            if probes[order.drafter].is_due(cost_s):
+                orders[name], self._min_depths[name] = order, order.depth
+                return True
+        return False

@@ -1,98 +1,100 @@
-"""All that is learnt about a pair. A target and the coordinator feed the same samples to this same class."""
+"""All that a target has learnt about itself and its drafters."""
 
+import math
+from copy import deepcopy
 from dataclasses import dataclass, field
+from typing import Literal
 
-from specdec_core.control.acceptance import Acceptance
-from specdec_core.control.costs import CostCurve, LinkTime
-from specdec_core.control.interface import DraftTiming, Measurement
+from specdec_core.control.acceptance import TRIAL_DECAY_S, Acceptance
+from specdec_core.control.costs import AheadCosts, CostCurve, LinkTime
+from specdec_core.control.interface import DraftTiming, Measurement, Offer, Outcome
 from specdec_core.settings import DrafterName
 
-REMOTE: DrafterName = "model"  # the drafter behind the link
-NGRAM: DrafterName = "ngram"  # it takes no time, so its only cost is width
+# Where guesses come from. A request's prediction, and the draft model while it runs ahead, have rules of their own.
+Source = Literal[DrafterName, "prediction", "ahead"]
+LOOKUPS = ("ngram", "prediction")  # they take no time, so their only cost is width
 
 
-@dataclass(frozen=True, slots=True)
-class RoundTrip:
-    link_s: float
+def source_of(drafter: DrafterName, guess: Offer | Outcome) -> Source:
+    return "prediction" if guess.is_prediction else drafter
 
 
-@dataclass(frozen=True, slots=True)
-class Forward:
-    """A forward in which nobody asked for speculation. It must not fade what is known of the drafters."""
-
-    measurement: Measurement
-
-
-@dataclass(frozen=True, slots=True)
-class NewLink:
-    """The target has bound to another draft replica."""
-
-
-Sample = Measurement | Forward | RoundTrip | NewLink
+def drafter_of(source: Source) -> DrafterName:
+    return "model" if source == "ahead" else "ngram" if source == "prediction" else source
 
 
 @dataclass
 class Estimates:
     verify: CostCurve = field(default_factory=lambda: CostCurve.guess(0.05, per_token=2e-5))
     link: LinkTime = field(default_factory=LinkTime)
-    steps: dict[DrafterName, CostCurve] = field(default_factory=dict)
-    acceptances: dict[DrafterName, Acceptance] = field(default_factory=dict)
-    since_remote_s: float = 0.0  # the target's working time since the remote draft last answered
+    ahead: AheadCosts = field(default_factory=AheadCosts)
+    steps: dict[Source, CostCurve] = field(default_factory=dict)
+    acceptances: dict[Source, Acceptance] = field(default_factory=dict)
+    since_remote_s: float = 0.0  # decoding time since the draft model last answered
 
-    @property
-    def curves(self) -> tuple[CostCurve, ...]:
-        return self.verify, *self.steps.values()
-
-    def step(self, drafter: DrafterName) -> CostCurve:
+    def step(self, source: Source) -> CostCurve:
         """The cost of one draft step. A drafter not yet timed is taken to be cheap, so that it gets its chance."""
-        return self.steps.get(drafter) or CostCurve.guess(0.1 * float(self.verify.seconds(1)), per_token=0.1)
+        return self.steps.get(drafter_of(source)) or CostCurve.guess(0.1 * float(self.verify.seconds(1)), per_token=0.1)
 
-    def acceptance(self, drafter: DrafterName) -> Acceptance:
-        if drafter not in self.acceptances:
-            self.acceptances[drafter] = Acceptance.guess(drafter)
-        return self.acceptances[drafter]
+    def call_s(self, source: Source, num_sequences: int, num_steps: int, num_behind: float) -> float:
+        """The wait for a draft, when the two take turns."""
+        if source in LOOKUPS:
+            return 0.0
+        step, link_s = self.step(source), self.link.seconds if drafter_of(source) == "model" else 0.0
+        return link_s + num_behind * step.per_token_s + (num_steps and num_steps * float(step.seconds(num_sequences)))
 
-    def add(self, sample: Sample) -> None:
-        match sample:
-            case Measurement():
-                self._age_drafters(self._add_measurement(sample))
-            case Forward(measurement):
-                self._add_measurement(measurement)
-            case RoundTrip(link_s):
-                self.link.add(link_s)
-            case NewLink():
-                self.link = self.link.as_guess()
+    def acceptance(self, source: Source) -> Acceptance:
+        source = "model" if source == "ahead" else source
+        if source not in self.acceptances:
+            self.acceptances[source] = Acceptance.guess(source)
+        return self.acceptances[source]
 
-    def _add_measurement(self, measurement: Measurement) -> float:
-        """Returns the working time that has passed. Samples fade by that, so an idle night forgets nothing."""
-        elapsed_s = float(self.verify.seconds(measurement.width, measurement.num_attended))  # a stall must not count
-        for curve in self.curves:
-            curve.age(elapsed_s)
-        self.verify.add(measurement.width, measurement.num_attended, measurement.verify_s)
+    def add(self, measurement: Measurement, is_ahead: bool = False) -> None:
+        verify_s = measurement.verify_s / (self.ahead.slowdown if is_ahead else 1)
+        expected_s = float(self.verify.seconds(measurement.width, measurement.num_attended))
+        for curve in (self.verify, *self.steps.values()):
+            curve.age(expected_s)
+        if measurement.num_prefill_tokens or not self.ahead.is_timing(is_ahead):
+            self.verify.add(measurement.width, measurement.num_attended, verify_s)
+        else:
+            self.ahead.add(is_ahead, math.log(max(verify_s, 1e-6) / expected_s))
         for timing in measurement.timings:
             self._add_timing(timing)
         for outcome in measurement.outcomes:
-            if outcome.num_checked:
-                self.acceptance(outcome.drafter).add(outcome)
-        return elapsed_s
+            self.acceptance(source_of(outcome.drafter, outcome)).add(outcome)
+
+    def refit(self, elapsed_s: float) -> None:
+        """Samples fade with decoding time, so that an idle night forgets nothing."""
+        self.since_remote_s += elapsed_s
+        self.ahead.hits *= math.exp(-elapsed_s / TRIAL_DECAY_S)
+        self.ahead.trials *= math.exp(-elapsed_s / TRIAL_DECAY_S)
+        for acceptance in self.acceptances.values():
+            for table in acceptance.tables:
+                table.refit(elapsed_s)
+
+    def inherit(self, earlier: "Estimates") -> None:
+        """Take over what has not been measured here. The link and the sharing of cores are each pair's own."""
+        if not self.verify.num_samples:
+            self.verify = deepcopy(earlier.verify)
+        for name in earlier.steps.keys() - {name for name, curve in self.steps.items() if curve.num_samples}:
+            self.steps[name] = deepcopy(earlier.steps[name])
+        for name in earlier.acceptances:
+            if not self.acceptance(name).by_position.trials.any():
+                self.acceptances[name] = deepcopy(earlier.acceptances[name])
 
     def _add_timing(self, timing: DraftTiming) -> None:
-        if timing.num_ahead:
-            return
-        if timing.drafter == REMOTE:
-            self.link.add(timing.link_s)
+        if timing.drafter == "model":
             self.since_remote_s = 0.0
-        if timing.drafter == NGRAM or timing.is_late or not timing.num_steps or not timing.num_sequences:
+            self.ahead.hits += timing.num_hits
+            self.ahead.trials += timing.num_ahead
+        if timing.drafter == "ngram" or timing.num_ahead or not timing.num_steps:
             return
+        if timing.drafter == "model" and not timing.is_late:
+            self.link.add(timing.link_s)
         if timing.drafter not in self.steps:  # a first call pays for warming up, and would set the level far too high
             self.steps[timing.drafter] = self.step(timing.drafter)
             return
-        num_steps = timing.num_steps
-        self.steps[timing.drafter].add(
-            timing.num_sequences, timing.num_caught_up / num_steps, timing.draft_s / num_steps
-        )
-
-    def _age_drafters(self, elapsed_s: float) -> None:
-        self.since_remote_s += elapsed_s
-        for acceptance in self.acceptances.values():
-            acceptance.age(elapsed_s)
+        # A late draft took at least as long as the wait. Unless that counts, a slow one is late for ever.
+        call = (timing.num_sequences, timing.num_steps, timing.num_caught_up)
+        draft_s = max(timing.link_s, self.call_s(timing.drafter, *call)) if timing.is_late else timing.draft_s
+        self.steps[timing.drafter].add(call[0], timing.num_caught_up / timing.num_steps, draft_s / timing.num_steps)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from specdec_core.settings import Ahead, DrafterName
 
@@ -109,6 +108,11 @@ class Outcome:
     is_prediction: bool = False
     was_verified: bool = True  # False: an unused guess, scored for free against what was committed
 
+    @property
+    def num_tried(self) -> int:
+        """Tokens after the first rejection were built on a wrong prefix, and say nothing of their positions."""
+        return min(self.num_accepted + 1, self.num_checked)
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Measurement:
@@ -121,27 +125,3 @@ class Measurement:
     verify_s: float  # the forward, sampling and committing
     timings: Sequence[DraftTiming] = ()
     outcomes: Sequence[Outcome] = ()
-
-
-class Controller(Protocol):
-    """Chooses depths for one target replica. `now_s` is any monotonic clock."""
-
-    def wants_offers(self, now_s: float, num_sequences: int) -> bool:
-        """If not, sequences with no depth of their own decode plain, and `plan` need not be called for them."""
-
-    def plan(self, now_s: float, candidates: Sequence[Candidate], num_prefill_tokens: int) -> Plan: ...
-
-    def trim(self, drafts: Mapping[str, DraftTokens]) -> Mapping[str, Cut]:
-        """Given what came back for the last plan, say which tokens are worth their width."""
-
-    def observe(self, now_s: float, measurement: Measurement) -> None: ...
-
-    def observe_link(self, now_s: float, link_s: float) -> None:
-        """Take the round trip of a heartbeat, or of a reply that came after its deadline."""
-
-    def should_prefill(
-        self, drafter: DrafterName, num_sequences: int, num_pending_tokens: int, num_remaining: int
-    ) -> bool:
-        """Whether a drafter should prefill a prompt while the target does: the request must repay that work."""
-
-    def forget(self, sequence_id: str) -> None: ...

@@ -1,5 +1,7 @@
 """The common acceptance ladder, for comparison. It knows nothing of costs, and never leaves depth 0."""
 
+from specdec_core.control.interface import Outcome
+
 NUM_WARM_UP_ROUNDS = 3
 WARM_UP_DEPTH = 5
 NEWEST_ROUND_WEIGHT = 0.3  # in the moving average of acceptance
@@ -19,7 +21,8 @@ class Ladder:
             return WARM_UP_DEPTH
         return next(depth for least, depth in DEPTH_BY_ACCEPTANCE if self._average >= least)
 
-    def add(self, num_drafted: int, num_accepted: int) -> None:
-        weight = NEWEST_ROUND_WEIGHT if self._num_rounds else 1.0
-        self._average += weight * (num_accepted / num_drafted - self._average)
-        self._num_rounds += 1
+    def add(self, outcome: Outcome) -> None:
+        if outcome.was_verified:
+            weight = NEWEST_ROUND_WEIGHT if self._num_rounds else 1.0
+            self._average += weight * (outcome.num_accepted / outcome.num_checked - self._average)
+            self._num_rounds += 1

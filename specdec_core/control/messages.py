@@ -1,20 +1,28 @@
 """What a target and the coordinator say to each other."""
 
+import math
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from specdec_core.control.estimates import Estimates, Sample
-from specdec_core.settings import DrafterName, SpeculationSettings
+from specdec_core.control.estimates import Estimates, Source
+from specdec_core.control.interface import Lookahead
+from specdec_core.settings import SpeculationSettings
+
+PROBE_SHARE = 0.01  # of decoding time, for each choice that is passed over; without probes, none is ever revised
+NUM_BRANCHES = 6  # rows in a step of a draft that runs ahead, over all sequences of all its targets
 
 
 @dataclass(frozen=True, kw_only=True)
 class PairKey:
-    """Replicas with equal keys share what they learn, and a restart finds it again."""
+    """A new replica starts from what others with the same key have learnt."""
 
     target_model: str
     target_revision: str
     draft_model: str | None = None
     draft_revision: str | None = None
+    draft_hardware: str | None = None  # all that decides the draft's speed
     device: str
     dtype: str
     quantization: str = "none"  # of the target
@@ -22,31 +30,69 @@ class PairKey:
     num_threads: int
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass
+class Probe:
+    """When to try a choice that the policy passes over. Time here is decoding time, so idling earns no probes."""
+
+    waited_s: float = 0.0
+    interval_s: float = 1.0
+
+    def is_due(self, cost_s: float, max_interval_s: float = math.inf) -> bool:
+        """If so, the wait starts again."""
+        self.interval_s = min(max(cost_s / PROBE_SHARE, 1.0), max_interval_s)
+        is_due = self.waited_s >= self.interval_s
+        self.waited_s *= not is_due
+        return is_due
+
+
+@dataclass(kw_only=True)
 class Situation:
     """What a target faces at present."""
 
     settings: SpeculationSettings
-    link: str | None  # the draft replica that it is bound to
-    is_draft_silent: bool
-    num_sequences: int
-    context_length: int  # the mean over those sequences
-    depth: int  # the largest that it ordered
-    probe_intervals_s: Mapping[DrafterName, float]  # for each drafter that has offered a draft
+    link: str | None = None  # the draft replica that it is bound to
+    is_draft_silent: bool = False
+    sources: set[Source] = field(default_factory=set)  # that have made offers
+    num_sequences: int = 1  # in the last round at automatic depth, as are the next two
+    context_length: int = 0
+    ladder_depth: int = 0
+    probes: defaultdict[str, Probe] = field(default_factory=lambda: defaultdict(Probe))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    samples: tuple[Sample, ...]  # all that no policy has yet covered, so a lost report loses nothing
-    num_samples: int  # since the target started, these included
-    estimates: Estimates  # the target's own, for a coordinator that knows nothing of its key
-    policy_version: int  # the last that it applied, so that versions keep rising when the coordinator restarts
+    """It stands alone, so a lost report or a new coordinator loses nothing."""
+
+    estimates: Estimates
     situation: Situation
+    policy_version: int  # the last that it applied, so that versions keep rising when the coordinator restarts
+
+
+class Rule(NamedTuple):
+    """For one source at one batch size."""
+
+    depth: int  # the most that may be drafted; 0 where drafting does not pay
+    best_depth: int  # for a typical sequence, whether it pays or not
+    speedup: float  # over plain decoding, at `best_depth`
 
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    version: int
-    estimates: Estimates  # pooled over the key's replicas, but with this pair's link
-    num_samples: int  # how many of this target's samples they cover
+    rules: Mapping[Source, list[Rule]]  # by batch size from 1
+    ahead_tokens: int  # how far past a commit the draft may run
+    is_ahead_timed: bool  # until then, running ahead is only tried
+    share: float  # of a draft that several targets use
     is_draft_worth_waking: bool
+    version: int = 0  # 0: a target's own
+    learnt: Estimates | None = None  # under this pair's key
+
+    def rule(self, source: Source, num_sequences: int) -> Rule:
+        return self.rules[source][min(num_sequences, len(self.rules[source])) - 1]
+
+    def prefers_ahead(self, num_sequences: int) -> bool:
+        ahead, turns = self.rule("ahead", num_sequences), self.rule("model", num_sequences)
+        return self.is_ahead_timed and ahead.depth > 0 and ahead.speedup > turns.speedup
+
+    def lookahead(self, num_sequences: int) -> Lookahead:
+        num_branches = max(round(NUM_BRANCHES * self.share) // num_sequences, 1)
+        return Lookahead(num_tokens=self.ahead_tokens, num_branches=num_branches)

@@ -1,36 +1,114 @@
-"""The JSON that shows what the coordinator believes, and why it chose a depth."""
+"""A pair's entry in GET /v1/speculation: its estimates, its policy, and the reason for its depth."""
 
-from typing import TypedDict
+from dataclasses import asdict, replace
+from typing import Any
 
+import numpy as np
 
-class WidthCost(TypedDict):
-    width: int
-    verify_ms: float
+from specdec_core.control.costs import KNOTS, LinkTime
+from specdec_core.control.estimates import Estimates, Source, drafter_of
+from specdec_core.control.messages import PairKey, Policy, Report, Situation
+from specdec_core.control.policy import allows, clamp, rule_now, speedups
 
-
-class DrafterStatus(TypedDict):
-    step_ms: float  # one draft step, at the present batch size
-    catch_up_ms: float  # for each token that the drafter is behind
-    acceptance_by_position: list[float]  # from the first; for n-gram lookup, by match length from 1
-    tokens_per_s_by_depth: list[float]  # expected over the whole batch, from depth 0
-    probe_interval_s: float
-
-
-class PairStatus(TypedDict):
-    """One target replica, and the draft replica that it is bound to."""
-
-    target_id: str
-    link: str | None  # the draft replica, if it is bound to one
-    key: dict[str, str | int | None]  # the fields of `PairKey`
-    policy_version: int
-    num_sequences: int  # the batch size that the figures are for
-    drafter: str | None
-    depth: int  # for a typical sequence; each real one gets its own
-    reason: str  # one sentence
-    link_ms: float | None
-    cost_by_width: list[WidthCost]
-    drafters: dict[str, DrafterStatus]
+NUM_SHOWN = 16  # depths, widths and batch sizes
+MIN_BLAME = 0.05  # of plain decoding's speed; whatever costs less than this is not the reason for depth 0
+NAMES = {"model": "the draft model", "ahead": "the draft model running ahead", "mtp": "the MTP head"}
 
 
-class CoordinatorStatus(TypedDict):
-    pairs: list[PairStatus]
+def describe(target_id: str, key: PairKey, report: Report, policy: Policy) -> dict[str, Any]:
+    estimates, situation = report.estimates, report.situation
+    settings, size, context_length = situation.settings, situation.num_sequences, situation.context_length
+    known: set[Source] = {"ngram", "model"} | situation.sources - {"ahead", "prediction"}
+    drafters = sorted(name for name in known if allows(settings, name) and (name != "model" or situation.link))
+    is_ahead = "model" in drafters and "ahead" in situation.sources and settings.ahead != "off"
+    is_ahead &= settings.ahead == "on" or (settings.policy == "auto" and policy.prefers_ahead(size))
+    sources: dict[Source, Source] = {name: "ahead" if name == "model" and is_ahead else name for name in drafters}
+    # N-gram lookup has a draft only now and then, so it speaks for the pair only where there is nothing else.
+    drafter = max(drafters, key=lambda name: (name != "ngram", policy.rule(sources[name], size).speedup), default=None)
+    depth, reason = _decide(estimates, situation, policy, sources[drafter] if drafter else None)
+    depths = [
+        policy.rule(sources[drafter], each).depth if drafter and settings.policy == "auto" else depth
+        for each in range(1, max(size, NUM_SHOWN) + 1)
+    ]
+    widths = KNOTS[: KNOTS.searchsorted(max(NUM_SHOWN, size * (depth + 2))) + 1]
+    costs_ms = 1e3 * estimates.verify.seconds(widths, widths * context_length)
+    plain_speed = size / float(estimates.verify.seconds(size, size * context_length))
+    return {
+        "target_id": target_id,
+        "link": situation.link,
+        "key": asdict(key),
+        "policy_version": policy.version,
+        "policy": {
+            "depth": depths[size - 1],
+            "depth_by_batch_size": depths,
+            "ahead": asdict(policy.lookahead(size)) if is_ahead else None,
+            "share": policy.share,
+        },
+        "num_sequences": size,
+        "drafter": drafter if depth else None,
+        "depth": depth,
+        "reason": reason,
+        "link_ms": 1e3 * estimates.link.seconds if "model" in drafters and estimates.link.recent_s else None,
+        "hit_rate": estimates.ahead.hits / estimates.ahead.trials if estimates.ahead.trials >= 1 else None,
+        "ahead_slowdown": estimates.ahead.slowdown if estimates.ahead.num_switches else None,
+        "cost_by_width": [{"width": int(w), "verify_ms": float(ms)} for w, ms in zip(widths, costs_ms, strict=True)],
+        "drafters": {
+            name: {
+                "step_ms": 1e3 * float(estimates.step(name).seconds(size)) * (name != "ngram"),
+                "catch_up_ms": 1e3 * estimates.step(name).per_token_s * (name != "ngram"),
+                "acceptance_by_position": estimates.acceptance(name).by_position.rates().tolist(),
+                "tokens_per_s_by_depth": (
+                    plain_speed * speedups(estimates, source, np.array([size]), context_length)[0, : NUM_SHOWN + 1]
+                ).tolist(),
+                "probe_interval_s": situation.probes[name].interval_s,
+            }
+            for name, source in sources.items()
+        },
+    }
+
+
+def _decide(estimates: Estimates, situation: Situation, policy: Policy, source: Source | None) -> tuple[int, str]:
+    """A typical sequence's depth, and why."""
+    settings = situation.settings
+    if settings.max_depth == 0:
+        return 0, "Depth 0, because max_depth is 0."
+    if source is None:
+        return 0, "Depth 0, because no drafter that the settings allow is available."
+    name, rule = NAMES.get(source, "n-gram lookup"), policy.rule(source, situation.num_sequences)
+    depth = rule.best_depth if rule.depth else 0
+    free = rule_now(estimates, replace(situation, settings=replace(settings, min_depth=0, max_depth=None)), source)
+    if source in ("model", "ahead") and situation.is_draft_silent:
+        return 0, f"Depth 0 with {name}, because it does not answer."
+    if settings.policy == "fixed":
+        depth, cause = clamp(settings, settings.fixed_depth), "the policy is a fixed depth"
+    elif settings.policy == "ladder":
+        depth, cause = situation.ladder_depth, "the policy is the ladder, which follows acceptance alone"
+    elif source == "ngram":
+        absence = "no draft model is linked" if allows(settings, "model") else "the settings leave the draft model out"
+        cause = f"{absence}. It drafts only where the text repeats, and that deep only after a long match"
+    elif not depth:
+        probe = situation.probes[drafter_of(source)]
+        cause = f"{_obstacle(estimates, situation, source, free.speedup)}: it would run at {rule.speedup:.2f} times"
+        cause += f" plain decoding at best. The next try comes after {max(probe.interval_s - probe.waited_s, 1):.0f} s of decoding"
+    else:
+        is_bound = depth < free.best_depth, depth > (free.best_depth if free.depth else 0)
+        cause = (
+            "max_depth allows no more" if is_bound[0] else "min_depth demands it" if is_bound[1] else "that pays best"
+        )
+        cause += f": {rule.speedup:.2f} times plain decoding is expected"
+    return depth, f"Depth {depth} with {name}, because {cause}."
+
+
+def _obstacle(estimates: Estimates, situation: Situation, source: Source, unbounded_speedup: float) -> str:
+    """The first thing which, taken away, would make drafting pay clearly."""
+    nearby = rule_now(replace(estimates, link=LinkTime()), situation, source).speedup
+    alone = rule_now(estimates, replace(situation, num_sequences=1), source).speedup
+    least = max(rule_now(estimates, situation, source).speedup, 1) + MIN_BLAME
+    causes = {
+        f"max_depth is {situation.settings.max_depth}, and only a deeper draft would pay": unbounded_speedup,
+        f"a round trip of {1e3 * estimates.link.seconds:.0f} ms on the link costs more than drafting saves": nearby,
+        f"with {situation.num_sequences} sequences in the batch, more width costs more than it gains": alone,
+    }
+    chance = estimates.acceptance(source).chances(1)[0]
+    otherwise = f"its guesses, right {chance:.0%} of the time, do not clearly repay their steps and their width"
+    return next((cause for cause, speedup in causes.items() if speedup > least), otherwise)

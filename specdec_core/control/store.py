@@ -1,11 +1,11 @@
 """Keeps what the coordinator has learnt in one JSON file."""
 
 import contextlib
+import fcntl
 import json
 import logging
 import math
 import os
-import tempfile
 from collections.abc import Mapping
 from dataclasses import asdict, is_dataclass
 from pathlib import Path
@@ -16,25 +16,26 @@ import numpy as np
 from specdec_core.control.estimates import Estimates
 from specdec_core.control.messages import PairKey
 
-VERSION = 1  # a change to `Estimates`, the knots or the confidence bins needs a new one, and a way to read the old
+VERSION = 1  # a field with a default may be added. Any other change needs a new version, and a way to read the old
 
 logger = logging.getLogger(__name__)
 
 
 def save(path: Path, learnt: Mapping[PairKey, Estimates]) -> None:
-    """Replace the file in one step, so that a crash leaves either the old one or the new."""
-    pairs = [{"key": asdict(key), "estimates": asdict(estimates)} for key, estimates in learnt.items()]
-    text = json.dumps({"version": VERSION, "pairs": pairs}, default=np.ndarray.tolist)
+    """Put these pairs beside those of any service that shares the file. A crash leaves the old file or the new."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    folder, temporary = os.open(path.parent, os.O_RDONLY), path.with_name(f".{path.name}.new")
     try:
-        with open(descriptor, "w", encoding="utf-8") as file:
-            file.write(text)
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        pairs = [{"key": asdict(key), "estimates": asdict(each)} for key, each in {**load(path), **learnt}.items()]
+        with temporary.open("w", encoding="utf-8") as file:
+            file.write(json.dumps({"version": VERSION, "pairs": pairs}, default=np.ndarray.tolist))
             file.flush()
             os.fsync(file.fileno())
-        os.replace(temporary, path)
+        temporary.replace(path)
     finally:
-        Path(temporary).unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
+        os.close(folder)
 
 
 def load(path: Path) -> dict[PairKey, Estimates]:
@@ -58,17 +59,15 @@ def load(path: Path) -> dict[PairKey, Estimates]:
 def _parse(document: Any) -> dict[PairKey, Estimates]:
     if document["version"] != VERSION:
         raise ValueError(f"it has version {document['version']}, not {VERSION}")
-    newer_keys = {"quantization": "none"}  # release 0.1.0 served nothing else, and did not write it
-    return {
-        _build(PairKey, newer_keys | pair["key"]): _build(Estimates, pair["estimates"]) for pair in document["pairs"]
-    }
+    return {_build(PairKey, pair["key"]): _build(Estimates, pair["estimates"]) for pair in document["pairs"]}
 
 
 def _build(kind: Any, value: Any) -> Any:
     """Undo `asdict`, checking each value against its annotation."""
     origin, arguments = get_origin(kind), get_args(kind)
     if isinstance(kind, type) and is_dataclass(kind):
-        return kind(**{name: _build(hint, value[name]) for name, hint in get_type_hints(kind).items()})
+        hints = get_type_hints(kind)
+        return kind(**{name: _build(hints[name], item) for name, item in dict(value).items()})
     if origin is dict:
         return {_build(arguments[0], name): _build(arguments[1], item) for name, item in dict(value).items()}
     if origin is list:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from specdec_core.control.interface import Candidate, Controller, DraftTiming, DraftTokens, Offer, Outcome, Plan
+from specdec_core.control.controller import DepthController
+from specdec_core.control.interface import Candidate, DraftTiming, DraftTokens, Offer, Outcome, Plan
 from specdec_core.drafters.interface import Drafter
 from specdec_core.engine.sequence import LiveSequence
 from specdec_core.settings import DrafterName
@@ -26,7 +27,7 @@ class Proposal:
 
 
 class Drafting:
-    def __init__(self, drafters: Iterable[Drafter], controller: Controller, *, takes_leaves: bool) -> None:
+    def __init__(self, drafters: Iterable[Drafter], controller: DepthController, *, takes_leaves: bool) -> None:
         self.drafters = {drafter.name: drafter for drafter in drafters}
         self._controller = controller
         self._takes_leaves = takes_leaves

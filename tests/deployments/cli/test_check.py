@@ -6,7 +6,9 @@ import sys
 import pytest
 
 from deployments import cli
+from deployments.cli.check import verdict
 from deployments.profile import check
+from deployments.profile.ratios import Ratio
 from specdec_core.control.estimates import Estimates
 from specdec_core.control.interface import DraftTiming, Measurement, Outcome
 from tests import families, heads, tiny
@@ -46,6 +48,7 @@ def test_a_working_pair_gets_a_full_report(run, tiny_target, tmp_path):
         r"Cost by width +1: [\d.]+ ms, 2: ",
         r"Acceptance +by position 100% ",
         r"Speed-up +\d\.\d\d predicted",
+        r"\d\.\d\d measured, in turns",
         r"The pair works",
     ]:
         assert re.search(line, report), line
@@ -82,6 +85,23 @@ def test_a_prompt_that_leaves_no_room_is_refused(run, tiny_target):
     assert "do not fit in the target's context" in errors
 
 
+@pytest.mark.parametrize(
+    ("ratio", "plain_s", "wide_s", "words"),
+    [
+        (Ratio(value=2, low=1.7, high=2.3), [0.1, 0.11], 0.12, "Expect 1.7 to 2.3 times plain decoding (95% interval)"),
+        (Ratio(value=1.2, low=0.9, high=1.6), [0.1, 0.11], 0.12, "more --prompts would narrow it"),
+        (Ratio(value=0.7, low=0.6, high=0.8), [0.1, 0.11], 0.12, "showed no gain"),
+        (Ratio(value=2), [0.1, 0.11], 0.12, "more would give an interval"),
+        (Ratio(value=2, low=1.7, high=2.3), [0.1, 0.2] * 9, 0.12, "too noisy to tell its speed: the same forward took"),
+        (Ratio(value=2, low=1.7, high=2.3), [0.1, 0.11], 0.08, "too noisy to tell its speed: a forward of 4 tokens"),
+    ],
+)
+def test_the_verdict_is_an_interval_or_says_why_there_is_none(ratio, plain_s, wide_s, words):
+    result = check.DrafterResult(tallies=[(3, 4)], step_s=0.01, depth=3, predicted=2, measured=ratio, break_even_s=None)
+    trial = check.PairTrial(models=[], verify_s={1: 0.1, 4: wide_s}, plain_s=plain_s, drafters={"model": result})
+    assert words in verdict(trial)
+
+
 def estimates_of(step_s):
     """A target that takes 100 ms at any width, and a draft that is right half the time."""
     estimates = Estimates()
@@ -91,10 +111,11 @@ def estimates_of(step_s):
         outcome = Outcome(sequence_id="", drafter="model", num_checked=4, num_accepted=num_accepted)
         width = 1 + index % 17
         estimates.add(Measurement(width=width, num_sequences=1, verify_s=0.1, timings=[timing], outcomes=[outcome]))
+    estimates.refit(0.0)
     return estimates
 
 
 def test_the_break_even_round_trip_is_what_the_best_depth_saves():
-    # Depth 3 saves 0.875 forwards for three steps of 10 ms: 57.5 ms, less the controller's margin of 2 ms.
-    assert check.break_even_s(estimates_of(0.01), 0) == pytest.approx(0.0555, abs=0.004)
+    # Depth 3 saves 0.875 forwards for three steps of 10 ms: 57.5 ms, less the controller's margin of 5%.
+    assert check.break_even_s(estimates_of(0.01), 0) == pytest.approx(0.0486, abs=0.004)
     assert check.break_even_s(estimates_of(0.06), 0) is None

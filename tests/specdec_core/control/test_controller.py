@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -7,13 +9,14 @@ from specdec_core.control.controller import DepthController
 from specdec_core.control.costs import CALIBRATION_WIDTHS, CostCurve, LinkTime
 from specdec_core.control.interface import Candidate, Cut, DraftTiming, DraftTokens, Measurement, Offer, Outcome
 from specdec_core.settings import SpeculationSettings
-from tests.specdec_core.control.simulation import buckets, cpu, flat
+from tests.specdec_core.control.simulation import buckets, cpu, flat, quantised
 
 
 def calibrated(verify_ms=cpu, **options):
     controller = DepthController(SpeculationSettings(**options))
     for width in CALIBRATION_WIDTHS * 3:
         controller.observe(0.0, Measurement(width=width, num_sequences=1, verify_s=verify_ms(width) / 1e3))
+    controller.configure(SpeculationSettings(**options))  # which issues a policy
     return controller
 
 
@@ -29,8 +32,8 @@ def score(controller, num_accepted, num_checked, name="a", drafter="model", **fi
     controller.observe(0.0, Measurement(width=1, num_sequences=1, verify_s=0.11, outcomes=[outcome]))
 
 
-def depths(controller, *candidates):
-    return {name: order.depth for name, order in controller.plan(0.0, candidates, 0).orders.items()}
+def depths(controller, *candidates, now_s=0.0):
+    return {name: order.depth for name, order in controller.plan(now_s, candidates, 0).orders.items()}
 
 
 def draft(*confidences):
@@ -81,14 +84,44 @@ def test_positions_after_a_rejection_or_the_end_of_a_request_are_not_trials():
     assert (table.hits[:3].tolist(), table.trials[:3].tolist()) == ([2, 0, 0], [2, 1, 0])
 
 
-def test_width_goes_to_the_request_that_accepts_most():
-    controller, batch = calibrated(), [candidate("easy"), candidate("hard")]
-    for _ in range(15):
-        controller.plan(0.0, batch, 0)
-        score(controller, 3, 3, "easy")
-        score(controller, 0, 3, "hard")
-    planned = depths(controller, *batch)
-    assert planned["easy"] > planned.get("hard", 0) + 1
+def test_width_goes_to_the_most_confident_draft():
+    controller = calibrated()
+    controller.plan(0.0, [candidate("easy"), candidate("hard")], 0)
+    kept = controller.trim({"easy": draft(0.99, 0.99, 0.99), "hard": draft(0.4, 0.4, 0.4)})
+    assert kept == {"easy": Cut(3), "hard": Cut(1)}
+
+
+def test_a_leaf_goes_where_the_second_choice_is_likeliest():
+    controller = calibrated(lambda width: 100 if width <= 5 else 300)
+    controller.plan(0.0, [candidate()], 0)
+    guesses = replace(draft(0.99, 0.55, 0.99), second_ids=[1] * 3, second_confidences=[0.005, 0.4, 0.0])
+    assert controller.trim({"a": guesses}) == {"a": Cut(3, (1,))}
+
+
+def test_a_prediction_is_trusted_deeply_at_once():
+    def kept(**fields):
+        controller = calibrated(quantised)
+        depth = depths(controller, candidate(ngram=Offer(max_depth=50, match_length=6, **fields)))["a"]
+        return controller.trim({"a": DraftTokens(drafter="ngram", token_ids=[0] * depth)})["a"].depth
+
+    assert kept(is_prediction=True) >= 16 > 8 >= kept()
+
+
+def test_a_request_says_whether_its_own_draft_runs_ahead():
+    def ahead(setting):
+        able = {"model": Offer(max_depth=9, can_run_ahead=True)}
+        batch = [replace(candidate(str(mode), fixed_depth=2, **able), ahead=mode) for mode in ("on", "off", None)]
+        batch += [candidate("plain", fixed_depth=0, **able), replace(candidate("old draft"), ahead="on")]
+        return set(calibrated(ahead=setting).plan(0.0, batch, 0).ahead)
+
+    assert ahead("on") == {"on", "None"}
+    assert ahead("auto") == ahead("off") == {"on"}
+
+
+def test_where_nothing_pays_offers_are_wanted_only_now_and_then():
+    controller = calibrated(lambda width: 100 * width**1.2)
+    controller.plan(0.0, [candidate()], 0)
+    assert [controller.wants_offers(now_s, 4) for now_s in (0.1, 0.2, 0.6, 0.7)] == [False, False, True, False]
 
 
 def test_each_sequence_gets_the_drafter_that_suits_it():
@@ -106,10 +139,13 @@ def test_each_sequence_gets_the_drafter_that_suits_it():
 
 def test_unused_lookups_teach_the_controller_for_free():
     controller, lookup = calibrated(lambda width: 50 + 50 * width), Offer(max_depth=50, match_length=2)
-    assert depths(controller, candidate(ngram=lookup)) == {}
+    guesses = {"a": DraftTokens(drafter="ngram", token_ids=[0] * 3)}
+    controller.plan(0.0, [candidate(ngram=lookup)], 0)
+    assert controller.trim(guesses) == {"a": Cut(0)}
     for _ in range(10):
         score(controller, 8, 8, drafter="ngram", match_length=2, was_verified=False)
-    assert depths(controller, candidate(ngram=lookup))["a"] > 2
+    controller.plan(1.0, [candidate(ngram=lookup)], 0)
+    assert controller.trim(guesses) == {"a": Cut(3)}
 
 
 def test_catching_up_must_pay_before_the_request_ends():
@@ -132,7 +168,7 @@ def test_trimming_follows_real_acceptance_and_not_the_drafts_own_belief():
     assert controller.trim({"a": draft(0.01, 0.01, 0.01)}) == {"a": Cut(0)}
     for _ in range(20):
         score(controller, 3, 3, confidences=[0.01] * 3)
-    assert controller.plan(0.0, [candidate()], 0).orders["a"].min_confidence < 0.01**3
+    assert controller.plan(1.0, [candidate()], 0).orders["a"].min_confidence < 0.01**3
     assert controller.trim({"a": draft(0.01, 0.01, 0.01)}) == {"a": Cut(3)}
 
 
@@ -176,6 +212,7 @@ def test_a_prompt_is_prefilled_only_where_the_draft_would_be_used():
     assert reads(num_pending_tokens=700)
     assert not reads(num_pending_tokens=700, num_remaining=8), "too few tokens are left to repay the reading"
     controller.observe_link(0.0, 0.4)
+    controller.plan(0.0, [candidate()], 0)
     assert not reads()
 
 

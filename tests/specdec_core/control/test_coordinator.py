@@ -1,4 +1,5 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -8,10 +9,11 @@ from specdec_core.control.controller import DepthController
 from specdec_core.control.coordinator import CoordinatorState
 from specdec_core.control.interface import Candidate, Offer
 from specdec_core.settings import SpeculationSettings
-from tests.specdec_core.control.simulation import KEY, Target, World, steep
+from tests.specdec_core.control.simulation import KEY, Target, World, flat, steep
 
 BASE = World()
 FAR = replace(BASE, link_ms=400)
+DEEP_ONLY = World(verify_ms=flat, link_ms=120, step_ms=8, acceptance=0.9)
 USELESS = replace(BASE, acceptance=0.0)
 
 
@@ -30,48 +32,66 @@ def first_depth(coordinator, key=KEY):
     return sum(order.depth for order in controller.plan(0.0, [candidate], 0).orders.values())
 
 
-def test_a_change_of_link_time_reaches_the_coordinator_and_its_policy_changes_the_depth():
-    target = trained(BASE)
-    assert first_depth(target.coordinator) >= 3
-    version = target.controller.policy_version
-    target.run(FAR, 5)
-    assert target.coordinator.status()["pairs"][0]["link_ms"] == pytest.approx(400, rel=0.3)
-    assert target.controller.policy_version > version
-    assert first_depth(target.coordinator) == 0
+def test_a_near_and_a_far_target_on_one_draft_get_their_own_policies_which_follow_the_link():
+    near = Target.start(BASE, name="near")
+    far = Target.start(FAR, near.coordinator, name="far")
+
+    def policies(near_world, far_world):
+        for _ in range(4):
+            near.run(near_world, 1)
+            far.run(far_world, 1)
+        return near.status()["policy"], far.status()["policy"]
+
+    first, second = policies(BASE, FAR)
+    assert first["depth"] >= 3 and second["depth"] == 0
+    assert first["depth_by_batch_size"][0] > first["depth_by_batch_size"][3] >= first["depth_by_batch_size"][15]
+    assert first["share"] > 0.9 > 0.1 > second["share"] > 0
+    first, second = policies(FAR, BASE)
+    assert second["depth"] >= 3 and first["depth"] == 0
+    assert second["share"] > 0.9 > 0.1 > first["share"]
+    assert [policy["share"] for policy in policies(BASE, BASE)] == pytest.approx([0.5, 0.5], abs=0.15)
 
 
-def test_replicas_share_acceptance_but_each_keeps_its_own_link():
-    far = trained(replace(FAR, acceptance=0.3))
-    near = Target.start(BASE, far.coordinator, name="near")
-    near.run(replace(BASE, acceptance=0.3), 20)
-    far.report()
-    links = {pair["target_id"]: pair["link_ms"] for pair in far.coordinator.status()["pairs"]}
-    assert links["near"] < 5 < 250 < links["target"]
-    assert far.controller.estimates.acceptance("model").by_position.rates()[0] < 0.45
+def test_targets_on_different_drafts_each_have_the_whole_of_theirs():
+    first = trained(BASE, 2)
+    second = Target.start(BASE, first.coordinator, name="second", link="another draft")
+    second.run(BASE, 2)
+    assert second.status()["policy"]["share"] == 1
 
 
-def test_a_lost_report_or_answer_neither_loses_nor_repeats_a_sample():
-    target = trained(BASE, 2)
-    coordinator, target.coordinator = target.coordinator, None
-    target.run(BASE, 2)
-    target.controller.take_report()
-    target.run(BASE, 2)
-    coordinator.report(target.now_s, target.name, KEY, target.controller.take_report())
-    target.run(BASE, 2)
-    policy = coordinator.report(target.now_s, target.name, KEY, target.controller.take_report())
-    assert policy.estimates.verify.num_samples == target.controller.estimates.verify.num_samples
-    target.run(BASE, 2)
-    num_samples = target.controller.estimates.verify.num_samples
-    target.controller.apply(policy)
-    assert target.controller.estimates.verify.num_samples == num_samples
+def test_the_farther_target_runs_further_ahead():
+    def lookahead(link_ms):
+        return trained(replace(BASE, link_ms=link_ms, ahead_slowdown=1.0), 3, ahead="on").status()["policy"]["ahead"]
+
+    assert lookahead(400)["num_tokens"] > lookahead(1)["num_tokens"]
+
+
+def test_a_target_never_exceeds_its_policy_keeps_it_while_the_coordinator_is_down_and_may_shorten_it():
+    target = trained(BASE, 5)
+    policy, target.coordinator = target.controller.policy, None
+    run = target.run(replace(BASE, acceptance=1.0, verify_ms=flat), 20)
+    assert target.controller.policy is policy
+    assert max(order.depth for order in run.orders) == policy.rule("model", 1).depth
+    assert target.run(replace(FAR, link_ms=900), 10).depths[-1][1] == 0
+
+
+def test_a_new_replica_starts_from_what_its_key_has_learnt_but_not_from_other_hardware():
+    slow = trained(replace(BASE, step_ms=40), 10)
+    same = Target.start(BASE, slow.coordinator, name="same")
+    other = Target.start(BASE, slow.coordinator, name="other", key=replace(KEY, draft_hardware="a card"))
+    assert same.status()["drafters"]["model"]["step_ms"] == pytest.approx(40, rel=0.25)
+    assert other.status()["drafters"]["model"]["step_ms"] < 15
+    other.run(BASE, 10)
+    slow.report()
+    assert slow.status()["drafters"]["model"]["step_ms"] == pytest.approx(40, rel=0.25)
 
 
 def test_a_coordinator_that_lost_everything_does_not_make_its_targets_forget():
     target = trained(USELESS)
-    version, target.coordinator = target.controller.policy_version, CoordinatorState()
+    version, target.coordinator = target.controller.policy.version, CoordinatorState()
     target.report()
     assert first_depth(target.coordinator) == 0
-    assert target.controller.policy_version == version + 1
+    assert target.controller.policy.version == version + 1
 
 
 def test_a_target_that_stopped_or_fell_silent_leaves_the_status():
@@ -90,14 +110,20 @@ def test_a_target_that_stopped_or_fell_silent_leaves_the_status():
         (BASE, {}, "with the draft model, because that pays best"),
         (FAR, {}, "on the link costs more"),
         (replace(BASE, num_streams=32), {}, "with 32 sequences in the batch"),
-        (USELESS, {}, "its first token is accepted"),
+        (FAR, {}, "The next try comes after"),
+        (USELESS, {}, "do not clearly repay"),
+        (DEEP_ONLY, {"max_depth": 1}, "Depth 0 with the draft model, because max_depth is 1"),
         (replace(BASE, verify_ms=steep), {"min_depth": 2}, "Depth 2 with the draft model, because min_depth"),
         (BASE, {"max_depth": 1}, "Depth 1 with the draft model, because max_depth"),
         (BASE, {"max_depth": 0}, "max_depth is 0"),
         (BASE, {"policy": "fixed", "fixed_depth": 3}, "Depth 3 with the draft model, because the policy is a fixed"),
         (BASE, {"policy": "ladder"}, "the ladder"),
         (replace(BASE, drafters=()), {"drafters": ()}, "no drafter"),
-        (replace(BASE, drafters=("ngram",)), {"drafters": ("ngram",)}, "an n-gram match"),
+        (
+            replace(BASE, drafters=("ngram",)),
+            {"drafters": ("ngram",)},
+            "n-gram lookup, because the settings leave the draft model out",
+        ),
         (replace(BASE, is_draft_frozen=True), {}, "it does not answer"),
     ],
 )
@@ -154,7 +180,7 @@ def test_a_slow_link_stays_bound_so_that_its_recovery_is_seen():
 
 @pytest.fixture(scope="module")
 def learnt():
-    return trained(USELESS).coordinator.learnt
+    return trained(USELESS, 30).coordinator.learnt
 
 
 def test_a_restart_begins_at_the_proven_depth_for_its_own_key_only(tmp_path, learnt):
@@ -163,6 +189,17 @@ def test_a_restart_begins_at_the_proven_depth_for_its_own_key_only(tmp_path, lea
     restarted = CoordinatorState(store.load(path))
     assert first_depth(restarted) == 0
     assert first_depth(restarted, replace(KEY, draft_revision="2")) > 0
+
+
+def test_what_the_release_stored_serves_any_draft_hardware(learnt):
+    assert first_depth(CoordinatorState({replace(KEY, draft_hardware=None): learnt[KEY]})) == 0
+
+
+def test_services_that_share_a_file_keep_each_others_pairs(tmp_path, learnt):
+    keys = [replace(KEY, target_model=f"model {number}") for number in range(6)]
+    with ThreadPoolExecutor(len(keys)) as pool:
+        list(pool.map(lambda key: store.save(tmp_path / "state.json", {key: learnt[KEY]}), keys))
+    assert store.load(tmp_path / "state.json").keys() == set(keys)
 
 
 def test_the_file_holds_every_figure_exactly(tmp_path, learnt):
