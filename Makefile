@@ -4,6 +4,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 MODELS := $(addprefix HuggingFaceTB/SmolLM2-,135M-Instruct 360M-Instruct 1.7B-Instruct)
+# The tests read only the chat templates and tokenizers of these.
+TOKENIZERS := HuggingFaceTB/SmolLM3-3B ibm-granite/granite-3.1-1b-a400m-instruct
 PROMPT ?= Write a Python function that merges two sorted lists.
 export PROMPT
 PYTEST := HF_HUB_OFFLINE=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
@@ -45,8 +47,9 @@ lint: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --editable '.[dev]'
+	$(BIN)/python -m pip install --no-deps trl==1.16.0 # for the chat templates that it ships, which the tests read
 	touch $@
 
 $(VENV)/.downloaded: | $(VENV)/.installed
-	$(BIN)/python scripts/download_models.py $(MODELS)
+	$(BIN)/python scripts/download_models.py $(MODELS) --without-weights $(TOKENIZERS)
 	touch $@

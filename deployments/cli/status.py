@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from rich import box
 from rich.columns import Columns
@@ -14,9 +14,6 @@ from rich.text import Text
 from typer import Option
 
 from specdec_core.errors import ConfigError, Unavailable
-
-if TYPE_CHECKING:
-    from specdec_core.control.status import PairStatus
 
 TIMEOUT_S = 10.0
 NUM_SHOWN = 8  # positions and depths; more do not fit a terminal, and --json has them
@@ -75,10 +72,12 @@ def render(status: dict[str, Any]) -> Iterator[RenderableType]:
         yield from _render_pair(pair)
 
 
-def _render_pair(pair: "PairStatus") -> Iterator[RenderableType]:
+def _render_pair(pair: dict[str, Any]) -> Iterator[RenderableType]:
     link = "no draft link" if pair["link_ms"] is None else f"link to {pair['link']} {pair['link_ms']:.1f} ms"
     yield f"Target {pair['target_id']}: batch of {pair['num_sequences']}, {link}, policy {pair['policy_version']}"
     yield Text(pair["reason"], style="bold")
+    if "policy" in pair:  # a service of release 0.1.0 has none
+        yield from _render_policy(pair["policy"], pair["hit_rate"])
     yield "\nVerify ms, by width"
     costs = [Text(f"{cost['width']:>3}: {cost['verify_ms']:<6.1f}") for cost in pair["cost_by_width"]]
     yield Padding(Columns(costs), (0, 0, 1, 0))
@@ -93,6 +92,17 @@ def _render_pair(pair: "PairStatus") -> Iterator[RenderableType]:
             ["Tokens/s, by depth", *speeds],
         ]
         yield _table(["", *map(str, range(NUM_SHOWN + 1))], rows)
+
+
+def _render_policy(policy: dict[str, Any], hit_rate: float | None) -> Iterator[RenderableType]:
+    depths = " ".join(map(str, policy["depth_by_batch_size"]))
+    yield f"Deepest draft, by batch size from 1: {depths}"
+    if ahead := policy["ahead"]:
+        yield f"The draft runs up to {ahead['num_tokens']} tokens ahead, on {ahead['num_branches']} branches."
+    if hit_rate is not None:
+        yield f"Guesses that ran ahead were ready in {hit_rate:.0%} of rounds."
+    if policy["share"] < 1:
+        yield f"This target has {policy['share']:.0%} of a draft that others use too."
 
 
 def _table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:

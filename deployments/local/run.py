@@ -25,6 +25,7 @@ from deployments.settings.preflight import (
     check_resources,
     reserve_ports,
 )
+from specdec_core.control import store
 from specdec_core.errors import ConfigError, Unavailable
 
 OBJECT_STORE_BYTES = 80 * 2**20  # only small messages pass through it; Ray would take 30% of the memory
@@ -57,6 +58,8 @@ def run_service(
     """Yield the service once it is ready. However the block ends, nothing that this started is left."""
     progress = progress or NoProgress()
     config = check_machine(config)
+    if ray_address is None:
+        store.load(store.path_in(config.state_dir), progress.note)  # the coordinator's own warning reaches only a log
     with ExitStack() as stack:
         ports = stack.enter_context(reserve_ports(config))
         config = check_models(config, progress, download=ray_address is None)

@@ -5,6 +5,7 @@ import { ORIGIN_NAMES, byId, element } from "./dom.js";
 
 const SPEED_WINDOW = 8; // chunks; a single round's speed is mostly luck
 const FOLLOW_WITHIN_PX = 40; // a reader who has scrolled further up is left there
+const FINISH_NOTES = { stop: "The model ended its answer.", length: "Cut off at the limit of tokens." };
 
 export class Answer {
   #sentAtS = performance.now() / 1000;
@@ -15,10 +16,12 @@ export class Answer {
 
   constructor() {
     byId("answer").replaceChildren();
+    byId("finish").textContent = "";
     this.#draw();
   }
 
-  add({ token_origins: tokens, rounds }) {
+  add({ token_origins: tokens, rounds, finish_reason: reason }) {
+    if (reason) byId("finish").textContent = FINISH_NOTES[reason] ?? `Ended: ${reason}.`;
     this.#rounds.push(...(rounds ?? []));
     if (!tokens?.length) return;
     const box = byId("answer");

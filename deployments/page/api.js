@@ -2,14 +2,32 @@
 
 const KEY_ITEM = "specdec-api-key"; // in sessionStorage: gone when the tab closes
 
-export class NeedsKey extends Error {}
+const STATUS_TIMEOUT_MS = 4000;
+const CHANGE_TIMEOUT_MS = 30000; // a change is answered once every target has applied it
+
+export class Refusal extends Error {
+  constructor(status, message) {
+    super(message);
+    this.needsKey = status === 401 || status === 403;
+  }
+}
+
+/** The service's own words, or else what the browser's error means to a user. */
+export function explain(error) {
+  if (error instanceof Refusal) return error.message;
+  return error.name === "TimeoutError" ? "The service does not answer." : "The connection to the service was lost.";
+}
 
 export const hasKey = () => sessionStorage.getItem(KEY_ITEM) !== null;
-export const setKey = (key) => sessionStorage.setItem(KEY_ITEM, key);
+export const setKey = (key) => sessionStorage.setItem(KEY_ITEM, key.trim());
 
 export async function speculation(changes) {
-  return (await call("v1/speculation", changes)).json();
+  const signal = AbortSignal.timeout(changes ? CHANGE_TIMEOUT_MS : STATUS_TIMEOUT_MS);
+  return (await call("v1/speculation", changes, signal)).json();
 }
+
+/** Rejects with what the service waits for, unless a target can answer. */
+export const health = () => call("health", undefined, AbortSignal.timeout(STATUS_TIMEOUT_MS));
 
 export async function* generate({ prompt, chat, maxTokens, temperature }, signal) {
   const body = {
@@ -29,7 +47,7 @@ export async function* generate({ prompt, chat, maxTokens, temperature }, signal
       const data = line.slice("data:".length).trim();
       if (data === "[DONE]") return;
       const event = JSON.parse(data);
-      if (event.error) throw new Error(event.error.message);
+      if (event.error) throw new Refusal(500, event.error.message);
       yield* event.choices;
     }
   }
@@ -42,6 +60,6 @@ async function call(path, body, signal) {
   if (post) headers["Content-Type"] = "application/json";
   const response = await fetch(path, { headers, signal, ...post });
   if (response.ok) return response;
-  const message = (await response.json().catch(() => null))?.error?.message ?? `HTTP ${response.status}`;
-  throw response.status === 401 ? new NeedsKey(message) : new Error(message);
+  const message = (await response.json().catch(() => null))?.error?.message;
+  throw new Refusal(response.status, message ?? `The service is not ready (HTTP ${response.status}).`);
 }

@@ -5,6 +5,7 @@ import { byId, shape } from "./dom.js";
 const MARGIN = { left: 36, right: 8, top: 6, bottom: 22 };
 const MAX_BAR_PX = 14;
 const LABEL_PX = 14;
+const TICK_PX = 44; // the least room for a label of the x axis
 
 const latest = new Map(); // by chart, for drawing it again at another size
 const resizes = new ResizeObserver((entries) => entries.forEach(({ target }) => draw(target)));
@@ -31,7 +32,7 @@ function draw(svg) {
   const top = Math.ceil(highest / yStep) * yStep;
   const x = (value) => MARGIN.left + ((value - left) / (right - left)) * (width - MARGIN.left - MARGIN.right);
   const y = (value) => height - MARGIN.bottom - (value / top) * (height - MARGIN.top - MARGIN.bottom);
-  const xStep = Math.max(niceStep((right - left) / 8), 1);
+  const xStep = Math.max(niceStep(((right - left) * TICK_PX) / Math.max(width - MARGIN.left - MARGIN.right, TICK_PX)), 1);
   svg.replaceChildren(
     ...ticks(0, top, yStep).flatMap((value) => [
       shape("line", { class: "grid", x1: x(left), x2: x(right), y1: y(value), y2: y(value) }),

@@ -4,17 +4,20 @@ import { ORIGIN_NAMES, byId, element } from "./dom.js";
 
 const form = byId("controls");
 let isDragging = false; // a poll must not move a slider from under the pointer
+let valueAtTouch = null;
+let isScrolling = false; // the touch that moved a slider turned out to scroll the page
 
 export function showSettings({ settings, drafters }) {
   if (isDragging) return;
   byId("all-controls").disabled = false;
   form.elements.policy.value = settings.policy;
+  form.elements.ahead.value = settings.ahead;
   for (const slider of [byId("fixed-depth"), byId("delay")]) {
     slider.max = Math.max(slider.max, settings[slider.name]);
     slider.value = settings[slider.name];
   }
   byId("fixed-depth").disabled = settings.policy !== "fixed";
-  byId("delay").disabled = !drafters.includes("model");
+  byId("delay").disabled = byId("ahead").disabled = !drafters.includes("model");
   if (String(boxes().map((box) => box.value)) !== String(drafters)) {
     byId("drafters").replaceChildren(byId("drafters").firstElementChild, ...drafters.map(drafterBox));
   }
@@ -24,14 +27,23 @@ export function showSettings({ settings, drafters }) {
 
 /** Calls back with the one field that the user changed. */
 export function onChange(callback) {
+  form.addEventListener("pointerdown", ({ target }) => ([valueAtTouch, isScrolling] = [target.value, false]));
+  form.addEventListener("pointercancel", ({ target }) => {
+    isScrolling = target.type === "range";
+    if (isScrolling) target.value = valueAtTouch;
+    isDragging = false;
+    showSliderValues();
+  });
+  form.addEventListener("keydown", () => (isScrolling = false));
   form.addEventListener("input", ({ target }) => {
-    isDragging = target.type === "range";
+    if (isScrolling) target.value = valueAtTouch;
+    else isDragging = target.type === "range";
     showSliderValues();
   });
   form.addEventListener("pointerup", () => setTimeout(() => (isDragging = false))); // let go where it began
   form.addEventListener("change", ({ target }) => {
     isDragging = false;
-    callback({ [target.name]: valueOf(target) });
+    if (!isScrolling) callback({ [target.name]: valueOf(target) });
   });
 }
 

@@ -16,6 +16,15 @@ export function showStatus({ pairs, replicas, drafters }) {
   const busiest = pairs.reduce((best, pair) => (pair.num_sequences > best.num_sequences ? pair : best), pairs[0]);
   showLink(busiest?.link_ms, drafters.includes("model"));
   showBeliefs(busiest);
+  byId("policy").textContent = busiest ? describePolicy(busiest) : "";
+}
+
+function describePolicy({ policy, hit_rate: hitRate, num_sequences: size }) {
+  const parts = [`Policy: up to depth ${policy.depth} in a batch of ${size}`];
+  if (policy.ahead) parts.push(`${policy.ahead.num_tokens} tokens ahead on ${policy.ahead.num_branches} branches`);
+  if (hitRate !== null) parts.push(`guesses ready in ${percent(hitRate)} of rounds`);
+  if (policy.share < 1) parts.push(`${percent(policy.share)} of a shared draft`);
+  return `${parts.join("; ")}.`;
 }
 
 function showLink(linkMs, hasDraft) {
@@ -62,4 +71,5 @@ function replicaRow(replica) {
 }
 
 const shortName = (model) => model.split("/").filter(Boolean).at(-1) ?? "";
+const percent = (share) => `${Math.round(100 * share)}%`;
 const gib = (bytes, suffix) => (bytes ? `${(bytes / 2 ** 30).toFixed(1)} GiB${suffix}` : "");

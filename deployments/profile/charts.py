@@ -92,13 +92,18 @@ def _speed(axes: Axes, summary: Summary, colours: Colours) -> None:
         places = [group + (index + 0.5) * width - 0.42 for group in range(len(groups))]
         speeds = [cells[name].speed or 0 for _, cells in groups]
         bars = axes.bar(places, speeds, width * 0.9, color=colours[name], label=name)
+        ratios = [cells[name].speedup() for _, cells in groups]
+        for place, height, ratio in zip(places, speeds, ratios, strict=True):
+            if ratio and ratio.low and ratio.high:  # the speed-up's interval, with plain decoding taken as exact
+                axes.vlines(place, height * ratio.low / ratio.value, height * ratio.high / ratio.value, "#263238", lw=1)
         if (num_bars := len(groups) * len(names)) <= _MAX_LABELLED_BARS:
-            axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=7, rotation=0 if num_bars <= 20 else 90)
+            style = {"color": "white", "fontsize": 7, "rotation": 0 if num_bars <= 20 else 90}
+            axes.bar_label(bars, fmt="%.1f", label_type="center", **style)  # type: ignore[arg-type]
     axes.margins(x=0.02, y=0.12)
     axes.set_xticks(range(len(groups)), [textwrap.fill(name.replace("_", " ")[:36], 13) for name, _ in groups])
     axes.tick_params(axis="x", length=0, labelsize=9 if len(groups) < 8 else 6.5)
     measure = "Decode speed" if summary.scenario.num_streams == 1 else "Throughput"
-    axes.set(ylabel="tokens a second", title=f"{measure} with {summary.scenario.label}")
+    axes.set(ylabel="tokens a second", title=f"{measure} with {summary.scenario.label}, with 95% intervals")
 
 
 def _speedup(axes: Axes, summaries: Sequence[Summary], factor: Factor, colours: Colours) -> None:

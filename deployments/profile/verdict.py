@@ -6,6 +6,8 @@ from deployments.profile.matrix import Setting
 from deployments.profile.ratios import Ratio
 from deployments.profile.summary import Cell, Summary, fastest
 
+WIDE_INTERVAL = 1.25  # its top over its bottom
+
 
 def recommend(summary: Summary) -> Cell | None:
     """Automatic depth, which also follows changes, unless another setting is faster beyond the noise."""
@@ -90,6 +92,12 @@ def _cautions(summaries: Sequence[Summary]) -> list[str]:
     own = [cell for cell in cells if cell.setting.policy not in ("plain", "peer")]
     compared, equal = sum(cell.num_compared for cell in own), sum(cell.num_equal for cell in own)
     cautions = [f"{equal} of {compared} speculative answers equalled plain decoding."] if compared else []
+    ratios = [ratio for cell in own if (ratio := cell.speedup())]
+    if any(not (ratio.low and ratio.high) or ratio.high > WIDE_INTERVAL * ratio.low for ratio in ratios):
+        cautions.append(
+            "Some intervals are wide. For a firmer answer, stop other work on the machine and raise --num-prompts, "
+            "or --num-batches for several streams: four times as many halve an interval."
+        )
     if cached := dict.fromkeys(cell.setting.name for cell in cells if cell.num_cached_tokens):
         cautions.append(f"A prompt cache shortened the time to first token of: {', '.join(cached)}.")
     idle = [c.setting.name for c in own if c.setting.policy == "fixed" and c.drafting and not c.drafting.num_drafted]

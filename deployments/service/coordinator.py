@@ -10,7 +10,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from importlib.metadata import version
 from typing import Any, Self
 
 import ray
@@ -26,9 +26,9 @@ from specdec_core.settings import SpeculationSettings
 
 logger = logging.getLogger("ray.serve")
 
-STATE_FILE = "coordinator.json"
 CHECK_IN_PERIOD_S = 1.0
 SAVE_PERIOD_S = 3.0  # a service may be stopped with no warning
+ABANDONED_AFTER_S = 60.0  # without a word from any gateway; nothing else tells it that its application was deleted
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class _CheckIn:
 
 class Coordinator:
     def __init__(self, state_dir: str, settings: LiveSettings, silent_after_s: float) -> None:
-        self._path = Path(state_dir).expanduser() / STATE_FILE
+        self._path = store.path_in(state_dir)
         self._state = CoordinatorState(store.load(self._path))
         self._settings = settings
         self._silent_after_s = silent_after_s
@@ -59,6 +59,13 @@ class Coordinator:
         self._changed = asyncio.Condition()
         self._saved_s = -SAVE_PERIOD_S
         self._save_error: str | None = None
+        self._exit: asyncio.TimerHandle | None = None
+
+    async def stay(self) -> None:
+        if self._exit:
+            self._exit.cancel()
+        itself = ray.get_runtime_context().current_actor
+        self._exit = asyncio.get_running_loop().call_later(ABANDONED_AFTER_S, ray.kill, itself)
 
     async def report(self, target_id: str, key: PairKey, report: Report) -> Policy:
         now_s = time.monotonic()
@@ -133,16 +140,19 @@ class Coordinator:
             self._save_error = error.strerror
 
 
-def actor_address(app_name: str) -> dict[str, str]:
-    """As `ray.get_actor` takes it. The default namespace would be that of whichever job started Serve."""
-    return {"name": f"{app_name}:coordinator", "namespace": "specdec"}
+def actor_address(app_name: str, state_dir: str) -> dict[str, str]:
+    """As `ray.get_actor` takes it. The default namespace would be that of whichever job started Serve.
+
+    The actor outlives a redeployment, so its name holds what a running one cannot change.
+    """
+    return {"name": f"{app_name}:coordinator:{version('specdec')}:{state_dir}", "namespace": "specdec"}
 
 
 class CoordinatorClient:
-    """Finds the application's coordinator, or starts it. It ends with its starter; the next caller starts another."""
+    """Finds the application's coordinator, or starts it. It outlives its starter."""
 
     def __init__(self, app_name: str, state_dir: str, settings: LiveSettings, silent_after_s: float) -> None:
-        self._address = actor_address(app_name)
+        self._address = actor_address(app_name, state_dir)
         self._arguments = (state_dir, settings, silent_after_s)
         self._timeout_s = 2 * silent_after_s + CHECK_IN_PERIOD_S  # beyond the longest wait inside it
         self._actor: Any = None
@@ -160,5 +170,5 @@ class CoordinatorClient:
             raise Unavailable("the coordinator is restarting; generation goes on without it") from None
 
     def start(self) -> None:
-        options = self._address | {"get_if_exists": True, "num_cpus": 0, "resources": ON_HEAD}
+        options = self._address | {"get_if_exists": True, "lifetime": "detached", "num_cpus": 0, "resources": ON_HEAD}
         self._actor = ray.remote(Coordinator).options(**options).remote(*self._arguments)

@@ -17,7 +17,7 @@ from deployments.api.grpc import GrpcApi
 from deployments.api.http import create_app
 from deployments.api.service import Service
 from deployments.service import replica
-from deployments.service.coordinator import LiveSettings
+from deployments.service.coordinator import ABANDONED_AFTER_S, LiveSettings
 from deployments.service.door import DoorKeeper
 from deployments.service.fleet import Fleet, FleetLimits
 from deployments.service.invitations import Invitation, Inviter, ask_all
@@ -93,6 +93,7 @@ class RayBackend(Backend):
         await self._inviter.wait_for_own_edition()
         self.chores.repeat(self._inviter.invite, pause_s=0)
         self.chores.repeat(self._share_new_counts, pause_s=TALLY_PERIOD_S)
+        self.chores.repeat(lambda: self._coordinator.call("stay"), pause_s=ABANDONED_AFTER_S / 6)
 
     def configure(self, config: ServiceConfig, settings: LiveSettings) -> None:
         self.fleet.limits = _limits(config)

@@ -110,7 +110,18 @@ def _pair_gauges(pairs: list[dict[str, Any]]) -> Iterator[Metric]:
     costs = [(p["target_id"], cost["width"], cost["verify_ms"] / 1000) for p in pairs for cost in p["cost_by_width"]]
     yield _gauge("policy_depth", "The depth that the policy gives a typical sequence.", ("replica",), depths)
     yield _gauge("policy_link_seconds", "The link's round trip, as the coordinator has it.", ("replica",), links)
+    for name, meaning, read in (
+        ("policy_max_depth", "The deepest draft at the present batch size.", lambda p: p["policy"]["depth"]),
+        ("policy_ahead_tokens", "How far the draft may run ahead; 0 when they take turns.", _ahead_tokens),
+        ("policy_draft_share", "The target's share of its draft.", lambda p: p["policy"]["share"]),
+        ("ahead_hit_ratio", "Rounds whose guesses ran ahead and were ready.", lambda p: p["hit_rate"]),
+    ):
+        yield _gauge(name, meaning, ("replica",), [(p["target_id"], read(p)) for p in pairs if read(p) is not None])
     yield _gauge("verify_seconds", "The fitted time of one target forward.", ("replica", "width"), costs)
+
+
+def _ahead_tokens(pair: Mapping[str, Any]) -> int:
+    return int((pair["policy"]["ahead"] or {}).get("num_tokens", 0))
 
 
 def _gauge(name: str, meaning: str, labels: tuple[str, ...], rows: Iterable[tuple[Any, ...]]) -> Metric:

@@ -157,6 +157,7 @@ class Target:
             target_revision=target.revision,
             draft_model=draft.model if draft else None,
             draft_revision=draft.revision if draft else None,
+            draft_hardware=_hardware(draft) if draft else None,
             device=target.device,
             dtype=target.dtype,
             quantization=target.quantization,
@@ -175,3 +176,7 @@ class Target:
             drafters=list(self._worker.drafters),
             link={"state": now.link.state, "address": now.link.address, "detail": now.link.detail},
         )
+
+
+def _hardware(info: "RunnerInfo") -> str:
+    return f"{info.device}, {info.dtype}, {info.quantization}, {info.kernel}, {info.num_threads} threads"

@@ -6,7 +6,7 @@ import json
 import logging
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, is_dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
@@ -19,6 +19,10 @@ from specdec_core.control.messages import PairKey
 VERSION = 1  # a field with a default may be added. Any other change needs a new version, and a way to read the old
 
 logger = logging.getLogger(__name__)
+
+
+def path_in(state_dir: str) -> Path:
+    return Path(state_dir).expanduser() / "coordinator.json"
 
 
 def save(path: Path, learnt: Mapping[PairKey, Estimates]) -> None:
@@ -38,21 +42,19 @@ def save(path: Path, learnt: Mapping[PairKey, Estimates]) -> None:
         os.close(folder)
 
 
-def load(path: Path) -> dict[PairKey, Estimates]:
+def load(path: Path, warn: Callable[[str], None] = logger.warning) -> dict[PairKey, Estimates]:
     """Never raises: all that the file holds can be learnt again."""
     try:
         return _parse(json.loads(path.read_bytes()))
     except FileNotFoundError:
         pass
     except OSError as error:
-        logger.warning("Cannot read %s (%s). Depth control starts afresh.", path, error.strerror)
+        warn(f"Cannot read {path} ({error.strerror}). Depth control starts afresh.")
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
         aside = path.with_name(f"{path.name}.damaged")
         with contextlib.suppress(OSError):
             path.replace(aside)
-        logger.warning(
-            "Cannot use %s (%r). It is set aside as %s, and depth control starts afresh.", path, error, aside
-        )
+        warn(f"Cannot use {path} ({error!r}). It is set aside as {aside}, and depth control starts afresh.")
     return {}
 
 

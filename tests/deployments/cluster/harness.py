@@ -247,8 +247,8 @@ def freeze(pid):
         time.sleep(0.01)
 
 
-def coordinator_pid():
-    actor = ray.get_actor(**coordinator.actor_address(app.APP_NAME))
+def coordinator_pid(state_dir):
+    actor = ray.get_actor(**coordinator.actor_address(app.APP_NAME, str(state_dir)))
     return ray.get(actor.__ray_call__.remote(lambda _: os.getpid()))
 
 

@@ -127,7 +127,7 @@ async def test_streams_survive_the_death_of_the_drafts_node(service):
 async def test_streams_survive_the_death_of_the_coordinator_which_gets_its_state_back(service, state_dir):
     async with open_streams(service):
         assert (state_dir / "coordinator.json").exists()
-        pid = harness.coordinator_pid()
+        pid = harness.coordinator_pid(state_dir)
         harness.kill(pid)
         assert (await service.request("GET", "/health")).status_code == 200
 
@@ -136,7 +136,7 @@ async def test_streams_survive_the_death_of_the_coordinator_which_gets_its_state
             return len(status["pairs"]) == 2 and status["settings"].items() >= FIXED.items()
 
         await until(knows_both_pairs, "the coordinator has its pairs and settings again")
-        assert harness.coordinator_pid() != pid
+        assert harness.coordinator_pid(state_dir) != pid
 
 
 async def test_a_frozen_draft_leaves_plain_decoding_and_a_frozen_target_is_replaced(service):

@@ -129,3 +129,77 @@ def test_a_refusal_is_shown_and_an_answer_can_be_stopped(page):
     page.get_by_role("button", name="Stop").click()
     expect(page.get_by_role("button", name="Send")).to_be_visible()
     expect(page.locator("#answer-error")).to_be_empty()
+
+
+def test_a_double_click_counts_once_and_the_button_keeps_the_focus(page):
+    change(page, page.get_by_text("Fixed", exact=True).click)
+    change(page, lambda: page.get_by_label("Added link delay").fill("500"))
+    page.get_by_label("Prompt").fill(PROMPT)
+    page.get_by_label("Max tokens").fill("900")
+    page.get_by_role("button", name="Send").dblclick()
+    expect(page.locator("#answer span").nth(2)).to_be_attached()
+    expect(page.get_by_role("button", name="Stop")).to_be_focused()
+    page.get_by_role("button", name="Stop").dblclick()
+    expect(page.get_by_role("button", name="Send")).to_be_focused()
+    expect(page.locator("#answer span").first).to_be_attached()
+
+
+def test_a_service_that_loads_or_hangs_is_not_live_and_its_errors_go_when_it_recovers(page):
+    waiting = {"error": {"message": "waiting for a GPU"}}
+    page.route("**/health", lambda route: route.fulfill(status=503, json=waiting))
+    expect(page.locator("#state")).to_have_text("loading")
+    expect(page.locator("#trouble")).to_have_text("waiting for a GPU")
+    page.route("**/v1/speculation", lambda route: None)
+    expect(page.locator("#trouble")).to_have_text("The service does not answer.")
+    page.route("**/v1/chat/completions", lambda route: route.abort())
+    send(page, PROMPT, 8)
+    expect(page.locator("#answer-error")).to_have_text("The connection to the service was lost.")
+    page.unroute_all(behavior="ignoreErrors")
+    expect(page.locator("#state")).to_have_text("live")
+    expect(page.locator("#trouble, #answer-error")).to_have_text(["", ""])
+
+
+def test_only_the_last_of_many_quick_changes_waits_its_turn(page, service):
+    posts = []
+    page.on("request", lambda request: request.method == "POST" and posts.append(request.post_data_json))
+    with page.expect_response(lambda response: response.request.post_data == '{"added_link_delay_ms":30}'):
+        page.get_by_label("Added link delay").evaluate(
+            "s => { for (let v = 1; v <= 30; v++) { s.value = v; s.dispatchEvent(new Event('change', {bubbles: 1})) } }"
+        )
+    assert posts == [{"added_link_delay_ms": 1}, {"added_link_delay_ms": 30}]
+
+
+def test_scrolling_past_a_slider_by_touch_changes_nothing_and_a_phones_labels_do_not_overlap(page):
+    posts = []
+    page.on("request", lambda request: request.method == "POST" and posts.append(request.post_data))
+    page.set_viewport_size({"width": 340, "height": 640})
+    slider, screen = page.get_by_label("Added link delay"), page.context.new_cdp_session(page)
+    screen.send("Emulation.setTouchEmulationEnabled", {"enabled": True})
+    slider.evaluate("slider => slider.scrollIntoView({block: 'center'})")
+    box, top = slider.bounding_box(), page.evaluate("scrollY")
+    for step, kind in enumerate(["touchStart", *["touchMove"] * 8]):
+        point = {"x": box["x"] + 0.8 * box["width"], "y": box["y"] + box["height"] / 2 - 20 * step}
+        screen.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [point]})
+    screen.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+    page.wait_for_function(f"scrollY > {top}")
+    expect(slider).to_have_value("0")
+    assert posts == []
+
+    for chart in ("link", "cost"):
+        expect(page.locator(f"#{chart}-chart path").first).to_be_attached()
+        edges = page.locator(f"#{chart}-chart").evaluate(
+            "svg => [...svg.querySelectorAll('[text-anchor=middle]')].map(text => text.getBBox())"
+            ".flatMap(box => [box.x, box.x + box.width])"
+        )
+        assert len(edges) >= 4 and edges == sorted(edges)
+
+
+def test_a_pasted_key_a_cut_answer_arabic_and_the_policy(page):
+    page.evaluate("sessionStorage.clear()")
+    enter_key(page, f" {KEY} ")
+    expect(page.locator("#state")).to_have_text("live")
+    send(page, "\u0645\u0631\u062d\u0628\u0627", 3)
+    expect(page.locator("#finish")).to_have_text("Cut off at the limit of tokens.")
+    expect(page.get_by_label("Prompt")).to_have_css("direction", "rtl")
+    expect(page.locator("#policy")).to_contain_text("Policy: up to depth")
+    assert change(page, page.get_by_text("Never", exact=True).click)["ahead"] == "off"

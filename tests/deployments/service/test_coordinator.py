@@ -2,7 +2,7 @@
 
 import asyncio
 
-from deployments.service.coordinator import STATE_FILE, Coordinator, LiveSettings
+from deployments.service.coordinator import Coordinator, LiveSettings
 from specdec_core.control.controller import DepthController
 from specdec_core.control.interface import Measurement
 from specdec_core.control.messages import PairKey
@@ -40,7 +40,7 @@ async def test_a_state_folder_that_cannot_be_written_costs_only_the_saving(tmp_p
     (tmp_path / "a-file").touch()
     policy = await start(tmp_path / "a-file").report("target", KEY, report(verify_s=0.25))
     assert policy.version == 1
-    assert not list(tmp_path.rglob(STATE_FILE))
+    assert not list(tmp_path.rglob("coordinator.json"))
 
 
 async def test_a_change_wakes_the_targets_and_returns_once_they_hold_it(tmp_path):
