@@ -47,7 +47,7 @@ lint: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --editable '.[dev]'
-	$(BIN)/python -m pip install --no-deps trl==1.16.0 # for the chat templates that it ships, which the tests read
+	$(BIN)/python -m pip install --no-deps trl==1.20.0 # for the chat templates that it ships, which the tests read
 	touch $@
 
 $(VENV)/.downloaded: | $(VENV)/.installed

@@ -81,6 +81,7 @@ class Metrics(Collector):
         return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
+        self.tally.count()
         yield from self.tally.collect()
         yield _gauge("coordinator_up", "Whether the coordinator answered.", (), [(self._status is not None,)])
         if self._status is not None:

@@ -13,7 +13,8 @@ _POSITIONS = np.arange(1, 17)  # later positions, and longer matches, share the 
 _GUESSES = {"ngram": _POSITIONS / (_POSITIONS + 3), "prediction": np.minimum(0.8 + 0.03 * _POSITIONS, 0.98)}
 
 NUM_PRIOR_TRIALS = 12.0  # the weight of a first guess; with less, a few misses switch a good drafter off
-TRIAL_DECAY_S = 30.0  # of decoding; without it, depth does not follow a change of text
+TRIAL_DECAY_S = 15.0  # of decoding; without it, depth does not follow a change of text
+NUM_KEPT_TRIALS = 18.0  # never fade below these, or a useless drafter drifts back to its first guess and is used again
 
 
 def sigmoid(log_odds: np.ndarray) -> np.ndarray:
@@ -48,7 +49,7 @@ class RateTable:
 
     def refit(self, elapsed_s: float) -> None:
         """Fade the trials, and shift the prior by the odds of the hits that came over those of the hits it expects."""
-        kept = math.exp(-elapsed_s / TRIAL_DECAY_S)
+        kept = max(math.exp(-elapsed_s / TRIAL_DECAY_S), NUM_KEPT_TRIALS / max(self.trials.sum(), NUM_KEPT_TRIALS))
         self.hits *= kept
         self.trials *= kept
         chances = sigmoid(self.prior)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 
-from specdec_core.control.costs import NUM_SWITCH_ROUNDS, AheadCosts, LinkTime
+from specdec_core.control.costs import MAX_STALLS_IN_A_ROW, NUM_SWITCH_ROUNDS, AheadCosts, LinkTime
 from specdec_core.control.estimates import LOOKUPS, Estimates, Source, drafter_of, source_of
 from specdec_core.control.interface import Candidate, Cut, DraftTokens, Measurement, Offer, Order, Plan
 from specdec_core.control.ladder import Ladder
@@ -57,7 +57,10 @@ class DepthController:
         ahead, orders = self._choose_ahead(candidates, depths), {}
         for each in candidates:
             if (depth := depths[each.sequence_id]) and each.offers:
-                drafter = min(each.offers, key=lambda name: (name == "ngram", name != "model"))
+                reach = {
+                    name: min(offer.max_depth, self.situation.settings.min_depth) for name, offer in each.offers.items()
+                }
+                drafter = min(reach, key=lambda name: (-reach[name], name == "ngram", name != "model"))
                 orders[each.sequence_id] = Order(drafter=drafter, depth=min(depth, each.offers[drafter].max_depth))
         self._min_depths, self._is_ahead = {name: order.depth for name, order in orders.items()}, bool(ahead)
         automatic = [each for each in candidates if depths[each.sequence_id] is None and each.offers]
@@ -69,7 +72,7 @@ class DepthController:
             depth = max(orders[each.sequence_id].depth for each in remote)
             num_behind = sum(each.offers["model"].num_behind for each in remote)
             deadline_s = 2 * self.estimates.call_s("model", len(remote), depth, num_behind) + DEADLINE_SLACK_S
-        if remote or any(depths.values()):
+        if (remote and not is_probe) or any(depths.values()):
             self._draft_wanted_s = now_s
         return Plan(
             orders=orders,
@@ -213,7 +216,10 @@ class DepthController:
         self.situation.sources |= sources
         self._planner = planner = RoundPlanner(self.estimates, self.policy, self.situation, sources, num_prefill_tokens)
         is_narrow = 1 < planner.speedup < CLEAR_SPEEDUP and not settings.min_depth
-        if settings.max_depth == 0 or (is_narrow and probes["plain"].is_due((planner.speedup - 1) * planner.plain_s)):
+        is_plain_due = is_narrow and probes["plain"].is_due((planner.speedup - 1) * planner.plain_s)
+        # When forwards get slower, only a plain round tells whether the machine or the width is to blame.
+        has_slowed = self.estimates.verify.num_stalls == MAX_STALLS_IN_A_ROW + 1 and not settings.min_depth
+        if settings.max_depth == 0 or is_plain_due or has_slowed:
             return False
         for each in batch:
             name, least = each.sequence_id, min(settings.min_depth, max(o.max_depth for o in each.offers.values()))
@@ -221,12 +227,15 @@ class DepthController:
                 orders[name], self._min_depths[name] = order, least
         # A lookup is scored for free, so its probes serve only to time widths that nothing else visits.
         for source in sorted(sources):
-            if any(order.drafter == drafter_of(source) or source in LOOKUPS for order in orders.values()):
+            if is_used := any(order.drafter == drafter_of(source) or source in LOOKUPS for order in orders.values()):
                 probes.pop(drafter_of(source), None)
+            if is_used and source in LOOKUPS:
                 continue
             _, name = min((each[source].num_behind, name) for name, each in offers.items() if source in each)
-            order, cost_s = planner.probe(source, offers[name][source])
-            if probes[order.drafter].is_due(cost_s):
+            # A drafter in use is probed deeper, or a width that was once dear would never be timed again.
+            order, cost_s = planner.probe(source, offers[name][source], is_deeper=is_used)
+            is_allowed = order.depth >= self._min_depths.get(name, 0)
+            if is_allowed and probes["deeper" if is_used else order.drafter].is_due(cost_s):
                 orders[name], self._min_depths[name] = order, order.depth
                 return True
         return False

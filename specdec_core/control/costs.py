@@ -23,7 +23,7 @@ LEVEL_VARIANCE_PER_S = 0.002  # lets the level follow the machine, or a drift is
 STALL_THRESHOLD_SD = 2.0  # a slower sample counts as only this slow, or one stall flips a choice
 MAX_STALLS_IN_A_ROW = 3  # more mean that the machine has changed, which clipping them would hide
 NUM_LINK_SAMPLES = 5  # their median ignores two stalls, and follows a real change at the third sample
-NUM_SWITCH_ROUNDS = 10  # timed after the draft starts or stops running ahead; with fewer, noise decides
+NUM_SWITCH_ROUNDS = 8  # timed after the draft starts or stops running ahead, which alone tells if it slows the target
 
 
 @dataclass

@@ -24,8 +24,9 @@ class RoundPlanner:
         self.speedup = max(best.speedup, 1.0)
         self.plain_s = float(estimates.verify.seconds(self._size, self._size * situation.context_length))
         self.tokens_per_s = self.speedup * self._size / self.plain_s  # what a second is worth
-        # An average, since a jump in the cost of width is paid once and not for each token.
-        self._token_s = float(self._width_s(self._size * best.best_depth)[-1]) / (self._size * best.best_depth)
+        # Averages, since a jump in the cost of width is paid once. One at the first guess is paid whatever follows.
+        by_depth = self._width_s(self._size * best.best_depth)[:: self._size] / self._size
+        self._token_s = max(min(float(np.diff(by_depth[first:]).mean()) for first in range(min(best.best_depth, 2))), 0)
         self._forecasts: dict[tuple[Source, int], tuple[np.ndarray, float, float]] = {}
         self._gains: dict[str, np.ndarray] = {}  # of each order
 
@@ -52,9 +53,10 @@ class RoundPlanner:
                 )
         return best
 
-    def probe(self, source: Source, offer: Offer) -> tuple[Order, float]:
-        """An order for a source that was passed over, and what it costs if every guess is wrong."""
-        depth = min(self._rules[source].best_depth, offer.max_depth)
+    def probe(self, source: Source, offer: Offer, *, is_deeper: bool = False) -> tuple[Order, float]:
+        """An order that the policy passes over, and what it costs if every guess is wrong."""
+        depth, most = self._rules[source].best_depth, self._situation.settings.max_depth or offer.max_depth
+        depth = min(depth + 3 * is_deeper, offer.max_depth, most)
         cost_s = float(self._width_s(depth)[-1]) + self._estimates.call_s(source, 1, depth, offer.num_behind)
         return Order(drafter=drafter_of(source), depth=depth), cost_s
 

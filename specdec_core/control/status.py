@@ -89,7 +89,8 @@ def _decide(estimates: Estimates, situation: Situation, policy: Policy, source: 
     elif not depth:
         probe = situation.probes[drafter_of(source)]
         cause = f"{_obstacle(estimates, situation, source, free.speedup)}: it would run at {rule.speedup:.2f} times"
-        cause += f" plain decoding at best. The next try comes after {max(probe.interval_s - probe.waited_s, 1):.0f} s of decoding"
+        wait_s = max(probe.interval_s - probe.waited_s, 1)
+        cause += f" plain decoding at best. The next try comes after {wait_s:.0f} s of decoding"
     else:
         is_bound = depth < free.best_depth, depth > (free.best_depth if free.depth else 0)
         cause = (

@@ -70,11 +70,11 @@ def test_a_taken_draft_port(refusal, taken_port, tiny_draft, monkeypatch):
     ("arguments", "message"),
     [
         ([" "], "prompt: is empty"),
-        (["a" * 2000], "prompt: has 2019 tokens"),
+        (["a" * 2000], "maximum context length is 1024 tokens"),
         (["\udcff"], "not valid UTF-8"),
         (["hi", "--temperature", "-1"], "temperature"),
         (["hi", "--temperature", "nan"], "temperature"),
-        (["hi", "--max-tokens", "-1"], "max_tokens"),
+        (["hi", "--max-tokens", "-2"], "max_tokens"),
         (["hi", "--seed", 2**70], "seed"),
         (["hi", "--depth", "deep"], "--depth"),
         (["hi", "--server", "127.0.0.1:1"], "leave out --target"),

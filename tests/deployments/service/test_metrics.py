@@ -9,9 +9,12 @@ from deployments.service.metrics import Metrics
 from specdec_core.request import RoundRecord
 
 KV = {"num_pages": 8, "num_live_pages": 2, "num_cached_pages": 1}
+POLICY = {"policy": {"depth": 3, "ahead": {"num_tokens": 12}, "share": 0.5}, "hit_rate": 0.75}
 STATUS = {
     "replicas": [{"role": "target", "id": "t", "num_sequences": 3, "num_queued": 1, "kv": KV}],
-    "pairs": [{"target_id": "t", "depth": 2, "link_ms": 5.0, "cost_by_width": [{"width": 4, "verify_ms": 250.0}]}],
+    "pairs": [
+        {"target_id": "t", "depth": 2, "link_ms": 5.0, "cost_by_width": [{"width": 4, "verify_ms": 250.0}]} | POLICY
+    ],
 }
 
 

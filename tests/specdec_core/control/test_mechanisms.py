@@ -11,6 +11,7 @@ from functools import cache
 import pytest
 
 from specdec_core.control.acceptance import Acceptance
+from specdec_core.control.costs import AheadCosts
 from specdec_core.control.interface import Cut
 from specdec_core.control.planner import RoundPlanner
 from tests.specdec_core.control.simulation import Target, World, flat, quantised, steep
@@ -48,6 +49,10 @@ def method(owner, name, replacement):
     return lambda monkeypatch: monkeypatch.setattr(owner, name, replacement)
 
 
+def drifted(factor):
+    return replace(RECORDED, num_streams=4, verify_ms=lambda width: factor * quantised(width))
+
+
 def keep_all(self, drafts, min_depths):
     return {name: Cut(len(draft.token_ids)) for name, draft in drafts.items()}
 
@@ -64,7 +69,7 @@ FAILURES = {
         method(Acceptance, "confidence_for", lambda self, chance: chance),
     ),
     "unlikely guesses take width": (
-        scenario(replace(RECORDED, num_streams=4), 20),
+        scenario(replace(RECORDED, num_streams=3, verify_ms=BASE.verify_ms), 15),
         method(RoundPlanner, "trim", keep_all),
     ),
     "the best drafts are cut short": (ONE_STREAM, constant("CONFIDENT_DISCOUNT", 0.0)),
@@ -73,7 +78,7 @@ FAILURES = {
         method(Acceptance, "gains_of", no_leaves),
     ),
     "noise passes for a gain": (
-        scenario(replace(RECORDED, num_streams=16, drafters=("model",), max_tokens=32), 32, seeds=range(3)),
+        scenario(replace(RECORDED, num_streams=8, drafters=("model",), max_tokens=32, noise=0.15), 32, seeds=range(3)),
         constant("MIN_SPEEDUP", 1.0),
     ),
     "a drafter that has become good stays unused": (
@@ -98,7 +103,7 @@ FAILURES = {
         constant("NUM_PRIOR_TRIALS", 0.5),
     ),
     "a drift of the machine bends the curve": (
-        scenario(replace(BASE, noise=0.2), 6, after=[(replace(BASE, noise=0.2), 40)], seeds=range(3)),
+        scenario(drifted(0.7), 16, after=[(drifted(1), 60), (drifted(0.7**0.5), 20), (drifted(0.7), 10)], seeds=(0, 1)),
         constant("LEVEL_VARIANCE_PER_S", 0.0),
     ),
     "a stall makes a width look dear": (
@@ -121,9 +126,9 @@ FAILURES = {
         scenario(replace(BASE, stall_chance=0.05), 8),
         constant("DEADLINE_SLACK_S", 0.0),
     ),
-    "noise decides whether to run ahead": (
-        scenario(replace(BASE, ahead_slowdown=1.0, noise=0.2), 6, seeds=range(3)),
-        constant("NUM_SWITCH_ROUNDS", 5),
+    "a draft with cores of its own never runs ahead": (
+        scenario(replace(BASE, ahead_slowdown=1.0, link_ms=100), 6),
+        method(AheadCosts, "is_timing", lambda *_: False),
     ),
 }
 
