@@ -42,9 +42,9 @@ def build(args: dict[str, Any]) -> serve.Application:
 
 def build_from(config: ServiceConfig, replica_env: Mapping[str, str] | None = None) -> serve.Application:
     """A draft that is named here must already have been checked against the target."""
-    config = _share_gpus(_choose_draft(config) if config.draft.model == "auto" else config)
+    config, card_share = _share_gpus(_choose_draft(config) if config.draft.model == "auto" else config)
     settings = LiveSettings(time.time_ns(), config.speculation)
-    blueprint = Blueprint(config, settings, versions.edition(config), _link_token(config))
+    blueprint = Blueprint(config, settings, versions.edition(config), _link_token(config), card_share)
     env = replica_env or {}
     draft = _draft(blueprint, env).bind(blueprint) if _deploys_draft(config) else None
     return _gateway(blueprint, env).bind(blueprint, _target(blueprint, env).bind(blueprint, draft))
@@ -70,15 +70,18 @@ def _choose_draft(config: ServiceConfig) -> ServiceConfig:
         return config
     is_auto = config.draft.model == "auto"
     choice = choose_draft(config.target.settings(), "auto" if is_auto else config.draft.settings())
-    if is_auto:
+    if is_auto or choice.head:
         logging.getLogger("ray.serve").info(choice.reason)
-    return config.model_copy(update={"draft": dataclasses.replace(config.draft, model=choice.model or "none")})
+    draft = dataclasses.replace(config.draft, model=choice.model or "none")
+    return config.model_copy(update={"target": choice.with_head(config.target), "draft": draft})
 
 
-def _share_gpus(config: ServiceConfig) -> ServiceConfig:
+def _share_gpus(config: ServiceConfig) -> tuple[ServiceConfig, float | None]:
     num_gpus = ray.cluster_resources().get("GPU", 0) if ray.is_initialized() else 0
-    target, draft = placement.share_gpus(config.target, config.draft if _deploys_draft(config) else None, num_gpus)
-    return config.model_copy(update={"target": target, "draft": draft or config.draft})
+    pair = config.target, config.draft if _deploys_draft(config) else None
+    target, draft = placement.share_gpus(*pair, num_gpus)
+    card_share = config.target.gpu_memory_share if placement.is_card_shared_by_need(*pair, num_gpus) else None
+    return config.model_copy(update={"target": target, "draft": draft or config.draft}), card_share
 
 
 def _link_token(config: ServiceConfig) -> str | None:
@@ -106,7 +109,7 @@ def _target(blueprint: Blueprint, env: Mapping[str, str]) -> serve.Deployment:
     config = blueprint.config
     target = _model_deployment(Target, config, config.target, env, policy={"policy_function": scale_targets})
     surge_percent = 1 if _has_room_for_one_more(config.target) else 0  # Serve rounds this up to one replica
-    target = target.options(user_config={}, max_surge_percent=surge_percent)
+    target = target.options(user_config={}, max_surge_percent=surge_percent, **placement.rank_bundles(config.target))
     return versions.pin(target, versions.of_target(config, blueprint.link_token))
 
 
@@ -133,7 +136,8 @@ def _model_deployment(
 
 def _has_room_for_one_more(replica: ReplicaConfig) -> bool:
     """If so, a new replica starts before an old one stops. If not, an update that waited for one would never end."""
-    return not placement.lacking(replica.resources, ray.available_resources() if ray.is_initialized() else {})
+    available = ray.available_resources() if ray.is_initialized() else {}
+    return not placement.lacking(replica.resources, available, replica.tensor_parallel)
 
 
 def _deployment(cls: type, config: ServiceConfig) -> serve.Deployment:

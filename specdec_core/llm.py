@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Coroutine, Iterable, Mapping
 from dataclasses import replace
 from numbers import Integral
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Self, TypeVar, Unpack, cast
 
 from specdec_core.client import GenerateReply, Message, Options, Prompt
 from specdec_core.draft_server.server import DraftServer
@@ -25,6 +25,7 @@ from specdec_core.meter import Meter
 from specdec_core.models.checkpoint import fetch
 from specdec_core.models.pairing import choose_draft
 from specdec_core.options import build_request
+from specdec_core.runner.fit import beside_each_other
 from specdec_core.settings import BatchSettings, ModelSettings, SpeculationSettings
 from specdec_core.text.choice import Choice
 from specdec_core.text.deltas import Delta
@@ -37,7 +38,6 @@ __all__ = ["LLM", "BatchSettings", "ModelSettings", "SpeculationSettings"]
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
-DRAFT_GPU_SHARE = 0.2  # the draft loads first, and the target's own share then includes it
 LINK_TIMEOUT_S = 30.0
 
 
@@ -58,11 +58,17 @@ class LLM:
         target = target if isinstance(target, ModelSettings) else ModelSettings(model=str(target))
         if not isinstance(draft, ModelSettings):
             shared = {"device": target.device, "num_threads": target.num_threads, "prefix_cache": target.prefix_cache}
-            draft = ModelSettings(model=str(draft), gpu_memory_share=DRAFT_GPU_SHARE, **shared)  # type: ignore[arg-type]
+            draft = ModelSettings(model=str(draft), **shared)  # type: ignore[arg-type]
         checkpoint = fetch(target, weights=False)
         choice = choose_draft(checkpoint, draft)
         logger.info("%s", choice.reason)
-        self.draft = choice.model  # None: n-gram lookup, and the target's MTP head if it has one
+        self.draft = choice.model  # None: n-gram lookup, and any head
+        target = choice.with_head(target)
+        if choice.model:
+            draft = replace(draft, model=choice.model)
+            _, draft = beside_each_other(
+                target, draft
+            )  # the draft loads first, and the target's share then includes it
         self._text = TextModel(checkpoint)
 
         batch, token = batch or BatchSettings(), secrets.token_hex(16)
@@ -72,7 +78,7 @@ class LLM:
         threading.Thread(target=_serve, args=(self._loop,), name="specdec-llm", daemon=True).start()
         self._stop = weakref.finalize(self, _stop, self._loop, running)
         try:
-            self._run(self._start(running, replace(draft, model=choice.model) if choice.model else None, token))
+            self._run(self._start(running, draft if choice.model else None, token))
         except BaseException:
             self.close()
             raise
@@ -114,7 +120,7 @@ class LLM:
             future.cancel()  # after Ctrl-C
 
     async def _start(self, running: contextlib.AsyncExitStack, draft: ModelSettings | None, token: str) -> None:
-        server = draft and DraftServer(draft, token=token)
+        server = DraftServer(draft, token=token) if draft else None
         for replica in filter(None, (server, self._worker)):
             running.push_async_callback(replica.stop)
             await replica.start()
@@ -150,7 +156,7 @@ class LLM:
 
 def _listed(prompts: Any) -> list[Prompt]:
     if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
-        return [prompts]
+        return [cast(Prompt, prompts)]
     items = list(prompts)
     return [items] if items and isinstance(items[0], Integral | Mapping | Message) else items
 

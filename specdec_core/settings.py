@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-DrafterName = Literal["model", "ngram", "mtp"]
+DrafterName = Literal["model", "ngram", "mtp", "head"]
 Ahead = Literal["auto", "on", "off"]
 Quantization = Literal["auto", "none", "int8", "int4"]
 KvDtype = Literal["auto", "float32", "bfloat16", "float16", "int8", "int4"]
@@ -19,13 +19,18 @@ class ModelSettings:
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # of the arithmetic; float32 on CPU
     quantization: Quantization = "auto"  # at load; auto: a target as stored, a draft as is fastest
-    kernel: Literal["auto", "native", "fbgemm", "onednn", "torch"] = "auto"  # CPU only; auto times them
+    kernel: Literal["auto", "native", "fbgemm", "onednn", "torch"] = "auto"  # CPU only
     num_threads: int | None = None  # None: every core this process may use
     context_length: int | None = None  # None: the model's own
     kv_dtype: KvDtype = "auto"  # auto: as the arithmetic
     kv_budget_mb: float | None = None  # None: from free memory
     gpu_memory_share: float = 0.9  # of the card, for weights and KV together
     prefix_cache: bool = True
+    expert_cache_mb: float | None = None  # experts are read when routed to; None: all are loaded if they fit
+    # For a target alone:
+    tensor_parallel: int = 1  # processes that share the model, each with the threads and the memory given above
+    head: str | None = None  # an EAGLE-3 head or a Gemma 4 assistant
+    head_revision: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

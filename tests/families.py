@@ -60,6 +60,31 @@ GRANITE = {
     "residual_multiplier": 0.7,
     "logits_scaling": 1.5,
 }
+GEMMA4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": WINDOW,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 16,
+    "vocab_size_per_layer_input": tiny.VOCAB_SIZE,
+    "final_logit_softcapping": 6.0,
+    "tie_word_embeddings": True,
+}
+GEMMA4_MOE = GEMMA4 | {
+    "num_hidden_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+}
 
 # name: (model type, config fields)
 TEXT_FAMILIES = {
@@ -69,6 +94,8 @@ TEXT_FAMILIES = {
     "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
     "qwen3_moe": ("qwen3_moe", EXPERTS),
     "gemma3": ("gemma3_text", GEMMA3),
+    "gemma4": ("gemma4_text", GEMMA4),
+    "gemma4_moe": ("gemma4_text", GEMMA4_MOE),
     "phi3": ("phi3", LONGROPE | {"sliding_window": WINDOW}),
     "gpt2": ("gpt2", {"num_key_value_heads": None, "initializer_range": 0.3}),
     "qwen3_5": ("qwen3_5_text", QWEN3_5),
@@ -82,6 +109,7 @@ SIGLIP = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "n
 # name: (model type, the text family inside, config fields)
 MULTIMODAL_FAMILIES = {
     "gemma3_multimodal": ("gemma3", "gemma3", {"vision_config": SIGLIP, "tie_word_embeddings": True}),
+    "gemma4_multimodal": ("gemma4", "gemma4", {"tie_word_embeddings": True}),
     "qwen3_5_multimodal": ("qwen3_5", "qwen3_5", {"vision_config": QWEN_VISION, "tie_word_embeddings": True}),
     "qwen3_5_moe_multimodal": ("qwen3_5_moe", "qwen3_5_moe", {"vision_config": QWEN_VISION}),
 }
@@ -104,6 +132,11 @@ def build(family, **overrides):
             weight.data += 0.1 * torch.randn_like(weight)
     if "gemma3" in family:  # its scaled, tied embedding would otherwise make every token predict itself
         model.get_decoder().norm.weight.data[::2] -= 2
+    if "gemma4" in family:
+        model.get_decoder().norm.weight.data[::2] *= -1
+        for index, layer in enumerate(model.get_decoder().layers):
+            layer.layer_scalar.fill_(0.8 + 0.1 * index)
+            layer.self_attn.q_norm.weight.data *= 0.3  # its attention has no scale, and would magnify rounding
     return model
 
 

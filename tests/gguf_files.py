@@ -17,6 +17,7 @@ from gguf import GGMLQuantizationType, TokenType
 from tests import families, heads, tiny
 
 ARCHITECTURES = {
+    "gemma4_text": "gemma4",
     "mistral": "llama",
     "gemma3_text": "gemma3",
     "qwen3_moe": "qwen3moe",
@@ -45,7 +46,7 @@ KEYS = {
     "residual_scale": "residual_multiplier",
     "logit_scale": "logits_scaling",
     "expert_count": "num_experts num_local_experts",
-    "expert_used_count": "num_experts_per_tok",
+    "expert_used_count": "num_experts_per_tok top_k_experts",
     "expert_feed_forward_length": "moe_intermediate_size",
     "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
     "nextn_predict_layers": "mtp_num_hidden_layers",
@@ -54,6 +55,13 @@ KEYS = {
     "ssm.group_count": "linear_num_key_heads",
     "ssm.time_step_rank": "linear_num_value_heads",
     "rope.scaling.original_context_length": "original_max_position_embeddings",
+}
+GEMMA4_NAMES = {
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "layer_scalar": "layer_output_scale.weight",
+    "experts.gate_up_proj": "ffn_gate_up_exps.weight",
+    "experts.down_proj": "ffn_down_exps.weight",
 }
 MTP_NAMES = {
     "fc": "eh_proj",
@@ -169,6 +177,9 @@ def convert(folder):
         stated["ssm.inner_size"] = config["linear_num_value_heads"] * config["linear_value_head_dim"]
         layer_types = config["layer_types"] + ["mtp"] * stated.get("nextn_predict_layers", 0)
         stated["attention.recurrent_layers"] = [each == "linear_attention" for each in layer_types]
+    if architecture == "gemma4":
+        stated |= _gemma4(config)
+        config["head_dim"] = stated["attention.key_length"]
     tensors = dict(_rope(config, stated)) if "rope_parameters" in config else {}
 
     arch = next(arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
@@ -180,6 +191,8 @@ def convert(folder):
                 f"blk.{num_layers}.nextn.{MTP_NAMES[name.split('.')[1]]}.weight",
                 tensor + ("norm" in name),
             )
+        elif own := GEMMA4_NAMES.get(name.split(".", 3)[-1]):
+            new_name = f"blk.{name.split('.')[2]}.{own}"
         else:
             new_name, tensor = (
                 names.get_name(name, (".weight", ".bias")),
@@ -216,6 +229,22 @@ def merges_of(tokenizer):
     return [tuple(pair) for pair in json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]]
 
 
+def _gemma4(config):
+    by_layer = {int(index): own for index, own in config["per_layer_config"].items()}
+    layers = [config | by_layer.get(index, {}) for index in range(config["num_hidden_layers"])]
+    num_own = len(layers) - config["num_kv_shared_layers"]
+    return {
+        "attention.sliding_window_pattern": [each == "sliding_attention" for each in config["layer_types"]],
+        "attention.shared_kv_layers": config["num_kv_shared_layers"],
+        "attention.head_count_kv": [layer["num_key_value_heads"] for layer in layers],
+        "attention.key_length": layers[-1]["head_dim"],
+        "attention.key_length_swa": layers[0]["head_dim"],
+        "feed_forward_length": [config["intermediate_size"] * (1 + (index >= num_own)) for index in range(len(layers))],
+        "embedding_length_per_layer_input": config["hidden_size_per_layer_input"],
+        "final_logit_softcapping": config["final_logit_softcapping"],
+    }
+
+
 def _rope(config, stated):
     """Adds its keys to `stated`, and yields its tensors."""
     rope = config["rope_parameters"].get("full_attention", config["rope_parameters"])
@@ -229,6 +258,9 @@ def _rope(config, stated):
     if rope["rope_type"] == "longrope":
         stated["rope.scaling.attn_factor"] = math.sqrt(math.log(config["max_position_embeddings"], length))
         yield from ((f"rope_factors_{kind}.weight", np.float32(rope[f"{kind}_factor"])) for kind in ("long", "short"))
+    if rope["rope_type"] == "proportional":
+        num_turning, stated["rope.dimension_count"] = stated["rope.dimension_count"] // 2, head_dim
+        yield "rope_freqs.weight", np.float32([1] * num_turning + [1e30] * (head_dim // 2 - num_turning))
     if rope["rope_type"] == "llama3":
         turns = length / (2 * math.pi * rope["rope_theta"] ** (np.arange(0, head_dim, 2) / head_dim))
         kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])

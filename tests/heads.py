@@ -23,7 +23,7 @@ GLM = {
 class Head(nn.Module):
     """norm(layer(fc(concat(norm(embed(token[t + 1])), norm(hidden[t]))))), under Qwen3.5's names."""
 
-    def __init__(self, model):
+    def __init__(self, model, num_layers=1):
         super().__init__()
         decoder = model.get_decoder()
         config = copy.deepcopy(decoder.config)
@@ -35,11 +35,11 @@ class Head(nn.Module):
             norm(width, config.rms_norm_eps) for _ in range(3)
         )
         self.fc = nn.Linear(2 * width, width, bias=False)
-        self.layers = nn.ModuleList([type(decoder.layers[0])(config, 0)])
+        self.layers = nn.ModuleList(type(decoder.layers[0])(config, 0) for _ in range(num_layers))
         for weight in self.parameters():
             weight.data = 0.1 * torch.randn_like(weight) + (weight.data if weight.ndim == 1 else 0)
 
-    def forward(self, model, next_ids, hidden):
+    def forward(self, model, next_ids, hidden, layer=0):
         """The head's output states for next_ids [B, T] and hidden [B, T, H], with no cache."""
         decoder, length = model.get_decoder(), next_ids.shape[1]
         joined = torch.cat(
@@ -50,13 +50,17 @@ class Head(nn.Module):
             positions = positions.expand(3, 1, -1)
         mask = torch.full((1, 1, length, length), -torch.inf).triu(1)
         rope = decoder.rotary_emb(hidden, positions)
-        return self.norm(self.layers[0](self.fc(joined), position_embeddings=rope, attention_mask=mask))
+        return self.norm(self.layers[layer](self.fc(joined), position_embeddings=rope, attention_mask=mask))
 
 
-def build(family):
+def build(family, num_layers=1):
     """A random model and a random head."""
-    model = tiny.build("glm4_moe", **GLM) if family == "glm4_moe" else families.build(family, mtp_num_hidden_layers=1)
-    return model, Head(model).eval()
+    model = (
+        tiny.build("glm4_moe", **GLM)
+        if family == "glm4_moe"
+        else families.build(family, mtp_num_hidden_layers=num_layers)
+    )
+    return model, Head(model, num_layers).eval()
 
 
 def save(model, head, folder, *, fused_experts=False):
@@ -76,10 +80,14 @@ def reference_logits(model, head, token_ids, depth=1):
     """The logits [depth, vocab] of a greedy draft after `token_ids`, recomputed from the start at every step."""
     ids = torch.tensor([list(token_ids)])
     next_ids, hidden, rows = ids[:, 1:], hidden_states(model, ids[:, :-1]), []
-    for _ in range(depth):
-        state = head(model, next_ids, hidden)[:, -1:]
-        rows.append(model.lm_head(state))
-        next_ids, hidden = torch.cat([next_ids, rows[-1].argmax(-1)], 1), torch.cat([hidden, state], 1)
+    for step in range(depth):
+        states = head(model, next_ids, hidden, min(step, len(head.layers) - 1))
+        rows.append(model.lm_head(states[:, -1:]))
+        next_ids = torch.cat([next_ids, rows[-1].argmax(-1)], 1)
+        if step + 1 < len(head.layers):  # the next layer reads all of this one's states, with the tokens one further on
+            next_ids, hidden = next_ids[:, 1:], states
+        else:
+            hidden = torch.cat([hidden, states[:, -1:]], 1)
     return torch.cat(rows, 1)[0]
 
 

@@ -4,6 +4,7 @@ import random
 
 import torch
 
+from specdec_core.runner.batch import GroupPages, pack
 from specdec_core.runner.interface import Feed
 from tests import tiny
 
@@ -33,3 +34,11 @@ def logits_of(runner, length=20):
     logits = runner.forward([Feed("text", TEXT[:length], num_logits=length)]).logits
     runner.close("text")
     return logits
+
+
+def batch_of(counts, lengths, pages, device="cpu"):
+    """So many new tokens for sequences of these lengths, in these pages. The table has them in reverse order."""
+    width = max(map(len, pages))
+    table = torch.tensor([own + [0] * (width - len(own)) for own in reversed(pages)], device=device)
+    rows = list(reversed(range(len(pages))))
+    return pack([Feed("", [0] * count) for count in counts], lengths, rows, [GroupPages(pages, table)])

@@ -13,19 +13,31 @@ class Reference:
     def __init__(self, spec, weights):
         self.spec = spec
         self.weights = weights
+        self.kv = {}  # by the layer's prefix
 
     def logits(self, token_ids):
         return self.head(self.hidden(token_ids))
 
     def head(self, hidden):
-        return self.linear("head" if "head" in self.weights else "embedding", hidden) * self.spec.logit_scale
+        logits = self.linear("head" if "head" in self.weights else "embedding", hidden) * self.spec.logit_scale
+        return self.spec.logit_cap * (logits / self.spec.logit_cap).tanh() if self.spec.logit_cap else logits
 
     def hidden(self, token_ids):
         x = self.tensor("embedding")[token_ids] * self.spec.embedding_scale
         if self.spec.num_positions:
             x += self.tensor("positions")[: len(x)]
+        if size := self.spec.layer_input_size:
+            projected = (self.linear("layer_projection", x) / x.shape[1] ** 0.5).unflatten(1, (-1, size))
+            own = self.tensor("layer_embedding")[token_ids].unflatten(1, (-1, size)) * size**0.5
+            inputs = (self.norm("layer_norm", projected) + own) / 2**0.5
         for index, layer in enumerate(self.spec.layers):
-            x = self.layer(f"layers.{index}.", layer, x)
+            prefix = f"layers.{index}."
+            x = self.layer(prefix, layer, x)
+            if size:
+                gate = F.gelu(self.linear(f"{prefix}input_gate", x), approximate="tanh")
+                x = x + self.norm(f"{prefix}input_norm", self.linear(f"{prefix}input_down", gate * inputs[:, index]))
+            if layer.has_output_scale:
+                x = x * self.tensor(f"{prefix}output_scale")
         return self.norm("norm", x)
 
     def mtp_hidden(self, next_ids, hidden):
@@ -48,6 +60,7 @@ class Reference:
         attend = self.attention if isinstance(layer.attention, Attention) else self.delta_net
         mlp = self.mlp if isinstance(layer.mlp, Mlp) else self.experts
         for name, block, part in (("attention", attend, layer.attention), ("mlp", mlp, layer.mlp)):
+            self.residual = x
             y = block(prefix, part, self.norm(f"{prefix}{name}_norm", x))
             x = x + self.spec.residual_scale * (
                 self.norm(f"{prefix}{name}_post_norm", y) if layer.has_post_norms else y
@@ -55,13 +68,19 @@ class Reference:
         return x
 
     def attention(self, prefix, spec, x):
-        q, k, v = (
-            self.linear(prefix + name, x).unflatten(1, (-1, spec.head_dim)) for name in ("query", "key", "value")
+        def heads(name, norm=None):
+            y = self.linear(prefix + name, x).unflatten(1, (-1, spec.head_dim))
+            y = self.norm(prefix + norm, y) if norm and spec.has_head_norms else y
+            return rotate(spec.rope, y) if norm and spec.rope else y
+
+        if spec.kv_layer is None:
+            v = heads(spec.projections[2])
+            v = F.rms_norm(v, v.shape[-1:], eps=self.spec.norm_eps) if spec.has_value_norm else v
+            self.kv[prefix] = heads("key", "key_norm"), v
+        q, (k, v) = (
+            heads("query", "query_norm"),
+            self.kv[prefix if spec.kv_layer is None else f"layers.{spec.kv_layer}."],
         )
-        if spec.has_head_norms:
-            q, k = self.norm(f"{prefix}query_norm", q), self.norm(f"{prefix}key_norm", k)
-        if spec.rope:
-            q, k = rotate(spec.rope, q), rotate(spec.rope, k)
         age = torch.arange(len(x))[:, None] - torch.arange(len(x))
         mask = (age >= 0) & (age < (spec.window or len(x)))
         q, k, v = (each.transpose(0, 1) for each in (q, k, v))
@@ -97,13 +116,23 @@ class Reference:
         return self.linear(f"{prefix}down", y)
 
     def experts(self, prefix, spec, x):
-        shares, chosen = self.linear(f"{prefix}router", x).softmax(1).topk(spec.num_routed)
+        routed = given = x
+        if spec.has_own_norms:
+            routed = self.norm(f"{prefix}router_norm", self.residual) / x.shape[1] ** 0.5
+            given = self.norm(f"{prefix}experts_norm", self.residual)
+        shares, chosen = self.linear(f"{prefix}router", routed).softmax(1).topk(spec.num_routed)
         if spec.renormalises:
             shares = shares / shares.sum(1, keepdim=True)
+        if spec.has_own_norms:
+            shares = shares * self.tensor(f"{prefix}expert_scales")[chosen]
         y = sum(
-            (shares * (chosen == index)).sum(1, keepdim=True) * self.mlp(f"{prefix}experts.{index}.", spec.expert, x)
+            (shares * (chosen == index)).sum(1, keepdim=True)
+            * self.mlp(f"{prefix}experts.{index}.", spec.expert, given)
             for index in chosen.unique().tolist()
         )
+        if spec.has_own_norms:
+            shared = self.mlp(f"{prefix}shared.", spec.shared, x)
+            return self.norm(f"{prefix}experts_post_norm", y) + self.norm(f"{prefix}shared_post_norm", shared)
         if spec.shared:
             y = y + self.linear(f"{prefix}shared_router", x).sigmoid() * self.mlp(f"{prefix}shared.", spec.shared, x)
         return y

@@ -33,6 +33,7 @@ IN_TRL = {
     "mistral": "mistral_medium_3_5",
     "mistral-7b": "mistral_v3",
     "gemma3": "gemma3",
+    "gemma4": "gemma4_v5",
     "r1": "deepseek_r1_distill",
     "smollm2": "smollm2",
     "smolvlm": "smolvlm",
@@ -59,7 +60,7 @@ NEMO = """
 {%- endfor %}"""
 FAMILIES = [*IN_TRL, *ON_THE_HUB, "nemo"]
 
-_TURN_MARK = re.compile(r"<\|\w+\|>|<(?:start|end)_of_turn>|\[/?[A-Z_]{4,}\]")
+_TURN_MARK = re.compile(r"<\|\w+\|>|<(?:start|end)_of_turn>|<\|turn>|<turn\|>|\[/?[A-Z_]{4,}\]")
 _UNMARKED = re.compile("<\uff5c\\w+\uff5c>")  # DeepSeek's, which are added tokens and not special ones
 
 

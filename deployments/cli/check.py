@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from deployments.cli.draft import SPIN_COUNT
-from deployments.cli.flags import Draft, Target, TargetQuantization
+from deployments.cli.flags import Draft, Target, TargetQuantization, TensorParallel
 from deployments.cli.terminal import TerminalProgress
 from specdec_core.errors import ConfigError
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 NUM_BUILT_IN_PROMPTS = 5  # one of each category
 ROLES = ("target", "draft")
-DRAFTER_TITLES = {"model": "Draft model", "mtp": "MTP head"}
+DRAFTER_TITLES = {"model": "Draft model", "mtp": "MTP head", "head": "Head"}
 
 Row = tuple[str, str]
 
@@ -29,6 +29,7 @@ def command(
     target: Target = None,
     draft: Draft = None,
     quantization: TargetQuantization = None,
+    tensor_parallel: TensorParallel = None,
     config: Annotated[Path | None, Option(metavar="FILE", help="Its `target` and `draft` sections apply.")] = None,
     prompts: Annotated[
         Path | None, Option(metavar="FILE", help="JSON Lines, or a prompt on each line.", show_default="5 built in")
@@ -44,13 +45,21 @@ def command(
     from specdec_core.models.checkpoint import fetch, pinned
     from specdec_core.models.pairing import choose_draft
 
-    settings = load_config(config, {"target.model": target, "target.quantization": quantization, "draft.model": draft})
+    settings = load_config(
+        config,
+        {
+            "target.model": target,
+            "target.quantization": quantization,
+            "target.tensor_parallel": tensor_parallel,
+            "draft.model": draft,
+        },
+    )
     texts = read_prompts(prompts) if prompts else read_prompts(BUILT_IN)[:NUM_BUILT_IN_PROMPTS]
     with TerminalProgress() as progress:
         progress.step(f"Looking up {settings.target.model}")
         checkpoints = [fetch(settings.target.settings(), weights=False)]
         choice = choose_draft(checkpoints[0], settings.draft.settings())
-        target_settings, chosen = pinned(settings.target.settings(), checkpoints[0]), None
+        target_settings, chosen = choice.with_head(pinned(settings.target.settings(), checkpoints[0])), None
         if choice.checkpoint:
             chosen = pinned(settings.draft.settings(), choice.checkpoint)
             checkpoints.append(choice.checkpoint)

@@ -14,9 +14,15 @@ Target = Annotated[
 ]
 Draft = Annotated[
     str | None,
-    Option(metavar="MODEL|auto|none", help="The model that drafts for it, named in the same way.", show_default="auto"),
+    Option(
+        metavar="MODEL|auto|none", help="The model or the head that drafts for it, named likewise.", show_default="auto"
+    ),
 ]
 TargetQuantization = Annotated[
     Quantization | None,
     Option(help="Quantise the target's weights at load. auto keeps them as stored.", show_default="auto"),
+]
+TensorParallel = Annotated[
+    int | None,
+    Option(metavar="N", min=1, help="Share the target among this many GPUs, or processes on a CPU.", show_default="1"),
 ]

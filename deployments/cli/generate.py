@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from deployments.cli.flags import Draft, Target, TargetQuantization
+from deployments.cli.flags import Draft, Target, TargetQuantization, TensorParallel
 from deployments.cli.terminal import TerminalProgress, console, started_service
 from deployments.settings.textfile import decode
 from specdec_core.errors import ConfigError, InvalidRequest
@@ -27,6 +27,7 @@ def command(
     target: Target = None,
     draft: Draft = None,
     quantization: TargetQuantization = None,
+    tensor_parallel: TensorParallel = None,
     max_tokens: Annotated[int, Option(help="The longest answer.")] = 256,
     temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
     seed: Annotated[int | None, Option(help="One seed gives one text.", show_default="random")] = None,
@@ -36,13 +37,20 @@ def command(
     from deployments.settings.config import load_config
     from specdec_core.client import Client
 
-    if server and (target or draft or quantization):
-        raise ConfigError("--server has its own models; leave out --target, --draft and --quantization")
+    if server and (target or draft or quantization or tensor_parallel):
+        raise ConfigError(
+            "--server has its own models; leave out --target, --draft, --quantization and --tensor-parallel"
+        )
     prompt = decode(sys.stdin.buffer.read(), "stdin") if prompt == "-" else decode(os.fsencode(prompt), "prompt")
     if not prompt.strip():
         raise InvalidRequest("is empty", "prompt")
     options: Options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed, "depth": _depth(depth)}
-    models = {"target.model": target, "target.quantization": quantization, "draft.model": draft}
+    models = {
+        "target.model": target,
+        "target.quantization": quantization,
+        "target.tensor_parallel": tensor_parallel,
+        "draft.model": draft,
+    }
     config = load_config(None, models | {"http_port": 0, "grpc_port": 0})
     with ExitStack() as stack:
         if server is None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from deployments.cli.flags import Draft, Target, TargetQuantization
+from deployments.cli.flags import Draft, Target, TargetQuantization, TensorParallel
 from deployments.cli.terminal import console
 from specdec_core.errors import ConfigError, SpecdecError
 
@@ -37,6 +37,7 @@ def command(
     target: Target = None,
     draft: Draft = None,
     quantization: TargetQuantization = None,
+    tensor_parallel: TensorParallel = None,
     out: Annotated[Path, Option(metavar="DIR", help="For the results. A run there is resumed.")] = Path("profile"),
     fresh: Annotated[bool, Option("--fresh", help="Replace the results in --out.")] = False,
     min_speedup: Annotated[float | None, Option(metavar="X", min=0, help="Exit with 1 under this speed-up.")] = None,
@@ -71,14 +72,20 @@ def command(
     from deployments.profile.run import ProfileRun
     from deployments.settings.config import load_config
 
-    if server and (target or draft or quantization or config or state_dir or kv_dtypes):
+    if server and (target or draft or quantization or tensor_parallel or config or state_dir or kv_dtypes):
         raise ConfigError(
-            "--server leaves no room for --target, --draft, --quantization, --config, --state-dir or --kv-dtypes"
+            "--server leaves no room for --target, --draft, --quantization, --tensor-parallel, --config, "
+            "--state-dir or --kv-dtypes"
         )
     if not (prompts or settings or peer or delays or streams or contexts or kv_dtypes):
         delays, streams = "0" if draft == "none" else DEFAULT_DELAYS, DEFAULT_STREAMS
     local = {"host": "127.0.0.1", "http_port": 0, "grpc_port": 0}
-    models = {"target.model": target, "target.quantization": quantization, "draft.model": draft}
+    models = {
+        "target.model": target,
+        "target.quantization": quantization,
+        "target.tensor_parallel": tensor_parallel,
+        "draft.model": draft,
+    }
     service_config = load_config(config, models | local)
     api_key = options.check_key(service_config.settings_key)
     running = Endpoint(options.parse_url("--server", server), api_key) if server else None

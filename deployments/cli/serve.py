@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from deployments.cli.flags import Draft, Target, TargetQuantization
+from deployments.cli.flags import Draft, Target, TargetQuantization, TensorParallel
 from deployments.cli.terminal import console, started_service
 
 
@@ -14,6 +14,7 @@ def command(
     target: Target = None,
     draft: Draft = None,
     quantization: TargetQuantization = None,
+    tensor_parallel: TensorParallel = None,
     draft_address: Annotated[
         str | None, Option(metavar="HOST:PORT", help="Draft on a running `specdec draft` instead.")
     ] = None,
@@ -47,6 +48,7 @@ def command(
     flags = {
         "target.model": target,
         "target.quantization": quantization,
+        "target.tensor_parallel": tensor_parallel,
         "draft.model": draft,
         "draft.address": draft_address,
         "host": host,

@@ -61,11 +61,19 @@ def fetch(url: str, api_key: str | None) -> dict[str, Any]:
 
 
 def render(status: dict[str, Any]) -> Iterator[RenderableType]:
+    from specdec_core.models.files import format_bytes
+
     yield f"Policy: {status['settings']['policy']}"
     if status["replicas"]:
         columns = ("role", "id", "model", "dtype", "quantization", "num_sequences", "num_queued")
         rows = [[str(replica.get(column, "-")) for column in columns] for replica in status["replicas"]]
         yield _table(["Replica", "Id", "Model", "Dtype", "Quantisation", "Sequences", "Queued"], rows)
+    for replica in status["replicas"]:
+        yield from (Text(f"Note from {replica['id']}: {note}", style="yellow") for note in replica.get("notes", ()))
+        if experts := replica.get("experts"):
+            rate = experts["num_hits"] / max(1, experts["num_hits"] + experts["num_misses"])
+            held, budget, read = (format_bytes(experts[key]) for key in ("bytes_held", "budget_bytes", "bytes_read"))
+            yield f"Experts of {replica['id']}: {rate:.0%} found in memory, {held} of {budget} held, {read} read"
     if not status["pairs"]:
         yield "No target has reported yet."
     for pair in status["pairs"]:

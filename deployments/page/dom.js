@@ -1,6 +1,6 @@
 // Text reaches the page only as text nodes, so a prompt, an answer or a model's name is never read as HTML.
 
-export const ORIGIN_NAMES = { model: "draft model", ngram: "n-gram lookup", mtp: "MTP head", target: "target" };
+export const ORIGIN_NAMES = { model: "draft model", ngram: "n-gram lookup", mtp: "MTP head", head: "head", target: "target" };
 
 export const byId = (id) => document.getElementById(id);
 

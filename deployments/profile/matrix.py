@@ -17,7 +17,7 @@ _SETTING = re.compile(
     r"(:(?P<drafter>model|ngram|mtp))?(\+(?P<ahead>ahead|turns))?"
 )
 _AHEAD: dict[str | None, Ahead] = {"ahead": "on", "turns": "off"}
-_DRAFTER_PREFERENCE: tuple[DrafterName, ...] = ("model", "mtp", "ngram")
+_DRAFTER_PREFERENCE: tuple[DrafterName, ...] = ("model", "head", "mtp", "ngram")
 _DEFAULT_SETTINGS = ("plain", "fixed:2", "fixed:4", "ladder", "auto")
 _DEFAULT_SETTINGS_UNDER_A_FACTOR = ("plain", "fixed:4", "auto")  # more would take the default run past ten minutes
 _DEFAULT_SETTINGS_UNDER_DELAY = ("plain", "auto", "auto+ahead", "auto+turns")

@@ -17,8 +17,7 @@ class Draft:
     _is_started = False
 
     async def __init__(self, blueprint: replica.Blueprint) -> None:  # type: ignore[misc]
-        model = blueprint.config.draft.settings()
-        replica.claim_cores(model)
+        replica.claim_cores(blueprint.config.draft)
         with replica.lasting_objects():
             from specdec_core.draft_server.server import DraftServer
 
@@ -26,7 +25,7 @@ class Draft:
         token = blueprint.link_token or secrets.token_urlsafe(32)
         self._blueprint = blueprint
         self._coordinator = blueprint.coordinator()
-        self._server = DraftServer(model, token=token, host=host, tls=blueprint.link_tls())
+        self._server = DraftServer(blueprint.model(is_draft=True), token=token, host=host, tls=blueprint.link_tls())
         await self._server.start()
         self._grantor = lease.Grantor(host, self._server.port, token)
         self._chores = replica.Chores()

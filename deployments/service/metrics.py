@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from deployments.api.backend import FinishedRequest
@@ -99,6 +99,20 @@ def _replica_gauges(replicas: list[dict[str, Any]]) -> Iterator[Metric]:
         ("kv_cache_prefix_ratio", "The KV budget held by the prefix cache.", lambda r: _share(r, "num_cached_pages")),
     ):
         yield _gauge(name, meaning, ("role", "replica"), [(r["role"], r["id"], read(r)) for r in replicas])
+    streaming = [(r["id"], r["experts"]) for r in replicas if r.get("experts")]
+    for name, meaning, key in (
+        ("expert_hits", "Experts that a forward found in memory.", "num_hits"),
+        ("expert_misses", "Experts that a forward had to read.", "num_misses"),
+        ("expert_read_bytes", "Bytes of experts read from the checkpoint.", "bytes_read"),
+    ):
+        counter = CounterMetricFamily(f"{PREFIX}:{name}", meaning, labels=("replica",))
+        for replica_id, usage in streaming:
+            counter.add_metric([replica_id], usage[key])
+        yield counter
+    rates = [(name, each["num_hits"] / max(1, each["num_hits"] + each["num_misses"])) for name, each in streaming]
+    yield _gauge(
+        "expert_hit_ratio", "Of the experts needed since the start, those found in memory.", ("replica",), rates
+    )
 
 
 def _share(replica: Mapping[str, Any], pages: str) -> float:

@@ -42,20 +42,28 @@ _MODEL_ENV = {
 _NO_GPU_ENV = {"CUDA_VISIBLE_DEVICES": ""}  # Ray leaves every card visible to a process that it gave none
 
 TARGET_SHARE_OF_ONE_GPU = 0.8
+LEAST_CPUS = 0.001  # a bundle cannot be empty
 
 
 def share_gpus(
     target: ReplicaConfig, draft: ReplicaConfig | None, num_cluster_gpus: float
 ) -> tuple[ReplicaConfig, ReplicaConfig | None]:
-    """Settle each `num_gpus` that was left open: a card each where there are two, and shares where there is one."""
-    is_card_shared = num_cluster_gpus < 2 and draft is not None and _may_use_gpu(draft)
-    if draft is None or not is_card_shared:
+    """Settle each `num_gpus` that was left open: a card each where there are enough, and shares where there are not."""
+    if draft is None or not (num_cluster_gpus < target.tensor_parallel + 1 and _may_use_gpu(draft)):
         target_share = 1.0
     else:
         target_share = 1 - draft.resources.num_gpus if draft.resources.num_gpus else TARGET_SHARE_OF_ONE_GPU
     target = _with_gpus(target, min(target_share, num_cluster_gpus))
-    num_left = max(0.0, num_cluster_gpus - (target.resources.num_gpus or 0))
-    return target, draft and _with_gpus(draft, min(1.0, num_left))
+    num_left = max(0.0, num_cluster_gpus / target.tensor_parallel - (target.resources.num_gpus or 0))
+    return target, draft and _with_gpus(
+        draft, 1.0 if num_cluster_gpus >= target.tensor_parallel + 1 else min(1.0, num_left)
+    )
+
+
+def is_card_shared_by_need(target: ReplicaConfig, draft: ReplicaConfig | None, num_cluster_gpus: float) -> bool:
+    """If the config gives no shares, Ray's only place the two, and they divide the card's memory by their sizes."""
+    is_left_open = all(each and each.resources.num_gpus is None and _may_use_gpu(each) for each in (target, draft))
+    return is_left_open and 0 < num_cluster_gpus < target.tensor_parallel + 1
 
 
 def _may_use_gpu(replica: ReplicaConfig) -> bool:
@@ -71,6 +79,9 @@ def _with_gpus(replica: ReplicaConfig, offered: float) -> ReplicaConfig:
         replica,
         resources=replica.resources.model_copy(update={"num_gpus": num_gpus}),
         gpu_memory_share=replica.gpu_memory_share * (num_gpus or 1),
+        device="cuda"
+        if num_gpus and replica.device == "auto"
+        else replica.device,  # or it would use the CPU in silence
     )
 
 
@@ -85,12 +96,20 @@ def model_actor_options(replica: ReplicaConfig, env: Mapping[str, str]) -> dict[
     }
 
 
+def rank_bundles(replica: ReplicaConfig) -> dict[str, Any]:
+    """The options of a deployment whose replicas have several ranks, all on one node."""
+    resources = replica.resources
+    wanted = {"CPU": resources.num_cpus or LEAST_CPUS, "GPU": resources.num_gpus, **resources.custom}
+    bundles = [{name: amount for name, amount in wanted.items() if amount}] * replica.tensor_parallel
+    return {"placement_group_bundles": bundles, "placement_group_strategy": "STRICT_PACK"} if len(bundles) > 1 else {}
+
+
 def gateway_actor_options(env: Mapping[str, str]) -> dict[str, Any]:
     env = {**env, **_REPLICA_ENV, **_GATEWAY_ENV, **_NO_GPU_ENV}
     return {"num_cpus": 0, "resources": ON_HEAD, "runtime_env": {"env_vars": env}}
 
 
-def lacking(needs: Resources, resources: Mapping[str, float]) -> list[str]:
+def lacking(needs: Resources, resources: Mapping[str, float], num_ranks: int = 1) -> list[str]:
     """What a replica asks for, and is not among these."""
     wanted = {"CPU": needs.num_cpus, "GPU": needs.num_gpus or 0, **needs.custom}
-    return [f"{amount:g} {name}" for name, amount in wanted.items() if resources.get(name, 0) < amount]
+    return [f"{amount:g} {name}" for name, amount in wanted.items() if resources.get(name, 0) < amount * num_ranks]

@@ -35,6 +35,15 @@ class Blueprint:
     settings: LiveSettings
     edition: str
     link_token: str | None = field(repr=False)  # None: each draft replica draws its own
+    card_share: float | None = None  # of the one GPU that the two divide by their needs
+
+    def model(self, *, is_draft: bool) -> ModelSettings:
+        target, draft = self.config.target.settings(), self.config.draft.settings()
+        if self.card_share:
+            from specdec_core.runner.fit import beside_each_other
+
+            target, draft = beside_each_other(dataclasses.replace(target, gpu_memory_share=self.card_share), draft)
+        return draft if is_draft else target
 
     def coordinator(self) -> CoordinatorClient:
         app_name = serve.get_replica_context().app_name

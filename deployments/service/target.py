@@ -6,8 +6,10 @@ import logging
 import sys
 import time
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import ray
 from ray.serve.handle import DeploymentHandle
 
 from deployments.service import lease, replica
@@ -15,7 +17,8 @@ from deployments.service.autoscaling import LOAD_METRIC
 from deployments.service.coordinator import CHECK_IN_PERIOD_S, LiveSettings
 from deployments.service.feed.target_end import Feeds
 from deployments.service.invitations import Invitation
-from deployments.settings.config import change_speculation
+from deployments.service.ranks import RankActor
+from deployments.settings.config import ReplicaConfig, change_speculation
 from specdec_core.control.messages import PairKey
 from specdec_core.errors import ConfigError, InvalidRequest, Unavailable
 
@@ -42,12 +45,13 @@ class Target:
         self._user_config: Mapping[str, Any] | None = None
         self._draft_info: RunnerInfo | None = None
         self._worker = TargetWorker(
-            config.target.settings(),
+            blueprint.model(is_draft=False),
             dataclasses.replace(config.batch, max_queued=sys.maxsize),  # gateways decide what is admitted
             config.speculation,
             link_token=blueprint.link_token or "",
             link_tls=blueprint.link_tls(),
             release_draft_after_s=max(config.draft.autoscaling.downscale_delay_s, lease.LEASE_S),
+            launch_rank=partial(RankActor, config.target, ray.util.get_current_placement_group()),
         )
         await self._worker.start()
         kv = self._worker.snapshot().kv
@@ -161,7 +165,7 @@ class Target:
             device=target.device,
             dtype=target.dtype,
             quantization=target.quantization,
-            kernel=target.kernel,
+            kernel=target.kernel + _variant(target, self._blueprint.config.target),
             num_threads=target.num_threads,
         )
 
@@ -173,6 +177,7 @@ class Target:
             now.kv,
             num_sequences=now.num_running,
             num_queued=now.num_queued,
+            experts=now.experts and dataclasses.asdict(now.experts),
             drafters=list(self._worker.drafters),
             link={"state": now.link.state, "address": now.link.address, "detail": now.link.detail},
         )
@@ -180,3 +185,9 @@ class Target:
 
 def _hardware(info: "RunnerInfo") -> str:
     return f"{info.device}, {info.dtype}, {info.quantization}, {info.kernel}, {info.num_threads} threads"
+
+
+def _variant(info: "RunnerInfo", config: ReplicaConfig) -> str:
+    """Whatever else changes the cost of width, or what `head` stands for."""
+    parts = {"ranks": info.num_ranks > 1 and info.num_ranks, "MB of experts": config.expert_cache_mb, "head": info.head}
+    return "".join(f", {value} {name}" for name, value in parts.items() if value)

@@ -23,8 +23,7 @@ from pydantic import (
 from deployments.settings.api import ApiSettings, Key, ModelNames, Origins, SamplingDefaults, Url, key_from_environment
 from deployments.settings.errors import bad_value, explain
 from deployments.settings.yamlfile import KeyPath, YamlFile, dotted
-from specdec_core.errors import ConfigError, InvalidRequest, ModelError
-from specdec_core.models.support import refuse_several_gpus
+from specdec_core.errors import ConfigError, InvalidRequest
 from specdec_core.settings import BatchSettings, ModelSettings, SpeculationSettings
 
 CONFIG_VERSION = 1
@@ -40,6 +39,8 @@ _RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "num_threads": (lambda n: n >= 1, "at least 1"),
     "context_length": (lambda n: n >= 2, "at least 2"),
     "kv_budget_mb": (lambda mb: mb > 0, "above 0"),
+    "expert_cache_mb": (lambda mb: mb > 0, "above 0"),
+    "tensor_parallel": (lambda n: n >= 1, "at least 1"),
     "gpu_memory_share": (lambda share: 0 < share <= 1, "above 0 and at most 1"),
     "max_sequences": (lambda n: n >= 1, "at least 1"),
     "max_queued": (lambda n: n >= 0, "at least 0"),
@@ -96,7 +97,7 @@ class Section(BaseModel):
 
 
 class Resources(Section):
-    """What Ray reserves for one replica."""
+    """What Ray reserves for one replica, or for each of its ranks."""
 
     num_cpus: float = Field(default=0, ge=0)  # a reservation only; `num_threads` says how many cores a model uses
     num_gpus: float | None = Field(default=None, ge=0)  # None: a share of the GPUs that the cluster has
@@ -105,10 +106,8 @@ class Resources(Section):
     @field_validator("num_gpus")
     @classmethod
     def _check_one_gpu(cls, num_gpus: float | None) -> float | None:
-        try:
-            refuse_several_gpus(num_gpus or 0)
-        except ModelError as error:
-            raise bad_value(str(error)) from None
+        if (num_gpus or 0) > 1:
+            raise bad_value("is for each rank, so at most 1; a target spans several GPUs by `tensor_parallel`")
         return num_gpus
 
 
@@ -214,6 +213,9 @@ class ServiceConfig(Section):
         for name in ("target", "gateway"):
             if getattr(self, name).autoscaling.min_replicas == 0:
                 raise bad_value("only the draft can scale to zero", name, "autoscaling", "min_replicas")
+        for key, unset in (("tensor_parallel", 1), ("head", None)):
+            if getattr(self.draft, key) != unset:
+                raise bad_value("only a target can have this", "draft", key)
         if self.draft.address and self.draft.model != "auto":
             raise bad_value("the draft server there has its own model; name no draft beside it", "draft", "address")
         return self

@@ -106,6 +106,7 @@ def check_models(config: ServiceConfig, progress: Progress, *, download: bool) -
     """
     progress.step(f"Looking up {config.target.model}")
     from specdec_core.models.checkpoint import fetch, pinned
+    from specdec_core.models.heads import fetch_head
     from specdec_core.models.pairing import choose_draft
 
     target = fetch(config.target.settings(), weights=False)
@@ -118,10 +119,12 @@ def check_models(config: ServiceConfig, progress: Progress, *, download: bool) -
     else:
         choice = choose_draft(target, config.draft.settings())
         progress.note(choice.reason)
+        models["target"] = choice.with_head(models["target"])
         if choice.checkpoint:
             models["draft"] = pinned(config.draft, choice.checkpoint)
         else:
             config = config.model_copy(update={"draft": dataclasses.replace(config.draft, model="none")})
+    fetch_head(target, models["target"], weights=download)
     for model in models.values() if download else ():
         progress.step(f"Fetching {model.model}")
         fetch(model.settings())
@@ -135,7 +138,9 @@ def check_resources(config: ServiceConfig, available: Mapping[str, float]) -> No
     for model in [config.target, config.draft] if has_draft else [config.target]:
         each = {"CPU": model.resources.num_cpus, "GPU": model.resources.num_gpus or 0, **model.resources.custom}
         for name, amount in each.items():
-            needed[name] += amount * max(model.autoscaling.min_replicas, 1)
+            needed[name] += amount * max(model.autoscaling.min_replicas, 1) * model.tensor_parallel
+    if config.target.resources.num_gpus is None and config.target.device != "cpu" and available.get("GPU"):
+        needed["GPU"] += config.target.tensor_parallel * (config.target.tensor_parallel > 1)
     for name, amount in needed.items():
         if round(amount, 4) > available.get(name, 0):
             raise ConfigError(

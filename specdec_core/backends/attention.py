@@ -9,26 +9,30 @@ import torch.nn.functional as F
 from specdec_core.backends.interface import ForwardBatch
 from specdec_core.backends.kv_cache import PAGE_SIZE, KvLayer
 
-# (batch, layer, queries, keys, values, scale, window) -> output. It stores the keys and values first.
+# (batch, layer, queries, keys, values, scale, window) -> output. It first stores any keys and values.
 # All tensors are [num_tokens, heads, head_dim]. A token sees `window` tokens, itself included; 0 means all.
-Attend = Callable[[ForwardBatch, KvLayer, torch.Tensor, torch.Tensor, torch.Tensor, float, int], torch.Tensor]
+Attend = Callable[
+    [ForwardBatch, KvLayer, torch.Tensor, torch.Tensor | None, torch.Tensor | None, float, int], torch.Tensor
+]
 
 
 def attend(
     batch: ForwardBatch,
     layer: KvLayer,
     queries: torch.Tensor,
-    keys: torch.Tensor,
-    values: torch.Tensor,
+    keys: torch.Tensor | None,
+    values: torch.Tensor | None,
     scale: float,
     window: int,
 ) -> torch.Tensor:
-    device = queries.device
-    layer.write(batch.slots.to(device), keys, values)
+    device, (slots, table) = queries.device, batch.pagings[layer.group]
+    if keys is not None and values is not None:
+        layer.write(slots.to(device), keys, values)
     queries = layer.rotate(queries).transpose(0, 1)
     outputs = []
-    for pages, (start, end) in zip(batch.page_table, pairwise(batch.starts.tolist()), strict=True):
-        positions = batch.positions[start:end]
+    for index, (start, end) in enumerate(pairwise(batch.starts.tolist())):
+        pages = table[index if batch.table_rows is None else int(batch.table_rows[index])]
+        positions = batch.positions[start:end].cpu()
         first_page = max(0, int(positions[0]) + 1 - window) // PAGE_SIZE if window else 0
         distance = positions[:, None] - torch.arange(first_page * PAGE_SIZE, int(positions[-1]) + 1)
         visible = (distance >= 0) & (distance < window) if window else distance >= 0

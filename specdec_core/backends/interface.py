@@ -2,12 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
 from specdec_core.backends.kv_cache import KvCache, KvShape
 from specdec_core.backends.recurrent import RecurrentStep
+
+
+class Paging(NamedTuple):
+    """Where a batch's KV lies, in one group of layers."""
+
+    slots: torch.Tensor  # [num_tokens]: where each token's KV goes, as page * PAGE_SIZE + offset
+    table: torch.Tensor  # a row of pages for each sequence, on the device. Those that no token sees may be stale
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -20,23 +27,27 @@ class ForwardBatch:
 
     token_ids: torch.Tensor  # [num_tokens]
     positions: torch.Tensor  # [num_tokens]
-    slots: torch.Tensor  # [num_tokens]: where each token's KV goes, as page * PAGE_SIZE + offset
     starts: torch.Tensor  # [num_sequences + 1]: each sequence's first token
-    page_table: torch.Tensor  # [num_sequences, max_pages], padded with 0
     logit_rows: torch.Tensor  # the tokens whose logits are wanted
-    hidden: torch.Tensor | None = None  # [num_tokens, hidden_size], for an MTP head
+    pagings: Sequence[Paging]  # by `KvLayer.group`
+    table_rows: torch.Tensor | None = None  # [num_sequences]: each one's row of the tables; None if they are in order
+    hidden: torch.Tensor | None = None  # [num_tokens, size], for a head
     recurrent: Sequence[RecurrentStep] = ()  # one for each sequence, in a hybrid model
+    state_table: torch.Tensor | None = None  # the same, as the GPU's kernel takes it
 
 
 @dataclass(frozen=True, slots=True)
 class Output:
     logits: torch.Tensor  # float32 [sum of num_logits, vocab_size], in the order of the feeds
-    hidden: torch.Tensor | None  # [all tokens fed, hidden_size], after the last norm, if asked for
+    hidden: torch.Tensor | None  # [all tokens fed, size], if asked for: what a head reads
 
 
 class Network(Protocol):
-    kv_shape: KvShape
     state_bytes: int  # of one sequence's recurrent state; 0 for a model that only attends
+
+    @property
+    def kv_shapes(self) -> Sequence[KvShape]:
+        """Of each group of layers."""
 
     def forward(self, batch: ForwardBatch, cache: KvCache) -> Output:
         """Write the batch's KV, and return the logits of its chosen rows and the hidden states of all."""

@@ -12,9 +12,11 @@ from dataclasses import dataclass
 import torch
 
 from specdec_core.backends.hardware import lazy_zeros
+from specdec_core.errors import ModelError
 from specdec_core.models.spec import Attention, Layer
 
 PAGE_SIZE = 16  # tokens
+MAX_GROUPS = 2  # as Batch in attention.h
 
 STORAGE = {
     "float32": torch.float32,
@@ -30,15 +32,25 @@ LEVEL_RMS = 46.5  # that Gaussian's standard deviation
 
 @dataclass(frozen=True, slots=True)
 class KvShape:
-    layers: tuple[int, ...]  # the indices of the layers that attend
+    """Of a group of layers that share their pages' numbers."""
+
+    layers: tuple[int, ...]
     num_heads: int
     head_dim: int
+    window: int = 0  # pages further behind than this are freed; 0 keeps all
 
     @staticmethod
-    def of(layers: Sequence[Layer]) -> "KvShape":
-        attending = {i: layer.attention for i, layer in enumerate(layers) if isinstance(layer.attention, Attention)}
-        first = next(iter(attending.values()))
-        return KvShape(tuple(attending), first.num_kv_heads, first.head_dim)
+    def of(layers: Sequence[Layer]) -> list["KvShape"]:
+        """The layers that see all tokens, then the sliding ones, as far as there are any."""
+        groups: dict[tuple[int, int, int], list[int]] = {}
+        for index, layer in enumerate(layers):
+            if isinstance(net := layer.attention, Attention) and net.kv_layer is None:
+                groups.setdefault((net.window, net.num_kv_heads, net.head_dim), []).append(index)
+        if len(groups) > MAX_GROUPS:
+            raise ModelError(
+                f"The model has {len(groups)} shapes of attention, and at most {MAX_GROUPS} are supported."
+            )
+        return [KvShape(tuple(groups[key]), *key[1:], window=key[0]) for key in sorted(groups)]
 
     def page_bytes(self, kv_dtype: str) -> int:
         quantised_bytes = {"int8": self.head_dim + 4, "int4": self.head_dim // 2 + 4}
@@ -49,11 +61,12 @@ class KvShape:
 class KvLayer:
     """One layer's pages. Keys lie token-last in memory, which is how the CPU kernel multiplies by them."""
 
-    def __init__(self, shape: KvShape, kv_dtype: str, num_pages: int, device: torch.device) -> None:
+    def __init__(self, shape: KvShape, kv_dtype: str, num_pages: int, device: torch.device, group: int = 0) -> None:
         def zeros(*size: int, dtype: torch.dtype = STORAGE[kv_dtype]) -> torch.Tensor:
             size = (num_pages, shape.num_heads, *size)
             return lazy_zeros(size, dtype) if device.type == "cpu" else torch.zeros(size, dtype=dtype, device=device)
 
+        self.group = group
         self.vector_shape = (shape.num_heads, shape.head_dim)
         width = shape.head_dim // 2 if kv_dtype == "int4" else shape.head_dim
         self.keys = zeros(width, PAGE_SIZE).transpose(2, 3)  # both are indexed [page, head, token, channel]
@@ -116,10 +129,10 @@ KvCache = dict[int, KvLayer]  # by layer index
 
 
 class KvStore:
-    """All layers' pages, in one allocation so that tokens are copied in all layers at once."""
+    """A group's pages, in one allocation so that tokens are copied in all layers at once."""
 
-    def __init__(self, shape: KvShape, kv_dtype: str, num_pages: int, device: torch.device) -> None:
-        whole = KvLayer(shape, kv_dtype, len(shape.layers) * num_pages, device)
+    def __init__(self, shape: KvShape, kv_dtype: str, num_pages: int, device: torch.device, group: int) -> None:
+        whole = KvLayer(shape, kv_dtype, len(shape.layers) * num_pages, device, group)
         self._pools = {name: pool.unflatten(0, (-1, num_pages)) for name, pool in whole.pools.items()}
         self.layers: KvCache = {index: copy.copy(whole) for index in shape.layers}
         for name, pool in self._pools.items():

@@ -21,6 +21,13 @@ class LayerState:
 
 State = dict[int, LayerState]  # by layer index. Never changed once a forward has built it, so it can be shared.
 
+# The rows of `ForwardBatch.state_table`, which has a column for each sequence. Tensors are given by their addresses.
+STATE_FIELDS = tuple(
+    f"{state}_{name}"
+    for state in ("before", "after", "snapshot")
+    for name in ("matrix", "inputs", "num_rows", "length")
+)
+
 
 @dataclass(frozen=True, slots=True)
 class RecurrentStep:

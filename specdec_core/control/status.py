@@ -12,7 +12,12 @@ from specdec_core.control.policy import allows, clamp, rule_now, speedups
 
 NUM_SHOWN = 16  # depths, widths and batch sizes
 MIN_BLAME = 0.05  # of plain decoding's speed; whatever costs less than this is not the reason for depth 0
-NAMES = {"model": "the draft model", "ahead": "the draft model running ahead", "mtp": "the MTP head"}
+NAMES = {
+    "model": "the draft model",
+    "ahead": "the draft model running ahead",
+    "mtp": "the MTP head",
+    "head": "the head",
+}
 
 
 def describe(target_id: str, key: PairKey, report: Report, policy: Policy) -> dict[str, Any]:

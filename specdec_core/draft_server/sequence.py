@@ -83,7 +83,7 @@ class DraftSequence:
             self._runner.open(key, self.token_ids[:-1], self._cache_salt)
             self._branches = [Branch(key)]
         key, start = self._branches[0].key, self.num_read
-        has_room = self._runner.reserve(key, len(self.token_ids))
+        has_room = self._runner.reserve(key, len(self.token_ids), max_tokens)
         return Feed(key, self.token_ids[start : start + max_tokens]) if has_room else None
 
     def grow(self, tips: Sequence[Path], num_branches: int) -> dict[Path, Feed]:

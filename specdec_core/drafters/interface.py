@@ -30,7 +30,7 @@ class Drafted:
 class Drafter(ABC):
     """Guesses tokens. A wrong guess costs time, and can never change the output."""
 
-    name: ClassVar[DrafterName]
+    name: DrafterName
     reads_hidden: ClassVar[bool] = False  # whether to call `read_hidden`
 
     @abstractmethod
@@ -48,8 +48,12 @@ class Drafter(ABC):
     @abstractmethod
     def close(self, sequence_id: str) -> None: ...
 
+    def reusable_length(self, sequence: SequenceView, length: int) -> int:
+        """Before `open`: how much of this cached prefix the target should take, for its hidden states to be whole."""
+        return length
+
     def read_hidden(self, sequence_id: str, start: int, hidden: torch.Tensor) -> None:
-        """Take the target's hidden states [n, hidden_size] of `token_ids[start : start + n]`.
+        """Take the target's hidden states [n, size] of `token_ids[start : start + n]`.
 
         They come after every forward, in order and for final tokens only, and `token_ids[start + n]` exists by then.
         The first `start` is above 0 if the target found a prefix in its cache.

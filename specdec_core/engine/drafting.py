@@ -33,7 +33,7 @@ class Drafting:
         self._takes_leaves = takes_leaves
         self._enabled: set[DrafterName] = set(self.drafters)
         self._opened: dict[str, list[Drafter]] = {}  # by sequence id
-        self._has_warned_of_mtp = False
+        self._warned_of: set[DrafterName] = set()
 
     def enable(self, names: tuple[DrafterName, ...] | None) -> None:
         self._warn_of_missing_head(names)
@@ -61,9 +61,17 @@ class Drafting:
                     ):
                         drafter.prefill(sequence.id)
 
+    def reusable_length(self, sequence: LiveSequence, length: int) -> int:
+        request = sequence.request
+        for name, drafter in self.drafters.items() if request.depth != 0 else ():
+            if name in self._enabled and name in (request.drafters or self.drafters):
+                length = drafter.reusable_length(sequence, length)
+        return length
+
     def close(self, sequence: LiveSequence) -> None:
         for drafter in self._opened.pop(sequence.id):
-            drafter.close(sequence.id)
+            with self._guarded(drafter, ()):
+                drafter.close(sequence.id)
 
     def candidates(self, now_s: float, sequences: Sequence[LiveSequence]) -> list[Candidate]:
         """All of them, or none if the round is plain. Asking for offers is most of a fast target's cost."""
@@ -130,9 +138,13 @@ class Drafting:
             for sequence_id in sequence_ids:
                 if drafter in self._opened[sequence_id]:
                     self._opened[sequence_id].remove(drafter)
-                    drafter.close(sequence_id)
+                    with self._guarded(drafter, ()):
+                        drafter.close(sequence_id)
 
     def _warn_of_missing_head(self, names: tuple[DrafterName, ...] | None) -> None:
-        if names and "mtp" in names and "mtp" not in self.drafters and not self._has_warned_of_mtp:
-            self._has_warned_of_mtp = True
-            logger.warning("The mtp drafter was asked for, but the target has no usable MTP head; going on without it")
+        for name in {*(names or ())} - {"model", "ngram", *self.drafters, *self._warned_of}:
+            self._warned_of.add(name)
+            what = "MTP head" if name == "mtp" else "head"
+            logger.warning(
+                "The %s drafter was asked for, but the target has no usable %s; going on without it", name, what
+            )

@@ -42,7 +42,9 @@ class Engine:
         self.runner = runner
         self.controller = controller
         self.drafting = Drafting(drafters, controller, takes_leaves=runner.takes_leaves)
-        self.scheduler = Scheduler(runner, batch, self._open_drafters, self.drafting.close)
+        self.scheduler = Scheduler(
+            runner, batch, self._open_drafters, self.drafting.close, self.drafting.reusable_length
+        )
         self.num_forwards = 0
         self.grammars = grammars
         self.fault: str | None = None  # why the model no longer works at all
@@ -63,7 +65,7 @@ class Engine:
     def prepare(self, request: SequenceRequest) -> LiveSequence:
         """Check a request, and wait for its grammar if that is not compiled yet. Raises `InvalidRequest`."""
         sequence = LiveSequence(request, self.runner.info, self.grammars)
-        if len(request.prompt_ids) > self.scheduler.kv_capacity:
+        if len(request.prompt_ids) > self.scheduler.max_length:
             raise _too_large(sequence)
         return sequence
 

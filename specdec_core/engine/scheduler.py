@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from time import monotonic
@@ -57,6 +57,7 @@ class Scheduler:
         settings: BatchSettings,
         on_open: Callable[[LiveSequence], None],
         on_close: Callable[[LiveSequence], None],
+        reusable_length: Callable[[LiveSequence, int], int],
     ) -> None:
         self.waiting: list[LiveSequence] = []  # both are oldest first
         self.running: list[LiveSequence] = []  # exactly these are open in the runner
@@ -64,6 +65,8 @@ class Scheduler:
         self.settings = settings
         usage = runner.usage()
         self.kv_capacity = usage.num_pages * usage.page_size  # tokens
+        self.max_length = usage.max_length
+        self._reusable_length = reusable_length
         self._runner = runner
         self._on_open = on_open
         self._on_close = on_close
@@ -110,7 +113,7 @@ class Scheduler:
 
     def _grow(self, batch: ScheduledBatch) -> None:
         for sequence in self.running:  # a preemption shortens the list from its end
-            while not self._runner.reserve(sequence.id, len(sequence.token_ids)):
+            while not self._reserve(sequence):
                 if len(self.running) == 1:
                     batch.too_large.append(sequence)
                     return
@@ -140,7 +143,7 @@ class Scheduler:
             while not self._open(sequence):
                 if not self._is_held_up_by_younger(sequence):
                     self._short_of_kv.add(sequence)
-                    if not self.running or len(sequence.token_ids) > self.kv_capacity:
+                    if not self.running or len(sequence.token_ids) > self.max_length:
                         batch.too_large.append(sequence)
                     return False
                 self._preempt_youngest()
@@ -165,8 +168,8 @@ class Scheduler:
             return False
         # The cache holds no logits: the last token is always computed, and so is a prompt that is to be scored.
         reusable_ids = () if sequence.scores_prompt else sequence.token_ids[:-1]
-        sequence.num_computed_tokens = self._runner.open(sequence.id, reusable_ids, sequence.request.cache_salt)
-        if not self._runner.reserve(sequence.id, len(sequence.token_ids)):
+        sequence.num_computed_tokens = self._open_at_prefix(sequence, reusable_ids)
+        if not self._reserve(sequence):
             self._runner.close(sequence.id)
             return False
         if not sequence.has_reported:
@@ -174,6 +177,19 @@ class Scheduler:
             sequence.prompt_logprobs = []
             sequence.admitted_s = monotonic()
         return True
+
+    def _open_at_prefix(self, sequence: LiveSequence, reusable_ids: Sequence[int]) -> int:
+        """A head may want the target to start a little earlier, which not every model can."""
+        length = self._runner.open(sequence.id, reusable_ids, sequence.request.cache_salt)
+        wanted = length and self._reusable_length(sequence, length)
+        for token_ids in (reusable_ids[:wanted], reusable_ids) if wanted < length else ():
+            self._runner.close(sequence.id)
+            if (length := self._runner.open(sequence.id, token_ids, sequence.request.cache_salt)) == wanted:
+                break
+        return length
+
+    def _reserve(self, sequence: LiveSequence) -> bool:
+        return self._runner.reserve(sequence.id, len(sequence.token_ids), self.settings.prefill_chunk)
 
     def _preempt_youngest(self) -> LiveSequence:
         sequence = self.running[-1]

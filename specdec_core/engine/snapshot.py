@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from specdec_core.backends.expert_cache import ExpertUsage
 from specdec_core.link.client import LinkStatus
 from specdec_core.runner.interface import KvUsage
 
@@ -14,6 +15,7 @@ class TargetSnapshot:
     kv: KvUsage
     num_forwards: int  # since the start, as is the next
     num_preemptions: int
+    experts: ExpertUsage | None = None  # of rank 0, if they are streamed
     fault: str | None = None  # why every forward fails
     link: LinkStatus = field(default_factory=LinkStatus)
     stalled_s: float = 0.0  # how long the current round has run: 0 when idle

@@ -11,9 +11,9 @@ from typing import TypeVar
 
 from specdec_core.control.controller import DepthController
 from specdec_core.control.interface import Measurement
+from specdec_core.drafters.head import HeadDrafter
 from specdec_core.drafters.interface import Drafter
 from specdec_core.drafters.lookups import History
-from specdec_core.drafters.mtp import load_mtp_drafter
 from specdec_core.drafters.ngram import NgramDrafter
 from specdec_core.drafters.remote import RemoteDrafter
 from specdec_core.engine.calibration import calibrate
@@ -30,8 +30,10 @@ from specdec_core.models.checkpoint import fetch
 from specdec_core.proto import draft_link_pb2 as wire
 from specdec_core.request import SequenceRequest, SequenceUpdate
 from specdec_core.runner.interface import RunnerInfo
-from specdec_core.runner.load import load_runner
+from specdec_core.runner.parallel.leader import Followers, Launch
 from specdec_core.runner.selftest import self_test
+from specdec_core.runner.target import load_target
+from specdec_core.sampling import fused
 from specdec_core.sampling.grammar import GrammarCompiler
 from specdec_core.settings import BatchSettings, DrafterName, ModelSettings, SpeculationSettings
 
@@ -54,6 +56,7 @@ class TargetWorker:
         link_tls: LinkTls | None = None,
         on_measurement: Callable[[Measurement], None] | None = None,
         release_draft_after_s: float = 60.0,
+        launch_rank: Launch | None = None,
     ) -> None:
         self._model = model
         self._batch = batch
@@ -64,6 +67,7 @@ class TargetWorker:
         self._release_draft_after_s = release_draft_after_s
         self._thread = ModelThread("specdec-target", self._turn, self._on_exit)
         self._link: LinkClient | None = None
+        self._followers = Followers(model, launch_rank) if model.tensor_parallel > 1 else None
 
     @property
     def drafters(self) -> tuple[DrafterName, ...]:
@@ -120,7 +124,9 @@ class TargetWorker:
         link = self._link.status() if self._link else LinkStatus()
         if link.state == "up" and self._remote.is_late:
             link = replace(link, state="late")
-        return replace(self._snapshot, link=link, stalled_s=self._thread.stalled_s, is_alive=self._thread.is_alive)
+        fault = self._snapshot.fault or (self._followers.fault() if self._followers else None)
+        stalled_s, is_alive = self._thread.stalled_s, self._thread.is_alive
+        return replace(self._snapshot, link=link, fault=fault, stalled_s=stalled_s, is_alive=is_alive)
 
     async def _generate_until_paused(self, request: SequenceRequest) -> AsyncGenerator[SequenceUpdate, None]:
         if request.sampling.grammar:
@@ -155,10 +161,13 @@ class TargetWorker:
     # From here on, the engine's thread.
 
     def _load(self, loop: asyncio.AbstractEventLoop) -> None:
-        runner = load_runner(self._model)
+        loaded = self._followers.load() if self._followers else load_target(self._model)
+        runner, self._experts = loaded.model, loaded.model.experts
         checkpoint = fetch(self._model)
         tokenizer = checkpoint.tokenizer
         info = runner.info
+        if runner.device.type == "cuda" and (note := fused.fault(runner.device)):
+            info = replace(info, notes=(*info.notes, note))
         controller = DepthController(self._speculation, release_after_s=self._release_draft_after_s)
         self._remote = RemoteDrafter(info.vocab_size, lambda link_s: controller.observe_link(monotonic(), link_s))
         drafters: list[Drafter] = []
@@ -166,9 +175,8 @@ class TargetWorker:
             info = replace(info, notes=(*info.notes, f"Served without speculation: {reason}"))
             logger.warning("%s is served without speculation: %s", info.model, reason)
         else:
-            mtp = load_mtp_drafter(runner, checkpoint)
             history = History() if self._model.prefix_cache else None
-            drafters = [self._remote, NgramDrafter(history), *([mtp] if mtp else [])]
+            drafters = [self._remote, NgramDrafter(history), *(HeadDrafter(*each) for each in loaded.heads.items())]
 
         grammars = GrammarCompiler(tokenizer, info.vocab_size, checkpoint.eos_token_ids)
         self._engine = Engine(
@@ -206,9 +214,12 @@ class TargetWorker:
             kv=self._engine.runner.usage(),
             num_forwards=self._engine.num_forwards,
             num_preemptions=scheduler.num_preemptions,
+            experts=self._experts.usage() if self._experts else None,
             fault=self._engine.fault,
         )
 
     def _on_exit(self) -> None:
+        if self._followers:
+            self._followers.close()
         if hasattr(self, "_streams"):  # it is not, if loading failed
             self._streams.fail_all(Unavailable("the replica has stopped"))

@@ -13,8 +13,9 @@ from specdec_core.models.context import limits_of
 from specdec_core.models.families import shapes
 from specdec_core.models.families.config import Config
 from specdec_core.models.families.quantisation import scheme_of
-from specdec_core.models.files import ModelFiles, format_bytes, locate
+from specdec_core.models.files import ModelFiles, locate
 from specdec_core.models.gguf import read_gguf
+from specdec_core.models.sharding import check_divides
 from specdec_core.models.spec import Experts, ModelSpec
 from specdec_core.models.tokenizer import ModelTokenizer, read_tokenizer
 from specdec_core.settings import ModelSettings
@@ -55,6 +56,11 @@ class Checkpoint:
     @property
     def revision(self) -> str:
         return self.files.revision
+
+    @property
+    def is_head(self) -> bool:
+        """It drafts from a target's hidden states, and has no tokenizer of its own."""
+        return bool(self.spec and self.spec.drafts_as)
 
     @property
     def is_gguf(self) -> bool:
@@ -100,30 +106,17 @@ def fetch(settings: ModelSettings, *, weights: bool = True) -> Checkpoint:
     files = locate(settings)
     if files.gguf_parts:
         files.download_weights()
-        return _from_gguf(files, settings)
-    checkpoint = _from_config(files, settings)
+    checkpoint = _from_gguf(files, settings) if files.gguf_parts else _from_config(files, settings)
+    if settings.tensor_parallel > 1:
+        check_divides(checkpoint.name, checkpoint.spec, settings.tensor_parallel)
     if weights:
         files.download_weights()
-    return _with_stored_mtp_head(checkpoint)
+    return checkpoint if checkpoint.is_gguf else _with_stored_mtp_head(checkpoint)
 
 
 def pinned(settings: Settings, checkpoint: Checkpoint) -> Settings:
     """Settings that find this very checkpoint again: with no call to the hub, and even if its branch moves on."""
     return replace(settings, model=checkpoint.name, revision=checkpoint.files.commit)
-
-
-def ensure_fits(checkpoint: Checkpoint, needed_bytes: int, free_bytes: int, device: str) -> None:
-    """Explain a model that is too large for its device, rather than let it run out of memory half loaded."""
-    if needed_bytes <= free_bytes:
-        return
-    missing = ["a model across several GPUs"]
-    if _has_experts(checkpoint):
-        missing.append("streaming experts from host memory or disk")
-    raise ModelError(
-        f"{checkpoint.name} needs {format_bytes(needed_bytes)} on {device}, which has {format_bytes(free_bytes)} free. "
-        "Choose a smaller model, quantised weights, a 16-bit `dtype` or a larger device. "
-        f"Not supported: {'; '.join(missing)}."
-    )
 
 
 def num_mtp_layers(text_config: Any) -> int:
@@ -164,7 +157,8 @@ def _from_config(files: ModelFiles, settings: ModelSettings) -> Checkpoint:
 
     if spec and (known := families.family_of(raw_config)):
         text = known[1]
-        support.refuse_by_fields(files.name, Config(raw_config), text)
+        if spec.family not in ("gemma4_text", *families.HEADS):  # whose specs say what those fields mean
+            support.refuse_by_fields(files.name, Config(raw_config), text)
         vocab_size, num_parameters, has_mtp_head = spec.vocab_size, _count_parameters(spec), bool(spec.mtp_layers)
     else:
         config = support.read_stock_config(files, settings.trust_remote_code)
@@ -179,7 +173,7 @@ def _from_config(files: ModelFiles, settings: ModelSettings) -> Checkpoint:
 
     family = text.get("model_type")
     context_length, notes = limits_of(text).apply(settings)
-    if family not in families.FAMILIES:
+    if family not in families.FAMILIES | families.HEADS:
         notes.append(f"{family} is not one of the tested families.")
     return Checkpoint(
         files=files,
@@ -213,17 +207,10 @@ def _with_stored_mtp_head(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _count_parameters(spec: ModelSpec) -> int:
-    total = sum(math.prod(shape) for name, shape in shapes.outer_shapes(spec).items() if name != "head")
-    total += 0 if spec.is_tied else spec.vocab_size * spec.hidden_size
+    outer = shapes.outer_shapes(spec)
+    total = sum(math.prod(shape) for name, shape in outer.items() if name != "head" or not spec.is_tied)
     for layer in spec.layers:
         num_experts = layer.mlp.num_experts if isinstance(layer.mlp, Experts) else 0
         for name, shape in shapes.layer_shapes(spec, layer).items():
             total += math.prod(shape) * (num_experts if name.startswith("experts.") else 1)
     return total
-
-
-def _has_experts(checkpoint: Checkpoint) -> bool:
-    if checkpoint.spec:
-        return any(isinstance(layer.mlp, Experts) for layer in checkpoint.spec.layers)
-    fields = ("num_experts", "num_local_experts", "n_routed_experts")
-    return any(getattr(checkpoint.text_config, name, 0) for name in fields)

@@ -174,7 +174,11 @@ def _locate(settings: ModelSettings) -> ModelFiles:
 
 def _split_quant(name: str) -> tuple[str, str | None]:
     source, _, quant = name.rpartition(":")
-    return (source, quant) if source and quant and not os.path.exists(os.path.expanduser(name)) else (name, None)
+    return (
+        (source, quant)
+        if source and "/" not in quant and not os.path.exists(os.path.expanduser(name))
+        else (name, None)
+    )
 
 
 def _locate_file(name: str, file: Path) -> ModelFiles:

@@ -1,13 +1,15 @@
 """Choose a target's draft model, or confirm the one that the user named."""
 
 import math
+import re
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import resources
+from typing import Any
 
 from specdec_core.errors import ModelError
-from specdec_core.models import vocabulary
-from specdec_core.models.checkpoint import Checkpoint, fetch
+from specdec_core.models import heads, vocabulary
+from specdec_core.models.checkpoint import Checkpoint, Settings, fetch
 from specdec_core.settings import ModelSettings
 
 # A draft of more than half the target's size saves no time even when it is always right, and takes the KV's memory.
@@ -20,6 +22,10 @@ VOCAB_SIZE_TOLERANCE = 0.01
 class DraftChoice:
     checkpoint: Checkpoint | None  # None: only the drafters that live beside the target
     reason: str  # one or two sentences for the user
+    head: Checkpoint | None = None  # it runs inside the target
+
+    def with_head(self, target: Settings) -> Settings:
+        return replace(target, head=self.head.name, head_revision=self.head.files.commit) if self.head else target
 
     @property
     def model(self) -> str | None:
@@ -44,29 +50,56 @@ class KnownDraft:
 
 
 def known_drafts() -> list[KnownDraft]:
-    table = tomllib.loads(resources.files("specdec_core.models").joinpath("drafts.toml").read_text())
-    return [KnownDraft(**row) for row in table["draft"]]
+    return [KnownDraft(**row) for row in _table()["draft"]]
+
+
+def known_head(target: Checkpoint) -> str | None:
+    """A head is trained on one model's hidden states, so only that model's own name finds it, or a GGUF file's."""
+    name = re.split(r"[/\\]", target.short_name.rstrip("/"))[-1].lower()
+    pattern = r"(\w+_|meta-)?{}([-_.:](gguf|fp8|awq|gptq|int[48]|ud|b?f16|i?q\d\w*))*"
+    listed = _table()["heads"].items()
+    return next((head for model, head in listed if re.fullmatch(pattern.format(re.escape(model.lower())), name)), None)
+
+
+def _table() -> dict[str, Any]:
+    return tomllib.loads(resources.files("specdec_core.models").joinpath("drafts.toml").read_text())
 
 
 def choose_draft(target: ModelSettings | Checkpoint, draft: str | ModelSettings) -> DraftChoice:
     """Resolve a model's name, `auto` or `none`. Downloads configs and tokenizers, but no safetensors."""
     settings = ModelSettings(model=draft) if isinstance(draft, str) else draft
     checkpoint = target if isinstance(target, Checkpoint) else fetch(target, weights=False)
+    if checkpoint.is_head:
+        raise ModelError(f"{checkpoint.name} is {heads.kind_of(checkpoint)}. Give it as the draft of its target.")
     if settings.model == "auto":
         return _choose_from_table(checkpoint)
     if settings.model == "none":
         return _without_model(checkpoint, "No draft model was asked for.")
-    reason = f"Drafting with {settings.model}, whose tokenizer agrees with the target's."
-    return DraftChoice(_confirm(checkpoint, settings), reason)
+    named = fetch(settings, weights=False)
+    if named.is_head:
+        return _beside(checkpoint, named)
+    return DraftChoice(
+        _confirm(checkpoint, named), f"Drafting with {named.name}, whose tokenizer agrees with the target's."
+    )
+
+
+def _beside(target: Checkpoint, head: Checkpoint) -> DraftChoice:
+    reason = f"Drafting with {head.name}, {heads.kind_of(head)}, which runs beside the target and reads its states."
+    return DraftChoice(None, reason, heads.fitted(head, target))
 
 
 def _choose_from_table(target: Checkpoint) -> DraftChoice:
     failures = []
+    if head := known_head(target):
+        try:
+            return _beside(target, fetch(ModelSettings(model=head), weights=False))
+        except ModelError as error:
+            failures.append(str(error))
     for row in known_drafts():
         if not row.suits(target):
             continue
         try:
-            draft = _confirm(target, ModelSettings(model=row.model))
+            draft = _confirm(target, fetch(ModelSettings(model=row.model), weights=False))
         except ModelError as error:
             failures.append(str(error))
         else:
@@ -74,8 +107,7 @@ def _choose_from_table(target: Checkpoint) -> DraftChoice:
     return _without_model(target, " ".join(failures) or f"No smaller model of {target.name}'s family is known.")
 
 
-def _confirm(target: Checkpoint, settings: ModelSettings) -> Checkpoint:
-    draft = fetch(settings, weights=False)
+def _confirm(target: Checkpoint, draft: Checkpoint) -> Checkpoint:
     if difference := vocabulary.difference(target.tokenizer, draft.tokenizer):
         raise ModelError(f"{draft.name} cannot draft for {target.name}, as their tokenizers differ: {difference}.")
     return draft

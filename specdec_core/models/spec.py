@@ -4,7 +4,7 @@
     for each layer:
         x += residual_scale * attention_post_norm(attention(attention_norm(x)))
         x += residual_scale * mlp_post_norm(mlp(mlp_norm(x)))
-    logits = head(norm(x)) * logit_scale
+    logits = head(norm(x)) * logit_scale, and with a cap then logit_cap * tanh(logits / logit_cap)
 
 Each class lists its tensors under our own names. A layer's have the prefix `layers.N.`, and an MTP layer's `mtp.N.`.
 A matrix is [outputs, inputs]. A matrix or a norm `NAME` may have a `NAME.bias`. A norm's weight is the whole factor:
@@ -23,6 +23,7 @@ class Rope:
 
     frequencies: tuple[float, ...]  # radians for each position, each a float32
     scale: float = 1.0  # of the cosines and sines
+    shift: int = 0  # added to each position
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +38,15 @@ class Attention:
     rope: Rope | None = None
     has_head_norms: bool = False  # `query_norm` and `key_norm`, each [head_dim], before RoPE
     has_output_gate: bool = False  # the heads' output is multiplied by sigmoid(`output_gate`(x))
+    has_value_norm: bool = False  # an RMS norm with no weight, on each head
+    values_are_keys: bool = False  # there is no `value`: `key` serves as it, before its norm and RoPE
+    kv_layer: int | None = None  # it reads that layer's keys and values, and has no `key`, `value` or `key_norm`
+    num_inputs: int | None = None  # of `query`, `key` and `value`, where that is not the hidden size
+
+    @property
+    def projections(self) -> tuple[str, ...]:
+        """The matrices for the queries, and for any keys and values."""
+        return ("query",) if self.kv_layer is not None else ("query", "key", "key" if self.values_are_keys else "value")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,25 +78,75 @@ class Mlp:
     activation: Activation = "silu"
     is_gated: bool = True
 
+    @property
+    def matrices(self) -> tuple[str, ...]:
+        """In the order that they are used."""
+        return ("up", "gate", "down") if self.is_gated else ("up", "down")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Experts:
-    """Each token takes the experts with the highest softmax(`router`(x)). Their tensors are under `experts.E.`."""
+    """Each token takes the experts with the highest softmax(`router`(x)). Their tensors are under `experts.E.`.
+
+    With `has_own_norms`, as in Gemma 4, there is no `shared_router`. For the residual stream r and x = mlp_norm(r):
+
+        shares = softmax(router(`router_norm`(r) / sqrt(hidden_size))), and after renormalising times `expert_scales`
+        result = `shared_post_norm`(shared(x)) + `experts_post_norm`(experts(`experts_norm`(r)))
+    """
 
     expert: Mlp
     num_experts: int
     num_routed: int
     renormalises: bool = True  # the shares of the routed experts are scaled to sum to 1
     shared: Mlp | None = None  # under `shared.`; every token takes it, times sigmoid(`shared_router`(x))
+    has_own_norms: bool = False
+    held: range | None = None  # by this rank, in a shard
+
+    @property
+    def own(self) -> range:
+        return range(self.num_experts) if self.held is None else self.held
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layer:
-    """`attention_norm` and `mlp_norm`."""
+    """`attention_norm` and `mlp_norm`.
+
+    In a model with inputs for each layer, x += `input_norm`(`input_down`(gelu_tanh(`input_gate`(x)) * input)) follows.
+    """
 
     attention: Attention | DeltaNet
     mlp: Mlp | Experts
     has_post_norms: bool = False  # `attention_post_norm` and `mlp_post_norm`
+    has_output_scale: bool = False  # last of all, x *= `output_scale` [1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Eagle3:
+    """A head whose hidden state is `join` of the target's residual stream as it enters some layers, or its own last x.
+
+    The first layer's attention reads concat(attention_norm(embedding), `hidden_norm`(hidden state)), and adds to the
+    hidden state. `embedding` may be left to the target. Row i of `head` is token i + `token_offsets`[i], if it has any.
+    """
+
+    tapped_layers: tuple[int, ...]  # each -1, where the config leaves them to the target's depth
+    target_hidden_size: int
+    num_draft_tokens: int  # rows of `head`
+    num_join_norms: int = 0  # `join_norm0`, `join_norm1`...: each over an equal part of `join`'s input
+    normalises_residual: bool = False  # attention adds to the hidden state after its norm
+    passes_on_norm: bool = False  # the next step takes x after the last norm, not before
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assistant:
+    """A Gemma 4 head. Its x is `join`(concat(the target's embedding, hidden state)), and it reads the target's KV.
+
+    `unjoin`(norm(x)) is the next step's hidden state. With clusters, only the tokens in those that `centroids` ranks
+    highest get logits, where cluster c is the c-th equal run of `token_order`.
+    """
+
+    target_hidden_size: int
+    num_clusters: int = 0
+    num_chosen_clusters: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +155,12 @@ class ModelSpec:
 
     An MTP layer takes `join`(concat(`embedding_norm`(embedding of the next token), `hidden_norm`(hidden state))) as
     its x, and ends with a `norm` of its own. The embedding and the head are the model's.
+
+    With a `layer_input_size` of p, layer i's input is channels i * p to (i + 1) * p of
+
+        (`layer_norm`(`layer_projection`(x) / sqrt(hidden_size)) + `layer_embedding`[token] * sqrt(p)) / sqrt(2)
+
+    for the first x. That norm is over each layer's p channels.
     """
 
     family: str  # transformers' `model_type` of the text model
@@ -108,4 +174,7 @@ class ModelSpec:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_cap: float = 0.0
+    layer_input_size: int = 0
     mtp_layers: tuple[Layer, ...] = ()
+    drafts_as: Eagle3 | Assistant | None = None  # it is a head, and no model of its own

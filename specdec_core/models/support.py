@@ -35,11 +35,6 @@ def has_own_model_code(raw_config: Mapping[str, Any]) -> bool:
 
 def refuse_by_format(name: str, raw_config: Mapping[str, Any], *, is_known: bool) -> None:
     """Judge config.json as it is written, since transformers may not be able to read these at all."""
-    if str(raw_config.get("model_type")).startswith("gemma4") and "assistant" in raw_config["model_type"]:
-        raise ModelError(
-            f"{name} is a Gemma 4 assistant, which drafts from its target's own KV cache. "
-            "Gemma 4 assistants are not supported."
-        )
     for section in (raw_config, raw_config.get("text_config")):
         if isinstance(section, dict) and (scheme := section.get("quantization_config") or section.get("quantization")):
             method = scheme.get("quant_method") if isinstance(scheme, dict) else None
@@ -99,14 +94,6 @@ def refuse_by_code(name: str, stock_config: Any) -> None:
     else:
         return
     raise ModelError(f"{name} ({stock_config.model_type}) is not supported: it has {feature}.")
-
-
-def refuse_several_gpus(num_gpus: float) -> None:
-    if num_gpus > 1:
-        raise ModelError(
-            f"A model across several GPUs is not supported, and {num_gpus:g} were asked for one replica. "
-            "Give each replica one GPU, and add replicas to use more."
-        )
 
 
 def _unsupported_features(whole: Config, text: Config) -> Iterator[str]:

@@ -2,13 +2,19 @@
 
 from array import array
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
-from specdec_core.backends.interface import ForwardBatch
+from specdec_core.backends.interface import ForwardBatch, Paging
 from specdec_core.backends.kv_cache import PAGE_SIZE
 from specdec_core.backends.recurrent import RecurrentStep
 from specdec_core.runner.interface import Feed
+
+
+class GroupPages(NamedTuple):
+    by_sequence: Sequence[Sequence[int]]
+    table: torch.Tensor
 
 
 def slot_of(pages: Sequence[int], place: int) -> int:
@@ -18,39 +24,38 @@ def slot_of(pages: Sequence[int], place: int) -> int:
 def pack(
     feeds: Sequence[Feed],
     lengths: Sequence[int],
-    pages: Sequence[Sequence[int]],
+    table_rows: Sequence[int],
+    groups: Sequence[GroupPages],
     recurrent: Sequence[RecurrentStep] = (),
 ) -> ForwardBatch:
-    """Lay out feeds whose sequences hold `lengths` tokens so far, in `pages`."""
+    """Lay out feeds whose sequences hold `lengths` tokens so far."""
     token_ids: list[int] = []
     positions: list[int] = []
-    slots: list[int] = []
     logit_rows: list[int] = []
-    starts = [0]
-    max_pages = max(map(len, pages))
-    table, padding = array("q"), array("q", [0]) * max_pages
-    for feed, length, own in zip(feeds, lengths, pages, strict=True):
+    starts, places = [0], []
+    for feed, length in zip(feeds, lengths, strict=True):
         end = length + len(feed.token_ids)
         token_ids += feed.token_ids
         positions += range(length, end)
         for leaf in feed.leaves:
             token_ids.append(leaf.token_id)
             positions.append(end - feed.num_guesses + leaf.guess_index)
-        for place in range(length, end + len(feed.leaves)):
-            slots.append(slot_of(own, place))
+        places.append(range(length, end + len(feed.leaves)))
         logit_rows += range(len(token_ids) - len(feed.leaves) - feed.num_logits, len(token_ids))
         starts.append(len(token_ids))
-        table.extend(own)
-        table += padding[len(own) :]
+    pagings = [
+        Paging(_tensor([slot_of(own, at) for own, span in zip(pages, places, strict=True) for at in span]), table)
+        for pages, table in groups
+    ]
     hidden = [feed.hidden for feed in feeds if feed.hidden is not None]
     return ForwardBatch(
         token_ids=_tensor(token_ids),
         positions=_tensor(positions),
-        slots=_tensor(slots),
         starts=_tensor(starts),
-        page_table=_tensor(table).view(len(feeds), max_pages),
         logit_rows=_tensor(logit_rows),
-        hidden=torch.cat(hidden) if hidden else None,
+        pagings=pagings,
+        table_rows=_tensor(table_rows),
+        hidden=torch.cat(hidden).to(groups[0].table.device) if hidden else None,
         recurrent=recurrent,
     )
 

@@ -24,7 +24,7 @@ class Feed:
     token_ids: Sequence[int]
     num_logits: int = 1  # logits come back for this many of the last tokens
     num_guesses: int = 0  # this many of the last tokens may be cut off again; all before them are final
-    hidden: torch.Tensor | None = None  # [len(token_ids), hidden_size], the second input of an MTP head
+    hidden: torch.Tensor | None = None  # [len(token_ids), size], the second input of a head
     leaves: Sequence[Leaf] = ()  # their logits and hidden states follow those of `token_ids`
 
 
@@ -38,7 +38,9 @@ class RunnerInfo:
     dtype: str
     kv_dtype: str
     kernel: str
-    num_threads: int
+    num_threads: int  # of each rank
+    num_ranks: int = 1
+    head: str | None = None  # the one that was named; MTP layers are the model's own
     quantization: str = "none"  # of the weights: "int8" or "int4" at load, or the file's, as "gguf Q4_K_M" or "gptq"
     is_batch_invariant: bool = False  # a row's logits are the same bits at any width and beside any neighbours
     notes: tuple[str, ...] = ()  # what an operator should be told at load
@@ -46,12 +48,16 @@ class RunnerInfo:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class KvUsage:
+    """The pages are those of the layers that see all tokens, or if there are none, of the sliding ones."""
+
     num_sequences: int
     num_pages: int  # the budget
     num_live_pages: int  # held by open sequences
     num_cached_pages: int  # held by the prefix cache alone, and free to evict
     page_size: int  # tokens
     page_bytes: int
+    max_length: int = 0  # of a sequence that is alone
+    sliding_bytes: int = 0  # held by open sequences in sliding layers
 
 
 class Runner(Protocol):
@@ -76,10 +82,11 @@ class Runner(Protocol):
     def num_reserved(self, sequence_id: str) -> int:
         """The tokens that its pages have room for."""
 
-    def reserve(self, sequence_id: str, length: int) -> bool:
+    def reserve(self, sequence_id: str, length: int, max_feed: int | None = None) -> bool:
         """Make room for `length` tokens. False, with nothing taken, if the budget does not allow it.
 
-        A leaf takes a token's room. After a fork, both sides must reserve again.
+        A leaf takes a token's room. After a fork, both sides must reserve again. With `max_feed`, sliding layers get
+        room for only so many more tokens, so reserve again before each forward.
         """
 
     def forward(self, feeds: Sequence[Feed], *, keep_hidden: bool = False) -> Output:

@@ -1,21 +1,22 @@
 """The runner: it keeps each sequence's tokens, pages and state, and hands batches to a network."""
 
-from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 
-from specdec_core.backends.interface import Network, Output
-from specdec_core.backends.kv_cache import PAGE_SIZE, KvStore
+from specdec_core.backends.cuda.graphs import Record
+from specdec_core.backends.expert_cache import ExpertCache
+from specdec_core.backends.interface import ForwardBatch, Network, Output
+from specdec_core.backends.kv_cache import PAGE_SIZE
 from specdec_core.backends.recurrent import RecurrentStep, State
 from specdec_core.errors import Overloaded
-from specdec_core.runner.batch import pack, slot_of
+from specdec_core.runner.batch import GroupPages, pack, slot_of
 from specdec_core.runner.interface import Feed, KvUsage, Leaf, RunnerInfo
-from specdec_core.runner.pages import PagePool, page_key, root_key
+from specdec_core.runner.page_group import WINDOW_FEED, Holding, PageGroup, count_pages, divide_budget
+from specdec_core.runner.pages import page_key, root_key
 from specdec_core.runner.snapshots import Snapshots
 
-HOST_CACHE_SHARE = 1 / 3  # of the budget: on the host, only live sequences make the pool grow past this
 STATES_PER_SEQUENCE = 2  # the current one, and that at the last page boundary
 
 
@@ -23,7 +24,8 @@ STATES_PER_SEQUENCE = 2  # the current one, and that at the last page boundary
 class _Sequence:
     token_ids: list[int]
     num_final: int
-    pages: "array[int]"
+    holdings: list[Holding]  # one for each group of layers
+    row: int  # of the page tables
     keys: list[bytes]  # the salt's, then that of each published page
     state: State = field(default_factory=dict)
     snapshot: tuple[bytes, State] | None = None
@@ -33,6 +35,10 @@ class _Sequence:
 
 class PagedRunner:
     """See `Runner`. KV is written by position, so cutting a sequence back only changes its length."""
+
+    has_kv = True
+    experts: ExpertCache | None = None  # if they are streamed
+    record: Record | None = None  # if the network has graphs
 
     def __init__(
         self, network: Network, info: RunnerInfo, device: torch.device, budget_bytes: int, *, prefix_cache: bool = True
@@ -47,29 +53,30 @@ class PagedRunner:
         if network.state_bytes:
             budget_bytes //= 2
             self._snapshots = Snapshots(max(STATES_PER_SEQUENCE, budget_bytes // network.state_bytes))
-        self._page_bytes = network.kv_shape.page_bytes(info.kv_dtype)
-        num_pages = max(1, budget_bytes // self._page_bytes)
-        self._pool = PagePool(num_pages, int(num_pages * HOST_CACHE_SHARE) if device.type == "cpu" else num_pages)
-        self._store = KvStore(network.kv_shape, info.kv_dtype, num_pages, device)
-        self.cache = self._store.layers
+        counts = divide_budget(network.kv_shapes, info.kv_dtype, budget_bytes, info.context_length)
+        self._groups = [
+            PageGroup(shape, info.kv_dtype, count, device, index)
+            for index, (shape, count) in enumerate(zip(network.kv_shapes, counts, strict=True))
+        ]
+        self._sliding = [(index, group) for index, group in enumerate(self._groups) if group.window]
+        self._free_rows: list[int] = []
+        self._max_length = min(map(self._longest_in, self._groups))
+        self.cache = {index: layer for group in self._groups for index, layer in group.store.layers.items()}
+
+    def add_notes(self, *notes: str) -> None:
+        self.info = replace(self.info, notes=(*self.info.notes, *notes))
 
     def open(self, sequence_id: str, reusable_ids: Sequence[int] = (), cache_salt: str = "") -> int:
         self._check_unused(sequence_id)
-        keys, pages = [root_key(cache_salt)], array("q")
-        for start in range(0, len(reusable_ids) - PAGE_SIZE + 1, PAGE_SIZE):
-            key = page_key(keys[-1], reusable_ids[start : start + PAGE_SIZE])
-            if (page := self._pool.find(key)) is None:
-                break
-            keys.append(key)
-            pages.append(page)
-        state = None
-        if self._snapshots:  # a recurrent model can start only where its state was kept
-            while pages and not (self._has_room_for_state() and (state := self._snapshots.get(keys[-1]))):
-                del keys[-1], pages[-1]
-        for page in pages:
-            self._pool.share(page)
-        length = len(pages) * PAGE_SIZE
-        self._sequences[sequence_id] = _Sequence(list(reusable_ids[:length]), length, pages, keys, state or {})
+        keys, state = self._cached_prefix(reusable_ids, cache_salt)
+        length = (len(keys) - 1) * PAGE_SIZE
+        holdings = [
+            group.share([group.pool.find(key) or 0 for key in keys[1:]], group.first_needed(length))
+            for group in self._groups
+        ]
+        self._sequences[sequence_id] = _Sequence(
+            list(reusable_ids[:length]), length, holdings, self._row(), keys, state
+        )
         return length
 
     def fork(self, sequence_id: str, branch_id: str, length: int | None = None) -> bool:
@@ -79,12 +86,16 @@ class PagedRunner:
         _check_cut(trunk, length)
         if not self._has_room_for_state():
             return False
-        pages = trunk.pages[: _count_pages(length)]
-        for page in pages:
-            self._pool.share(page)
+        pairs = zip(self._groups, trunk.holdings, strict=True)
+        holdings = [group.share(held.pages[: count_pages(length)], held.first) for group, held in pairs]
         trunk.is_forked = True
         self._sequences[branch_id] = replace(
-            trunk, token_ids=trunk.token_ids[:length], pages=pages, keys=trunk.keys.copy(), leaves=()
+            trunk,
+            token_ids=trunk.token_ids[:length],
+            holdings=holdings,
+            row=self._row(),
+            keys=trunk.keys.copy(),
+            leaves=(),
         )
         return True
 
@@ -92,22 +103,24 @@ class PagedRunner:
         return len(self._sequences[sequence_id].token_ids)
 
     def num_reserved(self, sequence_id: str) -> int:
-        return len(self._sequences[sequence_id].pages) * PAGE_SIZE
+        return len(self._sequences[sequence_id].holdings[0].pages) * PAGE_SIZE
 
-    def reserve(self, sequence_id: str, length: int) -> bool:
+    def reserve(self, sequence_id: str, length: int, max_feed: int | None = None) -> bool:
         sequence = self._sequences[sequence_id]
-        pages = sequence.pages
-        if not sequence.is_forked and 0 < length <= len(pages) * PAGE_SIZE:
+        holdings, num_held = sequence.holdings, len(sequence.token_ids)
+        if not sequence.is_forked and 0 < length <= min(len(holdings[0].pages), len(holdings[-1].pages)) * PAGE_SIZE:
             return True
-        num_missing = max(0, _count_pages(length) - len(pages))
-        to_copy = self._unwritable(sequence, length)
-        if num_missing + len(to_copy) > self._pool.num_available or not (pages or self._has_room_for_state()):
+        growths = []
+        for group, held in zip(self._groups, holdings, strict=True):
+            own = min(length, num_held + max_feed) if group.window and max_feed else length
+            to_copy = group.unwritable(held, num_held, own)
+            if max(0, count_pages(own) - len(held.pages)) + len(to_copy) > group.pool.num_available:
+                return False
+            growths.append((group, held, to_copy, own))
+        if not (holdings[0].pages or self._has_room_for_state()):
             return False
-        for index in to_copy:
-            shared, pages[index] = pages[index], self._pool.allocate()
-            self._store.copy_page(shared, pages[index])
-            self._pool.release([shared])
-        pages.extend(self._pool.allocate() for _ in range(num_missing))
+        for group, *growth in growths:
+            group.grow(*growth)
         return True
 
     @torch.inference_mode()
@@ -117,7 +130,7 @@ class PagedRunner:
         for sequence, feed in pairs:
             self._make_room(sequence, feed)
         steps = [self._recurrent_step(*pair) for pair in pairs] if self._snapshots else []
-        batch = pack(feeds, [len(s.token_ids) for s in sequences], [s.pages for s in sequences], steps)
+        batch = self._pack(feeds, sequences, [len(s.token_ids) for s in sequences], steps)
         output = self.network.forward(batch, self.cache)
         for index, (sequence, feed) in enumerate(pairs):  # only now, so that a failed forward changes nothing
             num_final = _final_length(sequence, feed)
@@ -127,6 +140,11 @@ class PagedRunner:
             if steps:
                 self._keep_state(sequence, steps[index], is_prefill=len(feed.token_ids) - feed.num_guesses > 1)
         return output if keep_hidden else Output(output.logits, None)
+
+    def at_last_places(self, feeds: Sequence[Feed]) -> ForwardBatch:
+        """For a network that only reads this one's KV: each feed's one token sees all that its sequence holds."""
+        sequences = [self._sequences[feed.sequence_id] for feed in feeds]
+        return self._pack(feeds, sequences, [len(sequence.token_ids) - 1 for sequence in sequences])
 
     def finalise(self, sequence_id: str, length: int) -> None:
         sequence = self._sequences[sequence_id]
@@ -141,7 +159,8 @@ class PagedRunner:
             if sequence.is_forked:
                 raise ValueError("a forked sequence cannot keep a leaf")
             place = len(sequence.token_ids) + sequence.leaves.index(leaf)
-            self._store.copy_token(slot_of(sequence.pages, place), slot_of(sequence.pages, length - 1))
+            for group, held in zip(self._groups, sequence.holdings, strict=True):
+                group.store.copy_token(slot_of(held.pages, place), slot_of(held.pages, length - 1))
             sequence.token_ids[length - 1] = leaf.token_id
         del sequence.token_ids[length:]
         sequence.leaves = ()
@@ -149,28 +168,64 @@ class PagedRunner:
 
     def close(self, sequence_id: str) -> None:
         if sequence := self._sequences.pop(sequence_id, None):
-            self._pool.release(sequence.pages)
+            for group, held in zip(self._groups, sequence.holdings, strict=True):
+                group.pool.release(held.pages[held.first :])
+            self._free_rows.append(sequence.row)
             self._publish_snapshot(sequence)
 
     def usage(self) -> KvUsage:
+        pool = self._groups[0].pool
         return KvUsage(
             num_sequences=len(self._sequences),
-            num_pages=self._pool.num_pages,
-            num_live_pages=self._pool.num_live,
-            num_cached_pages=self._pool.num_cached,
+            num_pages=pool.num_pages,
+            num_live_pages=pool.num_live,
+            num_cached_pages=pool.num_cached,
             page_size=PAGE_SIZE,
-            page_bytes=self._page_bytes,
+            page_bytes=self._groups[0].page_bytes,
+            max_length=self._max_length,
+            sliding_bytes=sum([group.pool.num_live * group.page_bytes for _, group in self._sliding]),
         )
+
+    def _longest_in(self, group: PageGroup) -> int:
+        room = group.pool.num_pages * PAGE_SIZE
+        return max(room, self.info.context_length) if 0 < group.window <= room - WINDOW_FEED else room
+
+    def _row(self) -> int:
+        return self._free_rows.pop() if self._free_rows else len(self._sequences)
+
+    def _cached_prefix(self, token_ids: Sequence[int], cache_salt: str) -> tuple[list[bytes], State]:
+        """The keys up to the last place where every group has the pages that it needs, and any state was kept."""
+        keys, firsts, ends = [root_key(cache_salt)], [0] * len(self._groups), []
+        for start in range(0, len(token_ids) - PAGE_SIZE + 1, PAGE_SIZE):
+            keys.append(page_key(keys[-1], token_ids[start : start + PAGE_SIZE]))
+            pairs = zip(self._groups, firsts, strict=True)
+            firsts = [len(keys) - 1 if group.pool.find(keys[-1]) is None else first for group, first in pairs]
+            if firsts[0] and not self._groups[0].window:
+                break
+            if all(
+                first <= group.first_needed(start + PAGE_SIZE)
+                for group, first in zip(self._groups, firsts, strict=True)
+            ):
+                ends.append(len(keys))
+        for end in reversed(ends):
+            if not self._snapshots:
+                return keys[:end], {}
+            if self._has_room_for_state() and (state := self._snapshots.get(keys[end - 1])):
+                return keys[:end], state
+        return keys[:1], {}
+
+    def _pack(
+        self, feeds: Sequence[Feed], sequences: list[_Sequence], lengths: list[int], steps: Sequence[RecurrentStep] = ()
+    ) -> ForwardBatch:
+        rows, groups = [sequence.row for sequence in sequences], []
+        for index, group in enumerate(self._groups):
+            holdings = [sequence.holdings[index] for sequence in sequences]
+            groups.append(GroupPages([held.pages for held in holdings], group.table(rows, holdings)))
+        return pack(feeds, lengths, rows, groups, steps)
 
     def _check_unused(self, sequence_id: str) -> None:
         if sequence_id in self._sequences:
             raise ValueError(f"sequence {sequence_id} is already open")
-
-    def _unwritable(self, sequence: _Sequence, length: int) -> list[int]:
-        """The indices of the pages that growing to `length` would write to, and that others can read."""
-        num_held, pages = len(sequence.token_ids), sequence.pages
-        written = range(num_held // PAGE_SIZE, min(len(pages), _count_pages(length))) if length > num_held else ()
-        return [index for index in written if not self._pool.is_writable(pages[index])]
 
     def _make_room(self, sequence: _Sequence, feed: Feed) -> None:
         length = len(sequence.token_ids) + len(feed.token_ids)
@@ -182,13 +237,16 @@ class PagedRunner:
             raise Overloaded("The KV cache is full.")
 
     def _finalise(self, sequence: _Sequence, num_final: int) -> None:
-        """Offer each page that no longer holds a guess to the prefix cache."""
+        """Offer each page that no longer holds a guess to the prefix cache, and free those behind a window."""
         sequence.num_final = num_final
         while self.has_prefix_cache and len(sequence.keys) * PAGE_SIZE <= num_final:
             index = len(sequence.keys) - 1
             token_ids = sequence.token_ids[index * PAGE_SIZE : (index + 1) * PAGE_SIZE]
             sequence.keys.append(page_key(sequence.keys[-1], token_ids))
-            self._pool.publish(sequence.pages[index], sequence.keys[-1])
+            for group, held in zip(self._groups, sequence.holdings, strict=True):
+                group.pool.publish(held.pages[index], sequence.keys[-1])
+        for index, group in self._sliding:
+            group.slide(sequence.holdings[index], num_final)
 
     def _recurrent_step(self, sequence: _Sequence, feed: Feed) -> RecurrentStep:
         final_length = _final_length(sequence, feed)
@@ -217,11 +275,7 @@ class PagedRunner:
         return num_states <= self._snapshots.capacity
 
     def _num_live_states(self) -> int:
-        return STATES_PER_SEQUENCE * sum(bool(sequence.pages) for sequence in self._sequences.values())
-
-
-def _count_pages(length: int) -> int:
-    return -(-length // PAGE_SIZE)
+        return STATES_PER_SEQUENCE * sum(bool(sequence.holdings[0].pages) for sequence in self._sequences.values())
 
 
 def _check_cut(sequence: _Sequence, length: int) -> None:

@@ -2,20 +2,22 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from gguf import LlamaFileType
 
 from specdec_core.backends import linear
 from specdec_core.backends.cpu import library
-from specdec_core.backends.cpu import network as native
+from specdec_core.backends.cpu import loader as native
 from specdec_core.backends.cpu.linear import NativeLinear
 from specdec_core.backends.linear import Kernel
 from specdec_core.errors import ConfigError
 from specdec_core.models.checkpoint import Checkpoint
 from specdec_core.models.families.quantisation import scheme_of
 from specdec_core.models.gguf import read_gguf
+from specdec_core.models.sharding import Shard
+from specdec_core.models.spec import Experts
 from specdec_core.settings import ModelSettings
 from specdec_core.weights import quantise
 
@@ -26,6 +28,7 @@ CPU_KERNELS = (NATIVE, linear.FBGEMM, linear.ONEDNN, linear.TORCH)  # fastest fi
 
 BITS = {"int8": 8, "int4": 4}
 REPACKED_GROWTH = 1.03  # the native layout of a K-quant, over the file's
+GPU_GROWTH = 1.3  # codes of 2 to 6 bits take 4 or 8 there, and each group has its scales in full
 SLICE_BYTES = 64 << 20  # for the slice of a matrix that is on its way in
 
 
@@ -37,14 +40,24 @@ class Plan:
     is_native: bool  # the whole forward is C
     quantization: LoadQuantization  # at load
     file_quantization: str
+    num_ranks: int = 1
+    expert_cache_bytes: int | None = None  # None: all experts are loaded
     notes: tuple[str, ...] = ()
+
+
+class ExpertSizes(NamedTuple):
+    """Bytes in memory; 0 for a dense model."""
+
+    one: int
+    all: int
 
 
 def make_plan(checkpoint: Checkpoint, settings: ModelSettings, *, is_draft: bool = False) -> Plan:
     device = _choose_device(settings)
     dtype = _choose_dtype(settings, device)
     wants_native = device.type == "cpu" and dtype != torch.float16 and settings.kernel in ("auto", "native")
-    is_native = wants_native and checkpoint.spec is not None and native.supports(checkpoint.spec)
+    spec = checkpoint.spec and Shard(0, settings.tensor_parallel).spec(checkpoint.spec)
+    is_native = wants_native and spec is not None and native.supports(spec)
     file_quantization = _file_quantization(checkpoint)
     is_quantised = file_quantization != "none"
 
@@ -65,7 +78,10 @@ def make_plan(checkpoint: Checkpoint, settings: ModelSettings, *, is_draft: bool
     notes = []
     if wants_native and not library.is_available():
         notes.append("This model runs in torch, which is slower: the native kernels need a C compiler, as `cc` or CC.")
-    if is_quantised and not kernel.takes_stored:
+    is_streamed = settings.expert_cache_mb is not None and bool(_routed_layers(checkpoint))
+    if settings.expert_cache_mb is not None and not is_streamed:
+        notes.append("expert_cache_mb has no effect: only the routed experts of a known family are streamed.")
+    if is_quantised and not (kernel.takes_stored or (device.type == "cuda" and spec)):
         notes.append(f"The quantised weights are expanded to {dtype_name(dtype)}, so they save no memory or time here.")
     return Plan(
         device=device,
@@ -74,12 +90,14 @@ def make_plan(checkpoint: Checkpoint, settings: ModelSettings, *, is_draft: bool
         is_native=is_native,
         quantization=quantization,
         file_quantization=file_quantization,
+        num_ranks=settings.tensor_parallel,
+        expert_cache_bytes=int((settings.expert_cache_mb or 0) * 2**20) if is_streamed else None,
         notes=tuple(notes),
     )
 
 
 def peak_bytes(checkpoint: Checkpoint, plan: Plan) -> int:
-    """The most memory that the load takes on its device, besides the process's own and the KV cache."""
+    """The most memory that the load takes on each rank's device, besides the process's own and the KV cache."""
     held_size, plain_size = _held_size(checkpoint, plan), plan.dtype.itemsize
     if (spec := checkpoint.spec) is None:
         from specdec_core.backends.stock.load import count_weights  # imports transformers
@@ -96,7 +114,25 @@ def peak_bytes(checkpoint: Checkpoint, plan: Plan) -> int:
         if not (spec.is_tied and (plan.is_native or plan.kernel is linear.TORCH)):  # else the head is the embedding
             num_bytes += largest * (table_size if plan.is_native else plain_size)
     is_sliced = plan.is_native or plan.kernel is linear.TORCH  # the other kernels repack a whole matrix at once
+    num_bytes /= plan.num_ranks
+    if plan.expert_cache_bytes is not None:
+        num_bytes -= max(expert_sizes(checkpoint, plan).all / plan.num_ranks - plan.expert_cache_bytes, 0)
     return int(num_bytes) + SLICE_BYTES + (0 if is_sliced else largest * plain_size)
+
+
+def expert_sizes(checkpoint: Checkpoint, plan: Plan) -> ExpertSizes:
+    layers, hidden_size = _routed_layers(checkpoint), checkpoint.spec.hidden_size if checkpoint.spec else 0
+    sizes = [
+        int(len(each.expert.matrices) * each.expert.size * hidden_size * _held_size(checkpoint, plan))
+        for each in layers
+    ]
+    return ExpertSizes(
+        max(sizes, default=0), sum(size * each.num_experts for size, each in zip(sizes, layers, strict=True))
+    )
+
+
+def _routed_layers(checkpoint: Checkpoint) -> list[Experts]:
+    return [layer.mlp for layer in checkpoint.spec.layers if isinstance(layer.mlp, Experts)] if checkpoint.spec else []
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -104,8 +140,11 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def _choose_device(settings: ModelSettings) -> torch.device:
-    if settings.device == "cuda" and not torch.cuda.is_available():
-        raise ConfigError("device: cuda was asked for, but torch sees no GPU.")
+    if settings.device == "cuda":
+        try:
+            torch.cuda.init()  # unlike `is_available`, it says why not
+        except (AssertionError, RuntimeError) as error:
+            raise ConfigError(f"this model was given a GPU, but torch sees no GPU that it can use: {error}") from None
     return torch.device("cuda" if settings.device != "cpu" and torch.cuda.is_available() else "cpu")
 
 
@@ -152,9 +191,11 @@ def _stored_size(checkpoint: Checkpoint) -> float:
 
 def _held_size(checkpoint: Checkpoint, plan: Plan, min_bits: int = 0) -> float:
     """Bytes for each weight of a linear layer, in memory."""
-    if not plan.kernel.takes_stored:
+    is_quantised = plan.quantization != "none" or plan.file_quantization != "none"
+    if not (plan.kernel.takes_stored or (plan.device.type == "cuda" and checkpoint.spec and is_quantised)):
         return torch.float16.itemsize if plan.kernel is linear.FBGEMM else plan.dtype.itemsize
-    size = _stored_size(checkpoint) * (1 if _file_quantization(checkpoint) == "none" else REPACKED_GROWTH)
+    growth = GPU_GROWTH if plan.device.type == "cuda" and checkpoint.is_gguf else REPACKED_GROWTH
+    size = _stored_size(checkpoint) * (1 if plan.file_quantization == "none" else growth)
     if bits := BITS.get(plan.quantization):
         return min(size, max(bits, min_bits) / 8 + torch.float16.itemsize / quantise.GROUP_SIZE)
     return size

@@ -121,7 +121,7 @@ def opened(runner: Runner, *sequence_ids: str) -> Iterator[None]:
     """Open sequences under a salt that no request has, and close them whatever happens."""
     with contextlib.ExitStack() as stack:
         for sequence_id in sequence_ids:
-            runner.open(sequence_id, cache_salt=secrets.token_hex(16))
+            runner.open(sequence_id, (), secrets.token_hex(16))
             stack.callback(runner.close, sequence_id)
         yield
 

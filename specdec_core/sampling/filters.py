@@ -1,7 +1,7 @@
 """Top-k, top-p and min-p. Each keeps the tokens above some score, so together they are one floor for each row."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -9,8 +9,10 @@ from specdec_core.request import SamplingOptions
 from specdec_core.sampling.transfer import upload
 
 
-def floors(scores: torch.Tensor, rows: Sequence[SamplingOptions], window: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Find each row's floor by sorting only its `window` best scores. The best score of each row must be 0.
+def floors(
+    scores: torch.Tensor, temper: Callable[[torch.Tensor], torch.Tensor], rows: Sequence[SamplingOptions], window: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Find each row's floor by sorting only its `window` best scores. Once tempered, the best of each row must be 0.
 
     Returns two [rows, 1] bounds: scores under the first are dropped, and those at or over the second are kept. They
     differ only where the nucleus reaches past the window.
@@ -22,17 +24,20 @@ def floors(scores: torch.Tensor, rows: Sequence[SamplingOptions], window: int) -
     if not has_top_p and not any(top_ks):
         return floor, floor
 
-    best = scores.topk(min(vocab_size, max(window if has_top_p else 1, *top_ks))).values
+    best = temper(scores.topk(min(vocab_size, max(window if has_top_p else 1, *top_ks))).values)
+    kth = None
     if any(top_ks):
         ranks = upload(top_ks, torch.long, device)[:, None]
         kth = best.gather(1, (ranks - 1).clamp_(min=0)).masked_fill_(ranks == 0, -math.inf)
         floor = floor.maximum(kth)
-        scores = scores.masked_fill(scores < kth, -math.inf)  # top-p is a share of what top-k leaves
     if not has_top_p:
         return floor, floor
 
     top_ps = upload([[row.top_p] for row in rows], scores.dtype, device)
-    is_short = best.exp().cumsum(1) < top_ps * scores.exp().sum(1, keepdim=True)
+    tempered = temper(scores)
+    if kth is not None:
+        tempered.masked_fill_(tempered < kth, -math.inf)  # top-p is a share of what top-k leaves
+    is_short = best.exp().cumsum(1) < top_ps * tempered.exp_().sum(1, keepdim=True)
     last = best.gather(1, is_short.sum(1, keepdim=True).clamp_(max=best.shape[1] - 1))
     sure = floor.maximum(last.masked_fill_(top_ps >= 1, -math.inf))
     return torch.where(is_short[:, -1:], floor, sure), sure

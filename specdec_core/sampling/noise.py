@@ -25,14 +25,14 @@ def position_key(seed: int, choice_index: int, position: int) -> Key:
     return offset, multiplier | 1  # odd, so that no two tokens share a hash
 
 
-def uniform(keys: Sequence[Key], vocab_size: int, device: torch.device) -> torch.Tensor:
+def uniform(keys: Sequence[Key] | torch.Tensor, vocab_size: int, device: torch.device) -> torch.Tensor:
     """[len(keys), vocab_size], strictly between 0 and 1."""
-    words = upload(keys, torch.int32, device)
+    words = keys if isinstance(keys, torch.Tensor) else upload(keys, torch.int32, device)
     bits = _mix((_token_hashes(vocab_size, device) ^ words[:, :1]).mul_(words[:, 1:]))
     return _shift_right(bits, 32 - UNIFORM_BITS).float().add_(0.5).mul_(2.0**-UNIFORM_BITS)
 
 
-def gumbel(keys: Sequence[Key], vocab_size: int, device: torch.device) -> torch.Tensor:
+def gumbel(keys: Sequence[Key] | torch.Tensor, vocab_size: int, device: torch.device) -> torch.Tensor:
     return uniform(keys, vocab_size, device).log_().neg_().log_().neg_()
 
 

@@ -1,6 +1,5 @@
 """The one pipeline that turns a row of logits into a token: argmax(adjusted logits / temperature + shared noise)."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 
 from specdec_core.request import SamplingOptions, TokenLogprobs
-from specdec_core.sampling import filters, native, noise
+from specdec_core.sampling import filters, fused, native, noise
 from specdec_core.sampling.logprobs import logprob_columns, read_logprobs
 from specdec_core.sampling.native import Draw
 from specdec_core.sampling.state import SamplingState
@@ -132,9 +131,11 @@ def _draw(scores: torch.Tensor, draws: Sequence[Draw], window: int) -> tuple[tor
     rows = [draw or (SamplingOptions(), 0) for draw in draws]
     keys = [noise.position_key(options.seed, options.choice_index, position) for options, position in rows]
     temperatures = upload([[options.temperature] for options, _ in rows], scores.dtype, scores.device)
-    scores = scores - scores.amax(1, keepdim=True)
-    tempered = scores / temperatures.masked_fill(temperatures == 0, 1.0)
-    floor, sure = filters.floors(tempered, [options for options, _ in rows], window)
-    noisy = noise.gumbel(keys, scores.shape[1], scores.device).mul_(temperatures).add_(scores)
-    winners = noisy.masked_fill_(tempered < floor, -math.inf).max(1).indices
-    return noisy, {"token_id": winners, "is_unsure": (tempered.gather(1, winners[:, None]) < sure)[:, 0]}
+    tops, divisors = scores.amax(1, keepdim=True), temperatures.masked_fill(temperatures == 0, 1.0)
+    floor, sure = filters.floors(
+        scores, lambda some: (some - tops) / divisors, [options for options, _ in rows], window
+    )
+    draw = fused.kernel(scores.device) or fused.draw_in_torch
+    noisy, winners = draw(scores.contiguous(), tops, temperatures, floor, upload(keys, torch.int32, scores.device))
+    is_unsure = (scores.gather(1, winners[:, None]) - tops) / divisors < sure
+    return noisy, {"token_id": winners, "is_unsure": is_unsure[:, 0]}

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from specdec_core.text import bare_keys
 from specdec_core.text.codec import repair
 from specdec_core.text.formats import HERMES, CallFormat
 from specdec_core.text.schemas import Schema, branches, json_type
@@ -17,6 +18,7 @@ _SPACE = r"[ \t\r\n]{0,20}"
 _JSON = json.JSONDecoder(strict=False)  # which lets a raw line break into a string
 _NEXT_JSON = re.compile(r"[\s;,]*(?=[{\[])")
 _NAMED = re.compile(r"\s*([\w.:/-]+)\s*(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*")
+_CALL_PREFIX = re.compile(r"\s*call:([\w.:/-]+)\s*(?=\{)")
 _FUNCTION_TAG = re.compile(r"\s*<function=([^>\n]+)>")
 # A value may hold any tag, so it ends only where what follows fits. Models sometimes leave out the last closing tag.
 _PARAMETER_TAG = re.compile(
@@ -55,6 +57,9 @@ class CallReader:
         try:
             if _FUNCTION_TAG.match(body):
                 functions, end = self._read_tags(body, closing)
+            elif named := _CALL_PREFIX.match(body):
+                arguments, end = bare_keys.read(body, named.end())
+                functions = [(named[1], arguments)]
             else:
                 functions, end = _read_json(body) if _NEXT_JSON.match(body) else _read_named(body)
             calls = [self._call(*function) for function in functions]
@@ -93,6 +98,8 @@ def find_closing(body: str, closing: str) -> int | None:
     if body.lstrip().startswith("<"):
         value_end = rf"(?:</parameter>(?=\s*(?:<parameter=|</function>|{tag}))|</function>(?=\s*{tag}))"
         inside = rf"<parameter=.*?{value_end}|(?!{tag}|<parameter=)."
+    elif _CALL_PREFIX.match(body):
+        inside = rf'{bare_keys.STRING}|(?!{tag}|{re.escape(bare_keys.QUOTE)})[^"]'
     else:
         inside = rf'"(?:[^"\\]|\\.)*+"|(?!{tag})[^"]'
     match = re.match(rf"(?:{inside})*+{tag}", body, re.DOTALL)

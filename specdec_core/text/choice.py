@@ -30,6 +30,7 @@ class Choice:
         self._parser = job.chat and ReplyParser(job.call_reader, job.chat.begun)
         self._answer_stops = StopScanner(job.answer_stops) if job.answer_stops else None
         # As with a stop token, a stop string may only come after `min_tokens` others.
+        self._num_undecided = 0  # tokens that may be the start of the reasoning's opening
         self._num_before_stop = self.sequence.sampling.min_tokens - job.num_prefilled
         self._stop_string: str | None = None
         self._num_chars = 0
@@ -82,7 +83,8 @@ class Choice:
         if (parser := self._parser) and not parser.is_plain:
             was_reasoning = parser.is_reasoning
             piece = self._parse(parser, piece, delta)
-            delta.num_reasoning_tokens += was_reasoning or parser.is_reasoning
+            delta.num_reasoning_tokens += (1 + self._num_undecided) * (was_reasoning or parser.is_reasoning)
+            self._num_undecided = (1 + self._num_undecided) * parser.is_undecided
         if self._answer_stops:
             piece = self._answer_stops.push(piece, may_stop=may_stop)
             self._stop_string = self._answer_stops.match or self._stop_string

@@ -9,6 +9,7 @@ from typing import Any
 
 from specdec_core.errors import InvalidRequest
 from specdec_core.text import schemas
+from specdec_core.text.bare_keys import QUOTE, BareKeyRules
 from specdec_core.text.calls import bare_call_pattern
 from specdec_core.text.formats import HERMES, TAGS, CallFormat, ReasoningFormat
 from specdec_core.text.options import Options
@@ -93,14 +94,16 @@ class GrammarBuilder:
         field = f"tools.{tool.name}.parameters"
         with _blaming(field):
             schema, unenforced = _fit_parameters(tool)
-            if call_format.has_parameter_tags:
-                tags = ParameterRules(schema, self._rule)
+            tags = ParameterRules(schema, self._rule) if call_format.has_parameter_tags else None
+            if call_format.has_bare_keys:
+                tags = BareKeyRules(schema, self._rule, self._literal(QUOTE))
+            if tags:
                 arguments, unenforced = tags.rule(), (*unenforced, *tags.unenforced)
             self._report(field, unenforced, tool.is_strict)
         head, tail = call_format.around_arguments(tool.name)
         if not call_format.opening and self._replies:
             return self._rule("tool", json_rule(_as_one_schema(tool.name, head, schema)))
-        if not call_format.has_parameter_tags:
+        if not tags:
             arguments = self._rule("arguments", json_rule(schema))
         if call_format.opening:
             start = self._literal(head.lstrip("\n"))

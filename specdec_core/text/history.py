@@ -40,6 +40,7 @@ class Abilities:
     many_calls: bool = False  # in one turn
     text_with_calls: bool = False
     results: bool = False
+    stray_results: bool = False  # those that follow no call
     reasoning: bool = False  # as a field. The template then decides which turns keep theirs
     needs_blank_reasoning: bool = False  # or it leaves out the empty tags that it wrote before that turn
     needs_parts: bool = False  # in place of a string
@@ -79,8 +80,8 @@ def fit(turns: Sequence[Turn], tools: Sequence[Mapping[str, Any]], can: Abilitie
     fitted = [_fit_reply(turn, can) if turn["role"] == "assistant" else turn for turn in turns]
     if can.call_format.id_chars:
         fitted = [_with_short_ids(turn, can.call_format.id_chars) for turn in fitted]
-    if not can.results:
-        fitted = _with_results_as_user_turns(fitted)
+    if not (can.results and can.stray_results):
+        fitted = _with_results_as_user_turns(fitted, only_strays=can.results)
     fitted = _fit_system_turns(fitted, tools, can)
     if not can.any_order or (tools and all(turn["role"] != "user" for turn in fitted)):  # tools often go with one
         fitted = _alternating(fitted)
@@ -179,11 +180,12 @@ def _with_short_ids(turn: Turn, num_chars: int) -> Turn:
     return turn
 
 
-def _with_results_as_user_turns(turns: Sequence[Turn]) -> list[Turn]:
+def _with_results_as_user_turns(turns: Sequence[Turn], *, only_strays: bool) -> list[Turn]:
     fitted: list[Turn] = []
     for previous, turn in zip([{}, *turns], turns, strict=False):
         result = f"<tool_response>\n{turn['content']}\n</tool_response>"
-        if turn["role"] != "tool":
+        is_answer = bool(fitted) and ("tool_calls" in fitted[-1] or fitted[-1]["role"] == "tool")
+        if turn["role"] != "tool" or (only_strays and is_answer):
             fitted.append(turn)
         elif previous.get("role") == "tool":
             fitted[-1]["content"] += f"\n{result}"

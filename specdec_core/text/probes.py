@@ -39,6 +39,7 @@ def find_abilities(
             many_calls=shows(_turn("user", 1), _calling(2, 3), _result(), _result()),
             text_with_calls=shows(_turn("user", 1), _calling(3) | {"content": "probe2"}, _result(), in_any_order=True),
             results=shows(_turn("user", 1), _calling(), _result(2)),
+            stray_results=shows(_turn("user", 1), _result(2)),
         )
 
     thought = {"reasoning_content": "probe2"}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import regex  # unlike `re`, it can tell that a text ends in the start of a match
 
 from specdec_core.text.calls import CallReader, ToolCall, find_closing
-from specdec_core.text.formats import REASONING_FORMATS, ReasoningFormat
+from specdec_core.text.formats import GEMMA4, REASONING_FORMATS, ReasoningFormat
 
 
 @dataclass(slots=True)
@@ -43,6 +43,11 @@ class ReplyParser:
             self.push(begun)
             if self._read != self._read_call:
                 self._buffer = self._gap = ""
+
+    @property
+    def is_undecided(self) -> bool:
+        """Whether all so far may yet be the opening of reasoning."""
+        return self._read == self._read_start
 
     def push(self, piece: str, *, is_last: bool = False) -> Parts:
         self._buffer += piece
@@ -112,7 +117,9 @@ class ReplyParser:
         """What follows the opening, as soon as it is known to hold all of a call, or to be none."""
         start = len(self._opening)
         if closing:
-            if self._buffer[start : start + 20].lstrip()[:1] not in "{[<":  # the tag is only spoken of
+            if self._buffer[start : start + 20].lstrip()[:1] not in "{[<" + "c" * (
+                closing == GEMMA4.closing
+            ):  # the tag is only spoken of
                 return ""
             has_closing = self._buffer.find(closing, max(0, self._num_searched - len(closing) + 1)) >= 0
             self._num_searched = len(self._buffer)

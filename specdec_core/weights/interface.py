@@ -4,6 +4,7 @@ from typing import Protocol
 
 import torch
 
+from specdec_core.weights.disk import Extent
 from specdec_core.weights.matrices import Stored
 
 ALL_ROWS = slice(None)
@@ -21,6 +22,9 @@ class Weights(Protocol):
 
         Only a matrix that is multiplied by, or an embedding, comes quantised. All slices of one have the same form.
         """
+
+    def extent(self, name: str) -> Extent | None:
+        """For a back end that reads the file itself. None unless the file holds just what `read` would give."""
 
 
 def read_float32(weights: Weights, name: str) -> torch.Tensor:

@@ -1,15 +1,19 @@
 """The one way in for weights."""
 
+from dataclasses import replace
 from typing import Literal
 
 from specdec_core.errors import ModelError
 from specdec_core.models.checkpoint import Checkpoint
 from specdec_core.models.families.shapes import tensor_shapes
+from specdec_core.models.sharding import Shard
+from specdec_core.models.spec import ModelSpec
 from specdec_core.weights.checks import check_tensors
 from specdec_core.weights.gguf import GgufWeights
 from specdec_core.weights.interface import Weights
 from specdec_core.weights.quantise import QuantisedWeights
 from specdec_core.weights.safetensors import SafetensorsWeights
+from specdec_core.weights.sharded import ShardedWeights
 
 
 def open_weights(checkpoint: Checkpoint, quantization: Literal["none", "int8", "int4"] = "none") -> Weights:
@@ -30,3 +34,13 @@ def open_weights(checkpoint: Checkpoint, quantization: Literal["none", "int8", "
     if quantization == "none":
         return weights
     return QuantisedWeights(weights, bits=8 if quantization == "int8" else 4)
+
+
+def open_shard(
+    checkpoint: Checkpoint, quantization: Literal["none", "int8", "int4"], shard: Shard | None
+) -> tuple[ModelSpec, Weights]:
+    """What a back end builds from: the whole model, or one rank's part of it."""
+    assert checkpoint.spec is not None
+    weights = open_weights(checkpoint, quantization)
+    spec = replace(checkpoint.spec, is_tied="head" not in weights)  # a head that was trained apart outranks the config
+    return (shard.spec(spec), ShardedWeights(weights, spec, shard)) if shard else (spec, weights)

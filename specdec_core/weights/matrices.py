@@ -1,6 +1,8 @@
 """The two forms that every quantised format is brought to without loss, so that one family of kernels serves all."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -68,3 +70,30 @@ class Fp8Matrix:
 
 
 Stored = torch.Tensor | IntegerMatrix | Fp8Matrix  # a plain tensor is float32, bfloat16 or float16
+
+
+def map_rows(function: Callable[..., torch.Tensor], *parts: Any) -> Stored:
+    """Apply a function to all that has a row for each output, in slices of one matrix."""
+
+    def of_scales(*scales: Scales) -> Scales:
+        multipliers = None if scales[0].multipliers is None else function(*(each.multipliers for each in scales))
+        return Scales(function(*(each.blocks for each in scales)), multipliers)
+
+    def each(name: str) -> list[Any]:
+        return [getattr(part, name) for part in parts]
+
+    first = parts[0]
+    if isinstance(first, IntegerMatrix):
+        offsets = first.offsets and of_scales(*each("offsets"))
+        return replace(first, codes=function(*each("codes")), scales=of_scales(*each("scales")), offsets=offsets)
+    if isinstance(first, Fp8Matrix):
+        return replace(first, values=function(*each("values")), scales=function(*each("scales")))
+    return function(*parts)
+
+
+def concatenate(parts: Sequence[Stored]) -> Stored:
+    return parts[0] if len(parts) == 1 else map_rows(lambda *rows: torch.cat(rows), *parts)
+
+
+def rows_of(matrix: Stored, rows: slice) -> Stored:
+    return map_rows(lambda tensor: tensor.detach()[rows], matrix)

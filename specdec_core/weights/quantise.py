@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from specdec_core.errors import ModelError
+from specdec_core.weights.disk import Extent
 from specdec_core.weights.interface import ALL_ROWS, Weights
 from specdec_core.weights.matrices import Fp8Matrix, IntegerMatrix, Scales, Stored
 
@@ -14,7 +15,7 @@ MIN_SCALE = 2.0**-24  # the least float16
 # By the last part of a name. Routers and a delta net's gates are in neither set: they are small, and a slight error
 # there picks another expert or compounds along the sequence.
 PROJECTIONS = frozenset({"query", "key", "value", "output", "output_gate", "gate", "up", "down", "delta_qkv", "join"})
-VOCABULARY_TABLES = frozenset({"embedding", "head"})
+VOCABULARY_TABLES = frozenset({"embedding", "head", "layer_embedding"})
 MIN_VOCABULARY_BITS = 6  # An error in the head reaches the logits with nothing after it to average it out.
 
 # Levels past the lowest that the search tries to give a group's largest weight. Clipping it a little, or leaving it
@@ -35,6 +36,9 @@ class QuantisedWeights:
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._weights.shape(name)
+
+    def extent(self, name: str) -> Extent | None:
+        return None
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> Stored:
         stored, kind = self._weights.read(name, rows), name.rpartition(".")[2]

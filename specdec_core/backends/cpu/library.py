@@ -14,12 +14,22 @@ from pathlib import Path
 import torch
 
 from specdec_core.backends.hardware import processor_features
+from specdec_core.cache import cache_folder
 
 logger = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).with_name("csrc")
 # Left to itself, a compiler would fuse a multiplication and an addition in one copy of a loop and not in another.
-FLAGS = ("-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-pthread", "-shared", "-fPIC")
+FLAGS: tuple[str, ...] = (
+    "-O3",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fno-strict-aliasing",
+    "-pthread",
+    "-shared",
+    "-fPIC",
+)
+FLAGS += ("-D_GNU_SOURCE",)  # for preadv2
 THIS_PROCESSOR = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
 
 Buffer = torch.Tensor | ctypes.Structure | ctypes.Array
@@ -63,7 +73,7 @@ def build(compiler: Sequence[str]) -> Path:
     """The shared library that this command makes, from the cache if it is there."""
     command = [*compiler, *FLAGS]
     recipe = [*command, processor_features(), *(path.read_text() for path in sorted(SOURCES.glob("*.[ch]")))]
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "specdec"
+    folder = cache_folder()
     library = folder / f"kernels-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]}.so"
     if not library.exists():
         folder.mkdir(parents=True, exist_ok=True)

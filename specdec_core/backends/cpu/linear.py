@@ -1,6 +1,5 @@
 """A linear layer on the native kernels, for networks that otherwise run in torch."""
 
-import dataclasses
 from functools import partial
 
 import torch
@@ -8,7 +7,7 @@ import torch.nn.functional as F
 
 from specdec_core.backends.cpu import library
 from specdec_core.backends.cpu.packing import CHUNK, Arena, PackedMatrix
-from specdec_core.weights.matrices import Fp8Matrix, IntegerMatrix, Scales, Stored
+from specdec_core.weights.matrices import IntegerMatrix, Stored, rows_of
 
 _ARENA = Arena()
 
@@ -19,7 +18,7 @@ class NativeLinear(torch.nn.Module):
     def __init__(self, weight: Stored, bias: torch.Tensor | None = None) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape
-        self._matrix = PackedMatrix(partial(rows_of, weight), weight.shape, None, _ARENA)
+        self._matrix = PackedMatrix(partial(rows_of, weight), weight.shape, None, _ARENA.take)
         self._bias = None if bias is None else bias.float()
         self._rounds_inputs = isinstance(weight, IntegerMatrix)
 
@@ -49,15 +48,3 @@ def _round_chunks(rows: torch.Tensor) -> torch.Tensor:
     chunks = F.pad(rows, (0, -rows.shape[1] % CHUNK)).unflatten(1, (-1, CHUNK))
     scales = chunks.abs().amax(2, keepdim=True).clamp_min(1e-30) / 127
     return ((chunks / scales).round() * scales).flatten(1)[:, : rows.shape[1]]
-
-
-def rows_of(weight: Stored, rows: slice) -> Stored:
-    def of(scales: Scales) -> Scales:
-        return Scales(scales.blocks[rows], None if scales.multipliers is None else scales.multipliers[rows])
-
-    if isinstance(weight, IntegerMatrix):
-        offsets = of(weight.offsets) if weight.offsets else None
-        return dataclasses.replace(weight, codes=weight.codes[rows], scales=of(weight.scales), offsets=offsets)
-    if isinstance(weight, Fp8Matrix):
-        return dataclasses.replace(weight, values=weight.values[rows], scales=weight.scales[rows])
-    return weight.detach()[rows]

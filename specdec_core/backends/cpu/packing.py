@@ -28,6 +28,12 @@ SLICE_WEIGHTS = 1 << 20  # read and packed at once: few enough to stay in the ca
 SLAB_BYTES = 128 << 20
 FP8_FACTOR = 256  # the kernels read a value as this much smaller
 
+Allocate = Callable[[int], torch.Tensor]  # bytes
+
+
+def own_memory(num_bytes: int) -> torch.Tensor:
+    return torch.empty(num_bytes, dtype=torch.uint8)
+
 
 class Arena:
     """Matrices side by side in huge pages. Mapped one by one, each small expert would take a whole page."""
@@ -50,7 +56,7 @@ class PackedMatrix:
         read: Callable[[slice], Stored],
         shape: tuple[int, ...],
         bias: torch.Tensor | None,
-        arena: Arena,
+        allocate: Allocate,
         dtype: torch.dtype = torch.float32,
     ) -> None:
         num_outputs, num_inputs = shape
@@ -61,7 +67,7 @@ class PackedMatrix:
                 self.struct = self._describe(stored, num_outputs, bias, dtype)
             parts = list(_parts(stored, self.struct))
             if start == 0:
-                self._allocate(parts, arena)
+                self._allocate(parts, allocate)
             self._fill(parts, start // PANEL)
 
     def _describe(
@@ -88,12 +94,13 @@ class PackedMatrix:
             w.format, w.block_size = structs.FORMATS[stored.dtype], num_inputs
         return w
 
-    def _allocate(self, parts: list["_Part"], arena: Arena) -> None:
+    def _allocate(self, parts: list["_Part"], allocate: Allocate) -> None:
         w, num_blocks = self.struct, parts[0].shape[1]
         w.block_bytes = sum(part[0, 0].nbytes for part in parts)
         w.panel_bytes = num_blocks * w.block_bytes
         num_panels = -(-w.num_outputs // PANEL)
-        self._panels = arena.take(num_panels * w.panel_bytes).view(num_panels, num_blocks, w.block_bytes)
+        self.num_bytes = num_panels * w.panel_bytes
+        self._panels = allocate(self.num_bytes).view(num_panels, num_blocks, w.block_bytes)
         w.panels = library.address(self._panels)
 
     def _fill(self, parts: list["_Part"], first_panel: int) -> None:

@@ -1,1 +1,1 @@
-"""The GPU path. Only `attention`, `attention_kernels`, `fused` and `layer_kernels` import Triton."""
+"""The GPU path. `graphs`, `load`, `padding` and `timing` can be imported without Triton."""

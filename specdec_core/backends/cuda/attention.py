@@ -6,9 +6,9 @@ import torch
 from triton import cdiv, next_power_of_2
 
 from specdec_core.backends.cuda import attention_kernels as kernels
-from specdec_core.backends.cuda.padding import to_device
 from specdec_core.backends.interface import ForwardBatch
 from specdec_core.backends.kv_cache import KvLayer
+from specdec_core.backends.transfer import to_device
 
 MIN_BLOCK = 16  # the shortest side of a product that tensor cores take
 MAX_BLOCK = 64
@@ -21,18 +21,21 @@ def attend(
     batch: ForwardBatch,
     layer: KvLayer,
     queries: torch.Tensor,
-    keys: torch.Tensor,
-    values: torch.Tensor,
+    keys: torch.Tensor | None,
+    values: torch.Tensor | None,
     scale: float,
     window: int,
 ) -> torch.Tensor:
     """An `Attend` that also takes padded batches."""
     batch = to_device(batch, queries.device)
+    slots = batch.pagings[layer.group].slots
     for x, pool, scales in ((keys, layer.keys, layer.key_scales), (values, layer.values, layer.value_scales)):
+        if x is None:
+            continue
         if scales is not None:
             x, x_scales = layer.quantise(layer.rotate(x))
-            _store(x_scales[..., None], batch.slots, scales[..., None])
-        _store(x, batch.slots, pool)
+            _store(x_scales[..., None], slots, scales[..., None])
+        _store(x, slots, pool)
     return layer.unrotate(_attend_stored(batch, layer, layer.rotate(queries), scale, window))
 
 
@@ -48,7 +51,7 @@ def _attend_stored(
 ) -> torch.Tensor:
     width, num_heads, head_dim = queries.shape
     num_kv_heads, num_sequences = layer.vector_shape[0], len(batch.starts) - 1
-    group = num_heads // num_kv_heads
+    group, table = num_heads // num_kv_heads, batch.pagings[layer.group].table
     channels = max(MIN_BLOCK, next_power_of_2(head_dim))
     block = min(MAX_BLOCK, max(MIN_BLOCK, BLOCK_BYTES // (channels * queries.itemsize)))
     rows = max(MIN_BLOCK, next_power_of_2(group), min(block, next_power_of_2(width * group)))
@@ -63,7 +66,7 @@ def _attend_stored(
         *(layer.keys, layer.keys.stride(), layer.key_scales),
         *(layer.values, layer.values.stride(), layer.value_scales),
         layer.levels,
-        *(batch.positions, batch.starts, num_sequences, batch.page_table, batch.page_table.stride(0)),
+        *(batch.positions, batch.starts, num_sequences, table, table.stride(0)),
         *(partials, log_weights, float(scale)),
         WINDOW=window,
         GROUP=group,

@@ -88,10 +88,14 @@ def attend_split(
     for block in range(first_block, tl.minimum(first_block + share, end_block)):
         at = block * KEYS + tl.arange(0, KEYS)
         in_use = at // PAGE_SIZE < tl.cdiv(num_keys, PAGE_SIZE)
+        if WINDOW > 0:  # a page behind the window may be another sequence's by now
+            in_use = in_use & (at // PAGE_SIZE >= tl.maximum(first_position + 1 - WINDOW, 0) // PAGE_SIZE)
         page = tl.load(page_table + sequence * table_stride + at // PAGE_SIZE, in_use, 0)
         # Keys lie token-last, and load fastest by whole pages. The scores of the stale ones are dropped below.
         k = _read(keys, key_strides, key_scales, levels, page, kv_head, at, in_use, HEAD_DIM, CHANNELS)
-        v = _read(values, value_strides, value_scales, levels, page, kv_head, at, at < num_keys, HEAD_DIM, CHANNELS)
+        v = _read(
+            values, value_strides, value_scales, levels, page, kv_head, at, in_use & (at < num_keys), HEAD_DIM, CHANNELS
+        )
         distance = (first_position + rows // GROUP)[:, None] - at[None, :]
         is_visible = distance >= 0
         if WINDOW > 0:

@@ -5,53 +5,50 @@ from collections.abc import Callable
 
 import torch
 
-from specdec_core.backends.cuda.padding import BUCKETS, StaticBatch, bucket_for, to_device
-from specdec_core.backends.eager.network import EagerNetwork
-from specdec_core.backends.interface import ForwardBatch, Network, Output
+from specdec_core.backends.cuda.padding import BUCKETS, StaticBatch, bucket_for
+from specdec_core.backends.eager.parts import EagerParts
+from specdec_core.backends.interface import ForwardBatch, Output
 from specdec_core.backends.kv_cache import KvCache
-from specdec_core.weights.interface import Weights
+from specdec_core.backends.network import SpecNetwork
 
 Step = Callable[[], None]
 Record = Callable[[Step], Step]  # turns a step into a replay of it
 
 
 class GraphedNetwork:
-    """Runs a network whose forward never waits for the device. Widths that have no graph run eagerly."""
-
-    state_bytes = 0
-
-    def __init__(self, network: EagerNetwork, context_length: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.kv_shape = network.kv_shape
-        self._network = network
-        self._inputs = StaticBatch(context_length, device)
-        # Outputs live outside the graphs, so that all of them can share one pool of memory.
-        self._logits = torch.empty((BUCKETS[-1], network.spec.vocab_size), dtype=torch.float32, device=device)
-        self._hidden = torch.empty((BUCKETS[-1], network.spec.hidden_size), dtype=dtype, device=device)
-        self._replays: dict[int | None, Step] = {}
+    """Replays the body of a network that never waits for the device. Only the rows that are wanted get logits."""
 
     @torch.inference_mode()
-    def capture(self, cache: KvCache, record: Record) -> None:
-        """Call this before any forward, while the inputs are all padding. If it raises, every width stays eager."""
-        widest_first = reversed(BUCKETS)  # the narrower graphs then fit in the memory that the widest took
-        self._replays = {b: record(functools.partial(self._step, self._inputs.view(b), cache)) for b in widest_first}
+    def __init__(self, network: SpecNetwork, cache: KvCache, context_length: int, record: Record) -> None:
+        assert isinstance(network.parts, EagerParts)
+        self.inner, self.kv_shapes, self.state_bytes = network, network.kv_shapes, network.state_bytes
+        self._parts, load = network.parts, network.parts.load
+        num_groups = len({layer.group for layer in cache.values()})
+        self._inputs = StaticBatch(context_length, num_groups, load.device, has_states=bool(network.state_bytes))
+        self._hidden = torch.zeros(BUCKETS[-1], network.input_size, dtype=load.dtype, device=load.device)
+        self._outputs: list[torch.Tensor] = []  # outside the graphs, so that all can share one pool of memory
+        self._replays: dict[int | None, Step] = {  # the narrower graphs fit in the memory that the widest took
+            bucket: record(functools.partial(self._step, self._inputs.view(bucket, self._hidden), cache))
+            for bucket in reversed(BUCKETS)
+        }
 
     def forward(self, batch: ForwardBatch, cache: KvCache) -> Output:
         width = len(batch.token_ids)
-        replay = self._replays.get(bucket_for(width))
-        if replay is None:
-            return self._network.forward(to_device(batch, self._logits.device), cache)
-        self._inputs.fill(batch)
+        if (replay := self._replays.get(bucket_for(width))) is None:
+            return self.inner.forward(batch, cache)
+        batch = self._parts.with_states(self.inner.prepare(batch))
+        logit_rows = self._inputs.fill(batch)
+        if batch.hidden is not None:
+            self._hidden[:width] = batch.hidden
         replay()
-        return Output(self._logits[: len(batch.logit_rows)].clone(), self._hidden[:width].clone())
-
-    def mtp_network(self, weights: Weights) -> Network:
-        return self._network.mtp_network(weights)
+        x, hidden = self._outputs
+        return Output(self.inner.logits(x.index_select(0, logit_rows)), hidden[:width].clone())
 
     def _step(self, padded: ForwardBatch, cache: KvCache) -> None:
-        output = self._network.forward(padded, cache)
-        assert output.hidden is not None
-        self._logits[: len(output.logits)].copy_(output.logits)
-        self._hidden[: len(output.hidden)].copy_(output.hidden)
+        results = self.inner.body(padded, cache)
+        self._outputs = self._outputs or [torch.empty_like(each) for each in results]
+        for output, result in zip(self._outputs, results, strict=True):
+            output[: len(result)] = result
 
 
 class GraphRecorder:

@@ -1,54 +1,70 @@
-"""Batches on the device: as they are, or padded to a width bucket in buffers that never move."""
+"""Batches padded to a width bucket, in buffers that never move."""
 
-import dataclasses
+from collections.abc import Sequence
 
-import numpy as np
 import torch
 
-from specdec_core.backends.interface import ForwardBatch
+from specdec_core.backends.interface import ForwardBatch, Paging
 from specdec_core.backends.kv_cache import PAGE_SIZE
+from specdec_core.backends.recurrent import STATE_FIELDS
+from specdec_core.backends.transfer import pinned
 
 # Each is a step in the cost of a forward, so each needs a knot on both sides in the controller's cost curve.
-BUCKETS = (1, 2, 4, 8, 16, 24, 32, 40, 48, 64, 96, 128, 192, 256)
+# The last is the default `batch.max_width`, so it holds a prefill chunk beside all that decodes.
+BUCKETS = (1, 2, 4, 8, 16, 24, 32, 40, 48, 64, 96, 128, 192, 256, 512)
 NO_SLOT = -1  # of a padding token. Any slot from 0 up may belong to a live or a cached page.
 
-_VECTORS = ("token_ids", "positions", "slots", "logit_rows", "starts")
+_TOKEN_IDS, _POSITIONS, _STARTS, _LOGIT_ROWS, _TABLE_ROWS, _SLOTS = range(6)  # rows of the buffer; then more slots
 
 
 def bucket_for(width: int) -> int | None:
     return next((bucket for bucket in BUCKETS if bucket >= width), None)
 
 
-def to_device(batch: ForwardBatch, device: torch.device) -> ForwardBatch:
-    """Copies without waiting for the kernels already queued."""
-    if batch.slots.device.type == device.type:
-        return batch
-    moved = {name: getattr(batch, name).to(device, non_blocking=True) for name in (*_VECTORS, "page_table")}
-    return dataclasses.replace(batch, **moved)
-
-
 class StaticBatch:
-    """The inputs of every graph. A bucket has as many sequences and logit rows as tokens; the spare ones are empty."""
+    """The inputs of every graph. A bucket has as many sequences as tokens; the spare ones are empty."""
 
-    def __init__(self, context_length: int, device: torch.device) -> None:
+    def __init__(self, context_length: int, num_groups: int, device: torch.device, *, has_states: bool = False) -> None:
         # One longer for `starts`, and one more to keep each row aligned to 16 bytes, as Triton prefers.
-        self._vectors = torch.zeros((len(_VECTORS), BUCKETS[-1] + 2), dtype=torch.int64, device=device)
-        self._vectors[_VECTORS.index("slots")] = NO_SLOT  # until the first `fill`, all is padding
-        max_pages = -(-context_length // PAGE_SIZE)
-        self._page_table = torch.zeros((BUCKETS[-1], max_pages), dtype=torch.int64, device=device)
+        shape = (_SLOTS + num_groups + has_states * len(STATE_FIELDS), BUCKETS[-1] + 2)
+        self._host = pinned(torch.zeros(shape, dtype=torch.int64), device)
+        self._slots = range(_SLOTS, _SLOTS + num_groups)
+        self._host[self._slots.start : self._slots.stop] = NO_SLOT  # until the first `fill`, all is padding
+        self._device = self._host.to(device, copy=True)
+        self._copied = torch.cuda.Event() if device.type == "cuda" else None
+        table_shape = (BUCKETS[-1], -(-context_length // PAGE_SIZE))
+        self._tables = [torch.zeros(table_shape, dtype=torch.int64, device=device) for _ in self._slots]
 
-    def view(self, bucket: int) -> ForwardBatch:
-        vectors = {name: row[: bucket + (name == "starts")] for name, row in zip(_VECTORS, self._vectors, strict=True)}
-        return ForwardBatch(**vectors, page_table=self._page_table[:bucket], hidden=None, recurrent=())
+    def view(self, bucket: int, hidden: torch.Tensor | None = None) -> ForwardBatch:
+        rows, states = self._device, self._device[self._slots.stop :]
+        return ForwardBatch(
+            token_ids=rows[_TOKEN_IDS, :bucket],
+            positions=rows[_POSITIONS, :bucket],
+            starts=rows[_STARTS, : bucket + 1],
+            logit_rows=rows[_LOGIT_ROWS, :0],
+            pagings=[
+                Paging(rows[at, :bucket], table[:bucket]) for at, table in zip(self._slots, self._tables, strict=True)
+            ],
+            hidden=None if hidden is None else hidden[:bucket],
+            state_table=states if len(states) else None,
+        )
 
-    def fill(self, batch: ForwardBatch) -> None:
-        padding = {"slots": NO_SLOT, "starts": len(batch.token_ids)}
-        staged = np.empty(self._vectors.shape, np.int64)  # a new one each time: the last may still be on its way
-        for name, row in zip(_VECTORS, staged, strict=True):
-            given = getattr(batch, name).numpy()
-            row[: len(given)] = given
-            row[len(given) :] = padding.get(name, 0)
-        self._vectors.copy_(torch.from_numpy(staged), non_blocking=True)
-        # The rest of the table is stale, and unread: attention stops at a sequence's last position.
-        used = batch.page_table[:, : self._page_table.shape[1]]
-        self._page_table[: len(used), : used.shape[1]].copy_(used, non_blocking=True)
+    def fill(self, batch: ForwardBatch) -> torch.Tensor:
+        """Returns the batch's `logit_rows`, on the device."""
+        assert batch.table_rows is not None
+        if self._copied:
+            self._copied.synchronize()  # the last copy is long done, unless that forward's result was never read
+        host, slots = self._host.numpy(), [paging.slots for paging in batch.pagings]
+        host[_TOKEN_IDS : _POSITIONS + 1], host[_STARTS], host[self._slots] = 0, len(batch.token_ids), NO_SLOT
+        vectors: Sequence[torch.Tensor] = (batch.token_ids, batch.positions, batch.starts, batch.logit_rows)
+        states = () if batch.state_table is None else batch.state_table
+        for row, vector in zip(host, (*vectors, batch.table_rows, *slots, *states), strict=False):
+            row[: len(vector)] = vector.numpy()
+        self._device.copy_(self._host, non_blocking=True)
+        if self._copied:
+            self._copied.record()
+        # The rest of a table is stale, and unread: attention stops at a sequence's last position.
+        rows, num_pages = self._device[_TABLE_ROWS, : len(batch.table_rows)], host[_POSITIONS].max() // PAGE_SIZE + 1
+        for table, paging in zip(self._tables, batch.pagings, strict=True):
+            table[: len(rows), :num_pages] = paging.table[:, :num_pages].index_select(0, rows)
+        return self._device[_LOGIT_ROWS, : len(batch.logit_rows)]

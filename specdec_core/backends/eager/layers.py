@@ -7,11 +7,10 @@ from itertools import pairwise
 import torch
 import torch.nn.functional as F
 
-from specdec_core.backends.attention import Attend
 from specdec_core.backends.eager.delta_rule import delta_rule
 from specdec_core.backends.eager.loader import Loader
-from specdec_core.backends.eager.ops import Angles, Norm, Ops
-from specdec_core.backends.experts import mix_experts
+from specdec_core.backends.eager.mlp import Experts, Mlp
+from specdec_core.backends.eager.ops import Angles, Norm
 from specdec_core.backends.interface import ForwardBatch
 from specdec_core.backends.kv_cache import KvCache
 from specdec_core.backends.recurrent import advance
@@ -27,57 +26,69 @@ class Context:
     batch: ForwardBatch
     cache: KvCache
     angles: Mapping[specs.Rope, Angles]
-    attend: Attend
-    ops: Ops
+    layer_inputs: torch.Tensor | None
 
 
 class Attention:
     def __init__(self, spec: specs.Attention, index: int, load: Loader) -> None:
-        self.spec, self.index = spec, index
-        self.qkv = load.linear("query", "key", "value")
+        self.spec, self.kernels = spec, load.kernels
+        self.kv_layer = index if spec.kv_layer is None else spec.kv_layer
+        self.num_own_keys = spec.num_kv_heads if spec.kv_layer is None else 0
+        self.qkv = load.linear(*dict.fromkeys(spec.projections))
+        self.value_norm = Norm(torch.ones(spec.head_dim, device=load.device), None, load.spec.norm_eps, False)
         self.head_norms = self._head_norms(load) if spec.has_head_norms else None
         self.output_gate = load.linear("output_gate") if spec.has_output_gate else None
-        self.output = load.linear("output")
+        self.output = load.linear_out("output")
 
     def __call__(self, x: torch.Tensor, context: Context) -> torch.Tensor:
-        spec = self.spec
+        spec, ops = self.spec, self.kernels.ops
         heads = self.qkv(x).unflatten(1, (-1, spec.head_dim))
         angles = context.angles[spec.rope] if spec.rope else None
-        turned = context.ops.rotate(heads[:, : -spec.num_kv_heads], angles, self.head_norms)
-        queries, keys, values = turned[:, : spec.num_heads], turned[:, spec.num_heads :], heads[:, -spec.num_kv_heads :]
-        kv = context.cache[self.index]
-        y = context.attend(context.batch, kv, queries, keys, values, spec.scale, spec.window).flatten(1)
+        turned = ops.rotate(heads[:, : spec.num_heads + self.num_own_keys], angles, self.head_norms)
+        queries, keys, values = turned[:, : spec.num_heads], None, None
+        if self.num_own_keys:
+            keys, values = turned[:, spec.num_heads :], heads[:, -spec.num_kv_heads :]
+            if spec.has_value_norm:
+                values = ops.norm(values.flatten(0, 1), self.value_norm).view(keys.shape)
+        kv = context.cache[self.kv_layer]
+        y = self.kernels.attend(context.batch, kv, queries, keys, values, spec.scale, spec.window).flatten(1)
         return self.output(y * self.output_gate(x).sigmoid() if self.output_gate else y)
 
     def _head_norms(self, load: Loader) -> Norm:
         """Those of the queries and the keys as one."""
-        query, key = load.norm("query_norm"), load.norm("key_norm")
+        query, key = load.norm("query_norm"), load.norm("key_norm" if self.num_own_keys else "query_norm")
 
         def rows(of_query: torch.Tensor, of_key: torch.Tensor) -> torch.Tensor:
-            return torch.stack([of_query] * self.spec.num_heads + [of_key] * self.spec.num_kv_heads)
+            return torch.stack([of_query] * self.spec.num_heads + [of_key] * self.num_own_keys)
 
         bias = None if query.bias is None or key.bias is None else rows(query.bias, key.bias)
         return replace(query, weight=rows(query.weight, key.weight), bias=bias)
 
 
 class DeltaNet:
-    """The products take the whole batch, and the recurrence takes one sequence at a time, in float32."""
+    """The products take the whole batch, and the plain recurrence takes one sequence at a time, in float32."""
 
     def __init__(self, spec: specs.DeltaNet, index: int, load: Loader) -> None:
-        self.spec, self.index = spec, index
+        self.spec, self.index, self.kernels = spec, index, load.kernels
         self.inputs = load.linear("delta_qkv", "delta_beta", "delta_alpha")
         self.conv, self.rate, self.step = map(load.float32, ("delta_conv", "delta_rate", "delta_step"))
         self.norm = load.norm("delta_norm")
         self.output_gate = load.linear("output_gate")
-        self.output = load.linear("output")
+        self.output = load.linear_out("output")
 
     def __call__(self, x: torch.Tensor, context: Context) -> torch.Tensor:
         batch, inputs = context.batch, self.inputs(x)
-        outputs = [
-            advance(step, self.index, self.spec, int(batch.positions[start]), inputs[start:end], self._rule)
-            for step, (start, end) in zip(batch.recurrent, pairwise(batch.starts.tolist()), strict=True)
-        ]
-        y = context.ops.norm(torch.cat(outputs), self.norm).flatten(1)
+        if self.kernels.recurrence:
+            heads = self.kernels.recurrence(self.index, inputs, (self.conv, self.rate, self.step), batch)
+        else:
+            spans = zip(batch.recurrent, pairwise(batch.starts.tolist()), strict=True)
+            heads = torch.cat(
+                [
+                    advance(step, self.index, self.spec, int(batch.positions[a]), inputs[a:b], self._rule)
+                    for step, (a, b) in spans
+                ]
+            )
+        y = self.kernels.ops.norm(heads.flatten(0, 1), self.norm).view(len(x), -1)
         return self.output((y * F.silu(self.output_gate(x).float())).to(x.dtype))
 
     def _rule(self, inputs: torch.Tensor, matrix: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
@@ -100,56 +111,39 @@ class DeltaNet:
         return outputs.transpose(0, 1), state[None]
 
 
-class Mlp:
-    def __init__(self, spec: specs.Mlp, load: Loader) -> None:
-        self.spec = spec
-        self.up = load.linear("gate", "up") if spec.is_gated else load.linear("up")
-        self.down = load.linear("down")
-
-    def __call__(self, x: torch.Tensor, context: Context) -> torch.Tensor:
-        return self.down(context.ops.activate(self.up(x), self.spec))
-
-
-class Experts:
-    def __init__(self, spec: specs.Experts, load: Loader) -> None:
-        self.spec = spec
-        self.router = load.linear("router")
-        self.experts = [Mlp(spec.expert, load.under(f"experts.{index}")) for index in range(spec.num_experts)]
-        self.shared = (Mlp(spec.shared, load.under("shared")), load.linear("shared_router")) if spec.shared else None
-
-    def __call__(self, x: torch.Tensor, context: Context) -> torch.Tensor:
-        shares, chosen = self.router(x).float().softmax(-1).topk(self.spec.num_routed)
-        if self.spec.renormalises:
-            shares = shares / shares.sum(-1, keepdim=True)
-        y = mix_experts(x, chosen, shares, lambda index, rows: self.experts[index](rows, context))
-        if self.shared:
-            mlp, router = self.shared
-            y += mlp(x, context) * router(x).sigmoid()
-        return y
-
-
 class Layer:
     def __init__(self, spec: specs.Layer, index: int, load: Loader) -> None:
-        attention, mlp = spec.attention, spec.mlp
-        self.attention_norm = load.norm("attention_norm")
-        self.attention = (
-            Attention(attention, index, load)
-            if isinstance(attention, specs.Attention)
-            else DeltaNet(attention, index, load)
-        )
-        self.attention_post_norm = load.norm("attention_post_norm") if spec.has_post_norms else None
-        self.mlp_norm = load.norm("mlp_norm")
+        net, mlp = spec.attention, spec.mlp
+        self.index, self.kernels, self.residual_scale = index, load.kernels, load.spec.residual_scale
+        self.attention_norm, self.mlp_norm = load.norm("attention_norm"), load.norm("mlp_norm")
+        self.attention = Attention(net, index, load) if isinstance(net, specs.Attention) else DeltaNet(net, index, load)
         self.mlp = Mlp(mlp, load) if isinstance(mlp, specs.Mlp) else Experts(mlp, load)
-        self.mlp_post_norm = load.norm("mlp_post_norm") if spec.has_post_norms else None
-        self.residual_scale = load.spec.residual_scale
+        self.has_separate_experts = isinstance(self.mlp, Experts) and not self.mlp.is_stacked
+        self.post_norms = [load.norm(f"{name}_post_norm") for name in ("attention", "mlp") if spec.has_post_norms]
+        if load.spec.layer_input_size:
+            self.input_gate, self.input_down = load.linear("input_gate"), load.linear("input_down")
+            self.input_norm = load.norm("input_norm")
+        self.output_scale = load.float32("output_scale") if spec.has_output_scale else None
 
-    def __call__(self, residual: torch.Tensor, update: torch.Tensor, context: Context) -> torch.Tensor:
+    def __call__(
+        self, residual: torch.Tensor, update: torch.Tensor | None, context: Context, given: torch.Tensor | None
+    ) -> torch.Tensor | None:
         """Takes the last layer's update and returns its own, so that each addition can be fused with the next norm."""
-        for norm, block, post_norm in (
-            (self.attention_norm, self.attention, self.attention_post_norm),
-            (self.mlp_norm, self.mlp, self.mlp_post_norm),
-        ):
-            update = block(context.ops.add_and_norm(residual, update, self.residual_scale, norm), context)
-            if post_norm is not None:
-                update = context.ops.norm(update, post_norm)
-        return update
+        ops, scale = self.kernels.ops, self.residual_scale
+        if update is not None:
+            given = ops.add_and_norm(residual, update, scale, self.attention_norm)
+        elif given is None:
+            given = ops.norm(residual, self.attention_norm)
+        update = self._after(0, self.attention(given, context))
+        x = ops.add_and_norm(residual, update, scale, self.mlp_norm)
+        update = self._after(1, self.mlp(x) if isinstance(self.mlp, Mlp) else self.mlp(x, residual))
+        if context.layer_inputs is not None:
+            gate = F.gelu(self.input_gate(residual.add_(update, alpha=scale)), approximate="tanh")
+            update = ops.norm(self.input_down(gate * context.layer_inputs[:, self.index]), self.input_norm)
+        if self.output_scale is None:
+            return update
+        residual.add_(update, alpha=scale).mul_(self.output_scale)
+        return None
+
+    def _after(self, block: int, update: torch.Tensor) -> torch.Tensor:
+        return self.kernels.ops.norm(update, self.post_norms[block]) if self.post_norms else update

@@ -1,15 +1,18 @@
 """Brings a model's tensors to their device and dtype, a slice at a time."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 
 import torch
 
+from specdec_core.backends.eager.kernels import Kernels
+from specdec_core.backends.eager.matrices import DeviceMatrix, form_of, read_slices
 from specdec_core.backends.eager.ops import Norm
+from specdec_core.backends.expert_cache import ExpertCache
 from specdec_core.backends.linear import Kernel, Linear
+from specdec_core.backends.ranks import Ranks
 from specdec_core.models.spec import ModelSpec
 from specdec_core.weights.interface import Weights, read_float32
-
-SLICE_SIZE = 1 << 21  # weights read at once. Dequantising takes several float32 copies of them
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,44 +22,70 @@ class Loader:
     dtype: torch.dtype
     device: torch.device
     kernel: Kernel
+    kernels: Kernels = field(default_factory=Kernels)
+    packs: bool = False  # quantised matrices stay so, and a layer's experts are stacked
+    ranks: Ranks | None = None
+    experts: ExpertCache | None = None
     prefix: str = ""
 
     def under(self, prefix: str) -> "Loader":
-        return replace(self, prefix=f"{self.prefix}{prefix}.")
+        return replace(self, prefix=self.prefix + prefix)
 
     def float32(self, name: str) -> torch.Tensor:
         return read_float32(self.weights, self.prefix + name).to(self.device, copy=True)
 
     def norm(self, name: str) -> Norm:
-        return Norm(self.float32(name), self._bias(name), self.spec.norm_eps, self.spec.norm == "layer")
+        return Norm(self.float32(name), self.bias(name), self.spec.norm_eps, self.spec.norm == "layer")
+
+    def bias(self, name: str) -> torch.Tensor | None:
+        return self.float32(f"{name}.bias") if f"{self.prefix}{name}.bias" in self.weights else None
 
     def matrix(self, *names: str) -> torch.Tensor:
         """The rows of all, one after another. Quantised ones are expanded."""
         shapes = [self.weights.shape(self.prefix + name) for name in names]
-        heights, width = [shape[0] for shape in shapes], shapes[0][1]
-        joined = torch.empty(sum(heights), width, dtype=self.dtype, device=self.device)
-        step = max(1, SLICE_SIZE // width)
-        for name, part in zip(names, joined.split(heights), strict=True):
-            for start in range(0, len(part), step):
-                rows = slice(start, min(start + step, len(part)))
-                stored = self.weights.read(self.prefix + name, rows)
-                part[rows] = stored if isinstance(stored, torch.Tensor) else stored.dequantise()
+        joined, start = (
+            torch.empty(sum(each[0] for each in shapes), shapes[0][1], dtype=self.dtype, device=self.device),
+            0,
+        )
+        for stored in read_slices(self.weights, [self.prefix + name for name in names]):
+            joined[start : start + stored.shape[0]] = (
+                stored if isinstance(stored, torch.Tensor) else stored.dequantise()
+            )
+            start += stored.shape[0]
         return joined
 
-    def linear(self, *names: str) -> Linear:
-        """One layer whose outputs are those of all, side by side."""
-        biases = [self._bias(name) for name in names]
-        if self.kernel.takes_stored:  # each may be quantised in its own way, so they stay apart
-            stored = (self.weights.read(self.prefix + name) for name in names)
-            parts = list(map(self.kernel.linear, stored, biases))
-            return parts[0] if len(parts) == 1 else lambda x: torch.cat([part(x) for part in parts], dim=-1)
-        if all(bias is None for bias in biases):
-            return self.kernel.linear(self.matrix(*names), None)
-        filled = [
-            torch.zeros(self.weights.shape(self.prefix + name)[0], device=self.device) if bias is None else bias
-            for name, bias in zip(names, biases, strict=True)
-        ]
-        return self.kernel.linear(self.matrix(*names), torch.cat(filled).to(self.dtype))
+    def packed(self, *names: str) -> DeviceMatrix:
+        return DeviceMatrix(self.weights, [self.prefix + name for name in names], self.dtype, self.device)
 
-    def _bias(self, name: str) -> torch.Tensor | None:
-        return self.float32(f"{name}.bias") if f"{self.prefix}{name}.bias" in self.weights else None
+    def is_packed(self, name: str) -> bool:
+        return self.packs and form_of(self.weights, self.prefix + name).bits > 0
+
+    def linear(self, *names: str) -> Linear:
+        """One layer whose outputs are those of all, side by side. Those that are quantised differently stay apart."""
+        if self.kernel.takes_stored:
+            parts = [self.kernel.linear(self.weights.read(self.prefix + name), self.bias(name)) for name in names]
+        elif any(map(self.is_packed, names)):
+            parts = [
+                self._joined(*alike) for _, alike in groupby(names, lambda n: form_of(self.weights, self.prefix + n))
+            ]
+        else:
+            parts = [self._joined(*names)]
+        return parts[0] if len(parts) == 1 else lambda x: torch.cat([part(x) for part in parts], dim=-1)
+
+    def linear_out(self, name: str) -> Linear:
+        """The product that ends a block. Among ranks, it takes this one's part of the inputs and gives all outputs."""
+        linear, ranks = self.linear(name), self.ranks
+        return linear if ranks is None else lambda x: ranks.gather(linear(ranks.gather(x)))
+
+    def _joined(self, *names: str) -> Linear:
+        biases, bias = [self.bias(name) for name in names], None
+        if any(each is not None for each in biases):
+            sizes = [self.weights.shape(self.prefix + name)[0] for name in names]
+            filled = [
+                torch.zeros(n, device=self.device) if b is None else b for n, b in zip(sizes, biases, strict=True)
+            ]
+            bias = torch.cat(filled).to(self.dtype)
+        if not self.is_packed(names[0]):
+            return self.kernel.linear(self.matrix(*names), bias)
+        matrix, kernels = self.packed(*names), self.kernels
+        return lambda x: kernels.multiply(matrix, x) if bias is None else kernels.multiply(matrix, x) + bias

@@ -5,29 +5,37 @@ from typing import Any
 from transformers.modeling_layers import MtpModel
 
 from specdec_core.backends.interface import ForwardBatch, Output
-from specdec_core.backends.kv_cache import KvCache
+from specdec_core.backends.kv_cache import KvCache, KvShape
 from specdec_core.backends.stock.network import Paged, StockNetwork, kv_shape_of
 
 
-class StockMtpNetwork:
+def mtp_layers(target: StockNetwork, num_layers: int) -> list["StockMtpLayer"]:
+    config = target.model.config.get_text_config()
+    config.num_mtp_layers = num_layers  # under the names that `MtpModel` reads
+    if getattr(config, "layer_types", None) and not getattr(config, "mtp_layer_types", None):
+        config.mtp_layer_types = ["full_attention"] * num_layers
+    head = MtpModel.from_pretrained(target.model).eval().requires_grad_(False)
+    target.prepare(head.layers)
+    if head.use_shared_post_norm:
+        target.prepare(head.shared_post_norm)
+    return [StockMtpLayer(target, head, index) for index in range(num_layers)]
+
+
+class StockMtpLayer:
     """One decoder layer over `ForwardBatch.hidden` and the next tokens. The embedding and the head are the target's."""
 
     state_bytes = 0
 
-    def __init__(self, target: StockNetwork) -> None:
-        _declare_one_layer(target.model.config.get_text_config())
-        self._target = target
-        self._head = MtpModel.from_pretrained(target.model).eval().requires_grad_(False)
-        target.prepare(self._head.layers)
-        if self._head.use_shared_post_norm:
-            target.prepare(self._head.shared_post_norm)
-        self.kv_shape = kv_shape_of(self._head.config)
+    def __init__(self, target: StockNetwork, head: Any, index: int) -> None:
+        self._target, self._head, self._index = target, head, index
+        shape = kv_shape_of(head.config)
+        self.kv_shapes = [KvShape((index,), shape.num_heads, shape.head_dim)]
 
     def forward(self, batch: ForwardBatch, cache: KvCache) -> Output:
         assert batch.hidden is not None
         device = self._target.device
         hidden = self._head.forward_layer(
-            layer_idx=0,
+            layer_idx=self._index,
             last_hidden_states=batch.hidden[None],
             position_ids=batch.positions[None].to(device),
             mtp_cache=None,
@@ -35,10 +43,3 @@ class StockMtpNetwork:
             paged=Paged(batch, cache, self._target.attend),
         )[0]
         return Output(self._head.shared_head(hidden[batch.logit_rows.to(device)]).float(), hidden)
-
-
-def _declare_one_layer(config: Any) -> None:
-    """Under the names that `MtpModel` reads."""
-    config.num_mtp_layers = 1
-    if getattr(config, "layer_types", None):
-        config.mtp_layer_types = (getattr(config, "mtp_layer_types", None) or ["full_attention"])[:1]

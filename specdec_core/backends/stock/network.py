@@ -41,7 +41,7 @@ class StockNetwork:
         self.prepare = prepare
         self.attend = attend
         self.device = device
-        self.kv_shape = kv_shape_of(model.config.get_text_config())
+        self.kv_shapes = [kv_shape_of(model.config.get_text_config())]
         self._hidden = torch.empty(0)
         model.get_decoder().register_forward_hook(self._keep_hidden)
 

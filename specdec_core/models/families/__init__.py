@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from specdec_core.models.families import gemma3, gpt2, granite, llama, phi3, qwen, qwen3_5, smollm3
+from specdec_core.models.families import eagle3, gemma3, gemma4, gpt2, granite, llama, phi3, qwen, qwen3_5, smollm3
 from specdec_core.models.families.config import Config, UnknownVariant
 from specdec_core.models.families.family import Family
 from specdec_core.models.spec import ModelSpec
@@ -15,6 +15,7 @@ from specdec_core.models.spec import ModelSpec
 # By the text model's `model_type`.
 FAMILIES = {
     "gemma3_text": gemma3.GEMMA3,
+    "gemma4_text": gemma4.GEMMA4,
     "gpt2": gpt2.GPT2,
     "granite": granite.GRANITE,
     "granitemoe": granite.GRANITE_MOE,
@@ -28,8 +29,9 @@ FAMILIES = {
     "qwen3_moe": qwen.QWEN3_MOE,
     "smollm3": smollm3.SMOLLM3,
 }
+HEADS = {"eagle3": eagle3.EAGLE3, "gemma4_assistant": gemma4.ASSISTANT}
 # The family inside each multimodal checkpoint.
-TEXT_MODEL_TYPES = {"gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
+TEXT_MODEL_TYPES = {name: f"{name}_text" for name in ("gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")}
 
 
 def spec_of(config: Mapping[str, Any]) -> ModelSpec | None:
@@ -43,9 +45,11 @@ def spec_of(config: Mapping[str, Any]) -> ModelSpec | None:
 
 def family_of(config: Mapping[str, Any]) -> tuple[Family, Config] | None:
     """With the config of the text model, whose missing fields have the family's defaults."""
+    if (flat := eagle3.fields_of(config)) is not None:
+        config = flat | {"model_type": "eagle3"}
     model_type = str(config.get("model_type"))
     text_model_type = TEXT_MODEL_TYPES.get(model_type, model_type)
-    if (family := FAMILIES.get(text_model_type)) is None:
+    if (family := (FAMILIES | HEADS).get(text_model_type)) is None:
         return None
     fields = {**family.defaults, **config}
     if model_type in TEXT_MODEL_TYPES:

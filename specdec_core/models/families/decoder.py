@@ -44,12 +44,12 @@ SOURCES = (*EMBEDDINGS, *NORMS, *ATTENTION, *MLP)
 
 def expert_sources(block: str) -> tuple[Source, ...]:
     """One by one, as most publishers store them; stacked, as transformers holds them; and stacked as MLX does."""
-    parts = ("gate", "up", "down")
+    parts, block = ("gate", "up", "down"), block and f"{block}."
     return (
-        *(Source(f"{block}.experts.{{expert}}.{part}_proj", f"experts.{part}") for part in parts),
-        Source(f"{block}.experts.gate_up_proj", "experts.gate experts.up"),
-        Source(f"{block}.experts.down_proj", "experts.down"),
-        *(Source(f"{block}.switch_mlp.{part}_proj", f"experts.{part}") for part in parts),
+        *(Source(f"{block}experts.{{expert}}.{part}_proj", f"experts.{part}") for part in parts),
+        Source(f"{block}experts.gate_up_proj", "experts.gate experts.up"),
+        Source(f"{block}experts.down_proj", "experts.down"),
+        *(Source(f"{block}switch_mlp.{part}_proj", f"experts.{part}") for part in parts),
     )
 
 

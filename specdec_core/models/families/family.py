@@ -19,6 +19,7 @@ class Source:
     bias: bool | str = False  # whether it has one, or the config's field that says so
     is_by_head: bool = False  # the rows are in that order within each attention head
     is_transposed: bool = False
+    is_index: bool = False  # of whole numbers
     transform: Transform | None = None  # from the stored values to ours
 
 

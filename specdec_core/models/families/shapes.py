@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 
-from specdec_core.models.spec import Attention, DeltaNet, Experts, Layer, Mlp, ModelSpec
+from specdec_core.models.spec import Assistant, Attention, DeltaNet, Eagle3, Experts, Layer, Mlp, ModelSpec
 
 Shape = tuple[int, ...]
 
 
 def tensor_shapes(spec: ModelSpec) -> Iterator[tuple[str, Shape]]:
     """Those of the model itself. They come one by one, so that a check ends early on an absurd number of experts."""
-    yield from ((name, shape) for name, shape in outer_shapes(spec).items() if name != "head" or not spec.is_tied)
+    optional = (
+        {"embedding", "token_offsets"} if isinstance(spec.drafts_as, Eagle3) else {"head"} if spec.is_tied else ()
+    )
+    yield from ((name, shape) for name, shape in outer_shapes(spec).items() if name not in optional)
     for index, layer in enumerate(spec.layers):
         yield from _in_full(f"layers.{index}", layer, layer_shapes(spec, layer))
 
@@ -21,9 +24,23 @@ def mtp_tensor_shapes(spec: ModelSpec) -> Iterator[tuple[str, Shape]]:
 
 def outer_shapes(spec: ModelSpec) -> dict[str, Shape]:
     """With the head, even if it is tied."""
-    table = (spec.vocab_size, spec.hidden_size)
-    positions = {"positions": (spec.num_positions, spec.hidden_size)} if spec.num_positions else {}
-    return {"embedding": table, **positions, "norm": (spec.hidden_size,), "head": table}
+    size, table = spec.hidden_size, (spec.vocab_size, spec.hidden_size)
+    shapes: dict[str, Shape] = {"embedding": table, "norm": (size,), "head": table}
+    if spec.num_positions:
+        shapes["positions"] = (spec.num_positions, size)
+    if width := spec.layer_input_size * len(spec.layers):
+        shapes["layer_embedding"], shapes["layer_projection"] = (spec.vocab_size, width), (width, size)
+        shapes["layer_norm"] = (spec.layer_input_size,)
+    if isinstance(head := spec.drafts_as, Eagle3):
+        width = head.target_hidden_size * len(head.tapped_layers)
+        shapes |= {"join": (size, width), "head": (head.num_draft_tokens, size)}
+        shapes |= {f"join_norm{index}": (width // head.num_join_norms,) for index in range(head.num_join_norms)}
+        shapes["token_offsets"] = (head.num_draft_tokens,)
+    elif isinstance(head, Assistant):
+        shapes |= {"join": (size, 2 * head.target_hidden_size), "unjoin": (head.target_hidden_size, size)}
+        if head.num_clusters:
+            shapes |= {"centroids": (head.num_clusters, size), "token_order": (spec.vocab_size,)}
+    return shapes
 
 
 def mtp_shapes(spec: ModelSpec) -> dict[str, Shape]:
@@ -36,11 +53,16 @@ def layer_shapes(spec: ModelSpec, layer: Layer) -> dict[str, Shape]:
     """Without the layer's prefix, and with `experts.up` for each expert's `up`."""
     size, attention, mlp = spec.hidden_size, layer.attention, layer.mlp
     norms = ["attention_norm", "mlp_norm", *(["attention_post_norm", "mlp_post_norm"] if layer.has_post_norms else [])]
-    return {
+    shapes = {
         **dict.fromkeys(norms, (size,)),
         **(_attention(attention, size) if isinstance(attention, Attention) else _delta_net(attention, size)),
         **(_mlp(mlp, size) if isinstance(mlp, Mlp) else _experts(mlp, size)),
     }
+    if inputs := spec.layer_input_size:
+        shapes |= {"input_gate": (inputs, size), "input_down": (size, inputs), "input_norm": (size,)}
+    if layer.has_output_scale:
+        shapes["output_scale"] = (1,)
+    return shapes
 
 
 def _in_full(prefix: str, layer: Layer, shapes: dict[str, Shape]) -> Iterator[tuple[str, Shape]]:
@@ -54,14 +76,13 @@ def _in_full(prefix: str, layer: Layer, shapes: dict[str, Shape]) -> Iterator[tu
 
 def _attention(attention: Attention, size: int) -> dict[str, Shape]:
     queries, keys = attention.num_heads * attention.head_dim, attention.num_kv_heads * attention.head_dim
-    shapes: dict[str, Shape] = {
-        "query": (queries, size),
-        "key": (keys, size),
-        "value": (keys, size),
-        "output": (size, queries),
-    }
+    own, inputs = attention.projections[1:], attention.num_inputs or size
+    shapes: dict[str, Shape] = {"query": (queries, inputs), **dict.fromkeys(own, (keys, inputs))}
+    shapes["output"] = (size, queries)
     if attention.has_head_norms:
-        shapes |= dict.fromkeys(["query_norm", "key_norm"], (attention.head_dim,))
+        shapes |= dict.fromkeys(["query_norm", "key_norm"] if own else ["query_norm"], (attention.head_dim,))
+    if attention.num_inputs:
+        shapes["hidden_norm"] = (size,)
     if attention.has_output_gate:
         shapes["output_gate"] = (queries, size)
     return shapes
@@ -90,5 +111,10 @@ def _mlp(mlp: Mlp, size: int, prefix: str = "") -> dict[str, Shape]:
 def _experts(experts: Experts, size: int) -> dict[str, Shape]:
     shapes = {"router": (experts.num_experts, size), **_mlp(experts.expert, size, "experts.")}
     if experts.shared:
-        shapes |= {"shared_router": (1, size), **_mlp(experts.shared, size, "shared.")}
+        shapes |= _mlp(experts.shared, size, "shared.")
+    if experts.has_own_norms:
+        shapes |= dict.fromkeys(["router_norm", "experts_norm", "experts_post_norm", "shared_post_norm"], (size,))
+        shapes["expert_scales"] = (experts.num_experts,)
+    elif experts.shared:
+        shapes["shared_router"] = (1, size)
     return shapes

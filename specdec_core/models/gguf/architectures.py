@@ -25,7 +25,6 @@ NOT_MODELS = {
     "clip": "a multimodal projector",
 }
 UNSUPPORTED_KEYS = {
-    "{arch}.final_logit_softcapping": "soft-capped logits",
     "prism.hadamard.version": "weights under a Hadamard transform",
 }
 
@@ -76,6 +75,31 @@ def _gemma3(metadata: Metadata, config: Config) -> Config:
     }
 
 
+def _gemma4(metadata: Metadata, config: Config) -> Config:
+    slides = _pattern(metadata, "{arch}.attention.sliding_window_pattern", period=6)
+    local_rope = {"rope_type": "default", "rope_theta": metadata.factor("{arch}.rope.freq_base_swa", 1e4)}
+    head_dims = config["head_dim"], metadata.size("{arch}.attention.key_length_swa", most=MAX_HEAD_DIM)
+    kv_heads = _by_layer(metadata, "{arch}.attention.head_count_kv", config["num_attention_heads"])
+    fields = {
+        "sliding_window": _window(metadata),
+        "layer_types": ["sliding_attention" if is_local else "full_attention" for is_local in slides],
+        "rope_parameters": {"full_attention": config["rope_parameters"], "sliding_attention": local_rope},
+        "per_layer_config": {
+            str(index): {"head_dim": head_dims[is_local], "num_key_value_heads": count}
+            for index, (is_local, count) in enumerate(zip(slides, kv_heads, strict=True))
+        },
+        "num_kv_shared_layers": metadata.size("{arch}.attention.shared_kv_layers", 0, least=0),
+        "use_double_wide_mlp": len(set(_by_layer(metadata, "{arch}.feed_forward_length", 0))) > 1,
+        "hidden_size_per_layer_input": metadata.size("{arch}.embedding_length_per_layer_input", 0, least=0),
+        "vocab_size_per_layer_input": config["vocab_size"],
+        "final_logit_softcapping": metadata.get("{arch}.final_logit_softcapping", float, 0.0),
+    }
+    if metadata.get("{arch}.expert_count", int, 0):
+        fields |= _qwen3_moe(metadata, config) | {"enable_moe_block": True}
+        fields["top_k_experts"] = fields["num_experts_per_tok"]
+    return fields
+
+
 def _granite(metadata: Metadata, config: Config) -> Config:
     return {
         "attention_multiplier": metadata.factor("{arch}.attention.scale", config["head_dim"] ** -0.5),
@@ -120,6 +144,7 @@ QWEN3_5_NAMES = {"mlp_norm": "post_attention_norm"}
 # By `general.architecture`. Mistral is written as llama.
 ARCHITECTURES = {
     "gemma3": Architecture("gemma3_text", _gemma3),
+    "gemma4": Architecture("gemma4_text", _gemma4),
     "gpt2": Architecture("gpt2", _gpt2),
     "granite": Architecture("granite", _granite, pairs_rope_channels=True),
     "granitemoe": Architecture("granitemoe", _granite_moe, pairs_rope_channels=True),
@@ -146,6 +171,8 @@ def architecture_of(metadata: Metadata) -> Architecture:
             f"These are: {', '.join(ARCHITECTURES)}."
         )
     features = [feature for key, feature in UNSUPPORTED_KEYS.items() if key in metadata]
+    if "{arch}.final_logit_softcapping" in metadata and name != "gemma4":
+        features.append("soft-capped logits")
     if not metadata.get("{arch}.attention.causal", bool, True):
         features.append("bidirectional attention")
     if features:
@@ -159,7 +186,7 @@ def config_of(header: Header) -> Config:
     if "token_embd.weight" not in header.tensors:
         raise ModelError(f"{metadata.file_name} has no tensor token_embd.weight.")
     hidden_size, num_heads = metadata.size("{arch}.embedding_length"), metadata.size("{arch}.attention.head_count")
-    num_kv_heads = metadata.size("{arch}.attention.head_count_kv", num_heads)
+    num_kv_heads = _by_layer(metadata, "{arch}.attention.head_count_kv", num_heads)[0]
     if num_heads % num_kv_heads:
         raise metadata.invalid("{arch}.attention.head_count_kv", f"{num_kv_heads}, for {num_heads} query heads")
     num_blocks = metadata.size("{arch}.block_count", most=MAX_LAYERS)
@@ -169,7 +196,7 @@ def config_of(header: Header) -> Config:
         "model_type": architecture.model_type,
         "vocab_size": header.tensors["token_embd.weight"].shape[0],
         "hidden_size": hidden_size,
-        "intermediate_size": metadata.size("{arch}.feed_forward_length", 0, least=0),
+        "intermediate_size": _by_layer(metadata, "{arch}.feed_forward_length", 0)[0],
         "num_hidden_layers": num_layers,
         "num_attention_heads": num_heads,
         "num_key_value_heads": num_kv_heads,
@@ -182,6 +209,10 @@ def config_of(header: Header) -> Config:
     if "position_embd.weight" not in header.tensors:
         config["rms_norm_eps"] = metadata.factor("{arch}.attention.layer_norm_rms_epsilon")
         config["rope_parameters"] = _rope(header, config, architecture)
+    if architecture.model_type == "gemma4_text":  # which the file tells by leaving tensors out
+        slides = _pattern(metadata, "{arch}.attention.sliding_window_pattern", period=6)
+        full = f"blk.{[*slides[:-1], False].index(False)}"
+        config["attention_k_eq_v"] = not any(f"{full}.attn_{name}.weight" in header.tensors for name in ("v", "qkv"))
     return config | architecture.own_fields(metadata, config)
 
 
@@ -190,7 +221,7 @@ def read_factors(header: Header, name: str, count: int) -> list[float]:
     tensor = header.tensors.get(name)
     if tensor and (tensor.type, tensor.shape) == (GGMLQuantizationType.F32, (count,)):
         factors = np.fromfile(tensor.path, np.float32, count, offset=tensor.offset).tolist()
-        if all(1e-6 < factor < 1e6 for factor in factors):
+        if all(1e-6 < factor < 1e31 for factor in factors):
             return factors
     raise header.metadata.invalid(name, f"not {count} positive numbers")
 
@@ -236,6 +267,14 @@ def _window(metadata: Metadata) -> int | None:
 def _routing(metadata: Metadata, count_field: str) -> Config:
     count = metadata.size("{arch}.expert_count", most=MAX_EXPERTS)
     return {count_field: count, "num_experts_per_tok": metadata.size("{arch}.expert_used_count", most=count)}
+
+
+def _by_layer(metadata: Metadata, key: str, default: int) -> list[int]:
+    """A size for each layer. Only Gemma 4's may differ."""
+    num_blocks = metadata.size("{arch}.block_count", most=MAX_LAYERS)
+    if metadata.get("general.architecture", str) == "gemma4" and isinstance(metadata.get(key, object, 0), np.ndarray):
+        return [max(int(size), 1) for size in metadata.numbers(key, num_blocks)]
+    return [metadata.size(key, default, least=min(default, 1))] * num_blocks
 
 
 def _pattern(metadata: Metadata, key: str, period: int) -> list[bool]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from specdec_core.errors import ModelError
+from specdec_core.models.families import shapes
 from specdec_core.models.gguf.architectures import architecture_of
 from specdec_core.models.gguf.header import Header, Tensor
 from specdec_core.models.spec import Attention, DeltaNet, Experts, Layer, Mlp, ModelSpec
@@ -22,6 +23,20 @@ NORM_NAMES = {
     "mlp_norm": "ffn_norm",
     "attention_post_norm": "post_attention_norm",
     "mlp_post_norm": "post_ffw_norm",
+}
+GEMMA4_NAMES = {
+    "layer_embedding": "per_layer_token_embd.weight",
+    "layer_projection": "per_layer_model_proj.weight",
+    "layer_norm": "per_layer_proj_norm.weight",
+    "input_gate": "inp_gate.weight",
+    "input_down": "proj.weight",
+    "input_norm": "post_norm.weight",
+    "output_scale": "layer_output_scale.weight",
+    "router_norm": "ffn_gate_inp.scale",
+    "expert_scales": "ffn_down_exps.scale",
+    "experts_norm": "pre_ffw_norm_2.weight",
+    "experts_post_norm": "post_ffw_norm_2.weight",
+    "shared_post_norm": "post_ffw_norm_1.weight",
 }
 MTP_NORM_NAMES = {"embedding_norm": "nextn.enorm", "hidden_norm": "nextn.hnorm", "norm": "nextn.shared_head_norm"}
 
@@ -48,6 +63,12 @@ def locate_tensors(header: Header, spec: ModelSpec) -> dict[str, Source]:
         layout.add("positions", "position_embd", (spec.num_positions, spec.hidden_size))
     for index, layer in enumerate(spec.layers):
         layout.add_layer(f"layers.{index}.", f"blk.{index}.", layer)
+        for name, shape in shapes.layer_shapes(spec, layer).items():
+            if name in GEMMA4_NAMES:
+                layout.add_exactly(f"layers.{index}.{name}", f"blk.{index}.{GEMMA4_NAMES[name]}", shape)
+    for name, shape in shapes.outer_shapes(spec).items():
+        if name in GEMMA4_NAMES:
+            layout.add_exactly(name, GEMMA4_NAMES[name], shape)
     first_mtp = f"blk.{len(spec.layers)}."  # it holds what the MTP layers share
     for index, layer in enumerate(spec.mtp_layers):
         layout.add_layer(f"mtp.{index}.", f"blk.{len(spec.layers) + index}.", layer)
@@ -69,6 +90,9 @@ class _Layout:
     def add(self, ours: str, theirs: str, shape: tuple[int, ...]) -> None:
         self._take(ours, self._find(theirs + ".weight", shape), shape)
 
+    def add_exactly(self, ours: str, theirs: str, shape: tuple[int, ...]) -> None:
+        self.sources[ours] = Source(self._find(theirs, shape), shape)
+
     def add_layer(self, ours: str, theirs: str, layer: Layer) -> None:
         for name, their_name in (NORM_NAMES | dict(self._architecture.tensor_names)).items():
             if layer.has_post_norms or "post" not in name:
@@ -86,7 +110,8 @@ class _Layout:
         head_dim = attention.head_dim
         size, kv_size = attention.num_heads * head_dim, attention.num_kv_heads * head_dim
         parts = {"attn_q": size * (1 + attention.has_output_gate), "attn_k": kv_size, "attn_v": kv_size}
-        query, key, value = self._find_parts(theirs, parts, fused="attn_qkv")
+        num_parts = len(set(attention.projections))
+        query, *others = self._find_parts(theirs, dict(list(parts.items())[:num_parts]), fused="attn_qkv")
         query_order = key_order = None
         if self._architecture.pairs_rope_channels:
             query_order = _swapped(attention.num_heads, head_dim // 2, 2, 1)
@@ -95,11 +120,12 @@ class _Layout:
             query_order, gate_order = _swapped(1, attention.num_heads, 2, head_dim).reshape(2, size)
             self._take_rows(ours + "output_gate", query, size, gate_order)
         self._take_rows(ours + "query", query, size, query_order)
-        self._take_rows(ours + "key", key, kv_size, key_order)
-        self._take_rows(ours + "value", value, kv_size)
+        for name, part, order in zip(("key", "value"), others, (key_order, None), strict=False):
+            self._take_rows(ours + name, part, kv_size, order)
         self.add(ours + "output", theirs + "attn_output", (self._hidden_size, size))
         if attention.has_head_norms:
             self.add(ours + "query_norm", theirs + "attn_q_norm", (head_dim,))
+        if attention.has_head_norms and others:
             self.add(ours + "key_norm", theirs + "attn_k_norm", (head_dim,))
 
     def _add_delta_net(self, ours: str, theirs: str, net: DeltaNet) -> None:
@@ -147,7 +173,9 @@ class _Layout:
             stride = math.prod(stack.shape) // (count * shape[1])
             for index in range(count):
                 self.sources[f"{ours}experts.{index}.{name}"] = Source(stack, shape, first_row + index * stride)
-        if experts.shared:
+        if experts.shared and experts.has_own_norms:
+            self._add_mlp(ours + "shared.", theirs + "ffn_{}", experts.shared)
+        elif experts.shared:
             self._add_mlp(ours + "shared.", theirs + "ffn_{}_shexp", experts.shared)
             self.add(ours + "shared_router", theirs + "ffn_gate_inp_shexp", (1, hidden_size))
 

@@ -67,6 +67,9 @@ def _read(files: tuple[Path, ...], stamps: object) -> GgufModel:
 
     # A tensor that nothing reads would be a part of the model that is not computed.
     read = {source.tensor.name for source in locate_tensors(header, spec).values()}
+    for index, layer in enumerate(spec.layers):  # files keep these for layers that read another's KV
+        if isinstance(layer.attention, Attention) and layer.attention.kv_layer is not None:
+            read |= {f"blk.{index}.attn_{name}.weight" for name in ("k", "v", "k_norm")}
     for unread in sorted(header.tensors.keys() - read):
         if not any(part in unread for part in UNLISTED_TENSORS):
             raise ModelError(f"{name} is not supported: a {spec.family} has no use for its tensor {unread}.")
@@ -84,6 +87,8 @@ def _read(files: tuple[Path, ...], stamps: object) -> GgufModel:
 
 def _with_slower_rope(layer: Layer, divisors: list[float]) -> Layer:
     if not isinstance(layer.attention, Attention) or not (rope := layer.attention.rope):
+        return layer
+    if layer.attention.has_value_norm and layer.attention.window:  # Gemma 4's divisors are for its full layers
         return layer
     frequencies = np.array(rope.frequencies, np.float32) / np.array(divisors[: len(rope.frequencies)], np.float32)
     rope = replace(rope, frequencies=tuple(frequencies.tolist()))

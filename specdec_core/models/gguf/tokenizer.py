@@ -21,7 +21,7 @@ TEMPLATE_VARIABLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_to
 # Most files state one end token, though their model ends a turn with another. llama.cpp also knows these by name.
 END_TOKENS = frozenset(
     {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<eos>"}
-    | {"<EOT>", f"{SPACE}<EOT>", f"<\uff5cend{SPACE}of{SPACE}sentence\uff5c>"}
+    | {"<turn|>", "<|tool_response>", "<EOT>", f"{SPACE}<EOT>", f"<\uff5cend{SPACE}of{SPACE}sentence\uff5c>"}
 )
 PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")  # its other added tokens swallow the white space after them
 
@@ -46,7 +46,7 @@ class Vocabulary:
 
 def read_vocabulary(metadata: Metadata) -> Vocabulary:
     kind = metadata.get("tokenizer.ggml.model", str)
-    if kind not in ("gpt2", "llama"):
+    if kind not in ("gpt2", "llama", "gemma4"):
         raise ModelError(f"{metadata.file_name} has a tokenizer of the kind {kind!r}, which is not supported.")
     tokens = metadata.strings("tokenizer.ggml.tokens")
     types = metadata.numbers("tokenizer.ggml.token_type", len(tokens))
@@ -116,14 +116,30 @@ def _chat_template(metadata: Metadata) -> str | dict[str, str] | None:
     return {"default": default, **named} if default and named else default
 
 
-def _byte_level(metadata: Metadata, base: dict[str, int], splitting: Splitting) -> Tokenizer:
+def _stated_merges(metadata: Metadata, base: dict[str, int]) -> list[tuple[str, str]]:
     merges = []
     for merge in metadata.strings("tokenizer.ggml.merges"):
         left, _, right = merge.partition(" ")
         if left not in base or right not in base or left + right not in base:
             raise metadata.invalid("tokenizer.ggml.merges", f"a list with {merge[:50]!r}, which the vocabulary lacks")
         merges.append((left, right))
-    tokenizer = Tokenizer(models.BPE(base, merges, ignore_merges=splitting.prefers_whole_words))
+    return merges
+
+
+def _merges_by_score(metadata: Metadata, base: dict[str, int], vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    """SentencePiece joins whichever neighbours make the token with the best score. As merges, that is every split."""
+    scores = metadata.numbers("tokenizer.ggml.scores", metadata.get("tokenizer.ggml.tokens", Strings).count)
+    ordinary = [token for token, index in base.items() if vocabulary.types[index] == TokenType.NORMAL]
+    return [
+        (token[:cut], token[cut:])
+        for token in sorted(ordinary, key=lambda token: -scores[base[token]])
+        for cut in range(1, len(token))
+        if token[:cut] in base and token[cut:] in base
+    ]
+
+
+def _byte_level(metadata: Metadata, base: dict[str, int], splitting: Splitting) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE(base, _stated_merges(metadata, base), ignore_merges=splitting.prefers_whole_words))
     if metadata.get("tokenizer.ggml.normalizer.nfc", bool, splitting.composes_unicode):
         tokenizer.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
@@ -134,15 +150,8 @@ def _byte_level(metadata: Metadata, base: dict[str, int], splitting: Splitting) 
 
 
 def _sentencepiece(metadata: Metadata, base: dict[str, int], vocabulary: Vocabulary, is_phi3: bool) -> Tokenizer:
-    """SentencePiece joins whichever neighbours make the token with the best score. As merges, that is every split."""
-    scores = metadata.numbers("tokenizer.ggml.scores", metadata.get("tokenizer.ggml.tokens", Strings).count)
-    ordinary = [token for token, index in base.items() if vocabulary.types[index] == TokenType.NORMAL]
-    merges = [
-        (token[:cut], token[cut:])
-        for token in sorted(ordinary, key=lambda token: -scores[base[token]])
-        for cut in range(1, len(token))
-        if token[:cut] in base and token[cut:] in base
-    ]
+    is_stated = metadata.get("tokenizer.ggml.model", str) == "gemma4"
+    merges = _stated_merges(metadata, base) if is_stated else _merges_by_score(metadata, base, vocabulary)
     unknown = "<unk>" if "<unk>" in base else None
     tokenizer = Tokenizer(models.BPE(base, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]

@@ -14,6 +14,7 @@ from specdec_core.models.gguf import read_gguf
 from specdec_core.models.gguf.header import Tensor
 from specdec_core.models.gguf.layout import Source, locate_tensors
 from specdec_core.models.spec import ModelSpec
+from specdec_core.weights.disk import Extent, read_into
 from specdec_core.weights.gguf.blocks import decode
 from specdec_core.weights.interface import ALL_ROWS
 from specdec_core.weights.matrices import IntegerMatrix, Stored
@@ -52,6 +53,13 @@ class GgufWeights:
         _check_scales(tensor, matrix)
         return matrix
 
+    def extent(self, name: str) -> Extent | None:
+        source = self._source(name)
+        tensor, dtype = source.tensor, DTYPES.get(source.tensor.type.name)
+        if dtype is None or source.row_order is not None or source.head_order is not None:
+            return None
+        return Extent(tensor.path, tensor.offset + source.first_row * source.shape[1] * dtype.itemsize, dtype)
+
     def _source(self, name: str) -> Source:
         if name not in self._sources:
             raise ModelError(f"{self._sources['embedding'].tensor.path.name} has no tensor for {name}.")
@@ -64,11 +72,9 @@ def _read_rows(tensor: Tensor, indices: np.ndarray, row_bytes: int) -> np.ndarra
     rows = np.empty((len(stored), row_bytes), np.uint8)
     starts = np.flatnonzero(np.diff(stored, prepend=-2) != 1).tolist()
     try:
-        with tensor.path.open("rb") as file:
-            for start, end in pairwise([*starts, len(stored)]):
-                file.seek(tensor.offset + int(stored[start]) * row_bytes)
-                if file.readinto(rows[start:end].data) < (end - start) * row_bytes:
-                    raise ModelError(f"{tensor.path.name} is truncated: it ends within {tensor.name}.")
+        for start, end in pairwise([*starts, len(stored)]):
+            if not read_into(tensor.path, tensor.offset + int(stored[start]) * row_bytes, rows[start:end]):
+                raise ModelError(f"{tensor.path.name} is truncated: it ends within {tensor.name}.")
     except OSError as error:
         raise ModelError(f"Cannot read {tensor.path}: {error.strerror}.") from error
     return rows if np.array_equal(stored, indices) else rows[stored.searchsorted(indices)]

@@ -19,6 +19,7 @@ import torch
 from specdec_core.errors import ModelError
 from specdec_core.models.families.shapes import Shape
 from specdec_core.weights.checks import wrong_shape
+from specdec_core.weights.disk import Extent, count_read, read_into
 from specdec_core.weights.interface import ALL_ROWS
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -31,6 +32,7 @@ DTYPES = FLOATS | {
     "U32": torch.int32,  # only ever a word of packed bits
 }
 WRAPPERS = re.compile(r"^((model|language_model|transformer)\.)+")  # publishers differ in these
+EAGLE_LAYER = re.compile(r"^midlayer\.")  # its authors' name for a head's one layer
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,9 +63,8 @@ class FileTensor:
     def read(self, rows: slice = ALL_ROWS) -> torch.Tensor:
         span = range(self.shape[0])[rows]
         data = torch.empty(len(span) * self._row_bytes, dtype=torch.uint8)
-        with _reading(self.path), self.path.open("rb") as file:
-            file.seek(self.offset + span.start * self._row_bytes)
-            if file.readinto(data.numpy().data) != len(data):
+        with _reading(self.path):
+            if not read_into(self.path, self.offset + span.start * self._row_bytes, data.numpy()):
                 raise ValueError(f"it ends within {self.name}")
         return data.view(DTYPES[self.dtype]).view(len(span), *self.shape[1:])
 
@@ -72,7 +73,11 @@ class FileTensor:
         dtype = DTYPES[self.dtype]
         with _reading(self.path):
             mapped = np.memmap(self.path, f"i{dtype.itemsize}", "r", self.offset, self.shape)
+        count_read(mapped[:, columns].nbytes)
         return torch.from_numpy(np.array(mapped[:, columns])).view(dtype).T.contiguous()
+
+    def extent(self, first_row: int) -> Extent:
+        return Extent(self.path, self.offset + first_row * self._row_bytes, DTYPES[self.dtype])
 
     @property
     def _row_bytes(self) -> int:
@@ -92,7 +97,7 @@ class Files:
             self.written_by_mlx |= (header.pop("__metadata__", None) or {}).get("format") == "mlx"
             for name, entry in header.items():
                 tensor = FileTensor(name, path, start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
-                self.tensors[WRAPPERS.sub("", name)] = tensor
+                self.tensors[EAGLE_LAYER.sub("layers.0.", WRAPPERS.sub("", name))] = tensor
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,12 +13,14 @@ from specdec_core.models.families import family_of, spec_of
 from specdec_core.models.families.family import Transform
 from specdec_core.models.families.layout import Layout, Place
 from specdec_core.models.families.quantisation import scheme_of
+from specdec_core.weights.disk import Extent
 from specdec_core.weights.interface import ALL_ROWS
-from specdec_core.weights.matrices import Fp8Matrix, Scales, Stored
+from specdec_core.weights.matrices import Stored, concatenate
 from specdec_core.weights.safetensors.files import Files, Module
 from specdec_core.weights.safetensors.formats import WEIGHT_PARTS, ReadRows, open_plain, open_weight
 
 COMPARED_ROWS = 1024  # at a time, of a head and an embedding
+PLAIN_DTYPES = ("F32", "F16", "BF16")
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,12 +61,18 @@ class SafetensorsWeights:
     def read(self, name: str, rows: slice = ALL_ROWS) -> Stored:
         located = self._require(name)
         runs = list(located.place.stored_rows(range(located.place.shape[0])[rows])) or [slice(0, 0)]
-        stored = _concatenate([located.read_rows(run) for run in runs])
+        stored = concatenate([located.read_rows(run) for run in runs])
         if located.transform == "add_one":
             return 1 + _float32(stored)
         if located.transform == "negative_exp":
             return -_float32(stored).exp()
         return _float32(stored) if name == "positions" and not isinstance(stored, torch.Tensor) else stored
+
+    def extent(self, name: str) -> Extent | None:
+        located = self._require(name)
+        place, tensor = located.place, Module(self._files, located.place.module, located.place.expert).get("weight")
+        is_as_stored = place.num_runs == 1 and not (located.transform or place.source.is_transposed)
+        return tensor.extent(place.first_row) if is_as_stored and tensor and tensor.dtype in PLAIN_DTYPES else None
 
     @cached_property
     def _has_own_head(self) -> bool:
@@ -87,6 +95,8 @@ class SafetensorsWeights:
     def _find_weight(self, name: str) -> Located | None:
         for place in self._layout.places(name):
             module, source = Module(self._files, place.module, place.expert), place.source
+            if source.is_index and (tensor := module.get("weight")):
+                return Located(place, tensor.expect(["I32", "I64"], place.shape).read)
             if any(module.get(part) for part in WEIGHT_PARTS):
                 shape, is_transposed = (
                     (place.num_stored_rows, *place.shape[1:]),
@@ -110,21 +120,3 @@ class SafetensorsWeights:
 
 def _float32(stored: Stored) -> torch.Tensor:
     return stored.float() if isinstance(stored, torch.Tensor) else stored.dequantise()
-
-
-def _concatenate(parts: list[Any]) -> Stored:
-    """Slices of one tensor, which have one form."""
-    first = parts[0]
-    if len(parts) == 1:
-        return first
-    if isinstance(first, torch.Tensor):
-        return torch.cat(parts)
-    if isinstance(first, Fp8Matrix):
-        values, scales = torch.cat([part.values for part in parts]), torch.cat([part.scales for part in parts])
-        return replace(first, values=values, scales=scales)
-    return replace(
-        first,
-        codes=torch.cat([part.codes for part in parts]),
-        scales=Scales(torch.cat([part.scales.blocks for part in parts])),
-        offsets=first.offsets and Scales(torch.cat([part.offsets.blocks for part in parts])),
-    )

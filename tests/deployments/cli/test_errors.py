@@ -44,7 +44,7 @@ def taken_port():
 
 
 def test_an_unknown_model_is_named_as_typed(refusal):
-    assert "./[bold]no/such:smile:" in refusal("generate", "hi", "--target", "./[bold]no/such:smile:")
+    assert "./[bold]:smile:/such" in refusal("generate", "hi", "--target", "./[bold]:smile:/such")
 
 
 def test_a_pair_with_different_tokenizers(refusal, tiny_target, tmp_path):

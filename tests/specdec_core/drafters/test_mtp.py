@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from specdec_core.drafters import mtp
+from specdec_core.drafters import head as head_drafter
 from specdec_core.models.pairing import choose_draft
 from specdec_core.request import SamplingOptions
 from specdec_core.settings import ModelSettings, SpeculationSettings
@@ -96,11 +96,11 @@ async def test_the_head_samples_with_the_targets_noise(trained):
 
 async def test_drafts_in_a_batch_equal_the_reference_across_chunks_and_a_full_backlog(untrained, monkeypatch):
     folder, model, head = untrained
-    monkeypatch.setattr(mtp, "MAX_BACKLOG", 20)
+    monkeypatch.setattr(head_drafter, "MAX_BACKLOG", 20)
     async with running(folder, prefill_chunk=16) as worker:
         drafter, seen = await watch(worker)
         await asyncio.gather(*(ask(worker, prompt(length, length), 10, **BY_HEAD) for length in (1, 50, 7)))
-        assert (await worker.call(lambda _: drafter.head.usage())).num_live_pages == 0
+        assert (await worker.call(lambda _: drafter.layers[0].usage())).num_live_pages == 0
     assert_as_reference(seen, model, head)
 
 
@@ -114,7 +114,7 @@ async def test_a_pause_costs_no_forward_of_the_head_and_loses_no_context(untrain
             step = engine.step
 
             def counted_step():
-                pages_held.append(drafter.head.usage().num_live_pages)
+                pages_held.append(drafter.layers[0].usage().num_live_pages)
                 engine.configure(SpeculationSettings(policy="fixed", fixed_depth=2 * (len(pages_held) > 20)))
                 return step()
 
@@ -142,7 +142,7 @@ async def test_the_head_drafts_after_a_cached_prefix_that_it_never_saw(trained, 
     async with running(trained) as worker:
         plain = await ask(worker, COUNT[:length], 16, depth=0)
         drafted = await ask(worker, COUNT[:length], 16, **BY_HEAD)
-    assert drafted.updates[0].num_cached_tokens == length // 16 * 16
+    assert drafted.updates[0].num_cached_tokens == (length // 16 * 16 if length > head_drafter.MAX_GAP else 0)
     assert drafted.token_ids == plain.token_ids
     assert drafted.num_accepted > drafted.num_drafted / 2
 
@@ -159,8 +159,8 @@ async def test_preempted_sequences_resume_with_their_head(trained):
 async def test_a_head_out_of_room_skips_a_round_and_begins_again(trained):
     async with running(trained) as worker:
         drafter, _ = await watch(worker)
-        reserve = drafter.head.reserve
-        drafter.head.reserve = lambda sequence_id, length: length <= 40 and reserve(sequence_id, length)
+        reserve = drafter.layers[0].reserve
+        drafter.layers[0].reserve = lambda sequence_id, length: length <= 40 and reserve(sequence_id, length)
         answer = await ask(worker, COUNT[:30], 60, **BY_HEAD)
     assert answer.token_ids == tiny.reference_greedy(trained, COUNT[:30], 60)
     assert any(each.num_drafted == 0 for each in answer.rounds[:-4])

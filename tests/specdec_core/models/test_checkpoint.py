@@ -5,8 +5,7 @@ import torch
 import transformers
 
 from specdec_core.errors import ModelError
-from specdec_core.models import support
-from specdec_core.models.checkpoint import ensure_fits, fetch
+from specdec_core.models.checkpoint import fetch
 from specdec_core.settings import ModelSettings
 from tests import families, tiny
 
@@ -39,7 +38,6 @@ def test_an_architecture_that_the_runner_would_get_wrong_is_refused(folder, mode
     [
         ({"model_type": "olmo2", "quantization_config": {"quant_method": "fp8"}}, r"\(fp8\).*this olmo2 model"),
         ({"model_type": "llava", "text_config": {"quantization_config": {"bits": 4}}}, "only for the known families"),
-        ({"model_type": "gemma4_assistant"}, "Gemma 4 assistants are not supported"),
         ({"model_type": "novel"}, "transformers does not know"),
         ({"model_type": "novel", "auto_map": {"AutoConfig": "code.Config"}}, "trust_remote_code"),
         ({"hidden_size": "wide"}, "model: .*config is not valid: `hidden_size`"),
@@ -56,21 +54,6 @@ def test_an_untested_family_is_admitted_with_a_note(folder):
     assert get(folder).notes == ()
     transformers.AutoConfig.for_model("olmo2").save_pretrained(folder)
     assert get(folder).notes == ("olmo2 is not one of the tested families.",)
-
-
-def test_one_model_cannot_have_several_gpus():
-    support.refuse_several_gpus(1)
-    with pytest.raises(ModelError, match="across several GPUs is not supported"):
-        support.refuse_several_gpus(2)
-
-
-def test_a_model_too_large_for_its_device_is_explained(folder):
-    ensure_fits(get(folder), 2**30, 2**30, "cpu")
-    with pytest.raises(ModelError, match=r"needs 54\.0 GiB on cuda, which has 24\.0 GiB free.*several GPUs\.$"):
-        ensure_fits(get(folder), 54 * 2**30, 24 * 2**30, "cuda")
-    transformers.AutoConfig.for_model("qwen3_5_moe").save_pretrained(folder)
-    with pytest.raises(ModelError, match=r"Not supported: .*streaming experts"):
-        ensure_fits(get(folder), 70 * 2**30, 24 * 2**30, "cuda")
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ def test_a_published_spelling_gives_transformers_attention(name):
         ("phimoe", {}),
         (None, {}),
         ("llama", {"hidden_act": "relu"}),
-        ("llama", {"rope_scaling": {"rope_type": "proportional"}}),
+        ("llama", {"rope_scaling": {"rope_type": "unheard of"}}),
         ("llama", {"partial_rotary_factor": 0.5}),
         ("mistral", {"num_hidden_layers": 1, "layer_types": ["full_attention"]}),
         ("qwen3", {"num_hidden_layers": 1, "layer_types": ["chunked_attention"]}),

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from specdec_core.models.checkpoint import fetch
+from specdec_core.runner.heads import load_heads
 from specdec_core.runner.interface import Feed
 from specdec_core.runner.load import load_runner
-from specdec_core.runner.mtp import load_mtp_runner
 from specdec_core.settings import ModelSettings
 from tests import heads, tiny
 
@@ -26,7 +26,7 @@ def test_the_heads_logits_equal_an_independent_reference(tmp_path, family, fused
     model, reference = heads.build(family)
     settings = ModelSettings(model=heads.save(model, reference, tmp_path, fused_experts=fused_experts), num_threads=1)
     target = load_runner(settings)
-    head = load_mtp_runner(target, fetch(settings))
+    head = load_heads(target, fetch(settings), None)["mtp"][0]
     expected = torch.stack([heads.reference_logits(model, reference, ids, depth=3) for ids in TEXTS.values()], dim=1)
 
     feeds = []
@@ -55,5 +55,5 @@ def test_loading_the_head_of_a_16_bit_checkpoint_leaves_the_target_as_it_was(tmp
         return target.forward([Feed(name, TEXTS["long"])]).logits
 
     before = logits("before")
-    assert load_mtp_runner(target, fetch(settings)).info.vocab_size == tiny.VOCAB_SIZE
+    assert load_heads(target, fetch(settings), None)["mtp"][0].info.vocab_size == tiny.VOCAB_SIZE
     assert torch.equal(logits("after"), before)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from specdec_core.backends import attention
+from specdec_core.backends.interface import Paging
 from specdec_core.errors import ModelError
 from specdec_core.runner.load import load_runner
 from specdec_core.runner.selftest import self_test
@@ -53,10 +54,10 @@ def test_attention_that_crosses_sequences_is_refused(tiny_target, precision):
     runner = load(tiny_target, **precision)
 
     def attend_in_one_sequences_pages(batch, *arguments):
-        page_table = batch.page_table[:1].expand_as(batch.page_table)
-        return attention.attend(dataclasses.replace(batch, page_table=page_table), *arguments)
+        pagings = [Paging(slots, table[:1].expand_as(table)) for slots, table in batch.pagings]
+        return attention.attend(dataclasses.replace(batch, pagings=pagings), *arguments)
 
-    runner.network.attend = attend_in_one_sequences_pages
+    runner.network.parts.load.kernels.attend = attend_in_one_sequences_pages
     with pytest.raises(ModelError, match="cannot be served: a batched forward moved the logits"):
         self_test(runner)
     assert runner.usage().num_sequences == 0

@@ -12,20 +12,22 @@ from specdec_core.text.model import TextModel
 from tests import templates
 from tests.templates import Chat, calling, says, tool
 
-PORT = {"properties": {"port": {"type": "string"}, "days": {"type": "integer"}}, "required": ["port"]}
+PORT = {"properties": {"days": {"type": "integer"}, "port": {"type": "string"}}, "required": ["port"]}
 TOOLS = [tool(**PORT), tool("tide.table")]
-ARGUMENTS = '{"port": "Å 7", "days": 2}'
+ARGUMENTS = '{"days": 2, "port": "Å 7"}'
 CALL = ToolCall("tide", ARGUMENTS)
 OBJECT = f'{{"name": "tide", "arguments": {ARGUMENTS}}}'
 HERMES = f"<tool_call>\n{OBJECT}\n</tool_call>"
-TAGS = "<tool_call>\n<function=tide>\n<parameter=port>\nÅ 7\n</parameter>\n<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>"  # noqa: E501
+TAGS = "<tool_call>\n<function=tide>\n<parameter=days>\n2\n</parameter>\n<parameter=port>\nÅ 7\n</parameter>\n</function>\n</tool_call>"  # noqa: E501
 LLAMA = f'{{"name": "tide", "parameters": {ARGUMENTS}}}'
 MISTRAL = f"[TOOL_CALLS]tide[ARGS]{ARGUMENTS}"
+GEMMA4 = '<|tool_call>call:tide{days:2,port:<|"|>Å 7<|"|>}<tool_call|>'
 WRITTEN = {  # one call, and two
     "qwen2.5": (HERMES, f"{HERMES}\n{HERMES}"),
     "qwen3": (HERMES, f"{HERMES}\n{HERMES}"),
     "smollm3": (HERMES, f"{HERMES}\n{HERMES}"),
     "gemma3": (HERMES, f"{HERMES}\n{HERMES}"),
+    "gemma4": (GEMMA4, GEMMA4 * 2),
     "qwen3.5": (TAGS, f"{TAGS}\n{TAGS}"),
     "llama3.1": (LLAMA, f"{LLAMA}; {LLAMA}"),
     "llama3.2": (LLAMA, f"{LLAMA}; {LLAMA}"),
@@ -37,6 +39,7 @@ THOUGHTS = {
     "qwen3": "<think>\nHmm.\n</think>\n\n",
     "smollm3": "<think>\nHmm.\n</think>\n\n",
     "qwen3.5": "Hmm.\n</think>\n\n",
+    "gemma4": "<|channel>thought\nHmm.\n<channel|>",
     "mistral": "[THINK]Hmm.[/THINK]",
 }
 every_family = pytest.mark.parametrize("family", WRITTEN)

@@ -30,7 +30,7 @@ KINDS = ["system", "developer", "user", "assistant", "tool", "call", "text and c
 def test_turns_in_any_order_are_all_shown(family, kinds, has_tools):
     messages = [message(kind, i) for i, kind in enumerate(kinds)]
     prompt = Chat(family, messages, tools=[tool()] * has_tools).prompt
-    assert sorted(re.findall(r"word\d+\w?", prompt)) == sorted(re.findall(r"word\d+\w?", repr(messages)))
+    assert sorted(re.findall(r"word\d+[abc]?", prompt)) == sorted(re.findall(r"word\d+[abc]?", repr(messages)))
     assert ("About tide." in prompt) == has_tools
 
 

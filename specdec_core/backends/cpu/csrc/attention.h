@@ -7,18 +7,24 @@
 #include "kv_cache.h"
 #include "team.h"
 
-// As ForwardBatch in interface.py.
+// As Paging and ForwardBatch in interface.py.
 typedef struct {
-    const int64_t *positions, *slots;  // [num_tokens]
-    const int64_t *starts;             // [num_sequences + 1]
-    const int64_t *page_table;         // [num_sequences, max_pages]
-    long num_tokens, num_sequences, max_pages;
+    const int64_t *slots, *table;
+    long table_stride;
+} Paging;
+
+typedef struct {
+    const int64_t *positions, *starts, *table_rows;
+    const float *layer_inputs;  // [num_tokens, num_layer_inputs], or NULL
+    long num_tokens, num_sequences, num_layer_inputs;
+    Paging pagings[2];
 } Batch;
 
 typedef struct {
     long num_heads;  // of the queries
     long window;     // a token sees this many, itself included; 0 for all
     double scale;
+    long only_reads;  // another layer's keys and values
 } Attention;
 
 enum { BLOCK_QUERIES = 24 };  // queries that share one pass over the pages
@@ -136,7 +142,9 @@ static void attend_block(const Attending *t, long sequence, long head, long firs
     for (long token = first / group; token <= last / group; token++) earliest = MIN(earliest, positions[token]);
     long first_page = MAX(0, earliest + 1 - window) / PAGE, skipped = first_page * PAGE;
     long num_keys = place_of(t->batch, sequence, last / group) + 1 - skipped, length = CEIL_DIV(num_keys, 2 * PAGE) * 2 * PAGE;
-    Block b = {kv, t->batch->page_table + sequence * t->batch->max_pages + first_page, head, CEIL_DIV(num_keys, PAGE),
+    const Paging *paging = t->batch->pagings + kv->group;
+    long table_row = t->batch->table_rows ? t->batch->table_rows[sequence] : sequence;
+    Block b = {kv, paging->table + table_row * paging->table_stride + first_page, head, CEIL_DIV(num_keys, PAGE),
                num_keys, last + 1 - first, length, allocate_floats((last + 1 - first) * length)};
     _Alignas(CACHE_LINE) float queries[BLOCK_QUERIES * MAX_HEAD_DIM], mixed[MAX_HEAD_DIM], totals[BLOCK_QUERIES];
     _Alignas(CACHE_LINE) Sums sums[MAX_HEAD_DIM / (2 * LANES)][BLOCK_QUERIES];
@@ -186,7 +194,7 @@ static void store_head(const void *context, long head) {
     const KvLayer *kv = t->kv;
     for (long token = 0; token < t->batch->num_tokens; token++) {
         const float *key = t->qkv + token * qkv_stride(t->attention, kv) + (t->attention->num_heads + head) * kv->head_dim;
-        write_token(kv, t->batch->slots[token], head, key, key + kv->num_heads * kv->head_dim);
+        write_token(kv, t->batch->pagings[kv->group].slots[token], head, key, key + kv->num_heads * kv->head_dim);
     }
 }
 
@@ -194,7 +202,7 @@ static void attend(Team *team, Attending *t) {
     long num_sequences = t->batch->num_sequences, *firsts = t->first_items = allocate((num_sequences + 1) * sizeof(long));
     firsts[0] = 0;
     for (long i = 0; i < num_sequences; i++) firsts[i + 1] = firsts[i] + count_blocks(t, i) * t->kv->num_heads;
-    share_loop(team, t->kv->num_heads, store_head, t);
+    if (!t->attention->only_reads) share_loop(team, t->kv->num_heads, store_head, t);
     share_loop(team, firsts[num_sequences], attend_item, t);
     free(firsts);
 }

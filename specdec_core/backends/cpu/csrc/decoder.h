@@ -3,17 +3,18 @@
 
 #include "attention.h"
 #include "delta_net.h"
-#include "mlp.h"
+#include "experts.h"
 
 typedef struct {
     const float *frequencies;  // shared by the layers whose RoPE is the same
     long num_frequencies;
     double scale;
+    long shift;
 } Rope;
 
 // A matrix that the layer does not have has no panels.
 typedef struct {
-    Norm attention_norm, attention_post_norm, mlp_norm, mlp_post_norm, query_norm, key_norm;
+    Norm attention_norm, attention_post_norm, mlp_norm, mlp_post_norm, query_norm, key_norm, value_norm;
     Matrix projections[3];  // query, key and value; or delta_qkv, delta_beta and delta_alpha
     Matrix output_gate, output;
     Attention attention;
@@ -21,7 +22,9 @@ typedef struct {
     DeltaNet delta_net;
     Mlp mlp;  // in a routed layer, the shared expert
     Routing routing;
-    double residual_scale;
+    Matrix input_gate, input_down;
+    Norm input_norm;
+    double residual_scale, output_scale;
 } Layer;
 
 // One call's pass through some layers.
@@ -38,7 +41,7 @@ static void fill_turns(const void *context, long token) {
     const Pass *p = context;
     long count = p->rope->num_frequencies;
     for (long i = 0; i < count; i++) {
-        float angle = p->batch->positions[token] * p->rope->frequencies[i];
+        float angle = (p->batch->positions[token] + p->rope->shift) * p->rope->frequencies[i];
         p->turns[token * MAX_HEAD_DIM + i] = cosf(angle) * (float)p->rope->scale;
         p->turns[token * MAX_HEAD_DIM + count + i] = sinf(angle) * (float)p->rope->scale;
     }
@@ -63,8 +66,11 @@ static void turn_heads(const void *context, long token) {
     const Turning *t = context;
     const Layer *layer = t->layer;
     long count = layer->rope.num_frequencies, num_heads = layer->attention.num_heads;
-    for (long head = 0; head < num_heads + t->kv->num_heads; head++) {
+    long num_kv_heads = layer->attention.only_reads ? 0 : t->kv->num_heads;
+    for (long head = 0; head < num_heads + num_kv_heads; head++) {
         float *x = t->qkv + token * qkv_stride(&layer->attention, t->kv) + head * t->kv->head_dim;
+        float *value = x + num_kv_heads * t->kv->head_dim;
+        if (layer->value_norm.weight && head >= num_heads) normalise(&layer->value_norm, value, value);
         if (layer->query_norm.weight) normalise(head < num_heads ? &layer->query_norm : &layer->key_norm, x, x);
         turn(x, x + count, t->turns + token * MAX_HEAD_DIM, count);
     }
@@ -78,7 +84,7 @@ typedef struct {
 
 static void gate_heads(const void *context, long row) {
     const Gating *g = context;
-    long size = g->layer->output.num_inputs;
+    long size = g->layer->output_gate.num_outputs;
     for (long i = row * size; i < (row + 1) * size; i += LANES)
         VEC(g->heads + i) *= g->layer->delta_net.conv ? silu(VEC(g->gates + i)) : sigmoid(VEC(g->gates + i));
 }
@@ -97,7 +103,8 @@ static void project_heads(const Pass *p, const Layer *layer, float *heads) {
         share_loop(p->team, num_rows, gate_heads, &(Gating){layer, gates, heads});
         free(gates);
     }
-    multiply(p->team, &layer->output, heads, p->x, num_rows);
+    long size = layer->output.num_inputs / (layer->output.ranks ? layer->output.ranks->size : 1);
+    multiply_out(p->team, &layer->output, (Rows){heads, size}, p->x, num_rows);
     add_to_hidden(p, layer, &layer->attention_post_norm);
 }
 
@@ -108,15 +115,17 @@ static void multiply_three(Team *team, const Matrix *w, float *x, float *y, long
     multiply_all(team, (Rows){x, w->num_inputs}, num_rows, products, 3);
 }
 
-static void run_attention(Pass *p, const Layer *layer, const KvLayer *kv) {
+// It reads `input`, or with none the normalised hidden state.
+static void run_attention(Pass *p, const Layer *layer, const KvLayer *kv, float *input) {
     long num_rows = p->batch->num_tokens, stride = qkv_stride(&layer->attention, kv);
     float *qkv = allocate_floats(num_rows * (stride + layer->output.num_inputs)), *heads = qkv + num_rows * stride;
     if (layer->rope.frequencies && !(p->rope && p->rope->frequencies == layer->rope.frequencies)) {
         p->rope = &layer->rope;
         share_loop(p->team, num_rows, fill_turns, p);
     }
-    normalise_rows(p->team, &layer->attention_norm, p->hidden, p->x, num_rows);
-    multiply_three(p->team, layer->projections, p->x, qkv, num_rows);
+    if (!input) normalise_rows(p->team, &layer->attention_norm, p->hidden, input = p->x, num_rows);
+    if (!layer->attention.only_reads) multiply_three(p->team, layer->projections, input, qkv, num_rows);
+    else multiply_all(p->team, (Rows){input, layer->mlp_norm.size}, num_rows, &(Product){layer->projections, {qkv, stride}}, 1);
     share_loop(p->team, num_rows, turn_heads, &(Turning){layer, kv, p->turns, qkv});
     attend(p->team, &(Attending){&layer->attention, kv, p->batch, qkv, heads});
     project_heads(p, layer, heads);
@@ -126,7 +135,25 @@ static void run_attention(Pass *p, const Layer *layer, const KvLayer *kv) {
 static void run_feed_forward(const Pass *p, const Layer *layer) {
     long num_rows = p->batch->num_tokens;
     normalise_rows(p->team, &layer->mlp_norm, p->hidden, p->x, num_rows);
-    if (layer->routing.experts) run_experts(p->team, &layer->routing, &layer->mlp, p->x, num_rows);
+    if (layer->routing.experts) run_experts(p->team, &layer->routing, &layer->mlp, p->hidden, p->x, num_rows);
     else run_mlp(p->team, &layer->mlp, p->x, num_rows);
     add_to_hidden(p, layer, &layer->mlp_post_norm);
+}
+
+// What Gemma 4 does at the end of layer `index`.
+static void finish_layer(const Pass *p, const Layer *layer, long index) {
+    long num_rows = p->batch->num_tokens, size = layer->input_gate.num_outputs;
+    if (size) {
+        float *gates = allocate_floats(num_rows * size);
+        multiply(p->team, &layer->input_gate, p->hidden, gates, num_rows);
+        for (long row = 0; row < num_rows; row++) {
+            const float *input = p->batch->layer_inputs + row * p->batch->num_layer_inputs + index * size;
+            for (long i = 0; i < size; i += LANES) VEC(gates + row * size + i) = gelu_tanh(VEC(gates + row * size + i)) * VEC(input + i);
+        }
+        multiply(p->team, &layer->input_down, gates, p->x, num_rows);
+        add_to_hidden(p, layer, &layer->input_norm);
+        free(gates);
+    }
+    if (layer->output_scale != 1)
+        for (long i = 0; i < num_rows * layer->mlp_norm.size; i += LANES) VEC(p->hidden + i) *= (float)layer->output_scale;
 }

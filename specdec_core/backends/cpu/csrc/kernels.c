@@ -40,20 +40,22 @@ void attention(long num_threads, const Attention *a, const KvLayer *kv, const Ba
 }
 
 // Layers first..end of a model, with kv[i] for layer i. Only the first may be a delta net: Python keeps the states, so
-// it runs `delta_inputs` and `delta_rule` for that layer, and passes the result as `delta_heads`.
+// it runs `delta_inputs` and `delta_rule` for that layer, and passes the result as `given`. If the first attends,
+// `given` may be the input of its attention.
 void layers(long num_threads, const Layer *layers, const KvLayer *kv, long first, long end, const Batch *batch,
-            float *hidden, float *delta_heads) {
+            float *hidden, float *given) {
     long num_rows = batch->num_tokens, size = layers->mlp_norm.size;
     Pass p = {begin_call(num_threads), batch, hidden, allocate_floats(num_rows * (size + MAX_HEAD_DIM))};
     p.turns = p.x + num_rows * size;
     for (long i = first; i < end; i++) {
         if (layers[i].delta_net.conv) {
             normalise_rows(p.team, &layers[i].attention_norm, hidden, p.x, num_rows);
-            project_heads(&p, layers + i, delta_heads);
+            project_heads(&p, layers + i, given);
         } else {
-            run_attention(&p, layers + i, kv + i);
+            run_attention(&p, layers + i, kv + i, i == first ? given : NULL);
         }
         run_feed_forward(&p, layers + i);
+        finish_layer(&p, layers + i, i);
     }
     free(p.x);
     end_call(p.team);

@@ -4,7 +4,7 @@
 #include "tile.h"
 
 enum { PAGE = 16 };  // tokens
-enum { MAX_HEAD_DIM = 256 };
+enum { MAX_HEAD_DIM = 512 };
 
 typedef struct {
     char *keys;                            // [page, head, head_dim, PAGE]
@@ -12,7 +12,7 @@ typedef struct {
     float *key_scales, *value_scales;      // [page, head, PAGE]; these and the rest only when quantised
     const float *rotation, *unrotation;    // [head_dim, head_dim]
     const int8_t *levels;                  // what each 4-bit code stands for, in rising order
-    long num_heads, head_dim, format;
+    long num_heads, head_dim, format, group;
 } KvLayer;
 
 INLINE long page_bytes(const KvLayer *kv) {

@@ -3,6 +3,7 @@
 
 #include "floats.h"
 #include "integers.h"
+#include "streaming.h"
 #include "team.h"
 
 enum { BLOCK_ROWS = 48 };  // of x, which stay in the cache while the weights stream past
@@ -44,6 +45,7 @@ static void multiply_panel(const void *context, long panel) {
     const Product *product = m->products;
     for (; panel >= num_panels(product->w); product++) panel -= num_panels(product->w);
     const Matrix *w = product->w;
+    if (w->is_unread) read_panel(w, panel);
 
     _Alignas(CACHE_LINE) float sums[BLOCK_ROWS * PANEL];
     memset(sums, 0, m->num_rows * PANEL * sizeof(float));
@@ -73,6 +75,8 @@ static void multiply_all(Team *team, Rows x, long num_rows, const Product *produ
             m.num_rows = num_rows * (block + 1) / num_blocks - m.first_row;
             share_loop(team, m.num_rows, prepare_row, &m);
             share_loop(team, total_panels, multiply_panel, &m);
+            for (const Product *each = first; each < next; each++)
+                if (each->w->is_unread) ((Matrix *)each->w)->is_unread = 0;
         }
         free(m.prepared);
     }
@@ -81,6 +85,16 @@ static void multiply_all(Team *team, Rows x, long num_rows, const Product *produ
 // Both x and y are contiguous.
 static void multiply(Team *team, const Matrix *w, const float *x, float *y, long num_rows) {
     multiply_all(team, (Rows){(float *)x, w->num_inputs}, num_rows, &(Product){w, {y, w->num_outputs}}, 1);
+}
+
+// The product that ends a block, into contiguous rows. Among ranks, x is this one's part, and y is whole.
+static void multiply_out(Team *team, const Matrix *w, Rows x, float *y, long num_rows) {
+    if (!w->ranks) return multiply_all(team, x, num_rows, &(Product){w, {y, w->num_outputs}}, 1);
+    float *whole = allocate_floats(num_rows * (w->num_inputs + w->num_outputs)), *part = whole + num_rows * w->num_inputs;
+    w->ranks->gather(x.data, x.stride, whole, num_rows, w->num_inputs / w->ranks->size);
+    multiply(team, w, whole, part, num_rows);
+    w->ranks->gather(part, w->num_outputs, y, num_rows, w->num_outputs);
+    free(whole);
 }
 
 static void read_row(const Matrix *w, long row, float *weights) {

@@ -7,6 +7,13 @@
 enum { PANEL = 32 };
 enum { PREFETCH_BYTES = 4096 };  // far enough ahead to cover the memory's latency
 
+// The collectives of tensor parallelism, which are Python's. Only the thread that called into C may use them.
+typedef struct {
+    long (*gather)(const float *part, long stride, float *whole, long num_rows, long part_size);
+    long (*sum)(float *x, long count);
+    long size;
+} Ranks;
+
 typedef struct {
     const char *panels;
     const float *bias;            // padded to whole panels, or NULL
@@ -19,6 +26,10 @@ typedef struct {
     long num_groups;                 // in a chunk: 1 or 2
     long scale_bytes, offset_bytes;  // of one number in a block's header: 2 or 4, or 0 with no offsets
     long num_multipliers;            // for each group: 0, 1 for its scale, or 2 for its scale and its offset
+    const Ranks *ranks;              // if each has a part of the inputs, and holds the rows for a part of the outputs
+    // For a streamed expert alone:
+    long is_unread, file, file_offset;  // the next product fills `panels` from there
+    long *failed_file;
 } Matrix;
 
 typedef struct {

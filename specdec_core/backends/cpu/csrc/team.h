@@ -94,7 +94,8 @@ static void share_loop(Team *team, long num_items, Task *task, const void *conte
         return;
     }
     team->task = task, team->context = context, team->num_unfinished = num_items;
-    uint64_t loop = team->loop = ((team->loop >> 32) + 1) << 32 | num_items;
+    uint64_t loop = ((team->loop >> 32) + 1) << 32 | num_items;
+    team->loop = loop;
     work(team, 0, loop);
     for (long num_spins = 0; team->num_unfinished; num_spins++) wait_a_moment(num_spins);
 }

@@ -11,9 +11,8 @@ from specdec_core.backends.cpu import attention as native_attention
 from specdec_core.backends.cpu import library, packing
 from specdec_core.backends.cpu.linear import NativeLinear, multiply, rows_of
 from specdec_core.backends.kv_cache import STORAGE, KvLayer, KvShape
-from specdec_core.runner.batch import pack
-from specdec_core.runner.interface import Feed
 from specdec_core.weights.matrices import Fp8Matrix, IntegerMatrix, Scales
+from tests.networks import batch_of
 
 NUM_OUTPUTS = 83  # fills no whole panel
 WIDTHS = (0, 1, 2, 7, 12, 13, 32, 50)
@@ -68,7 +67,7 @@ def float_forms():
 
 
 def packed(stored, bias=None, dtype=torch.float32):
-    return packing.PackedMatrix(lambda rows: rows_of(stored, rows), stored.shape, bias, packing.Arena(), dtype)
+    return packing.PackedMatrix(lambda rows: rows_of(stored, rows), stored.shape, bias, packing.Arena().take, dtype)
 
 
 def dense(stored):
@@ -136,7 +135,7 @@ def test_attention_on_scattered_pages(kernels, head_dim):
     for kv_dtype, window in itertools.product(STORAGE, (0, 20)):
         layers = [KvLayer(KvShape((0,), 2, head_dim), kv_dtype, 8, torch.device("cpu")) for _ in range(2)]
         for lengths, counts in [((0, 0), (45, 3)), ((45, 3), (1, 18))]:
-            batch = pack([Feed("", [0] * count) for count in counts], lengths, [[5, 0, 3], [7, 2]])
+            batch = batch_of(counts, lengths, [[5, 0, 3], [7, 2]])
             qkv = [torch.randn(sum(counts), heads, head_dim) for heads in (6, 2, 2)]
             expected = attention.attend(batch, layers[0], *qkv, 0.2, window)
             actual = native_attention.attend(batch, layers[1], *qkv, 0.2, window)

@@ -7,8 +7,9 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from specdec_core.backends.cpu.network import NativeNetwork
+from specdec_core.backends.cpu.loader import NativeParts
 from specdec_core.backends.kv_cache import STORAGE
+from specdec_core.backends.network import Transformer
 from specdec_core.request import SamplingOptions
 from specdec_core.runner.interface import Feed, Leaf, RunnerInfo
 from specdec_core.runner.paged import PagedRunner
@@ -19,13 +20,13 @@ from specdec_core.weights.quantise import QuantisedWeights
 from tests import families, tiny
 
 IDS = families.prompt(70)
-UNLIKE_FAMILIES = ["llama", "gemma3", "gpt2", "granitemoe", "qwen3_5_moe"]
+UNLIKE_FAMILIES = ["llama", "gemma4", "gemma4_moe", "gpt2", "granitemoe", "qwen3_5_moe"]
 
 
 def load(family, bits=None, kv_dtype="float32", num_threads=2):
     weights = families.open_folder(families.saved(family))
-    network = NativeNetwork(
-        weights.spec, QuantisedWeights(weights, bits) if bits else weights, torch.float32, num_threads
+    network = Transformer(
+        NativeParts(weights.spec, QuantisedWeights(weights, bits) if bits else weights, torch.float32, num_threads)
     )
     sizes = {"vocab_size": tiny.VOCAB_SIZE, "context_length": 256, "num_threads": num_threads}
     info = RunnerInfo(model=family, revision="", device="", dtype="float32", kv_dtype=kv_dtype, kernel="", **sizes)

@@ -11,9 +11,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from specdec_core.backends.cuda import attention, layer_kernels
+from specdec_core.backends.cuda import attention, delta_net, layer_kernels, matmul, sampling
 from specdec_core.backends.cuda.padding import StaticBatch
 from specdec_core.backends.kv_cache import KvLayer, KvShape
+from specdec_core.models.families import spec_of
+from tests.specdec_core.backends.cuda.test_matmul import FORMS, on_device
 
 CPU = torch.device("cpu")
 
@@ -40,7 +42,7 @@ def compile_in_place_of_launching(capability):
 def launch_attention(width, heads, head_dim, dtype, kv_dtype, window):
     layer = KvLayer(KvShape((0,), heads[1], head_dim), kv_dtype, 2, CPU)
     queries, keys = (torch.zeros(width, count, head_dim, dtype=dtype) for count in heads)
-    attention.attend(StaticBatch(64, CPU).view(width), layer, queries, keys, keys, 0.1, window)
+    attention.attend(StaticBatch(64, 1, CPU).view(width), layer, queries, keys, keys, 0.1, window)
 
 
 def launch_layer_kernels():
@@ -54,8 +56,31 @@ def launch_layer_kernels():
         layer_kernels.rotate_heads(x.view(8, 32, 128), angles, angles, norms, 1e-5)
 
 
+def launch_products():
+    for index, build in enumerate(FORMS.values()):
+        matrix = on_device(build(), torch.bfloat16, CPU)
+        x = torch.zeros(64 if index % 2 else 1, matrix.num_inputs, dtype=torch.bfloat16)
+        matmul.multiply(matrix, x, torch.arange(3) if index < 2 else None)
+
+
+def launch_delta_net():
+    spec = spec_of({"model_type": "qwen3_5_text"})
+    net, batch = spec.layers[0].attention, StaticBatch(64, 1, CPU, has_states=True).view(8)
+    inputs = torch.zeros(8, net.conv_dim + 2 * net.num_value_heads, dtype=torch.bfloat16)
+    delta_net.FusedRecurrence(spec, CPU)(0, inputs, (torch.zeros(1),) * 3, batch)
+
+
+def launch_sampling():
+    column = torch.zeros(2, 1)
+    sampling.draw(torch.zeros(2, 128256), column, column, column, torch.zeros(2, 2, dtype=torch.int32))
+
+
 if __name__ == "__main__":
     compile_in_place_of_launching(int(sys.argv[1]))
     launch_attention(64, (32, 8), 128, torch.bfloat16, "bfloat16", 0)
     launch_attention(1, (8, 4), 256, torch.bfloat16, "int4", 1024)
+    launch_attention(16, (8, 1), 512, torch.bfloat16, "bfloat16", 0)
     launch_layer_kernels()
+    launch_products()
+    launch_delta_net()
+    launch_sampling()

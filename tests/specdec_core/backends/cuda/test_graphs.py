@@ -5,63 +5,86 @@ import warnings
 import pytest
 import torch
 
-from specdec_core.backends.cuda import load as cuda
-from specdec_core.backends.cuda.graphs import GraphRecorder
+from specdec_core.backends.cuda import graphs, padding
+from specdec_core.backends.cuda.graphs import GraphedNetwork, GraphRecorder
+from specdec_core.backends.cuda.load import fast_paths
 from specdec_core.backends.cuda.padding import BUCKETS, StaticBatch
 from specdec_core.backends.cuda.timing import Stopwatch
+from specdec_core.backends.eager.kernels import Kernels
 from specdec_core.backends.eager.loader import Loader
-from specdec_core.backends.eager.network import EagerNetwork
-from specdec_core.backends.eager.ops import Ops
+from specdec_core.backends.eager.parts import EagerParts
 from specdec_core.backends.kv_cache import PAGE_SIZE, KvLayer
 from specdec_core.backends.linear import TORCH
+from specdec_core.backends.network import Transformer
 from specdec_core.control.costs import KNOTS
+from specdec_core.errors import ConfigError
 from specdec_core.models.checkpoint import fetch
+from specdec_core.models.heads import fitted
 from specdec_core.request import SamplingOptions
 from specdec_core.runner import load
+from specdec_core.runner.heads import load_heads
 from specdec_core.runner.interface import Feed, RunnerInfo
 from specdec_core.runner.paged import PagedRunner
 from specdec_core.runner.selftest import self_test
 from specdec_core.sampling.sampler import Query, pick
 from specdec_core.sampling.state import SamplingState
 from specdec_core.settings import ModelSettings
-from specdec_core.weights.load import open_weights
-from tests import families, tiny
+from specdec_core.weights.load import open_shard
+from tests import assistants, eagles, families, heads, tiny
 from tests.devices import DEVICE, HAS_GPU, needs_gpu, needs_triton
-from tests.networks import TEXT, assert_reads_like
+from tests.networks import TEXT, assert_reads_like, logits_of
 
 pytestmark = needs_triton
 
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 32}  # the interpreter is slow
 ONE_LAYER = {"num_hidden_layers": 1}
-NUM_PAGES = 6
+HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1}
+HYBRID |= {"linear_num_value_heads": 2}
+NUM_PAGES = 12
+
+
+def network_of(folder, device=DEVICE, quantization="none", taps=()):
+    spec, weights = open_shard(fetch(ModelSettings(model=folder)), quantization, None)
+    return Transformer(EagerParts(Loader(spec, weights, torch.float32, device, TORCH, Kernels(), packs=True)), taps)
+
+
+def runner_of(network, record=None, *, is_tried=False):
+    """As `load_runner` makes one on a GPU. Untried, the fast kernels are taken on trust, which is quicker."""
+    info = RunnerInfo(
+        **{"model": "", "revision": "", "device": "", "dtype": "float32", "kv_dtype": "float32", "kernel": "triton"},
+        **{"vocab_size": tiny.VOCAB_SIZE, "context_length": len(TEXT), "num_threads": 1},
+    )
+    if is_tried:
+        info = load.with_fast_kernels(network, info)
+    for path in () if is_tried else fast_paths(network.spec, DEVICE):
+        setattr(network.parts.load.kernels, path.field, path.load())
+    page_bytes = sum(shape.page_bytes("float32") for shape in network.kv_shapes)
+    runner = PagedRunner(network, info, DEVICE, 2 * NUM_PAGES * (page_bytes + network.state_bytes))
+    record = record or (GraphRecorder() if HAS_GPU else on_first_use)
+    if is_tried:
+        load.capture_graphs(runner, record)
+    else:
+        runner.network, runner.record = GraphedNetwork(network, runner.cache, len(TEXT), record), record
+    return runner
+
+
+def on_first_use(step):
+    """As a capture does, the widest runs first, on padding alone. The others are spared, since they are slow here."""
+    if len(step.args[0].token_ids) == graphs.BUCKETS[-1]:
+        step()
+    return step
 
 
 @pytest.fixture
 def build(tmp_path, monkeypatch):
-    """Makes a runner as `load_runner` does on a GPU, and returns it with the model of its checkpoint."""
+    for module in () if HAS_GPU else (graphs, padding):
+        monkeypatch.setattr(module, "BUCKETS", BUCKETS[:5])
 
-    def build(family, record=None, *, try_kernels=False, **overrides):
-        if not try_kernels:
-            monkeypatch.setattr(cuda, "_try_attention", lambda *arguments: None)
+    def build(family, record=None, *, is_tried=False, **overrides):
         model = families.build(family, **SMALL | overrides)
-        network, kernel, notes = cuda.build_network(loader_of(model, tmp_path, DEVICE), len(TEXT), "float32")
-        info = RunnerInfo(
-            **{"model": family, "revision": "", "device": "", "dtype": "float32", "kv_dtype": "float32"},
-            **{"vocab_size": tiny.VOCAB_SIZE, "context_length": len(TEXT), "num_threads": 1},
-            kernel=kernel,
-            notes=notes,
-        )
-        budget_bytes = NUM_PAGES * (network.kv_shape.page_bytes("float32") + 2 * network.state_bytes)
-        runner = PagedRunner(network, info, DEVICE, budget_bytes)
-        load.capture_graphs(runner, record or (GraphRecorder() if HAS_GPU else lambda step: step))
-        return runner, model
+        return runner_of(network_of(tiny.save(model, tmp_path)), record, is_tried=is_tried), model
 
     return build
-
-
-def loader_of(model, folder, device):
-    checkpoint = fetch(ModelSettings(model=tiny.save(model, folder)))
-    return Loader(checkpoint.spec, open_weights(checkpoint), torch.float32, device, TORCH)
 
 
 @pytest.mark.slow
@@ -69,80 +92,138 @@ def loader_of(model, folder, device):
     ("family", "overrides"),
     [
         ("llama", ONE_LAYER | {"attention_bias": True, "mlp_bias": True}),
-        ("mistral", ONE_LAYER),
         ("qwen2", {}),
-        ("qwen3", ONE_LAYER),
         ("phi3", ONE_LAYER | {"hidden_size": 64, "partial_rotary_factor": 0.5}),
-        ("gemma3", {}),
+        ("gemma4", {}),
+        ("gemma4_moe", {}),
         ("smollm3", {"num_hidden_layers": 2, "no_rope_layers": [1, 0]}),
-        ("granite", ONE_LAYER),
+        ("granitemoe", ONE_LAYER),
         ("gpt2", ONE_LAYER | {"num_key_value_heads": 2}),
+        ("qwen3_5_moe", HYBRID),
     ],
 )
-def test_a_dense_family_runs_padded_and_matches_transformers(build, family, overrides):
+def test_a_family_runs_padded_and_matches_transformers(build, family, overrides):
     runner, model = build(family, **overrides)
+    assert_reads_like(model, runner, atol=2e-4)
+
+
+@pytest.mark.slow
+def test_the_fused_delta_net_goes_on_from_a_snapshot_and_from_a_fork(build):
+    runner, model = build("qwen3_5", **HYBRID)
+    expected = model(torch.tensor([TEXT[:20]])).logits[0, -1:].detach()
+    runner.open("a")
+    runner.forward([Feed("a", [*TEXT[:19], 7], num_guesses=2)])
+    assert runner.open("cached", TEXT[:19]) == PAGE_SIZE and runner.fork("a", "fork", 19)
+    logits = runner.forward([Feed("cached", TEXT[16:20]), Feed("fork", TEXT[19:20], num_guesses=1)]).logits
+    torch.testing.assert_close(logits.cpu(), expected.expand(2, -1), rtol=0, atol=2e-4)
+
+
+@pytest.mark.slow
+def test_quantised_weights_stay_so_and_pass_the_trial_at_load(build, tmp_path):
+    folder = tiny.save(families.build("qwen3_moe", **SMALL | ONE_LAYER), tmp_path)
+    runner = runner_of(network_of(folder, quantization="int4"), is_tried=True)
     assert (runner.info.kernel, runner.info.notes) == ("triton+graphs", ())
+    expanded = load.load_runner(ModelSettings(model=folder, device="cpu", kernel="torch", quantization="int4"))
+    torch.testing.assert_close(logits_of(runner, 5).cpu(), logits_of(expanded, 5), rtol=0, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["mtp", "eagle3", "assistant"])
+def test_a_head_has_graphs_too(build, tmp_path, kind):
+    if kind == "mtp":
+        model = families.build("qwen3_5", **SMALL | HYBRID, mtp_num_hidden_layers=1)
+        heads.save(model, reference := heads.Head(model), tmp_path / "target")
+    else:
+        model = families.build("gemma4_moe" if kind == "assistant" else "llama")
+        tiny.save(model, tmp_path / "target")
+    if kind == "eagle3":
+        eagles.save(reference := eagles.Head(model.config, taps=[0, 1]), tmp_path / "head", "authors")
+    if kind == "assistant":
+        (reference := assistants.build("gemma4_moe")).save_pretrained(tmp_path / "head")
+    target = fetch(ModelSettings(model=str(tmp_path / "target")))
+    named = None if kind == "mtp" else fitted(fetch(ModelSettings(model=str(tmp_path / "head"))), target)
+    runner = runner_of(network_of(target.name, taps=(0, 1) * (kind == "eagle3")))
+    ((head,),) = load_heads(runner, target, named).values()
+    assert isinstance(head.network, GraphedNetwork), runner.info.notes
+
+    runner.open("a")
+    head.open("a")
+    hidden, first = runner.forward([Feed("a", TEXT[:3])], keep_hidden=True).hidden, 0 if head.has_kv else 2
+    logits = head.forward([Feed("a", TEXT[first + 1 : 4], hidden=hidden[first:])]).logits
+    module = {"mtp": heads, "eagle3": eagles, "assistant": assistants}[kind]
+    torch.testing.assert_close(logits.cpu(), module.reference_logits(model, reference, TEXT[:4], 1), rtol=0, atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "record", [lambda step: 1 / 0, lambda step: step() or (lambda: None)], ids=["fails", "differs"]
+)
+def test_graphs_that_fail_or_differ_are_turned_off_with_a_note(build, record):
+    runner, model = build("llama", record, is_tried=True, **ONE_LAYER)
+    (note,) = runner.info.notes
+    assert note.startswith("The CUDA graphs of the model are off") and runner.info.kernel == "triton"
     assert_reads_like(model, runner)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "reason"), [("qwen3_moe", "experts"), ("qwen3_5", "recurrent")])
-def test_another_family_runs_eagerly_and_says_so(build, family, reason):
-    runner, model = build(family)
-    (note,) = runner.info.notes
-    assert "eagerly" in note and reason in note and runner.info.kernel == "triton"
-    assert_reads_like(model, runner)
-
-
-def test_after_a_failed_capture_the_model_runs_eagerly_and_says_so(build):
-    def record(step):
-        raise RuntimeError("operation not permitted when stream is capturing\nand pages of advice")
-
-    runner, model = build("llama", record, try_kernels=True, **ONE_LAYER)
-    (note,) = runner.info.notes
-    assert "eagerly" in note and note.endswith("when stream is capturing).") and runner.info.kernel == "triton"
-    assert_reads_like(model, runner)
-
-
-def test_kernels_that_give_a_wrong_answer_are_not_used(build, monkeypatch):
-    monkeypatch.setattr("specdec_core.backends.cuda.attention.attend", lambda batch, layer, queries, *rest: queries)
-    runner, model = build("llama", try_kernels=True)
-    assert runner.info.kernel == "torch" and "differs from torch's" in runner.info.notes[0]
+@pytest.mark.parametrize(
+    ("kernel", "wrong", "title"),
+    [
+        ("attention.attend", lambda batch, layer, queries, *rest: queries, "attention"),
+        ("layer_kernels.gate", lambda x, is_gelu: x.chunk(2, 1)[0], "norms, RoPE and gates"),
+        ("matmul.multiply", lambda *arguments: 1 / 0, "quantised products and experts"),
+        (
+            "delta_net.FusedRecurrence.__call__",
+            lambda self, index, inputs, *rest: inputs[:, :32].view(-1, 2, 16),
+            "the delta net",
+        ),
+    ],
+    ids=["attention", "gate", "product", "delta net"],
+)
+def test_a_kernel_that_fails_or_differs_is_turned_off_with_a_note(build, monkeypatch, kernel, wrong, title):
+    monkeypatch.setattr(
+        "specdec_core.runner.gpu.fast_paths",
+        lambda spec, device: [p for p in fast_paths(spec, device) if p.title == title],
+    )
+    monkeypatch.setattr(f"specdec_core.backends.cuda.{kernel}", wrong)
+    runner, model = build("qwen3_5_moe", is_tried=True, **HYBRID)
+    assert runner.info.notes[0].startswith(f"The fast kernel for {title} is off")
     assert_reads_like(model, runner)
 
 
 def test_padding_writes_to_no_page(build):
-    steps = []
-    runner, _ = build("llama", lambda step: steps.append(step) or step, **ONE_LAYER)
+    runner, _ = build("llama", **ONE_LAYER)
     pools = [pool for layer in runner.cache.values() for pool in (layer.keys, layer.values)]
-    with torch.inference_mode():
-        steps[-2]()  # as a capture does
     assert not any(pool.any() for pool in pools)
 
     runner.open("a")
     runner.forward([Feed("a", TEXT[:4])])
     before = [pool.clone() for pool in pools]
     runner.open("b")
-    runner.forward([Feed("b", TEXT[4:7])])  # in the same bucket, with one token of padding
+    logits = runner.forward([Feed("b", TEXT[4:7])]).logits  # in the same bucket, with one token of padding
     for old, new in zip(before, pools, strict=True):
         changed = (old != new).any(3).any(1).flatten().nonzero().flatten()
         assert changed.tolist() == [PAGE_SIZE, PAGE_SIZE + 1, PAGE_SIZE + 2]
+    assert len(logits) == 1
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma3", "gpt2"])
-def test_the_code_that_is_captured_never_reads_a_tensor_on_the_host(family, tmp_path):
-    """Tensors on the meta device have no data, so any such read raises."""
+@pytest.mark.parametrize("family", ["qwen3", "gemma4", "gemma4_moe", "gpt2", "qwen3_5_moe"])
+def test_the_code_that_is_captured_never_reads_a_tensor_on_the_host(family):
+    """Tensors on the meta device have no data, so any such read raises. Only the kernels are stood in for."""
     meta = torch.device("meta")
-    loader = loader_of(families.build(family), tmp_path, meta)
-    network = EagerNetwork(loader, lambda batch, layer, queries, *rest: queries, Ops())
-    cache = {index: KvLayer(network.kv_shape, "float32", 1, meta) for index in network.kv_shape.layers}
-    assert network.forward(StaticBatch(64, meta).view(8), cache).logits.shape == (8, tiny.VOCAB_SIZE)
+    network = network_of(families.saved(family), meta, "int4")
+    kernels = network.parts.load.kernels
+    kernels.attend = lambda batch, layer, queries, *rest: queries
+    kernels.multiply = lambda w, x, starts=(0, 1): x.new_empty(len(x), w.num_rows // (len(starts) - 1))
+    kernels.recurrence = lambda index, inputs, constants, batch: inputs.new_empty(len(inputs), 4, 16)
+    cache = {index: KvLayer(shape, "float32", 1, meta) for shape in network.kv_shapes for index in shape.layers}
+    assert network.body(StaticBatch(64, 2, meta).view(8), cache)[0].shape == (8, 64)
 
 
-def test_the_kv_budget_leaves_room_for_graphs(build, tmp_path):
-    runner, _ = build("llama")
-    checkpoint, free_bytes = fetch(ModelSettings(model=str(tmp_path))), 10 << 30
-    assert 9 << 30 < cuda.kv_budget_bytes(free_bytes, checkpoint, runner.network) < free_bytes - cuda.GRAPH_BYTES
+@pytest.mark.skipif(HAS_GPU, reason="torch can use this machine's GPU")
+def test_a_model_that_was_given_a_gpu_and_cannot_use_it_fails_with_the_reason(tiny_target):
+    with pytest.raises(ConfigError, match=r"given a GPU, but torch sees no GPU that it can use: .*(driver|CUDA)"):
+        load.load_runner(ModelSettings(model=tiny_target, device="cuda"))
 
 
 def test_the_cost_curve_can_step_at_every_bucket():
@@ -155,8 +236,7 @@ def test_the_cost_curve_can_step_at_every_bucket():
 def test_every_family_loads_in_bfloat16_and_passes_its_self_test(family, tmp_path):
     folder = tiny.save(families.build(family), tmp_path)
     runner = load.load_runner(ModelSettings(model=folder, device="cuda", kv_budget_mb=16))
-    is_dense = "moe" not in family and "qwen3_5" not in family
-    assert runner.info.kernel == ("triton+graphs" if is_dense else "triton"), runner.info.notes
+    assert runner.info.kernel == "triton+graphs" and not any(" off" in note for note in runner.info.notes)
     assert self_test(runner) is None
 
 
@@ -166,8 +246,8 @@ def test_a_batch_wider_than_every_bucket_fits_beside_a_budget_from_free_memory(t
     runner = load.load_runner(ModelSettings(model=tiny_target, device="cuda", dtype="float32", gpu_memory_share=0.3))
     assert torch.cuda.memory_allocated() < 0.3 * torch.cuda.mem_get_info()[1]
     runner.open("a")
-    logits = runner.forward([Feed("a", TEXT * 2)]).logits.cpu()
-    expected = tiny.reference_model(tiny_target)(torch.tensor([TEXT * 2])).logits[0, -1:].detach()
+    logits = runner.forward([Feed("a", TEXT * 4)]).logits.cpu()
+    expected = tiny.reference_model(tiny_target)(torch.tensor([TEXT * 4])).logits[0, -1:].detach()
     torch.testing.assert_close(logits, expected, rtol=0, atol=1e-3)
 
 

@@ -8,9 +8,8 @@ import torch
 from specdec_core.backends import attention as reference
 from specdec_core.backends.cuda.padding import StaticBatch, bucket_for
 from specdec_core.backends.kv_cache import PAGE_SIZE, KvLayer, KvShape
-from specdec_core.runner.batch import pack
-from specdec_core.runner.interface import Feed
 from tests.devices import DEVICE, needs_gpu
+from tests.networks import batch_of
 
 attention = pytest.importorskip("specdec_core.backends.cuda.attention", reason="Triton is not installed")
 
@@ -29,7 +28,7 @@ def check(spans, *, heads=(4, 2), head_dim=16, window=0, dtype="float32", kv_dty
     counts = [-(-sum(span) // PAGE_SIZE) for span in spans]
     free = random.Random(0).sample(range(sum(counts) + 1), sum(counts))
     pages = [[free.pop() for _ in range(count)] for count in counts]
-    held = pack([Feed("", [0] * length) for length, _ in spans], [0] * len(spans), pages).slots.long().to(DEVICE)
+    held = batch_of([length for length, _ in spans], [0] * len(spans), pages).pagings[0].slots.to(DEVICE)
     history = noise(len(held), num_kv_heads), noise(len(held), num_kv_heads)
     layers = [KvLayer(KvShape((0,), num_kv_heads, head_dim), kv_dtype or dtype, sum(counts) + 1, DEVICE) for _ in "ab"]
     for layer in layers:
@@ -37,9 +36,9 @@ def check(spans, *, heads=(4, 2), head_dim=16, window=0, dtype="float32", kv_dty
             pool.fill_(torch.nan)
         layer.write(held, *history)
 
-    batch = pack([Feed("", [0] * count) for _, count in spans], [length for length, _ in spans], pages)
-    width, bucket = len(batch.slots), bucket_for(len(batch.slots))
-    static = StaticBatch(max(counts) * PAGE_SIZE, DEVICE)
+    batch = batch_of([count for _, count in spans], [length for length, _ in spans], pages, DEVICE)
+    width, bucket = len(batch.token_ids), bucket_for(len(batch.token_ids))
+    static = StaticBatch(max(counts) * PAGE_SIZE, 1, DEVICE)
     static.fill(batch)
     inputs = [noise(bucket, count) for count in (num_heads, num_kv_heads, num_kv_heads)]
     output = attention.attend(static.view(bucket), layers[0], *inputs, 0.2, window)

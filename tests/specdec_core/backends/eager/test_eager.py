@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from specdec_core.backends import linear
-from specdec_core.backends.eager import loader
+from specdec_core.backends.eager import matrices
 from specdec_core.backends.eager.delta_rule import CHUNK_SIZE, delta_rule
-from specdec_core.backends.eager.network import EagerNetwork
+from specdec_core.backends.eager.parts import EagerParts
 from specdec_core.runner.load import load_runner
 from specdec_core.settings import ModelSettings
 from tests import families, tiny
@@ -13,13 +13,13 @@ from tests.networks import assert_reads_like
 
 def load(model, folder, kernel="torch"):
     runner = load_runner(ModelSettings(model=tiny.save(model, folder), device="cpu", kernel=kernel, num_threads=1))
-    assert isinstance(runner.network, EagerNetwork) and runner.info.kernel == kernel
+    assert isinstance(runner.network.parts, EagerParts) and runner.info.kernel == kernel
     return runner
 
 
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_a_family_equals_transformers(family, tmp_path, monkeypatch):
-    monkeypatch.setattr(loader, "SLICE_SIZE", 3000)  # which cuts each matrix unevenly
+    monkeypatch.setattr(matrices, "SLICE_SIZE", 3000)  # which cuts each matrix unevenly
     model = families.build(family)
     assert_reads_like(model, load(model, tmp_path), prompt_length=CHUNK_SIZE + 15)
 

@@ -1,0 +1,122 @@
+"""A layer's MLP: dense, or routed among experts that are loaded one by one, stacked, or streamed."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from specdec_core.backends.eager.loader import Loader
+from specdec_core.backends.eager.matrices import form_of
+from specdec_core.backends.expert_cache import ExpertCache
+from specdec_core.backends.experts import mix_experts
+from specdec_core.models import spec as specs
+
+
+class Mlp:
+    def __init__(self, spec: specs.Mlp, load: Loader) -> None:
+        self.spec, self.kernels = spec, load.kernels
+        self.up = load.linear("gate", "up") if spec.is_gated else load.linear("up")
+        self.down = load.linear_out("down")
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return self.down(self.kernels.ops.activate(self.up(x), self.spec))
+
+
+class Experts:
+    def __init__(self, spec: specs.Experts, load: Loader) -> None:
+        self.spec, self.kernels, self.ranks = spec, load.kernels, load.ranks
+        self.router = load.linear("router")
+        self.shared = spec.shared and Mlp(spec.shared, load.under("shared."))
+        if spec.has_own_norms:
+            self.scales, router_norm = load.float32("expert_scales"), load.norm("router_norm")
+            self.router_norm = replace(router_norm, weight=router_norm.weight / math.sqrt(load.spec.hidden_size))
+            self.norm, self.post_norm = load.norm("experts_norm"), load.norm("experts_post_norm")
+            self.shared_post_norm = load.norm("shared_post_norm")
+        elif spec.shared:
+            self.shared_router = load.linear("shared_router")
+        whole = replace(load, ranks=None)  # an expert is not shared among ranks
+        self.is_stacked = _can_stack(spec, whole)
+        self.mix = _Stacked(spec, whole) if self.is_stacked else _Separate(spec, whole)
+
+    def __call__(self, x: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
+        spec, norm = self.spec, self.kernels.ops.norm
+        scores = self.router(norm(residual, self.router_norm) if spec.has_own_norms else x)
+        shares, chosen = scores.float().softmax(-1).topk(spec.num_routed)
+        if spec.renormalises:
+            shares = shares / shares.sum(-1, keepdim=True)
+        if spec.has_own_norms:
+            y = self.mix(norm(residual, self.norm), chosen, shares * self.scales[chosen])
+        else:
+            y = self.mix(x, chosen, shares)
+        y = self.ranks.sum(y) if self.ranks else y
+        if self.shared and spec.has_own_norms:
+            return norm(y, self.post_norm) + norm(self.shared(x), self.shared_post_norm)
+        return y + self.shared(x) * self.shared_router(x).sigmoid() if self.shared else y
+
+
+def _can_stack(spec: specs.Experts, load: Loader) -> bool:
+    if not load.packs or load.experts or not spec.own:
+        return False
+    for parts in (spec.expert.matrices[:-1], ["down"]):
+        names = [f"{load.prefix}experts.{index}.{part}" for index in spec.own for part in parts]
+        if f"{names[0]}.bias" in load.weights or len({form_of(load.weights, name) for name in names}) > 1:
+            return False
+    return True
+
+
+class _Stacked:
+    """All experts in two products, with no wait for the device."""
+
+    def __init__(self, spec: specs.Experts, load: Loader) -> None:
+        self.spec, self.kernels = spec, load.kernels
+        ups = ("gate", "up") if spec.expert.is_gated else ("up",)
+        self.up = load.packed(*(f"experts.{index}.{part}" for index in spec.own for part in ups))
+        self.down = load.packed(*(f"experts.{index}.down" for index in spec.own))
+        places = [spec.own.index(index) if index in spec.own else len(spec.own) for index in range(spec.num_experts)]
+        self.places = torch.tensor(places, device=load.device)  # another rank's experts sort last
+        self.bounds = torch.arange(len(spec.own) + 1, device=load.device)
+
+    def __call__(self, x: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+        places, order = self.places[chosen.flatten()].sort(stable=True)
+        starts, multiply = torch.searchsorted(places, self.bounds), self.kernels.multiply
+        inner = self.kernels.ops.activate(multiply(self.up, x[order // chosen.shape[1]], starts), self.spec.expert)
+        outputs = multiply(self.down, inner, starts)
+        outputs = torch.empty_like(outputs).index_copy_(0, order, outputs)
+        return (outputs.unflatten(0, chosen.shape) * shares[..., None]).sum(1).to(x.dtype)
+
+
+class _Separate:
+    def __init__(self, spec: specs.Experts, load: Loader) -> None:
+        self.cache: ExpertCache | None = load.experts
+        self.streamed = {index: _Streamed(spec.expert, load.under(f"experts.{index}.")) for index in spec.own}
+        self.loaded = {} if self.cache else {index: each.read(keeps=True) for index, each in self.streamed.items()}
+
+    def __call__(self, x: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+        wanted = [index for index in chosen.unique().tolist() if index in self.streamed] if self.cache else []
+        ready = {} if self.cache else self.loaded
+
+        def run(index: int, rows: torch.Tensor) -> torch.Tensor:
+            if index not in self.streamed:
+                return torch.zeros_like(rows)
+            if self.cache and index not in ready:
+                ready.clear()
+                rest = wanted[wanted.index(index) :]
+                ready.update(zip(rest, self.cache.fetch([self.streamed[each] for each in rest]), strict=False))
+            return ready[index](rows)
+
+        return mix_experts(x, chosen, shares, run)
+
+
+class _Streamed:
+    """Implements `Expert`."""
+
+    is_lazy = False
+
+    def __init__(self, spec: specs.Mlp, load: Loader) -> None:
+        self._spec, self._load = spec, load
+        self.num_bytes = len(spec.matrices) * spec.size * load.spec.hidden_size * load.dtype.itemsize
+        if load.experts and load.is_packed("up"):
+            self.num_bytes //= load.dtype.itemsize  # a byte for a code of 8 bits, or for one of 4 and its scales
+
+    def read(self, *, keeps: bool) -> Mlp:
+        return Mlp(self._spec, self._load)

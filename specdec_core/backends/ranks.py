@@ -1,0 +1,56 @@
+"""The collectives of tensor parallelism: gloo on CPUs, NCCL on GPUs. All ranks are on one machine."""
+
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from specdec_core.models.sharding import Shard
+
+TIMEOUT = timedelta(minutes=30)  # for a rank that is still loading; a service replaces a stuck replica far sooner
+
+
+class Ranks:
+    """A group of its own, and not torch's default one, of which a process can have only one."""
+
+    def __init__(self, shard: Shard, folder: Path) -> None:
+        """Returns once all ranks have come with the same folder."""
+        self.shard = shard
+        self._store = dist.FileStore(str(folder / "store"), shard.size)
+        options = dist.ProcessGroupGloo._Options()
+        options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")], TIMEOUT
+        options._threads = 1
+        self._groups: dict[str, Any] = {"cpu": dist.ProcessGroupGloo(self._store, shard.rank, shard.size, options)}
+
+    def gather(self, part: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+        """[rows, n] of each rank, side by side as [rows, size * n]."""
+        (num_rows, width), size = part.shape, self.shard.size
+        out = part.new_empty(num_rows, size * width) if out is None else out
+        if num_rows:
+            stacked = out.view(size, 1, width) if num_rows == 1 else part.new_empty(size, num_rows, width)
+            self._group(part)._allgather_base(stacked.view(-1), part.contiguous().view(-1)).wait()
+            if num_rows > 1:
+                out.view(num_rows, size, width).copy_(stacked.transpose(0, 1))
+        return out
+
+    def sum(self, x: torch.Tensor) -> torch.Tensor:
+        """In place."""
+        self._group(x).allreduce([x]).wait()
+        return x
+
+    def least(self, number: int) -> int:
+        return int(self.gather(torch.tensor([[number]])).min())
+
+    def close(self) -> None:
+        """Ranks that wait for this one then fail."""
+        if "cuda" in self._groups:
+            self._groups["cuda"].abort()
+        self._groups.clear()
+
+    def _group(self, x: torch.Tensor) -> Any:
+        if x.is_cuda and "cuda" not in self._groups:
+            store = dist.PrefixStore("nccl", self._store)
+            self._groups["cuda"] = dist.ProcessGroupNCCL(store, self.shard.rank, self.shard.size, TIMEOUT)
+        return self._groups[x.device.type]

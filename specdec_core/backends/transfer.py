@@ -1,0 +1,35 @@
+"""Moving a batch to its device, without waiting for the kernels that are already queued."""
+
+from dataclasses import replace
+
+import torch
+
+from specdec_core.backends.interface import ForwardBatch, Paging
+from specdec_core.backends.kv_cache import PAGE_SIZE
+
+
+def pinned(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """torch keeps a pool of pinned buffers, and hands one out again once its last copy has run."""
+    return values.pin_memory() if device.type == "cuda" else values
+
+
+def to_device(batch: ForwardBatch, device: torch.device) -> ForwardBatch:
+    """In one copy. The page tables are there already, and each sequence's row is picked from them there."""
+    if batch.table_rows is None:
+        return batch
+    num_pages = int(batch.positions.max()) // PAGE_SIZE + 1
+    vectors = [batch.token_ids, batch.positions, batch.starts, batch.logit_rows, batch.table_rows]
+    vectors += [paging.slots for paging in batch.pagings]
+    vectors += [] if batch.state_table is None else [batch.state_table.flatten()]
+    moved = pinned(torch.cat(vectors), device).to(device, non_blocking=True).split([len(each) for each in vectors])
+    token_ids, positions, starts, logit_rows, rows, *slots = moved
+    return replace(
+        batch,
+        token_ids=token_ids,
+        positions=positions,
+        starts=starts,
+        logit_rows=logit_rows,
+        pagings=[Paging(own, each.table[rows, :num_pages]) for own, each in zip(slots, batch.pagings, strict=False)],
+        table_rows=None,
+        state_table=None if batch.state_table is None else slots[-1].view(batch.state_table.shape),
+    )

@@ -1,0 +1,102 @@
+"""The pages of one group of layers: who holds which, their tensors, and the table that kernels find them by."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from specdec_core.backends.kv_cache import PAGE_SIZE, KvShape, KvStore
+from specdec_core.backends.transfer import pinned
+from specdec_core.runner.pages import PagePool
+
+HOST_CACHE_SHARE = 1 / 3  # of the budget: on the host, only live sequences make the pool grow past this
+# Sliding layers are given room for this many sequences, each with its window and a feed of this many tokens.
+WINDOW_SEQUENCES, WINDOW_FEED = 64, 512
+
+
+@dataclass(slots=True)
+class Holding:
+    """One sequence's pages, by their place in it."""
+
+    pages: "array[int]"
+    first: int = 0  # those before it have been given back
+    num_listed: int = 0  # those before it are in the table
+
+
+class PageGroup:
+    def __init__(self, shape: KvShape, kv_dtype: str, num_pages: int, device: torch.device, index: int) -> None:
+        self.window, self.page_bytes = shape.window, shape.page_bytes(kv_dtype)
+        self.pool = PagePool(num_pages, int(num_pages * HOST_CACHE_SHARE) if device.type == "cpu" else num_pages)
+        self.store = KvStore(shape, kv_dtype, num_pages, device, index)
+        self._table = torch.zeros(8, 8, dtype=torch.int64, device=device)
+
+    def first_needed(self, num_final: int) -> int:
+        """No rollback goes behind the final tokens. A Gemma 4 assistant looks two tokens further back than they do."""
+        return max(0, num_final - self.window - 1) // PAGE_SIZE if self.window else 0
+
+    def share(self, pages: Sequence[int], first: int) -> Holding:
+        for page in pages[first:]:
+            self.pool.share(page)
+        return Holding(array("q", pages), first)
+
+    def unwritable(self, holding: Holding, num_held: int, length: int) -> list[int]:
+        """The places of the pages that growing from `num_held` tokens would write to, and that others can read."""
+        written = (
+            range(num_held // PAGE_SIZE, min(len(holding.pages), count_pages(length))) if length > num_held else ()
+        )
+        return [place for place in written if not self.pool.is_writable(holding.pages[place])]
+
+    def grow(self, holding: Holding, to_copy: Sequence[int], length: int) -> None:
+        pages = holding.pages
+        for place in to_copy:
+            shared, pages[place] = pages[place], self.pool.allocate()
+            self.store.copy_page(shared, pages[place])
+            self.pool.release([shared])
+            holding.num_listed = min(holding.num_listed, place)
+        pages.extend(self.pool.allocate() for _ in range(count_pages(length) - len(pages)))
+
+    def slide(self, holding: Holding, num_final: int) -> None:
+        """What falls behind the window stays in the prefix cache, until its room is needed."""
+        if (first := self.first_needed(num_final)) > holding.first:
+            self.pool.release(holding.pages[holding.first : first])
+            holding.first = first
+
+    def table(self, rows: Sequence[int], holdings: Sequence[Holding]) -> torch.Tensor:
+        """With these rows up to date. Only new entries are written, so a step costs the same at any context."""
+        changed = [(row, each) for row, each in zip(rows, holdings, strict=True) if each.num_listed < len(each.pages)]
+        if not changed:
+            return self._table
+        self._widen(max(row for row, _ in changed) + 1, max(len(each.pages) for _, each in changed))
+        width, cells, pages = self._table.shape[1], array("q"), array("q")
+        for row, each in changed:
+            cells.extend(range(row * width + each.num_listed, row * width + len(each.pages)))
+            pages += each.pages[each.num_listed :]
+            each.num_listed = len(each.pages)
+        updates = pinned(torch.frombuffer(cells + pages, dtype=torch.int64), self._table.device)
+        self._table.put_(*updates.to(self._table.device, non_blocking=True).chunk(2))
+        return self._table
+
+    def _widen(self, *shape: int) -> None:
+        old = self._table
+        if shape[0] > old.shape[0] or shape[1] > old.shape[1]:
+            self._table = old.new_zeros(
+                [had if had >= need else 2 * need for had, need in zip(old.shape, shape, strict=True)]
+            )
+            self._table[: old.shape[0], : old.shape[1]] = old
+
+
+def count_pages(length: int) -> int:
+    return -(-length // PAGE_SIZE)
+
+
+def divide_budget(shapes: Sequence[KvShape], kv_dtype: str, budget_bytes: int, context_length: int) -> list[int]:
+    """Each group's pages. Sliding layers need only so many, and give up to half the budget for one whole context."""
+    sizes = [shape.page_bytes(kv_dtype) for shape in shapes]
+    even = max(1, budget_bytes // sum(sizes))
+    if len(shapes) == 1 or shapes[0].window:
+        return [even] * len(shapes)
+    for_one = count_pages(shapes[1].window + WINDOW_FEED) + 1
+    beside_context = max(budget_bytes - count_pages(context_length) * sizes[0], budget_bytes // 2) // sizes[1]
+    sliding = min(even, WINDOW_SEQUENCES * for_one, max(beside_context, for_one))
+    return [max(1, (budget_bytes - sliding * sizes[1]) // sizes[0]), sliding]

@@ -1,0 +1,45 @@
+"""One rank's slice of a model's weights."""
+
+from collections.abc import Sequence
+
+from specdec_core.models.sharding import Shard
+from specdec_core.models.spec import ModelSpec
+from specdec_core.weights.disk import Extent
+from specdec_core.weights.interface import ALL_ROWS, Weights
+from specdec_core.weights.matrices import Stored, concatenate
+
+TABLES = ("embedding", "head", "layer_embedding")  # a head keeps its own whole, since they are small
+
+
+class ShardedWeights:
+    """Implements `Weights`. `spec` is that of the whole model."""
+
+    def __init__(self, weights: Weights, spec: ModelSpec, shard: Shard) -> None:
+        self._weights = weights
+        self._runs: dict[str, Sequence[range]] = (
+            {} if spec.drafts_as else dict.fromkeys(TABLES, (shard.of_table(spec.vocab_size),))
+        )
+        for prefix, layers in (("layers", spec.layers), ("mtp", spec.mtp_layers)):
+            for index, layer in enumerate(layers):
+                self._runs |= {f"{prefix}.{index}.{name}": runs for name, runs in shard.rows(spec, layer).items()}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._weights
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        shape, runs = self._weights.shape(name), self._runs.get(name.removesuffix(".bias"))
+        return (sum(map(len, runs)), *shape[1:]) if runs else shape
+
+    def read(self, name: str, rows: slice = ALL_ROWS) -> Stored:
+        if not (runs := self._runs.get(name.removesuffix(".bias"))):
+            return self._weights.read(name, rows)
+        start, stop, _ = rows.indices(self.shape(name)[0])
+        parts = []
+        for run in runs:
+            if wanted := run[max(start, 0) : max(stop, 0)]:
+                parts.append(self._weights.read(name, slice(wanted.start, wanted.stop)))
+            start, stop = start - len(run), stop - len(run)
+        return concatenate(parts)
+
+    def extent(self, name: str) -> Extent | None:
+        return None if name in self._runs else self._weights.extent(name)
