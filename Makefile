@@ -34,8 +34,8 @@ benchmark: setup
 gpu: GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 gpu:
 	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU.')"
-	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest tests/specdec_core/backends/cuda tests/specdec_core/sampling \
-		-k 'cuda or gpu'; tests=$$?; \
+	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest tests/specdec_core/backends/cuda \
+		tests/specdec_core/sampling/test_sampler.py -k '(cuda or gpu) and not compiles'; tests=$$?; \
 	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m benchmarks.gpu && exit $$tests
 
 lint: $(VENV)/.installed

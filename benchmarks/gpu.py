@@ -7,13 +7,15 @@ import argparse
 import asyncio
 import contextlib
 import gc
+import importlib.util
 import multiprocessing
 import random
 import secrets
 import tempfile
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import median
@@ -32,7 +34,8 @@ from specdec_core.settings import BatchSettings, ModelSettings, SpeculationSetti
 
 BANDWIDTH_GOAL = 0.70  # plain decoding's share of the card's rated memory bandwidth, at least
 WIDTH_GOAL = 1.15  # the cost of width 8 over that of width 1, at most
-DEPTH = 7  # which makes a verify step 8 wide
+INT4_GOAL = 2.0  # plain decoding on 4-bit weights over that on 16-bit, at least
+DEPTHS = (0, 1, 3, 7, 15, 31)  # a verify step is one wider
 LINK_TIMEOUT_S = 30.0
 
 
@@ -62,14 +65,14 @@ REAL = Shapes(  # of Llama 3.1 8B and Llama 3.2 1B
     target=llama(128256, 4096, 14336, 32, 32, is_tied=False),
     draft=llama(128256, 2048, 8192, 16, 32, is_tied=True),
     prompt_length=256,
-    num_tokens=128,
+    num_tokens=96,
     num_runs=3,
 )
 TINY = Shapes(
     target=llama(512, 128, 256, 2, 4, is_tied=False),
     draft=llama(512, 128, 128, 1, 4, is_tied=True),
     prompt_length=20,
-    num_tokens=24,
+    num_tokens=40,
     num_runs=1,
 )
 
@@ -108,6 +111,25 @@ def time_transformers(model: Any, prompt_ids: tuple[int, ...], shapes: Shapes) -
         model.generate(ids, attention_mask=torch.ones_like(ids), **options).tolist()
         return time.perf_counter() - started_s
 
+    return token_seconds(generate_s, shapes)
+
+
+def time_vllm(folder: str, prompt_ids: tuple[int, ...], shapes: Shapes) -> float:
+    """As `time_transformers`. It takes a process of its own, since it keeps the card's memory."""
+    from vllm import LLM, SamplingParams
+
+    model = LLM(folder, max_model_len=1024, skip_tokenizer_init=True, gpu_memory_utilization=0.8)
+
+    def generate_s(num_tokens: int) -> float:
+        started_s = time.perf_counter()
+        options = SamplingParams(temperature=0, max_tokens=num_tokens, ignore_eos=True, detokenize=False)
+        model.generate({"prompt_token_ids": list(prompt_ids)}, options, use_tqdm=False)
+        return time.perf_counter() - started_s
+
+    return token_seconds(generate_s, shapes)
+
+
+def token_seconds(generate_s: Callable[[int], float], shapes: Shapes) -> float:
     generate_s(shapes.num_tokens)
     runs = [generate_s(shapes.num_tokens) - generate_s(1) for _ in range(shapes.num_runs)]
     return median(runs) / (shapes.num_tokens - 1)
@@ -150,8 +172,8 @@ async def decode(worker: TargetWorker, prompt_ids: tuple[int, ...], num_tokens: 
 
 async def time_specdec(
     settings: ModelSettings, port: int, token: str, prompt_ids: tuple[int, ...], shapes: Shapes
-) -> tuple[RunnerInfo, list[Run], list[Run]]:
-    """Plain and drafted runs take turns, after one of each to warm up."""
+) -> tuple[RunnerInfo, dict[int, list[Run]]]:
+    """By depth. The depths take turns, after one run of each to warm up."""
     worker = TargetWorker(settings, BatchSettings(), SpeculationSettings(drafters=("model",)), link_token=token)
     await worker.start()
     try:
@@ -161,9 +183,11 @@ async def time_specdec(
             if time.monotonic() > deadline_s:
                 raise SystemExit(f"The link to the draft is {link.state}. {link.detail}")
             await asyncio.sleep(0.01)
-        depths = [0, DEPTH] * (1 + shapes.num_runs)
-        runs = [await decode(worker, prompt_ids, shapes.num_tokens, depth) for depth in depths]
-        return worker.info, runs[2::2], runs[3::2]
+        turns = DEPTHS * (1 + shapes.num_runs)
+        runs = [
+            await decode(worker, prompt_ids, shapes.num_tokens if depth < 2 else depth + 9, depth) for depth in turns
+        ]
+        return worker.info, {depth: runs[len(DEPTHS) + index :: len(DEPTHS)] for index, depth in enumerate(DEPTHS)}
     finally:
         await worker.stop()
 
@@ -173,36 +197,44 @@ def rated_bytes_per_s(device: torch.device) -> float:
     return 2 * card.memory_clock_rate * 1000 * card.memory_bus_width / 8  # two transfers a tick, from kHz and bits
 
 
-def report(plain: list[Run], drafted: list[Run], transformers_s: float, num_bytes: int, rated: float | None) -> None:
-    """Without a card's rated bandwidth, the goals do not apply."""
+def report(
+    runs: dict[str, dict[int, list[Run]]], peers_s: dict[str, float], num_bytes: int, rated: float | None
+) -> None:
+    """`runs` is by quantisation and depth. Without a card's rated bandwidth, the goals do not apply."""
 
-    def median_ms(runs: list[Run], field: str) -> float:
-        return 1000 * median(getattr(record, field) for run in runs for record in run.rounds)
+    def median_ms(some: list[Run], field: str) -> float:
+        if not (values := [getattr(record, field) for run in some for record in run.rounds]):
+            raise SystemExit("Some depth was never verified: the draft was late or unused throughout.")
+        return 1000 * median(values)
 
     def verdict(goal: str, is_met: bool) -> str:
         return f"goal: {goal}, " + ("not judged off a GPU" if rated is None else "met" if is_met else "MISSED")
 
-    if not any(run.rounds for run in drafted):
-        raise SystemExit(f"No round verified {DEPTH} guesses: the draft was late or unused throughout.")
-    token_s = median(run.token_s for run in plain)
+    token_s, int4_s = (median(run.token_s for run in by_depth[0]) for by_depth in runs.values())
     share = num_bytes / token_s / rated if rated else 0.0
     of_rated = f", {share:.0%} of {rated / 1e9:.0f} GB/s" if rated else ""
-    narrow_ms, wide_ms = median_ms(plain, "verify_s"), median_ms(drafted, "verify_s")
-    rows = {
-        "transformers' generate": f"{1 / transformers_s:.1f} tokens/s",
-        "Plain decoding": f"{1 / token_s:.1f} tokens/s, {transformers_s / token_s:.2f} times transformers",
+    costs = {name: {depth + 1: median_ms(each, "verify_s") for depth, each in by.items()} for name, by in runs.items()}
+    width_cost, gain = costs["none"][8] / costs["none"][1], token_s / int4_s
+    rows = {name: f"{1 / each:.1f} tokens/s; ours is {each / token_s:.2f} times that" for name, each in peers_s.items()}
+    rows |= {
+        "Plain decoding": f"{1 / token_s:.1f} tokens/s",
         "Memory bandwidth": f"{num_bytes / token_s / 1e9:.1f} GB/s{of_rated} "
         f"({verdict(f'at least {BANDWIDTH_GOAL:.0%}', share >= BANDWIDTH_GOAL)})",
-        "Verify, width 1": f"{narrow_ms:.2f} ms",
-        "Verify, width 8": f"{wide_ms:.2f} ms",
-        "Width 8 over width 1": f"{wide_ms / narrow_ms:.2f} "
-        f"({verdict(f'at most {WIDTH_GOAL}', wide_ms / narrow_ms <= WIDTH_GOAL)})",
-        "Draft step": f"{median_ms(drafted, 'draft_s') / DEPTH:.2f} ms",
-        "Link, there and back": f"{median_ms(drafted, 'link_s'):.2f} ms",
+        "Width 8 over width 1": f"{width_cost:.2f} ({verdict(f'at most {WIDTH_GOAL}', width_cost <= WIDTH_GOAL)})",
+        "4-bit over 16-bit": f"{gain:.2f} ({verdict(f'at least {INT4_GOAL}', gain >= INT4_GOAL)})",
+        "Draft step": f"{median_ms(runs['none'][7], 'draft_s') / 7:.2f} ms",
+        "Link, there and back": f"{median_ms(runs['none'][7], 'link_s'):.2f} ms",
     }
+    for title, by_width in zip(("Verify ms, 16-bit", "Verify ms, 4-bit"), costs.values(), strict=True):
+        rows[title] = ", ".join(f"{width}: {ms:.2f}" for width, ms in by_width.items())
     for name, value in rows.items():
         print(f"{name:<24}{value}")
     print("The weights are random. These are the costs of steps, and say nothing about acceptance or its speed-up.")
+
+
+def free_card() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def run(shapes: Shapes, device: torch.device, folder: Path) -> None:
@@ -210,21 +242,29 @@ def run(shapes: Shapes, device: torch.device, folder: Path) -> None:
     prompt_ids = tuple(random.Random(0).choices(range(3, shapes.target["vocab_size"]), k=shapes.prompt_length))
     save_random(shapes.draft, folder / "draft", device)
     model = save_random(shapes.target, folder / "target", device)
-    num_bytes, transformers_s = bytes_per_token(model), time_transformers(model, prompt_ids, shapes)
+    num_bytes, peers_s = (
+        bytes_per_token(model),
+        {"transformers' generate": time_transformers(model, prompt_ids, shapes)},
+    )
     del model
-    gc.collect()
-    torch.cuda.empty_cache()
+    free_card()
+    if device.type == "cuda" and importlib.util.find_spec("vllm"):
+        with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as apart:
+            peers_s["vLLM"] = apart.submit(time_vllm, str(folder / "target"), prompt_ids, shapes).result()
 
-    options: dict[str, Any] = {"device": device.type, "kv_budget_mb": 256, "num_threads": 1}
+    options: dict[str, Any] = {"device": device.type, "kv_budget_mb": 256}
     target, draft = (ModelSettings(model=str(folder / role), **options) for role in ("target", "draft"))
-    token = secrets.token_hex(16)
-    with draft_process(draft, token) as (port, draft_info):
-        info, plain, drafted = asyncio.run(time_specdec(target, port, token, prompt_ids, shapes))
-    print(f"{info.device}, {info.dtype}, torch {torch.__version__}, transformers {transformers.__version__}")
-    print(f"One stream, greedy, {shapes.num_tokens} tokens after a prompt of {shapes.prompt_length}")
-    for role, runner in (("Target", info), ("Draft", draft_info)):
-        print(f"{role} kernels: {runner.kernel}.", *runner.notes)
-    report(plain, drafted, transformers_s, num_bytes, rated_bytes_per_s(device) if device.type == "cuda" else None)
+    token, runs = secrets.token_hex(16), {}
+    with draft_process(draft, token) as (port, info):
+        print(f"{info.device}, {info.dtype}, torch {torch.__version__}, transformers {transformers.__version__}")
+        print(f"One stream, greedy, {shapes.num_tokens} tokens after a prompt of {shapes.prompt_length}")
+        print(f"Draft kernels: {info.kernel}.", *info.notes)
+        for quantization in ("none", "int4"):
+            settings = replace(target, quantization=quantization)
+            info, runs[quantization] = asyncio.run(time_specdec(settings, port, token, prompt_ids, shapes))
+            print(f"Target kernels, quantization {quantization}: {info.kernel}.", *info.notes)
+            free_card()
+    report(runs, peers_s, num_bytes, rated_bytes_per_s(device) if device.type == "cuda" else None)
 
 
 def main() -> None:

@@ -121,7 +121,8 @@ class LLM:
 
     async def _start(self, running: contextlib.AsyncExitStack, draft: ModelSettings | None, token: str) -> None:
         server = DraftServer(draft, token=token) if draft else None
-        for replica in filter(None, (server, self._worker)):
+        replicas: list[DraftServer | TargetWorker] = [server, self._worker] if server else [self._worker]
+        for replica in replicas:
             running.push_async_callback(replica.stop)
             await replica.start()
         if server:

@@ -42,7 +42,7 @@ def command(
 
     if url and (config or target or draft or quantization or served_model_name):
         raise ConfigError("--url has its own models; leave out --config and the flags that describe a model")
-    flags = {"target.model": target, "target.quantization": quantization, "draft.model": draft}
+    flags: dict[str, object] = {"target.model": target, "target.quantization": quantization, "draft.model": draft}
     flags |= {"served_model_name": served_model_name or None, "host": "127.0.0.1", "http_port": 0, "grpc_port": 0}
     settings = None if url else load_config(config, flags)
     lines = read_requests(file)

@@ -1,10 +1,13 @@
-"""Where each process runs, what Ray reserves for it, and its environment. Importing this does not import Ray."""
+"""Where each process runs, what Ray reserves for it, and its environment. Importing this needs no Ray."""
+
+from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from deployments.settings.config import ReplicaConfig, Resources
+if TYPE_CHECKING:
+    from deployments.settings.config import ReplicaConfig, Resources
 
 # The head is the one node that outlives scaling, so it has the gateways, the coordinator and the state folder.
 ON_HEAD = {"node:__internal_head__": 0.001}

@@ -19,7 +19,7 @@ class Ranks:
         """Returns once all ranks have come with the same folder."""
         self.shard = shard
         self._store = dist.FileStore(str(folder / "store"), shard.size)
-        options = dist.ProcessGroupGloo._Options()
+        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")], TIMEOUT
         options._threads = 1
         self._groups: dict[str, Any] = {"cpu": dist.ProcessGroupGloo(self._store, shard.rank, shard.size, options)}
@@ -52,5 +52,7 @@ class Ranks:
     def _group(self, x: torch.Tensor) -> Any:
         if x.is_cuda and "cuda" not in self._groups:
             store = dist.PrefixStore("nccl", self._store)
-            self._groups["cuda"] = dist.ProcessGroupNCCL(store, self.shard.rank, self.shard.size, TIMEOUT)
+            self._groups["cuda"] = dist.ProcessGroupNCCL(
+                store, self.shard.rank, self.shard.size, dist.ProcessGroupNCCL.Options()
+            )
         return self._groups[x.device.type]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from specdec_core.control.estimates import Estimates
+from specdec_core.control.estimates import Estimates, Source
 from specdec_core.control.messages import PairKey, Policy, Report
 from specdec_core.control.policy import issue, rule_now
 from specdec_core.control.status import describe
@@ -42,9 +42,8 @@ class CoordinatorState:
         self._targets = {
             name: each for name, each in self._targets.items() if now_s - each.reported_s < TARGET_SILENT_AFTER_S
         }
-        speedup = max(
-            rule_now(estimates, situation, source).speedup for source in situation.sources & {"ahead"} | {"model"}
-        )
+        sources: list[Source] = ["model", "ahead"] if "ahead" in situation.sources else ["model"]
+        speedup = max(rule_now(estimates, situation, source).speedup for source in sources)
         claim = max(is_busy * situation.num_sequences * (speedup - 1), MIN_CLAIM)
         rivals = [
             each for each in self._targets.values() if situation.link and each.report.situation.link == situation.link

@@ -23,7 +23,7 @@ NAMES = {
 def describe(target_id: str, key: PairKey, report: Report, policy: Policy) -> dict[str, Any]:
     estimates, situation = report.estimates, report.situation
     settings, size, context_length = situation.settings, situation.num_sequences, situation.context_length
-    known: set[Source] = {"ngram", "model"} | situation.sources - {"ahead", "prediction"}
+    known: set[Source] = {"ngram", "model", *map(drafter_of, situation.sources)}
     drafters = sorted(name for name in known if allows(settings, name) and (name != "model" or situation.link))
     is_ahead = "model" in drafters and "ahead" in situation.sources and settings.ahead != "off"
     is_ahead &= settings.ahead == "on" or (settings.policy == "auto" and policy.prefers_ahead(size))

@@ -117,7 +117,8 @@ class DraftServer:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, refusal)
 
         outbox = Outbox()
-        peer = Peer(hello.vocab_size, send=partial(asyncio.get_running_loop().call_soon_threadsafe, outbox.put))
+        loop = asyncio.get_running_loop()
+        peer = Peer(hello.vocab_size, send=lambda message: loop.call_soon_threadsafe(outbox.put, message))
         reader = asyncio.create_task(self._read(incoming, peer, outbox))
         self._num_links += 1
         try:

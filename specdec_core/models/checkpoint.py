@@ -5,7 +5,7 @@ import math
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from specdec_core.errors import ModelError
 from specdec_core.models import families, gguf_names, support
@@ -14,11 +14,13 @@ from specdec_core.models.families import shapes
 from specdec_core.models.families.config import Config
 from specdec_core.models.families.quantisation import scheme_of
 from specdec_core.models.files import ModelFiles, locate
-from specdec_core.models.gguf import read_gguf
 from specdec_core.models.sharding import check_divides
 from specdec_core.models.spec import Experts, ModelSpec
 from specdec_core.models.tokenizer import ModelTokenizer, read_tokenizer
 from specdec_core.settings import ModelSettings
+
+if TYPE_CHECKING:
+    from specdec_core.models.gguf.model import GgufModel
 
 Settings = TypeVar("Settings", bound=ModelSettings)
 
@@ -78,7 +80,7 @@ class Checkpoint:
     @functools.cached_property
     def tokenizer(self) -> ModelTokenizer:
         if self.is_gguf:
-            return read_gguf(self.weight_files).tokenizer()
+            return read_gguf(self.files).tokenizer()
         return read_tokenizer(self.files, self.trust_remote_code)
 
     @functools.cached_property
@@ -124,8 +126,14 @@ def num_mtp_layers(text_config: Any) -> int:
     return getattr(text_config, "mtp_num_hidden_layers", None) or getattr(text_config, "num_mtp_layers", None) or 0
 
 
+def read_gguf(files: ModelFiles) -> "GgufModel":
+    from specdec_core.models import gguf  # here, so that nothing else needs the package of that name
+
+    return gguf.read_gguf([files.path / name for name in files.gguf_parts])
+
+
 def _from_gguf(files: ModelFiles, settings: ModelSettings) -> Checkpoint:
-    model = read_gguf([files.path / name for name in files.gguf_parts])
+    model = read_gguf(files)
     context_length, notes = limits_of(Config(model.config)).apply(settings)
     return Checkpoint(
         files=files,

@@ -89,7 +89,9 @@ def load_heads(target: PagedRunner, model: Checkpoint, head: Checkpoint | None) 
 
 def _head_network(target: PagedRunner, head: Checkpoint) -> Network:
     model = _transformer(target)
-    parts = model.parts.of(*open_shard(head, _quantization(target), model.parts.ranks.shard if model.parts.ranks else None))
+    parts = model.parts.of(
+        *open_shard(head, _quantization(target), model.parts.ranks.shard if model.parts.ranks else None)
+    )
     if isinstance(kind := parts.spec.drafts_as, Eagle3):
         return heads.Eagle3Head(model, parts, kind)
     assert isinstance(kind, Assistant)

@@ -74,7 +74,8 @@ class PageGroup:
             pages += each.pages[each.num_listed :]
             each.num_listed = len(each.pages)
         updates = pinned(torch.frombuffer(cells + pages, dtype=torch.int64), self._table.device)
-        self._table.put_(*updates.to(self._table.device, non_blocking=True).chunk(2))
+        where, what = updates.to(self._table.device, non_blocking=True).chunk(2)
+        self._table.put_(where, what)
         return self._table
 
     def _widen(self, *shape: int) -> None:

@@ -119,8 +119,8 @@ class PagedRunner:
             growths.append((group, held, to_copy, own))
         if not (holdings[0].pages or self._has_room_for_state()):
             return False
-        for group, *growth in growths:
-            group.grow(*growth)
+        for group, held, to_copy, own in growths:
+            group.grow(held, to_copy, own)
         return True
 
     @torch.inference_mode()

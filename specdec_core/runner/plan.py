@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import torch
-from gguf import LlamaFileType
 
 from specdec_core.backends import linear
 from specdec_core.backends.cpu import library
@@ -13,9 +12,8 @@ from specdec_core.backends.cpu import loader as native
 from specdec_core.backends.cpu.linear import NativeLinear
 from specdec_core.backends.linear import Kernel
 from specdec_core.errors import ConfigError
-from specdec_core.models.checkpoint import Checkpoint
+from specdec_core.models.checkpoint import Checkpoint, read_gguf
 from specdec_core.models.families.quantisation import scheme_of
-from specdec_core.models.gguf import read_gguf
 from specdec_core.models.sharding import Shard
 from specdec_core.models.spec import Experts
 from specdec_core.settings import ModelSettings
@@ -173,7 +171,9 @@ def _file_quantization(checkpoint: Checkpoint) -> str:
 
 def _gguf_quantization(checkpoint: Checkpoint) -> str:
     """The mix of types that the file states, such as Q4_K_M, or else its commonest type."""
-    header = read_gguf(checkpoint.weight_files).header
+    from gguf import LlamaFileType
+
+    header = read_gguf(checkpoint.files).header
     types = Counter(tensor.type.name for tensor in header.tensors.values() if "Q" in tensor.type.name)
     if not types:
         return "none"

@@ -29,7 +29,7 @@ def choose(scores: torch.Tensor, draws: Sequence[Draw], num_ranks: int) -> dict[
     token_ids = (ctypes.c_int32 * (num_rows * stride))()
     confidences = (ctypes.c_float * (num_rows * stride))() if num_ranks else None
     library.call("sample", 0, scores.contiguous(), packed, token_ids, confidences, num_rows, vocab_size, stride)
-    columns = {"token_id": token_ids[::stride]}
+    columns: dict[str, list[Any]] = {"token_id": token_ids[::stride]}
     if confidences:
         starts = range(0, len(token_ids), stride)
         columns["confidence"] = confidences[::stride]

@@ -52,7 +52,7 @@ def find_abilities(
 
     history = [_turn("user", 2), _calling(), _result()] if offers_tools or has_calls else [_turn("user", 2)]
     system = shows(_turn("system", 1), *fit(history, [], can), in_any_order=True)
-    roles = ("system", "system", "user", "assistant", "system", "user")
+    roles: tuple[str, ...] = ("system", "system", "user", "assistant", "system", "user")
     later_system = system and shows(*(_turn(role, i) for i, role in enumerate(roles)))
     roles = ("user", "user", "assistant", "assistant", "user")
     any_order = shows(*(_turn(role, i) for i, role in enumerate(roles)))

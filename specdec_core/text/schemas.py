@@ -198,7 +198,7 @@ def _without_unenforceable(node: dict[str, Any]) -> tuple[dict[str, Any], list[s
         return dict.fromkeys(node[key], True) if key in _SCHEMA_MAPS and isinstance(node[key], dict) else node[key]
 
     demands = [key for key in node if key not in _STRUCTURE and key not in _REMARKS]
-    kept = {key: opened(key) for key in ("type", "properties", "required") if key in node}
+    kept: dict[str, Any] = {key: opened(key) for key in ("type", "properties", "required") if key in node}
     if not demands or holds(kept | {key: opened(key) for key in demands}) or not holds(kept):
         return node, []
     dropped = []

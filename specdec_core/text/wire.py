@@ -22,7 +22,9 @@ _STRUCTURED_OUTPUTS = {"json": "json_schema", "regex": "regex", "choice": "choic
 
 def read_job(request: pb.GenerateRequest, model: TextModel) -> Job:
     """For a caller in this process. The service reads a request through its own schema, which also limits sizes."""
-    fields = set_fields(request) | set_fields(request.speculation) | {"logit_bias": dict(request.logit_bias)}
+    fields: dict[str, Any] = (
+        set_fields(request) | set_fields(request.speculation) | {"logit_bias": dict(request.logit_bias)}
+    )
     for name in ("prompt", "prompt_token_ids", "messages", "model", "speculation", "return_rounds"):
         fields.pop(name, None)
     for name, known in _NAMES.items():

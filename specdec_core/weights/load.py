@@ -9,7 +9,6 @@ from specdec_core.models.families.shapes import tensor_shapes
 from specdec_core.models.sharding import Shard
 from specdec_core.models.spec import ModelSpec
 from specdec_core.weights.checks import check_tensors
-from specdec_core.weights.gguf import GgufWeights
 from specdec_core.weights.interface import Weights
 from specdec_core.weights.quantise import QuantisedWeights
 from specdec_core.weights.safetensors import SafetensorsWeights
@@ -23,11 +22,12 @@ def open_weights(checkpoint: Checkpoint, quantization: Literal["none", "int8", "
     """
     assert checkpoint.spec is not None
     try:
-        weights: Weights = (
-            GgufWeights(checkpoint.weight_files, checkpoint.spec)
-            if checkpoint.is_gguf
-            else SafetensorsWeights(checkpoint.weight_files, checkpoint.raw_config)
-        )
+        if checkpoint.is_gguf:
+            from specdec_core.weights.gguf import GgufWeights
+
+            weights: Weights = GgufWeights(checkpoint.weight_files, checkpoint.spec)
+        else:
+            weights = SafetensorsWeights(checkpoint.weight_files, checkpoint.raw_config)
         check_tensors(weights, tensor_shapes(checkpoint.spec))
     except ModelError as error:
         raise ModelError(f"{checkpoint.name} could not be loaded. {error}") from error

@@ -141,7 +141,8 @@ def _advance(
     is_key, is_value = keys < KEY_DIM, values < VALUE_DIM
     cells = ((layer * HEADS + head) * KEY_DIM + keys[:, None]) * VALUE_DIM + values[None, :]
     is_cell = is_key[:, None] & is_value[None, :]
-    state = tl.load(_tensor(fields, stride, BEFORE) + cells, _when(is_cell, tl.load(fields + BEFORE * stride) != 0), 0.0)
+    has_state = tl.load(fields + BEFORE * stride) != 0
+    state = tl.load(_tensor(fields, stride, BEFORE) + cells, _when(is_cell, has_state), 0.0)
     final, snapshot = tl.load(fields + (AFTER + LENGTH) * stride), tl.load(fields + (SNAPSHOT + LENGTH) * stride)
     own_keys = head // (HEADS // KEY_HEADS) * KEY_DIM + keys
     own_values = 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + values
@@ -174,7 +175,7 @@ def _advance(
 def _keep_inputs(
     inputs, positions, starts, table, stride, layer, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, CONV: tl.constexpr
 ):
-    """One program for each sequence and some channels. A state keeps the inputs of its last tokens and of any guesses."""
+    """One program for each sequence and some channels. A state keeps the inputs of its last tokens and guesses."""
     sequence = tl.program_id(0)
     start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
     if start == end:

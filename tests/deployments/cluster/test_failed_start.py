@@ -17,7 +17,7 @@ def test_a_model_that_fails_to_load_in_its_replica_gets_one_clear_message(cluste
     config.write_text(config.read_text().replace('"num_hidden_layers": 2', '"num_hidden_layers": 3'))
     with pytest.raises(ModelError) as failure, cluster.serving(harness.service_args(str(folder), "none", tmp_path)):
         pass
-    assert str(failure.value).startswith(f"{folder} lacks 9 of its weights")
+    assert str(failure.value).startswith(f"{folder} could not be loaded. The checkpoint lacks")
     assert "\n" not in str(failure.value)
 
 
@@ -34,7 +34,7 @@ def test_health_says_what_a_target_waits_for_and_a_draft_that_fails_once_is_retr
     async def check(service):
         async def has_failed():
             draft = serve.status().applications[APP_NAME].deployments.get("Draft")
-            return draft and "lacks 9 of its weights" in draft.message
+            return draft and "lacks some of its weights" in draft.message
 
         async def is_running():
             return harness.replica_states("Draft") == {"RUNNING": 1}
