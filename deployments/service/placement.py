@@ -31,9 +31,8 @@ CLUSTER_ENV = {
 
 # Serve wakes ten times a second to flush its own metrics, on cores that the models need.
 _REPLICA_ENV = _PRIORITY_ENV | {"RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000"}
-_GATEWAY_ENV = {
-    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0"
-}  # nothing in it blocks, and the hop costs every chunk
+# Nothing in a gateway blocks, and the hop costs every chunk.
+_GATEWAY_ENV = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0"}
 _MODEL_ENV = {
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "1",  # the other way is only for code that runs on Serve's own thread
     # Target and draft take turns on the same cores: OpenMP's default spin steals them, and no spin wakes too slowly.
@@ -58,9 +57,8 @@ def share_gpus(
         target_share = 1 - draft.resources.num_gpus if draft.resources.num_gpus else TARGET_SHARE_OF_ONE_GPU
     target = _with_gpus(target, min(target_share, num_cluster_gpus))
     num_left = max(0.0, num_cluster_gpus / target.tensor_parallel - (target.resources.num_gpus or 0))
-    return target, draft and _with_gpus(
-        draft, 1.0 if num_cluster_gpus >= target.tensor_parallel + 1 else min(1.0, num_left)
-    )
+    has_spare_card = num_cluster_gpus >= target.tensor_parallel + 1
+    return target, draft and _with_gpus(draft, 1.0 if has_spare_card else min(1.0, num_left))
 
 
 def is_card_shared_by_need(target: ReplicaConfig, draft: ReplicaConfig | None, num_cluster_gpus: float) -> bool:
@@ -77,14 +75,14 @@ def _with_gpus(replica: ReplicaConfig, offered: float) -> ReplicaConfig:
     num_gpus = replica.resources.num_gpus
     if num_gpus is None:
         num_gpus = round(offered, 4) if _may_use_gpu(replica) else 0.0  # Ray counts in ten-thousandths
+    # Left on "auto", a replica that cannot use its card would run on the CPU in silence.
+    device = "cuda" if num_gpus and replica.device == "auto" else replica.device
     # Ray only counts fractions of a card. Keeping within one is up to the replica.
     return dataclasses.replace(
         replica,
         resources=replica.resources.model_copy(update={"num_gpus": num_gpus}),
         gpu_memory_share=replica.gpu_memory_share * (num_gpus or 1),
-        device="cuda"
-        if num_gpus and replica.device == "auto"
-        else replica.device,  # or it would use the CPU in silence
+        device=device,
     )
 
 

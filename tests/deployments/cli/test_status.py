@@ -15,6 +15,7 @@ def document():
     target = Target.start(World(), name="[bold]one:smile:")
     target.run(World(), 5)
     replica = {"role": "target", "id": "[/one]", "model": "tiny", "num_sequences": 1, "num_queued": 0}
+    replica["experts"] = {"num_hits": 3, "num_misses": 1, "bytes_read": 4096, "bytes_held": 10, "budget_bytes": 20}
     return {"settings": {"policy": "auto"}, "replicas": [replica], **target.coordinator.status()}
 
 
@@ -48,7 +49,7 @@ def test_it_shows_costs_acceptance_speeds_probes_and_the_reason(url, document, m
     assert f"by depth {model['tokens_per_s_by_depth'][0]:.1f}" in shown
     assert "probe interval 1 s" in shown
     assert "[bold]one:smile:" in shown
-    assert "[/one]" in shown
+    assert "Experts of [/one]: 75% found in memory" in shown
 
 
 def test_json_is_the_services_own_answer(url, document, monkeypatch, capsys):

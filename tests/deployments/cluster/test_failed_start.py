@@ -30,6 +30,7 @@ def test_health_says_what_a_target_waits_for_and_a_draft_that_fails_once_is_retr
     config.write_text(sound.replace('"num_hidden_layers": 2', '"num_hidden_layers": 3'))
     args = harness.service_args(tiny_target, str(folder), tmp_path)
     args["target"]["resources"] = {"custom": {"absent_node": 1}}
+    args["health"]["drain_s"] = 1  # which Serve waits out for a replica that never found a node
 
     async def check(service):
         async def has_failed():

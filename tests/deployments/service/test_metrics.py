@@ -10,8 +10,9 @@ from specdec_core.request import RoundRecord
 
 KV = {"num_pages": 8, "num_live_pages": 2, "num_cached_pages": 1}
 POLICY = {"policy": {"depth": 3, "ahead": {"num_tokens": 12}, "share": 0.5}, "hit_rate": 0.75}
+EXPERTS = {"num_hits": 3, "num_misses": 1, "bytes_read": 4096}
 STATUS = {
-    "replicas": [{"role": "target", "id": "t", "num_sequences": 3, "num_queued": 1, "kv": KV}],
+    "replicas": [{"role": "target", "id": "t", "num_sequences": 3, "num_queued": 1, "kv": KV, "experts": EXPERTS}],
     "pairs": [
         {"target_id": "t", "depth": 2, "link_ms": 5.0, "cost_by_width": [{"width": 4, "verify_ms": 250.0}]} | POLICY
     ],
@@ -40,6 +41,8 @@ def test_the_figures_are_those_of_the_rounds_and_the_status():
         ("depth_count",): 2,
         ("kv_cache_usage_ratio", "t", "target"): 0.25,
         ("verify_seconds", "t", "4"): 0.25,
+        ("expert_hit_ratio", "t"): 0.75,
+        ("expert_read_bytes_total", "t"): 4096,
     }
     assert {key: values[key] for key in expected} == expected
 

@@ -25,6 +25,8 @@ def gpus(count):
         ({"target": gpus(0.6)}, 1, (0.6, 0.4)),
         ({"target": gpus(1)}, 1, (1, 0)),
         ({"target": gpus(1), "draft": gpus(1)}, 0, (1, 1)),  # workers that have yet to start
+        ({"target": {"tensor_parallel": 2}}, 3, (1, 1)),
+        ({"target": {"tensor_parallel": 2}}, 2, (0.8, 0.2)),
     ],
 )
 def test_gpus_are_shared_out(args, num_cluster_gpus, expected):
@@ -35,6 +37,25 @@ def test_gpus_are_shared_out(args, num_cluster_gpus, expected):
         assert options["num_gpus"] == num_gpus
         assert ("CUDA_VISIBLE_DEVICES" in options["runtime_env"]["env_vars"]) == (num_gpus == 0)
         assert replica.gpu_memory_share == pytest.approx(0.9 * (num_gpus or 1))
+        assert (replica.device == "cuda") == (num_gpus > 0), "or a card that does not work would go unnoticed"
+
+
+@pytest.mark.parametrize(
+    ("args", "num_cluster_gpus", "expected"),
+    [({}, 1, True), ({}, 0, False), ({}, 2, False), ({"draft": gpus(0.3)}, 1, False), ({"draft": gpus(0)}, 1, False)],
+)
+def test_one_card_is_divided_by_need_unless_the_config_gives_shares(args, num_cluster_gpus, expected):
+    config = parse_config(args)
+    assert placement.is_card_shared_by_need(config.target, config.draft, num_cluster_gpus) == expected
+
+
+def test_each_rank_has_a_bundle_on_one_node():
+    assert placement.rank_bundles(parse_config({}).target) == {}
+    target = parse_config({"target": {"tensor_parallel": 2, "resources": {"num_gpus": 1, "num_cpus": 4}}}).target
+    assert placement.rank_bundles(target) == {
+        "placement_group_bundles": [{"CPU": 4, "GPU": 1}] * 2,
+        "placement_group_strategy": "STRICT_PACK",
+    }
 
 
 def test_a_target_without_a_draft_gets_the_whole_card():
