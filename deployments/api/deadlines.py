@@ -1,12 +1,13 @@
-"""Tells the gateway a gRPC call's deadline, which Serve leaves out of the context that it passes on.
+"""Tells the gateway when a gRPC stream is over: its deadline, and a cancel that Serve would miss.
 
 `pass_deadlines` runs in Serve's proxy, so this module imports little.
 """
 
+import asyncio
 import inspect
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import suppress
 from typing import Any
 
 DEADLINE_KEY = "specdec-deadline"  # metadata, in seconds since the epoch
@@ -34,13 +35,25 @@ def pass_deadlines(_servicer: object, server: Any) -> None:
 
         async def stream(request: Any, context: Any) -> AsyncIterator[bytes]:
             deadline = deadline_of(context)
-            async with aclosing(handler(request, _WithDeadline(context, deadline) if deadline else context)) as replies:
-                async for reply in replies:
+            replies = handler(request, _WithDeadline(context, deadline) if deadline else context)
+            async for reply in replies:
+                try:
                     yield reply
+                except GeneratorExit:
+                    await _cancel(replies)
+                    raise
 
         return stream if inspect.isasyncgenfunction(handler) else handler
 
     server.service_handler_factory = make_wrapped_handler
+
+
+async def _cancel(replies: AsyncGenerator[bytes, None]) -> None:
+    """Serve stops a replica's work only if the cancel finds it waiting for a reply, and not while one is being sent."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(0):
+            async for _ in replies:
+                pass
 
 
 class _WithDeadline:

@@ -100,8 +100,9 @@ def model_actor_options(replica: ReplicaConfig, env: Mapping[str, str]) -> dict[
 def rank_bundles(replica: ReplicaConfig) -> dict[str, Any]:
     """The options of a deployment whose replicas have several ranks, all on one node."""
     resources = replica.resources
-    wanted = {"CPU": resources.num_cpus or LEAST_CPUS, "GPU": resources.num_gpus, **resources.custom}
-    bundles = [{name: amount for name, amount in wanted.items() if amount}] * replica.tensor_parallel
+    wanted = {"CPU": resources.num_cpus, "GPU": resources.num_gpus, **resources.custom}
+    bundle = {name: amount for name, amount in wanted.items() if amount} or {"CPU": LEAST_CPUS}
+    bundles = [bundle] * replica.tensor_parallel
     return {"placement_group_bundles": bundles, "placement_group_strategy": "STRICT_PACK"} if len(bundles) > 1 else {}
 
 

@@ -27,7 +27,7 @@ CPU_KERNELS = (NATIVE, linear.FBGEMM, linear.ONEDNN, linear.TORCH)  # fastest fi
 BITS = {"int8": 8, "int4": 4}
 REPACKED_GROWTH = 1.03  # the native layout of a K-quant, over the file's
 GPU_GROWTH = 1.3  # codes of 2 to 6 bits take 4 or 8 there, and each group has its scales in full
-SLICE_BYTES = 64 << 20  # for the slice of a matrix that is on its way in
+WORKING_BYTES = 160 << 20  # as measured for any model: a slice of a matrix on its way in, library code, first forwards
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,7 +115,7 @@ def peak_bytes(checkpoint: Checkpoint, plan: Plan) -> int:
     num_bytes /= plan.num_ranks
     if plan.expert_cache_bytes is not None:
         num_bytes -= max(expert_sizes(checkpoint, plan).all / plan.num_ranks - plan.expert_cache_bytes, 0)
-    return int(num_bytes) + SLICE_BYTES + (0 if is_sliced else largest * plain_size)
+    return int(num_bytes) + WORKING_BYTES + (0 if is_sliced else largest * plain_size)
 
 
 def expert_sizes(checkpoint: Checkpoint, plan: Plan) -> ExpertSizes:

@@ -82,7 +82,7 @@ def test_serve_logs_each_call_without_a_traceback_and_starts_again_on_its_ports(
             refused = generate(GenerateRequest(prompt="Hello", top_p=7))
             with pytest.raises(grpc.RpcError, match="top_p"):
                 list(refused)
-            endless = GenerateRequest(prompt="Hello", n=128, max_tokens=400, ignore_eos=True)
+            endless = GenerateRequest(prompt="Hello", n=128, max_tokens=1000, ignore_eos=True)
             left = generate(endless, timeout=600, metadata=[("request_id", "left")])
             next(left)
             left.cancel()
