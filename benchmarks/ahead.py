@@ -12,38 +12,27 @@ import os
 import secrets
 import sys
 import uuid
-from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import AsyncIterator
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
-from time import monotonic
 from typing import Any
 
 from benchmarks import DRAFT, TARGET
+from benchmarks.engine import Answer, answer, chat_request
 from benchmarks.relay import HOST, Relay
 from benchmarks.servers import free_port
 from deployments.profile.prompts import BUILT_IN, WARM_UP_PROMPTS, Prompt, read_prompts
-from deployments.profile.ratios import Sample, paired_ratio, rate
+from deployments.profile.ratios import paired_ratio, rate
 from deployments.profile.report import markdown_table
 from specdec_core.control.interface import Measurement
 from specdec_core.engine.worker import TargetWorker
 from specdec_core.models.checkpoint import fetch
-from specdec_core.request import SamplingOptions, SequenceRequest
+from specdec_core.request import SequenceRequest
 from specdec_core.settings import BatchSettings, ModelSettings, SpeculationSettings
 
 WARM_UP_TOKENS = 32
 CLI = "from deployments.cli import main; main()"
-
-
-@dataclass
-class Answer:
-    token_ids: list[int] = field(default_factory=list)
-    decode_s: float = 0.0  # after the first token
-    rounds: Sequence[Measurement] = ()
-
-    @property
-    def sample(self) -> Sample:
-        return len(self.token_ids) - 1, self.decode_s
 
 
 class Bench:
@@ -56,23 +45,15 @@ class Bench:
         )
 
     def request(self, prompt: Prompt, max_tokens: int) -> SequenceRequest:
-        tokenizer = self._checkpoint.tokenizer
-        text = tokenizer.renderer.apply_chat_template(list(prompt.messages), add_generation_prompt=True, tokenize=False)
-        prompt_ids = tuple(tokenizer.encode(text, add_special_tokens=False))
-        sampling = SamplingOptions(stop_token_ids=frozenset(self._checkpoint.eos_token_ids))
-        return SequenceRequest(sequence_id="", prompt_ids=prompt_ids, max_tokens=max_tokens, sampling=sampling)
+        return chat_request(self._checkpoint, prompt, max_tokens)
 
     async def answer(self, request: SequenceRequest, setting: str) -> Answer:
         """Only decoding is timed, so a prompt may come from the prefix cache. No answer does: n-gram lookup is off."""
         changes: dict[str, Any] = {"depth": 0} if setting == "plain" else {"ahead": setting}
-        answer, first_s = Answer(), 0.0
         self._rounds.clear()
-        async for update in self.target.generate(replace(request, sequence_id=uuid.uuid4().hex, **changes)):
-            first_s = first_s or monotonic()
-            answer.token_ids += update.token_ids
-            answer.decode_s = monotonic() - first_s
-        answer.rounds = [each for each in self._rounds if not each.num_prefill_tokens]
-        return answer
+        result = await answer(self.target, replace(request, sequence_id=uuid.uuid4().hex, **changes))
+        result.rounds = [each for each in self._rounds if not each.num_prefill_tokens]
+        return result
 
 
 @contextlib.asynccontextmanager
@@ -123,11 +104,12 @@ async def measure(bench: Bench, relay: Relay, args: argparse.Namespace) -> None:
     answers |= {(float(trip), setting): [] for trip, _, setting in (each.partition(":") for each in args.settings)}
     turns = list(answers)
     for number, prompt in enumerate(read_prompts(args.prompts)[: args.num_prompts]):
+        request = bench.request(prompt, args.max_tokens)
         for round_trip, setting in turns[:: -1 if number % 2 else 1]:  # so that a drift of the machine favours none
             if relay.round_trip_s != round_trip * forward_s:
                 relay.round_trip_s = round_trip * forward_s
                 await bench.answer(replace(warm_up[0], max_tokens=8), "on")  # for the target to time the new link
-            answers[round_trip, setting].append(await bench.answer(bench.request(prompt, args.max_tokens), setting))
+            answers[round_trip, setting].append(await bench.answer(request, setting))
     plain = answers.pop((0, "plain"))
     print(f"Plain decoding: {rate([answer.sample for answer in plain]):.2f} tokens/s.")
     print(markdown_table(row(*key, ours, plain, answers.get((key[0], "off"), [])) for key, ours in answers.items()))

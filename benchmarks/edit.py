@@ -46,9 +46,8 @@ def main() -> None:
     num_changed = sum(line[0] == "+" for line in difflib.ndiff(file.splitlines(), plain.text.splitlines()))
     print(f"{len(plain.token_ids)} tokens in {len(plain.text.splitlines())} lines, of which {num_changed} are changed")
     for name, (reply, speed) in results.items():
-        print(
-            f"{name}: {speed:.1f} tokens/s, {speed / plain_speed:.2f} times plain; same text: {reply.text == plain.text}"
-        )
+        is_same = reply.text == plain.text
+        print(f"{name}: {speed:.1f} tokens/s, {speed / plain_speed:.2f} times plain; same text: {is_same}")
 
 
 if __name__ == "__main__":

@@ -2,13 +2,14 @@
 
 import contextlib
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
 
 from deployments.profile.prompts import Prompt
 from deployments.profile.ratios import Sample
+from specdec_core.control.interface import Measurement
 from specdec_core.engine.worker import TargetWorker
 from specdec_core.models.checkpoint import Checkpoint
 from specdec_core.request import SamplingOptions, SequenceRequest
@@ -22,6 +23,7 @@ class Answer:
     expert_bytes: int = 0  # read in that time, as are the next two
     expert_hits: int = 0
     expert_misses: int = 0
+    rounds: Sequence[Measurement] = ()
 
     @property
     def sample(self) -> Sample:
@@ -59,8 +61,6 @@ async def answer(worker: TargetWorker, request: SequenceRequest) -> Answer:
         result.decode_s = monotonic() - first_s
     if before and (after := worker.snapshot().experts):
         result.expert_bytes = after.bytes_read - before.bytes_read
-        result.expert_hits, result.expert_misses = (
-            after.num_hits - before.num_hits,
-            after.num_misses - before.num_misses,
-        )
+        result.expert_hits = after.num_hits - before.num_hits
+        result.expert_misses = after.num_misses - before.num_misses
     return result

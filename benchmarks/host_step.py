@@ -56,9 +56,8 @@ def main() -> None:
             runner.forward([Feed(str(number), [1]) for number in range(NUM_SEQUENCES)])
             times_ms[context].append(1000 * (time.perf_counter() - started_s))
     for context, each in times_ms.items():
-        print(
-            f"{NUM_SEQUENCES} sequences of {context} tokens on {device}: median {median(each):.3f} ms, mean {fmean(each):.3f}"
-        )
+        figures = f"median {median(each):.3f} ms, mean {fmean(each):.3f}"
+        print(f"{NUM_SEQUENCES} sequences of {context} tokens on {device}: {figures}")
 
 
 if __name__ == "__main__":
