@@ -49,7 +49,8 @@ def load_runner(settings: ModelSettings, *, is_draft: bool = False, ranks: Ranks
     plan = fit.fitted(checkpoint, make_plan(checkpoint, settings, is_draft=is_draft), free, device_name)
 
     num_threads = settings.num_threads or max(1, hardware.num_cores() // settings.tensor_parallel)
-    torch.set_num_threads(num_threads)
+    # The native network has threads of its own. torch's would spin on those cores, and slow a load's small steps.
+    torch.set_num_threads(1 if plan.is_native else num_threads)
     quantization = plan.file_quantization if plan.quantization == "none" else plan.quantization
     own_kv_dtype = "float16" if plan.is_native and quantization not in ("none", "fp8") else dtype_name(plan.dtype)
     info = RunnerInfo(
@@ -78,8 +79,6 @@ def load_runner(settings: ModelSettings, *, is_draft: bool = False, ranks: Ranks
         network = Transformer(_parts(checkpoint, plan, num_threads, ranks, experts), taps)
     with contextlib.suppress(AttributeError):  # glibc keeps what the load freed, unless it is asked
         ctypes.CDLL(None).malloc_trim(0)
-    if plan.is_native:
-        torch.set_num_threads(1)  # or its idle threads would spin on the cores of the network's own
     if plan.device.type == "cuda" and isinstance(network, Transformer):
         info = with_fast_kernels(network, info)
 
