@@ -21,6 +21,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.revisions = {}  # model: {branch, tag or commit: (commit, {file: bytes})}
         self.gated = set()
+        self.announced = {}  # model: a commit that the API names, as a mirror's may before it has the files
         self.num_requests = 0
         self.downloads = []  # (model, file)
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -53,7 +54,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.refuse(404, "RevisionNotFound")
         commit, files = self.server.revisions[model][revision or "main"]
         if route == "info":
-            return self.send(200, json.dumps({"id": model, "sha": commit}).encode())
+            return self.send(200, json.dumps({"id": model, "sha": self.server.announced.get(model, commit)}).encode())
         if route == "tree":
             tree = [{"type": "file", "path": n, "size": len(b), "oid": digest(b)} for n, b in files.items()]
             return self.send(200, json.dumps(tree).encode())

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import Literal, cast
+from typing import Literal, cast, get_args
 
 from pydantic import BaseModel, field_validator
 
@@ -14,7 +14,7 @@ Factor = Literal["base", "delay", "streams", "context", "kv"]
 
 _SETTING = re.compile(
     r"plain|(?P<policy>fixed:(?P<depth>[1-9][0-9]{0,2})|ladder|auto)"
-    r"(:(?P<drafter>model|ngram|mtp))?(\+(?P<ahead>ahead|turns))?"
+    rf"(:(?P<drafter>{'|'.join(get_args(DrafterName))}))?(\+(?P<ahead>ahead|turns))?"
 )
 _AHEAD: dict[str | None, Ahead] = {"ahead": "on", "turns": "off"}
 _DRAFTER_PREFERENCE: tuple[DrafterName, ...] = ("model", "head", "mtp", "ngram")
@@ -113,7 +113,7 @@ def parse_setting(name: str, drafters: Sequence[DrafterName] = ()) -> Setting:
     if not match:
         raise ConfigError(
             f"--settings: {name!r} is not plain, fixed:N, ladder or auto. "
-            "The last three may end in :model, :ngram or :mtp, as in auto:ngram, and then in +ahead or +turns."
+            "The last three may end in :model, :ngram, :mtp or :head, as in auto:ngram, and then in +ahead or +turns."
         )
     if name == "plain":
         return Setting(name=name, policy="plain", depth=0)

@@ -13,7 +13,7 @@ from specdec_core.sampling.state import SamplingState
 
 SEQUENCE_ID = "calibration"
 CONTEXT_LENGTH = 8  # under a page, so that nothing enters the prefix cache
-BUDGET_S = 8.0  # a slow model is measured less, rather than starting late
+BUDGET_S = 3.0  # a slow model is measured less, rather than starting late
 
 
 def calibrate(runner: Runner) -> Iterator[Measurement]:

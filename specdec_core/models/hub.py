@@ -14,6 +14,7 @@ from specdec_core.errors import ModelError
 
 # Behind a firewall that drops packets, a download waits and retries for minutes before it looks in the cache.
 HUB_TIMEOUT_S = 10
+CONFIG = "config.json"
 
 # A repository of GGUF files is listed by downloading none of them.
 logging.getLogger("huggingface_hub._snapshot_download").addFilter(
@@ -31,11 +32,12 @@ class LateProgressBar(tqdm):
 def download(repo: str, revision: str | None, patterns: Sequence[str]) -> Path:
     """The cache's folder for one commit. Without a connection, that is what the revision last pointed to."""
     try:
+        is_online = not _is_cached(repo, revision, patterns) and _answers(repo)
         folder = hub.snapshot_download(
             repo,
-            revision=revision,
+            revision=_served_commit(repo, revision) if is_online and CONFIG in patterns else revision,
             allow_patterns=list(patterns),
-            local_files_only=_is_cached(repo, revision, patterns) or not _answers(repo),
+            local_files_only=not is_online,
             tqdm_class=LateProgressBar,
         )
     except hub_errors.IncompleteSnapshotError as error:
@@ -68,6 +70,14 @@ def _is_cached(repo: str, revision: str | None, patterns: Sequence[str]) -> bool
     listed = file_sizes(repo, revision)
     wanted = filter_repo_objects(listed, allow_patterns=list(patterns))
     return bool(listed) and all((_snapshots(repo) / revision / name).is_file() for name in wanted)
+
+
+def _served_commit(repo: str, revision: str | None) -> str | None:
+    """Asked of a file, as transformers does. A mirror's API can name a newer commit than it has files for."""
+    try:
+        return Path(hub.hf_hub_download(repo, CONFIG, revision=revision, tqdm_class=LateProgressBar)).parent.name
+    except hub_errors.RemoteEntryNotFoundError:
+        return revision
 
 
 def _answers(repo: str) -> bool:

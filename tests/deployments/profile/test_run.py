@@ -88,6 +88,11 @@ def test_a_varied_link_delay_is_charted_with_ahead_on_and_off(tmp_path):
     )
 
 
+@pytest.mark.parametrize("drafter", ["model", "ngram", "mtp", "head"])
+def test_a_setting_can_name_each_drafter(drafter):
+    assert parse_setting(f"auto:{drafter}").drafter == parse_setting(f"fixed:2:{drafter}+turns").drafter == drafter
+
+
 def test_a_resumed_run_keeps_the_settings_that_it_began_with(tmp_path, monkeypatch):
     chosen = matrix(settings=None, scenarios=vary(delays_ms=[50]))
     with scripted() as service:

@@ -63,6 +63,14 @@ def test_each_revision_finds_its_own_snapshot_online_and_offline(hub, folder, mo
     assert found() == expected
 
 
+def test_a_mirror_that_names_a_commit_before_it_has_the_files_serves_those_that_it_has(hub, folder):
+    commit = hub.publish(NAME, folder)
+    hub.announced[NAME] = "f" * 40
+    assert get().revision == commit
+    hub.stop()
+    assert get().revision == commit
+
+
 def test_offline_the_snapshots_that_exist_are_named_and_none_is_guessed(hub, folder, monkeypatch):
     commit = hub.publish(NAME, folder)
     get(revision=commit)
