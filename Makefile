@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 MODELS := $(addprefix HuggingFaceTB/SmolLM2-,135M-Instruct 360M-Instruct 1.7B-Instruct)
 # The tests read only the chat templates and tokenizers of these.
-TOKENIZERS := HuggingFaceTB/SmolLM3-3B ibm-granite/granite-3.1-1b-a400m-instruct
+TOKENIZERS := HuggingFaceTB/SmolLM3-3B ibm-granite/granite-3.1-1b-a400m-instruct openai-community/gpt2
 PROMPT ?= Write a Python function that merges two sorted lists.
 export PROMPT
 PYTEST := HF_HUB_OFFLINE=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup

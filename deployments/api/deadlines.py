@@ -34,8 +34,7 @@ def pass_deadlines(_servicer: object, server: Any) -> None:
         handler = make_handler(**method)
 
         async def stream(request: Any, context: Any) -> AsyncIterator[bytes]:
-            deadline = deadline_of(context)
-            replies = handler(request, _WithDeadline(context, deadline) if deadline else context)
+            replies = handler(request, _Context(context))
             async for reply in replies:
                 try:
                     yield reply
@@ -56,13 +55,20 @@ async def _cancel(replies: AsyncGenerator[bytes, None]) -> None:
                 pass
 
 
-class _WithDeadline:
-    def __init__(self, context: Any, deadline: str) -> None:
+class _Context:
+    """gRPC's context, with the deadline in its metadata."""
+
+    def __init__(self, context: Any) -> None:
         self._context = context
-        self._deadline = deadline
+        self._deadline = deadline_of(context)
+        self._peer: str = context.peer()
 
     def invocation_metadata(self) -> list[tuple[str, str]]:
-        return [*self._context.invocation_metadata(), (DEADLINE_KEY, self._deadline)]
+        return [*self._context.invocation_metadata(), *([(DEADLINE_KEY, self._deadline)] if self._deadline else [])]
+
+    def peer(self) -> str:
+        """Serve asks again after a cancel. gRPC has freed the call by then, and its own answer is a segfault."""
+        return self._peer
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._context, name)

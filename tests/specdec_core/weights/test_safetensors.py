@@ -191,7 +191,8 @@ def test_a_file_that_is_cut_short_is_named_at_open_and_when_read(tmp_path):
     "name", ["HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.1-1b-a400m-instruct", "openai-community/gpt2"]
 )
 def test_a_published_checkpoint_has_just_the_tensors_of_its_spec(name):
-    if not isinstance(config := huggingface_hub.try_to_load_from_cache(name, "config.json"), str):
+    config = huggingface_hub.try_to_load_from_cache(name, "config.json")
+    if not isinstance(config, str) or not any(Path(config).parent.glob("*.safetensors")):
         pytest.skip(f"{name} is not in the cache, and is too large to download for its headers")
     weights = opened(Path(config).parent)
     names = [each for name, _ in tensor_shapes(weights.spec) for each in (name, f"{name}.bias") if each in weights]
