@@ -14,12 +14,12 @@ asked = []
 def high_water(port: str) -> str:
     """The time of high water in a port."""
     asked.append(port)
-    return "6:10"
+    return f"High water in {port} is at 6:10."
 
 
 agent = Agent(
     name="Pilot",
-    model=sys.argv[2],
+    model=f"openai/{sys.argv[2]}",  # the SDK takes what stands before a slash for a provider
     instructions="Use the tool. Answer in one short sentence. /no_think",
     tools=[high_water],
     model_settings=ModelSettings(temperature=0, max_tokens=96),

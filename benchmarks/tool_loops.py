@@ -46,7 +46,9 @@ class Turn:
 
 
 def high_water(arguments: dict[str, Any]) -> str:
-    return TIDES.get(arguments.get("port", ""), "There is no such port.")
+    """A sentence, since SmolLM3's template shows a result as the user's words, where a bare time reads as an order."""
+    port = arguments.get("port", "")
+    return f"High water in {port} is at {TIDES[port]}." if port in TIDES else "There is no such port."
 
 
 def chat_turn(url: str, history: list[Any], stream: bool, extras: dict[str, Any]) -> Turn:

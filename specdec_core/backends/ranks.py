@@ -4,9 +4,11 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
+from specdec_core.backends import rank_sockets
 from specdec_core.models.sharding import Shard
 
 TIMEOUT = timedelta(minutes=30)  # for a rank that is still loading; a service replaces a stuck replica far sooner
@@ -23,6 +25,7 @@ class Ranks:
         options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")], TIMEOUT
         options._threads = 1
         self._groups: dict[str, Any] = {"cpu": dist.ProcessGroupGloo(self._store, shard.rank, shard.size, options)}
+        self._sockets = rank_sockets.RankSockets(shard, folder, lambda: self.sum(torch.zeros(1)))
 
     def gather(self, part: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         """[rows, n] of each rank, side by side as [rows, size * n]."""
@@ -30,7 +33,11 @@ class Ranks:
         out = part.new_empty(num_rows, size * width) if out is None else out
         if num_rows:
             stacked = out.view(size, 1, width) if num_rows == 1 else part.new_empty(size, num_rows, width)
-            self._group(part)._allgather_base(stacked.view(-1), part.contiguous().view(-1)).wait()
+            own, everyones = part.contiguous().view(-1), stacked.view(-1)
+            if own.is_cpu and 0 < own.nbytes <= rank_sockets.MAX_BYTES:
+                self._sockets.gather(_bytes(own), _bytes(everyones).reshape(size, -1))
+            else:
+                self._group(own)._allgather_base(everyones, own).wait()
             if num_rows > 1:
                 out.view(num_rows, size, width).copy_(stacked.transpose(0, 1))
         return out
@@ -48,6 +55,7 @@ class Ranks:
         if "cuda" in self._groups:
             self._groups["cuda"].abort()
         self._groups.clear()
+        self._sockets.close()
 
     def _group(self, x: torch.Tensor) -> Any:
         if x.is_cuda and "cuda" not in self._groups:
@@ -56,3 +64,7 @@ class Ranks:
                 store, self.shard.rank, self.shard.size, dist.ProcessGroupNCCL.Options()
             )
         return self._groups[x.device.type]
+
+
+def _bytes(x: torch.Tensor) -> np.ndarray:
+    return x.view(torch.uint8).numpy()

@@ -62,7 +62,7 @@ class Followers:
             self._send(self._settings)
             self._ranks = Ranks(Shard(0, self._settings.tensor_parallel), self._folder)
             return load_target(self._settings, self._ranks).wrapped(partial(Mirror, self))
-        except RuntimeError as error:  # torch's, once a rank has gone
+        except (RuntimeError, ConnectionError, TimeoutError) as error:  # once a rank has gone
             raise ModelError(self._fail(error)) from error
         except BaseException:
             self.close()
