@@ -13,6 +13,7 @@ from benchmarks import TARGET
 from specdec_core.llm import LLM, ModelSettings
 
 NUM_LINES = 100
+NUM_GIVEN_LINES = 4  # the reply begins with them, or a small model writes only the part that changes
 SETTINGS = {"plain": {"depth": 0}, "automatic depth": {}, "automatic depth, with the file as the prediction": {}}
 
 
@@ -31,7 +32,8 @@ def main() -> None:
     parser.add_argument("--quantization", default="auto")
     args, file = parser.parse_args(), source()
     task = f"Rename the variable `lastelt` to `last`, and reply with the whole file.\n```python\n{file}```"
-    messages = [{"role": "user", "content": task}, {"role": "assistant", "content": "```python\n"}]
+    opening = "".join(file.splitlines(keepends=True)[:NUM_GIVEN_LINES])
+    messages = [{"role": "user", "content": task}, {"role": "assistant", "content": f"```python\n{opening}"}]
     results = {}
     with LLM(ModelSettings(model=args.target, quantization=args.quantization)) as llm:
         llm.generate("Count from one to twenty in words:", max_tokens=48)
@@ -43,6 +45,8 @@ def main() -> None:
             (reply,) = llm.generate(messages, max_tokens=1500, stop=["```"], **options, **predicted)
             results[name] = reply, len(reply.token_ids) / (time.perf_counter() - started_s)
     plain, plain_speed = results["plain"]
+    if len(plain.text.splitlines()) < NUM_LINES // 2:
+        raise SystemExit(f"The model did not write the file out:\n{plain.text}")
     num_changed = sum(line[0] == "+" for line in difflib.ndiff(file.splitlines(), plain.text.splitlines()))
     print(f"{len(plain.token_ids)} tokens in {len(plain.text.splitlines())} lines, of which {num_changed} are changed")
     for name, (reply, speed) in results.items():
