@@ -14,7 +14,7 @@ from specdec_core.errors import ConfigError, SpecdecError
 if TYPE_CHECKING:
     from deployments.profile.run import ProfileRun
 
-# With no prompts, settings or factor named: sized to take under ten minutes on two cores.
+# With no prompts, settings or factor named: a small matrix, for a first look.
 DEFAULT_DELAYS = "0,200"
 DEFAULT_STREAMS = "4"
 DEFAULT_NUM_PROMPTS = 5

@@ -19,7 +19,7 @@ _SETTING = re.compile(
 _AHEAD: dict[str | None, Ahead] = {"ahead": "on", "turns": "off"}
 _DRAFTER_PREFERENCE: tuple[DrafterName, ...] = ("model", "head", "mtp", "ngram")
 _DEFAULT_SETTINGS = ("plain", "fixed:2", "fixed:4", "ladder", "auto")
-_DEFAULT_SETTINGS_UNDER_A_FACTOR = ("plain", "fixed:4", "auto")  # more would take the default run past ten minutes
+_DEFAULT_SETTINGS_UNDER_A_FACTOR = ("plain", "fixed:4", "auto")  # few, since each runs in every scenario
 _DEFAULT_SETTINGS_UNDER_DELAY = (*_DEFAULT_SETTINGS_UNDER_A_FACTOR, "auto+ahead", "auto+turns")
 
 
