@@ -12,6 +12,7 @@ def scripted_service(tiny_target):
 @pytest.fixture
 def scripted(scripted_service):
     """A service whose answer the test chooses."""
+    scripted_service.forget_calls()
     scripted_service.backend.say("Hello")
     scripted_service.backend.ready = True
     return scripted_service

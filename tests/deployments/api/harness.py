@@ -15,6 +15,7 @@ import uvicorn
 from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 
 from deployments.api.backend import Backend
+from deployments.api.calls import CallLog
 from deployments.api.grpc import GrpcApi
 from deployments.api.http import create_app
 from deployments.api.service import Service
@@ -116,7 +117,6 @@ class ScriptedBackend(LocalBackend):
         self.token_ids = self._tokenizer.encode(text) + [tiny.EOS] * (then == "stop")
         self.per_round, self.then = per_round, then
         self.requests = []
-        self.finished.clear()
 
     @property
     def prompt(self):
@@ -154,12 +154,36 @@ class PlainGrpcApi(GrpcApi):
         self.service = service
 
 
+class WatchedCallLog(CallLog):
+    num_open = 0
+
+    @contextlib.contextmanager
+    def following(self, call, headers):
+        self.num_open += 1
+        try:
+            with super().following(call, headers):
+                yield
+        finally:
+            self.num_open -= 1
+
+
 @dataclasses.dataclass
 class Served:
     url: str
     grpc_address: str
     backend: LocalBackend
     http: httpx.Client
+    calls: WatchedCallLog
+
+    def outcomes(self):
+        """Waits for every call to end, since one may be counted after its caller has the last byte."""
+        wait_until(lambda: not self.calls.num_open)
+        return [finished.outcome for finished in self.backend.finished]
+
+    def forget_calls(self):
+        """For a test that shares the service: nothing of an earlier call is counted or logged after this."""
+        self.outcomes()
+        self.backend.finished.clear()
 
     def post(self, path, **body):
         response = self.http.post(path, json=body)
@@ -189,6 +213,7 @@ def serving_backend(model, backend, **access):
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
     service = Service(ModelSettings(model=model), backend, ApiSettings(**access))
+    service.calls = calls = WatchedCallLog(backend.record, service.settings.otlp_endpoint)
     running = _running(service)
 
     def run(coroutine):
@@ -198,7 +223,7 @@ def serving_backend(model, backend, **access):
     url = f"http://127.0.0.1:{ports.http}"
     try:
         with httpx.Client(base_url=url, timeout=120, trust_env=False) as http:
-            yield Served(url, f"127.0.0.1:{ports.grpc}", backend, http)
+            yield Served(url, f"127.0.0.1:{ports.grpc}", backend, http, calls)
     finally:
         run(running.__aexit__(None, None, None))
         loop.call_soon_threadsafe(loop.stop)

@@ -60,6 +60,7 @@ def guarded_service(tiny_target):
 
 @pytest.fixture
 def served(guarded_service):
+    guarded_service.forget_calls()
     guarded_service.backend.say(SECRET)
     return guarded_service
 
@@ -79,10 +80,6 @@ def call_grpc(served, method, request, **metadata):
     return "OK"
 
 
-def counted(served):
-    return [finished.outcome for finished in served.backend.finished]
-
-
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_request_that_succeeds_has_one_line_with_its_ids_and_figures(served, lines, stream):
     response = post(served, stream=stream)
@@ -92,7 +89,7 @@ def test_a_request_that_succeeds_has_one_line_with_its_ids_and_figures(served, l
     assert (line["draft_tokens"], line["accepted_tokens"]) == (10, 6)
     assert f'"{line["reply_id"]}"' in response.text
     assert line["first_token_ms"] <= line["total_ms"]
-    assert counted(served) == ["ok"]
+    assert served.outcomes() == ["ok"]
 
 
 @pytest.mark.parametrize(
@@ -108,14 +105,14 @@ def test_a_request_that_succeeds_has_one_line_with_its_ids_and_figures(served, l
 )
 def test_a_refusal_is_logged_and_counted(served, lines, request_, expected):
     assert lines.of(post(served, **request_).headers["x-request-id"]).items() >= expected.items()
-    assert counted(served) == [expected["outcome"]]
+    assert served.outcomes() == [expected["outcome"]]
 
 
 def test_a_refusal_at_admission_is_logged_and_counted(served, lines, monkeypatch):
     monkeypatch.setattr(served.backend, "admit", Mock(side_effect=Overloaded("the queue is full")))
     line = lines.of(post(served).headers["x-request-id"])
     assert (line["status"], line["outcome"], line["cause"]) == (429, "overloaded", "the queue is full")
-    assert counted(served) == ["overloaded"]
+    assert served.outcomes() == ["overloaded"]
 
 
 @pytest.mark.parametrize(("error", "outcome"), [(Unavailable("lost"), "unavailable"), (ValueError(SECRET), "error")])
@@ -123,7 +120,7 @@ def test_a_stream_that_fails_after_its_200_is_not_ok(served, lines, error, outco
     served.backend.say(SECRET, then=error)
     line = lines.of(post(served, stream=True).headers["x-request-id"])
     assert (line["status"], line["outcome"], line["error"]) == (200, outcome, type(error).__name__)
-    assert counted(served) == [outcome]
+    assert served.outcomes() == [outcome]
 
 
 @pytest.mark.parametrize(("timeout", "outcome"), [("0.001", "deadline"), ("600", "cancelled"), ("soon", "cancelled")])
@@ -134,7 +131,7 @@ def test_a_passed_deadline_is_not_a_cancellation(served, lines, timeout, outcome
         pass
     assert lines.of("mine")["outcome"] == outcome
     wait_until(lambda: served.backend.num_open == 0)
-    assert counted(served) == [outcome]
+    assert served.outcomes() == [outcome]
 
 
 def test_polls_are_logged_only_when_refused_and_only_generations_count_as_ok(served, lines):
@@ -142,8 +139,8 @@ def test_polls_are_logged_only_when_refused_and_only_generations_count_as_ok(ser
         assert served.http.get(path, headers={"x-api-key": "admin", "x-request-id": path}).status_code == 200
     served.http.get("/metrics", headers={"x-request-id": "refused"})
     assert (lines.of("/v1/models")["outcome"], lines.of("refused")["outcome"]) == ("ok", "unauthorized")
+    assert served.outcomes() == ["unauthorized"]
     assert len(lines.texts) == 2
-    assert counted(served) == ["unauthorized"]
 
 
 @pytest.mark.parametrize(
@@ -160,7 +157,7 @@ def test_a_grpc_call_is_logged_and_counted(served, lines, fields, key, status, o
     assert (
         lines.of("mine").items() >= {"api": "grpc", "route": "Generate", "status": status, "outcome": outcome}.items()
     )
-    assert counted(served) == [outcome]
+    assert served.outcomes() == [outcome]
 
 
 async def test_a_grpc_refusal_sets_its_status_without_raising():

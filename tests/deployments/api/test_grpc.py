@@ -252,7 +252,7 @@ def test_closing_the_stream_stops_the_work(scripted, client):
     next(replies)
     replies.close()
     wait_until(lambda: scripted.backend.num_open == 0)
-    assert [finished.outcome for finished in scripted.backend.finished] == ["cancelled"]
+    assert scripted.outcomes() == ["cancelled"]
 
 
 async def test_the_async_client(scripted):

@@ -23,8 +23,8 @@ def narrow(tiny_target, tiny_draft):
 
 @pytest.fixture
 def served(narrow):
+    narrow.forget_calls()
     wait_until(lambda: is_empty(narrow))
-    narrow.backend.finished.clear()
     return narrow
 
 
@@ -53,8 +53,8 @@ def test_a_disconnect_frees_both_models(served, stream, change):
         wait_until(
             lambda: served.backend.worker.snapshot().num_running and served.backend.draft.snapshot().num_sequences
         )
-    wait_until(lambda: is_empty(served) and served.backend.finished)
-    assert [finished.outcome for finished in served.backend.finished] == ["cancelled"]
+    assert served.outcomes() == ["cancelled"]
+    wait_until(lambda: is_empty(served))
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -66,7 +66,7 @@ def test_a_full_queue_refuses_and_a_disconnect_gives_up_its_place(served, stream
             wait_until(lambda: snapshot().num_queued)
             response = served.http.post("/v1/completions", json=LONG | {"stream": stream})
             assert (response.status_code, response.headers["Retry-After"]) == (429, "1")
-        wait_until(lambda: not snapshot().num_queued)
+        wait_until(lambda: not snapshot().num_queued and len(served.backend.finished) >= 2)
         assert [finished.outcome for finished in served.backend.finished] == ["overloaded", "cancelled"]
 
 

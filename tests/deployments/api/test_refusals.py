@@ -158,7 +158,7 @@ def test_a_refusal_before_the_first_token_keeps_its_status(scripted, stream, err
     assert response.status_code == status
     assert ("Retry-After" in response.headers) == (status in (429, 503))
     assert "secret" not in response.text
-    assert [finished.outcome for finished in scripted.backend.finished] == [outcome]
+    assert scripted.outcomes() == [outcome]
 
 
 @pytest.mark.parametrize("then", [Unavailable("down"), "vanish"])
