@@ -80,7 +80,14 @@ class Nodes:
                 asyncio.run(until_running())
             yield Service(self, config)
         finally:
-            serve.delete(app.APP_NAME)
+            delete(args)
+
+
+def delete(args):
+    """And the coordinator, which would stay for a minute and be taken for that of the next test."""
+    serve.delete(app.APP_NAME)
+    with contextlib.suppress(ValueError):  # a deployment that failed may have none
+        ray.kill(ray.get_actor(**coordinator.actor_address(app.APP_NAME, args["state_dir"])))
 
 
 def deploy(config):

@@ -80,7 +80,7 @@ def service(cluster, args):
         asyncio.run(harness.until_running())
         yield harness.Service(cluster)
     finally:
-        serve.delete(app.APP_NAME)
+        harness.delete(args)
 
 
 async def until_depth(service, depth):
