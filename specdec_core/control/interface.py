@@ -24,7 +24,7 @@ class Candidate:
 
     sequence_id: str
     context_length: int
-    num_remaining: int  # tokens until its length limit
+    num_remaining: int  # tokens that it is expected to go on for, within its length limit
     offers: Mapping[DrafterName, Offer]  # from the drafters that are up and that the request allows
     fixed_depth: int | None = None  # set by the request, as is the next
     ahead: Ahead | None = None

@@ -10,6 +10,7 @@ import torch
 from specdec_core.control.controller import DepthController
 from specdec_core.control.interface import Candidate, DraftTiming, DraftTokens, Offer, Outcome, Plan
 from specdec_core.drafters.interface import Drafter
+from specdec_core.engine.lengths import ReplyLengths
 from specdec_core.engine.sequence import LiveSequence
 from specdec_core.settings import DrafterName
 
@@ -29,6 +30,7 @@ class Proposal:
 class Drafting:
     def __init__(self, drafters: Iterable[Drafter], controller: DepthController, *, takes_leaves: bool) -> None:
         self.drafters = {drafter.name: drafter for drafter in drafters}
+        self.lengths = ReplyLengths()
         self._controller = controller
         self._takes_leaves = takes_leaves
         self._enabled: set[DrafterName] = set(self.drafters)
@@ -56,7 +58,7 @@ class Drafting:
                     if name in self._enabled and (
                         request.depth
                         or self._controller.should_prefill(
-                            name, num_sequences, num_pending_tokens, sequence.num_remaining
+                            name, num_sequences, num_pending_tokens, self._num_likely_left(sequence)
                         )
                     ):
                         drafter.prefill(sequence.id)
@@ -83,7 +85,7 @@ class Drafting:
             Candidate(
                 sequence_id=sequence.id,
                 context_length=len(sequence.token_ids),
-                num_remaining=sequence.num_remaining,
+                num_remaining=self._num_likely_left(sequence),
                 offers=self._offers(sequence) if wants_offers or sequence.request.depth else {},
                 fixed_depth=sequence.request.depth,
                 ahead=sequence.request.ahead,
@@ -119,6 +121,11 @@ class Drafting:
 
     def score_unused(self) -> list[Outcome]:
         return [outcome for drafter in self.drafters.values() for outcome in drafter.score_unused()]
+
+    def _num_likely_left(self, sequence: LiveSequence) -> int:
+        if not sequence.request.sampling.stop_token_ids:  # `ignore_eos`
+            return sequence.num_remaining
+        return min(sequence.num_remaining, self.lengths.num_left(sequence.num_generated))
 
     def _offers(self, sequence: LiveSequence) -> dict[DrafterName, Offer]:
         offers = {}

@@ -81,6 +81,7 @@ class Engine:
         if sequence := self._sequences.pop(sequence_id, None):
             self.scheduler.remove(sequence)
             self.controller.forget(sequence_id)
+            self.drafting.lengths.add(sequence.num_generated, reached_limit=sequence.finish_reason == "length")
 
     def step(self) -> list[SequenceUpdate | Failure]:
         """Run one forward of the target."""

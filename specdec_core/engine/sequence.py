@@ -44,6 +44,10 @@ class LiveSequence:
         return len(self.token_ids) - self.num_computed_tokens
 
     @property
+    def num_generated(self) -> int:
+        return self.request.max_tokens - self.num_remaining
+
+    @property
     def scores_prompt(self) -> bool:
         return self.request.prompt_logprobs and not self.has_reported
 
