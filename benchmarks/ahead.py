@@ -15,7 +15,7 @@ import uuid
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 from benchmarks import DRAFT, TARGET
@@ -73,7 +73,7 @@ async def draft_process(model: str, token: str, cores: set[int]) -> AsyncIterato
         await process.wait()
 
 
-def row(round_trip: float, setting: str, answers: list[Answer], plain: list[Answer], off: list[Answer]) -> dict:
+def row(round_trip_s: float, setting: str, answers: list[Answer], plain: list[Answer], off: list[Answer]) -> dict:
     def over(others: list[Answer]) -> object:
         return paired_ratio([(ours.sample, other.sample) for ours, other in zip(answers, others, strict=False)])
 
@@ -81,7 +81,8 @@ def row(round_trip: float, setting: str, answers: list[Answer], plain: list[Answ
     timings = [timing for each in rounds for timing in each.timings]
     num_ahead, decode_s = sum(timing.num_ahead for timing in timings), sum(answer.decode_s for answer in answers)
     return {
-        "Round trip, forwards": f"{round_trip:g}",
+        "Round trip, ms": f"{1000 * round_trip_s:.0f}",
+        "In plain forwards": f"{round_trip_s / fmean(each.verify_s for answer in plain for each in answer.rounds):.1f}",
         "Ahead": setting,
         "Tokens/s": f"{rate([answer.sample for answer in answers]):.2f}",
         "Over plain": over(plain),
@@ -96,23 +97,30 @@ def row(round_trip: float, setting: str, answers: list[Answer], plain: list[Answ
 
 async def measure(bench: Bench, relay: Relay, args: argparse.Namespace) -> None:
     warm_up = [bench.request(prompt, WARM_UP_TOKENS) for prompt in WARM_UP_PROMPTS]
-    forward_s = median(each.verify_s for each in (await bench.answer(warm_up[0], "plain")).rounds)
-    print(f"{bench.target.info}\nA plain forward takes {1000 * forward_s:.0f} ms.", flush=True)
-    for setting in ("off", "on", "auto"):
+    print(bench.target.info, flush=True)
+    for setting in ("plain", "off", "on", "auto"):
         await bench.answer(warm_up[1], setting)
     answers: dict[tuple[float, str], list[Answer]] = {(0, "plain"): []}
     answers |= {(float(trip), setting): [] for trip, _, setting in (each.partition(":") for each in args.settings)}
-    turns = list(answers)
+    turns, short = list(answers), replace(warm_up[0], max_tokens=8)
+    delays_s: dict[float, list[float]] = {round_trip: [] for round_trip, _ in turns}
     for number, prompt in enumerate(read_prompts(args.prompts)[: args.num_prompts]):
         request = bench.request(prompt, args.max_tokens)
         for round_trip, setting in turns[:: -1 if number % 2 else 1]:  # so that a drift of the machine favours none
-            if relay.round_trip_s != round_trip * forward_s:
+            if round_trip or relay.round_trip_s:
+                forward_s = median(each.verify_s for each in (await bench.answer(short, "plain")).rounds)  # it drifts
                 relay.round_trip_s = round_trip * forward_s
-                await bench.answer(replace(warm_up[0], max_tokens=8), "on")  # for the target to time the new link
+                await bench.answer(short, "on")  # for the target to time the new link
+            delays_s[round_trip].append(relay.round_trip_s)
             answers[round_trip, setting].append(await bench.answer(request, setting))
     plain = answers.pop((0, "plain"))
     print(f"Plain decoding: {rate([answer.sample for answer in plain]):.2f} tokens/s.")
-    print(markdown_table(row(*key, ours, plain, answers.get((key[0], "off"), [])) for key, ours in answers.items()))
+    print(
+        markdown_table(
+            row(fmean(delays_s[round_trip]), setting, ours, plain, answers.get((round_trip, "off"), []))
+            for (round_trip, setting), ours in answers.items()
+        )
+    )
 
 
 async def main(args: argparse.Namespace) -> None:

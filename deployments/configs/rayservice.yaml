@@ -70,6 +70,7 @@ spec:
                 - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
                 - {name: RAY_SERVE_STOP_FAILED_ROLLING_UPDATES, value: "0"}
                 - {name: RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP, value: "0"}
+                - {name: RAY_USE_UVLOOP, value: "0"}
                 - {name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, value: deployments.service.door.middlewares}
                 - {name: RAY_worker_niceness, value: "0"}
               ports: # KubeRay exposes only those named serve or serve-*

@@ -27,10 +27,16 @@ CLUSTER_ENV = {
     "RAY_SERVE_STOP_FAILED_ROLLING_UPDATES": "0",
     # The proxy's router needs no thread of its own, and the hop costs every chunk.
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    # uvloop accepts one connection in each turn of its loop, and a busy proxy's turns are long.
+    "RAY_USE_UVLOOP": "0",
 }
 
-# Serve wakes ten times a second to flush its own metrics, on cores that the models need.
-_REPLICA_ENV = _PRIORITY_ENV | {"RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000"}
+_REPLICA_ENV = {
+    **_PRIORITY_ENV,
+    # Serve wakes ten times a second to flush its own metrics, on cores that the models need.
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+    "RAY_USE_UVLOOP": "1",  # it is faster, and only the proxy must do without
+}
 # Nothing in a gateway blocks, and the hop costs every chunk.
 _GATEWAY_ENV = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0"}
 _MODEL_ENV = {
