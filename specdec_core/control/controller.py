@@ -10,7 +10,7 @@ from specdec_core.control.costs import MAX_STALLS_IN_A_ROW, NUM_SWITCH_ROUNDS, A
 from specdec_core.control.estimates import LOOKUPS, Estimates, Source, drafter_of, source_of
 from specdec_core.control.interface import Candidate, Cut, DraftTokens, Measurement, Offer, Order, Plan
 from specdec_core.control.ladder import Ladder
-from specdec_core.control.messages import Policy, Report, Situation
+from specdec_core.control.messages import Policy, Report, Rule, Situation
 from specdec_core.control.planner import PAYBACK_TOKENS, RoundPlanner
 from specdec_core.control.policy import MIN_SPEEDUP, allows, clamp, issue
 from specdec_core.settings import DrafterName, SpeculationSettings
@@ -31,7 +31,8 @@ class DepthController:
         self._ladders: defaultdict[str, Ladder] = defaultdict(Ladder)
         self._planner: RoundPlanner | None = None  # of the present round, as are the next three
         self._min_depths: dict[str, int] = {}
-        self._is_ahead = self._is_governed = False
+        self._ahead: set[str] = set()  # the sequences for which the draft runs ahead
+        self._is_governed = False
         self._trial: list[bool] = []  # whether to run ahead in the next rounds, against the policy
         self._decoded_s = 0.0  # since the last refit
         self._refit_at_s = self._heard_s = -math.inf
@@ -45,7 +46,7 @@ class DepthController:
         return (
             self._govern(now_s, num_sequences)  # now and then, for probes and new drafters
             or self.situation.settings.policy != "auto"
-            or self._is_ahead
+            or bool(self._ahead)
             or any(self.policy.rule(source, num_sequences).depth for source in self.situation.sources)
         )
 
@@ -54,7 +55,7 @@ class DepthController:
             self._govern(now_s, len(candidates))
             self.situation.context_length = sum(each.context_length for each in candidates) // len(candidates)
         depths = {each.sequence_id: self._set_depth(each) for each in candidates}
-        ahead, orders = self._choose_ahead(candidates, depths), {}
+        ahead, orders = self._choose_ahead(candidates, depths, num_prefill_tokens), {}
         for each in candidates:
             if (depth := depths[each.sequence_id]) and each.offers:
                 reach = {
@@ -62,7 +63,7 @@ class DepthController:
                 }
                 drafter = min(reach, key=lambda name: (-reach[name], name == "ngram", name != "model"))
                 orders[each.sequence_id] = Order(drafter=drafter, depth=min(depth, each.offers[drafter].max_depth))
-        self._min_depths, self._is_ahead = {name: order.depth for name, order in orders.items()}, bool(ahead)
+        self._min_depths, self._ahead = {name: order.depth for name, order in orders.items()}, ahead
         automatic = [each for each in candidates if depths[each.sequence_id] is None and each.offers]
         is_probe = bool(automatic) and self._order(automatic, ahead, num_prefill_tokens, orders)
 
@@ -90,7 +91,7 @@ class DepthController:
         return {name: Cut(len(draft.token_ids)) for name, draft in drafts.items()}
 
     def observe(self, now_s: float, measurement: Measurement) -> None:
-        self.estimates.add(measurement, self._is_ahead)
+        self.estimates.add(measurement, bool(self._ahead))
         for outcome in measurement.outcomes:
             if outcome.sequence_id in self._ladders:
                 self._ladders[outcome.sequence_id].add(outcome)
@@ -98,7 +99,8 @@ class DepthController:
             if timing.drafter == "model":
                 self._hear(-math.inf if timing.is_late else now_s)
         self._decoded_s += measurement.verify_s * self._is_governed
-        self._is_ahead &= self._is_governed  # otherwise the next round may have no plan
+        if not self._is_governed:  # the next round may have no plan
+            self._ahead = set()
         self._planner, self._is_governed = None, False
 
     def observe_link(self, now_s: float, link_s: float) -> None:
@@ -116,9 +118,7 @@ class DepthController:
         may_run_ahead = settings.ahead == "on" or (settings.ahead == "auto" and "ahead" in self.situation.sources)
         if drafter == "model" and may_run_ahead:
             rule = max(rule, self.policy.rule("ahead", num_sequences), key=lambda each: each.speedup)
-        token_s = float(self.estimates.verify.seconds(num_sequences)) / num_sequences
-        saved_s = min(num_remaining, PAYBACK_TOKENS) * token_s * (1 - MIN_SPEEDUP / rule.speedup)
-        return rule.depth > 0 and saved_s > num_pending_tokens * self.estimates.step(drafter).per_token_s
+        return self._repays(drafter, rule, num_sequences, num_pending_tokens, num_remaining)
 
     def forget(self, sequence_id: str) -> None:
         self._ladders.pop(sequence_id, None)
@@ -179,7 +179,15 @@ class DepthController:
             return self.situation.ladder_depth
         return clamp(settings, settings.fixed_depth) if settings.policy == "fixed" else None
 
-    def _choose_ahead(self, candidates: Sequence[Candidate], depths: Mapping[str, int | None]) -> set[str]:
+    def _repays(self, source: Source, rule: Rule, num_sequences: int, num_behind: int, num_remaining: int) -> bool:
+        """Whether drafting by this rule saves a sequence more time than the draft takes to catch up with it."""
+        token_s = float(self.estimates.verify.seconds(num_sequences)) / num_sequences
+        saved_s = min(num_remaining, PAYBACK_TOKENS) * token_s * (1 - MIN_SPEEDUP / rule.speedup)
+        return rule.depth > 0 and saved_s > num_behind * self.estimates.step(source).per_token_s
+
+    def _choose_ahead(
+        self, candidates: Sequence[Candidate], depths: Mapping[str, int | None], num_prefill_tokens: int
+    ) -> set[str]:
         modes = {
             each.sequence_id: each.ahead or self.situation.settings.ahead
             for each in candidates
@@ -187,16 +195,27 @@ class DepthController:
         }
         self.situation.sources.update(["ahead"] if modes else [])
         chosen = {name for name, mode in modes.items() if mode == "on"}
-        undecided = {name for name, mode in modes.items() if mode == "auto" and depths[name] is None}
+        size = len(candidates)
+        ahead, turns = (self.policy.rule(source, size) for source in ("ahead", "model"))
+        best = max(ahead, turns, key=lambda rule: rule.speedup)
+        # No round waits while a draft that runs ahead catches up, but on shared cores every forward pays for it.
+        undecided = {
+            name
+            for each in candidates
+            if modes.get(name := each.sequence_id) == "auto" and depths[name] is None
+            if name in self._ahead
+            or self._repays("ahead", best, size, each.offers["model"].num_behind, each.num_remaining)
+        }
         if not undecided:
             return chosen
-        ahead, turns = (self.policy.rule(source, len(candidates)) for source in ("ahead", "model"))
-        is_on, loss = self.policy.prefers_ahead(len(candidates)), abs(math.log(ahead.speedup / max(turns.speedup, 1)))
-        cost_s = 2 * loss * NUM_SWITCH_ROUNDS * float(self.estimates.verify.seconds(len(candidates)))
+        is_on, loss = self.policy.prefers_ahead(size), abs(math.log(ahead.speedup / max(turns.speedup, 1)))
+        if num_prefill_tokens:  # such a round times no switch, and the batch is still growing
+            return chosen | undecided & self._ahead if is_on else chosen
+        cost_s = 2 * loss * NUM_SWITCH_ROUNDS * float(self.estimates.verify.seconds(size))
         probe = self.situation.probes["ahead"]
         # The first trials come sooner, since one may have been timed badly.
         max_interval_s = 2.0 ** min(self.estimates.ahead.num_switches, 20)
-        if (ahead.depth or turns.depth) and not self._trial and probe.is_due(cost_s, max_interval_s):
+        if best.depth and not self._trial and probe.is_due(cost_s, max_interval_s):
             self._trial = [not is_on] * NUM_SWITCH_ROUNDS + [is_on] * NUM_SWITCH_ROUNDS
         return chosen | undecided if (self._trial.pop(0) if self._trial else is_on) else chosen
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from specdec_core.control.interface import Candidate, Offer
 from tests.specdec_core.control.simulation import Target, World, buckets, fixed_speeds, flat, quantised, steep, stepped
 
 BASE = World()  # its confidences are noise, so nothing can beat the best fixed depth by much
@@ -133,6 +134,22 @@ def test_auto_finds_whether_running_ahead_pays(slowdown, link_ms):
     assert (on.speed > off.speed) == (slowdown == 1) == (target.status()["policy"]["ahead"] is not None)
     assert auto.speed > 0.92 * max(on.speed, off.speed)
     assert target.status()["ahead_slowdown"] == pytest.approx(slowdown, rel=0.15)
+
+
+def test_the_draft_runs_ahead_only_for_a_sequence_that_repays_its_catching_up():
+    own = replace(BASE, ahead_slowdown=1.0, link_ms=100)
+    target = Target.start(own)
+    target.run(own, 30)
+
+    def ahead(name, num_behind, num_prefill_tokens=0):
+        offers = {"model": Offer(max_depth=20, num_behind=num_behind, can_run_ahead=True)}
+        batch = [Candidate(sequence_id=name, context_length=num_behind, num_remaining=20, offers=offers)]
+        return name in target.controller.plan(target.now_s, batch, num_prefill_tokens).ahead
+
+    assert not any(ahead("far behind", 5000) for _ in range(50))  # which outlasts a trial of either way
+    assert not ahead("near", 5, num_prefill_tokens=200), "the batch is about to grow"
+    assert ahead("near", 5)
+    assert ahead("near", 0, num_prefill_tokens=200), "another's prompt does not stop it"
 
 
 def test_auto_stops_running_ahead_once_the_cores_are_shared():
