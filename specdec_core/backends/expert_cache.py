@@ -1,7 +1,7 @@
 """Experts that stay in the checkpoint until a token is routed to them. The most used ones are kept."""
 
-from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -85,9 +85,10 @@ class ExpertCache:
             before = disk.bytes_read()
             return expert.read(keeps=misses[expert]), disk.bytes_read() - before
 
-        each: Callable[..., Any] = map if next(iter(misses)).is_lazy else self._readers.map
+        reads = {expert: self._readers.submit(read, expert) for expert in misses if not expert.is_lazy}
+        wait(reads.values())  # one that outlived another's failure would point the network at memory that nobody holds
         try:
-            results = dict(zip(misses, each(read, misses), strict=True))
+            results = {expert: read(expert) if expert.is_lazy else reads[expert].result() for expert in misses}
         except BaseException:
             self.clear()
             raise

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import threading
 from dataclasses import replace
 from pathlib import Path
 
@@ -76,6 +77,29 @@ def test_the_cache_keeps_the_most_used_though_a_token_cycles_through_more_than_f
     before = cache.usage().num_hits
     cache.fetch(hot)
     assert cache.usage().num_hits == before + 4
+
+
+def test_no_read_outlives_a_fetch_that_failed():
+    has_begun, has_raised, has_ended = (threading.Event() for _ in range(3))
+
+    class Broken:
+        num_bytes, is_lazy = 1, False
+
+        def read(self, *, keeps):
+            has_begun.wait()
+            raise ModelError("cut short")
+
+    class Slow(Broken):
+        def read(self, *, keeps):
+            has_begun.set()
+            has_raised.wait(0.2)  # which runs out, unless the fetch leaves without it
+            has_ended.set()
+
+    with pytest.raises(ModelError):
+        ExpertCache(100).fetch([Broken(), Slow()])
+    had_ended = has_ended.is_set()
+    has_raised.set()
+    assert had_ended
 
 
 @pytest.mark.parametrize("settings", [{}, {"quantization": "int8"}, {"kernel": "torch"}], ids=str)
