@@ -62,7 +62,7 @@ head_start_ray_commands:
     ulimit -n 65536;
     RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS=1 RAY_worker_niceness=0
     RAY_SERVE_STOP_FAILED_ROLLING_UPDATES=0 RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP=0 RAY_USE_UVLOOP=0
-    RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=deployments.service.door.middlewares
+    RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=deployments.service.gateway.load_shedding.middlewares
     ray start --head --port=6379 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
 
 worker_start_ray_commands:

@@ -12,7 +12,7 @@ import torch
 from specdec_core.backends.cuda.padding import StaticBatch
 from specdec_core.backends.interface import ForwardBatch, Output
 from specdec_core.backends.kv_cache import KvCache, KvShape
-from specdec_core.runner.interface import Feed, RunnerInfo
+from specdec_core.runner.interface import ForwardInput, RunnerInfo
 from specdec_core.runner.paged import PagedRunner
 
 NUM_SEQUENCES = 64
@@ -41,7 +41,7 @@ def prefilled(context: int, device: torch.device) -> PagedRunner:
     for number in range(NUM_SEQUENCES):  # of unequal lengths, so that some start a page at every step
         runner.open(str(number), (), str(number))
         for start in range(0, context + number, CHUNK):
-            runner.forward([Feed(str(number), [1] * min(CHUNK, context + number - start))])
+            runner.forward([ForwardInput(str(number), [1] * min(CHUNK, context + number - start))])
     return runner
 
 
@@ -53,7 +53,7 @@ def main() -> None:
     for _ in range(NUM_STEPS):
         for context, runner in runners.items():
             started_s = time.perf_counter()
-            runner.forward([Feed(str(number), [1]) for number in range(NUM_SEQUENCES)])
+            runner.forward([ForwardInput(str(number), [1]) for number in range(NUM_SEQUENCES)])
             times_ms[context].append(1000 * (time.perf_counter() - started_s))
     for context, each in times_ms.items():
         figures = f"median {median(each):.3f} ms, mean {fmean(each):.3f}"

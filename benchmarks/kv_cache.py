@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks import long_text
+from specdec_core.loading.load import load_runner
 from specdec_core.models.checkpoint import fetch
-from specdec_core.runner.interface import Feed
-from specdec_core.runner.load import load_runner
+from specdec_core.runner.interface import ForwardInput
 from specdec_core.runner.paged import PagedRunner
 from specdec_core.settings import BatchSettings, KvDtype, ModelSettings
 
@@ -33,7 +33,7 @@ class Reader:
     def read(self, token_ids: list[int], end: int) -> None:
         start, process = self.runner.length("text"), psutil.Process()
         before_bytes, started_s = process.memory_info().rss, time.perf_counter()
-        logits = self.runner.forward([Feed("text", token_ids[start:end], end - start)]).logits
+        logits = self.runner.forward([ForwardInput("text", token_ids[start:end], end - start)]).logits
         self.prefill_s += time.perf_counter() - started_s
         self.loss += F.cross_entropy(logits, torch.tensor(token_ids[start + 1 : end + 1]), reduction="sum").item()
         del logits
@@ -41,7 +41,7 @@ class Reader:
 
     def time_step(self) -> float:
         length, started_s = self.runner.length("text"), time.perf_counter()
-        self.runner.forward([Feed("text", [0], num_guesses=1)])
+        self.runner.forward([ForwardInput("text", [0], num_guesses=1)])
         self.runner.truncate("text", length)
         return time.perf_counter() - started_s
 

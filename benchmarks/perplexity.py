@@ -17,9 +17,9 @@ from benchmarks import long_text
 from deployments.profile.report import markdown_table
 from deployments.settings.textfile import read_text
 from specdec_core.errors import ConfigError, SpecdecError
+from specdec_core.loading.load import load_runner
 from specdec_core.models.checkpoint import fetch
-from specdec_core.runner.interface import Feed, Runner
-from specdec_core.runner.load import load_runner
+from specdec_core.runner.interface import ForwardInput, Runner
 from specdec_core.settings import BatchSettings, ModelSettings, Quantization
 
 
@@ -31,7 +31,7 @@ def score(runner: Runner, token_ids: Sequence[int], window: int) -> tuple[torch.
         runner.open("text")
         for start in range(first, last, chunk):
             end = min(start + chunk, last)
-            logits = runner.forward([Feed("text", token_ids[start:end], end - start)]).logits.float()
+            logits = runner.forward([ForwardInput("text", token_ids[start:end], end - start)]).logits.float()
             losses.append(F.cross_entropy(logits, torch.tensor(token_ids[start + 1 : end + 1]), reduction="none"))
             guesses.append(logits.argmax(dim=-1))
         runner.close("text")

@@ -11,9 +11,9 @@ from pathlib import Path
 from benchmarks import DRAFT, TARGET
 from deployments.profile.prompts import BUILT_IN, read_prompts
 from specdec_core.drafters.ngram import Lookup
+from specdec_core.loading.load import load_runner
 from specdec_core.models.checkpoint import fetch
-from specdec_core.runner.interface import Feed, Runner
-from specdec_core.runner.load import load_runner
+from specdec_core.runner.interface import ForwardInput, Runner
 from specdec_core.sampling.acceptance import num_agreeing
 from specdec_core.settings import ModelSettings
 
@@ -22,14 +22,14 @@ MAX_TOKENS = 96
 
 def answer(target: Runner, prompts: list[list[int]], stop_ids: frozenset[int]) -> list[list[int]]:
     answers: list[list[int]] = [[] for _ in prompts]
-    feeds = [Feed(str(index), prompt) for index, prompt in enumerate(prompts)]
+    feeds = [ForwardInput(str(index), prompt) for index, prompt in enumerate(prompts)]
     for feed in feeds:
         target.open(feed.sequence_id)
     while feeds and max(map(len, answers)) < MAX_TOKENS:
         picks = list(zip(feeds, target.forward(feeds).logits.argmax(1).tolist(), strict=True))
         for feed, token in picks:
             answers[int(feed.sequence_id)].append(token)
-        feeds = [Feed(feed.sequence_id, [token]) for feed, token in picks if token not in stop_ids]
+        feeds = [ForwardInput(feed.sequence_id, [token]) for feed, token in picks if token not in stop_ids]
     return answers
 
 
@@ -37,7 +37,7 @@ def score(draft: Runner, prompt: list[int], tokens: list[int]) -> Iterator[list[
     """For each token: which of the draft's two best choices it is (0 for neither), the confidence of each, the length
     of the n-gram match before it, and how many tokens that lookup gets right."""
     draft.open("scored")
-    logits = draft.forward([Feed("scored", prompt + tokens[:-1], num_logits=len(tokens))]).logits
+    logits = draft.forward([ForwardInput("scored", prompt + tokens[:-1], num_logits=len(tokens))]).logits
     draft.close("scored")
     confidences, choices = (each.tolist() for each in logits.softmax(1).topk(2))
     lookup = Lookup(list(prompt))

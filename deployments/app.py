@@ -18,7 +18,7 @@ from deployments.service import placement, versions
 from deployments.service.autoscaling import scale_drafts, scale_targets
 from deployments.service.coordinator import LiveSettings
 from deployments.service.draft import Draft
-from deployments.service.gateway import Gateway
+from deployments.service.gateway.deployment import Gateway
 from deployments.service.lease import LEASE_S
 from deployments.service.replica import Blueprint
 from deployments.service.target import Target
@@ -44,7 +44,7 @@ def build_from(config: ServiceConfig, replica_env: Mapping[str, str] | None = No
     """A draft that is named here must already have been checked against the target."""
     config, card_share = _share_gpus(_choose_draft(config) if config.draft.model == "auto" else config)
     settings = LiveSettings(time.time_ns(), config.speculation)
-    blueprint = Blueprint(config, settings, versions.edition(config), _link_token(config), card_share)
+    blueprint = Blueprint(config, settings, versions.compatibility_hash(config), _link_token(config), card_share)
     env = replica_env or {}
     draft = _draft(blueprint, env).bind(blueprint) if _deploys_draft(config) else None
     return _gateway(blueprint, env).bind(blueprint, _target(blueprint, env).bind(blueprint, draft))

@@ -21,17 +21,17 @@ from specdec_core.client import GenerateReply, Message, Options, Prompt
 from specdec_core.draft_server.server import DraftServer
 from specdec_core.engine.worker import TargetWorker
 from specdec_core.errors import InvalidRequest, Unavailable
-from specdec_core.meter import Meter
+from specdec_core.frontend.choice import Choice
+from specdec_core.frontend.deltas import Delta
+from specdec_core.frontend.job import Job
+from specdec_core.frontend.meter import Meter
+from specdec_core.frontend.wire import read_job, write_reply
+from specdec_core.loading.fit import split_gpu_memory
 from specdec_core.models.checkpoint import fetch
 from specdec_core.models.pairing import choose_draft
 from specdec_core.options import build_request
-from specdec_core.runner.fit import beside_each_other
 from specdec_core.settings import BatchSettings, ModelSettings, SpeculationSettings
-from specdec_core.text.choice import Choice
-from specdec_core.text.deltas import Delta
-from specdec_core.text.job import Job
 from specdec_core.text.model import TextModel
-from specdec_core.text.wire import read_job, write_reply
 
 __all__ = ["LLM", "BatchSettings", "ModelSettings", "SpeculationSettings"]
 
@@ -66,9 +66,7 @@ class LLM:
         target = choice.with_head(target)
         if choice.model:
             draft = replace(draft, model=choice.model)
-            _, draft = beside_each_other(
-                target, draft
-            )  # the draft loads first, and the target's share then includes it
+            _, draft = split_gpu_memory(target, draft)  # the draft loads first, and the target's share then includes it
         self._text = TextModel(checkpoint)
 
         batch, token = batch or BatchSettings(), secrets.token_hex(16)

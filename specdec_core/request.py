@@ -43,7 +43,8 @@ class SequenceRequest:
     prediction_ids: tuple[int, ...] = ()  # what the caller expects the output to be, more or less
     num_logprobs: int | None = None  # None: no log-probabilities; N: the token's own and the N best
     prompt_logprobs: bool = False
-    cache_salt: str = ""
+    cache_salt: str = ""  # the prefix cache is shared only among equal salts; the front end mixes the caller's key in
+    history_scope: str = ""  # earlier requests of the same scope are a source of guesses; empty: none are
 
 
 @dataclass(frozen=True, slots=True)

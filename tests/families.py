@@ -11,8 +11,8 @@ import safetensors.torch
 import torch
 import transformers
 
-from specdec_core.runner.interface import Feed
-from specdec_core.runner.load import load_runner
+from specdec_core.loading.load import load_runner
+from specdec_core.runner.interface import ForwardInput
 from specdec_core.settings import BatchSettings
 from specdec_core.weights.safetensors import SafetensorsWeights
 from tests import pair, tiny
@@ -163,7 +163,7 @@ def open_folder(folder):
 def served_logits(folder, token_ids):
     runner = load_runner(pair.settings(str(folder), device="cpu"))
     runner.open("only")
-    return runner.forward([Feed("only", token_ids, len(token_ids))]).logits
+    return runner.forward([ForwardInput("only", token_ids, len(token_ids))]).logits
 
 
 def edit_json(path, **changes):

@@ -11,16 +11,16 @@ from types import SimpleNamespace
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
+from specdec_core.frontend.choice import Choice
+from specdec_core.frontend.deltas import merge
+from specdec_core.frontend.job import prepare_chat
 from specdec_core.models.checkpoint import fetch
 from specdec_core.models.tokenizer import ModelTokenizer
 from specdec_core.request import SequenceUpdate
 from specdec_core.settings import ModelSettings
-from specdec_core.text.choice import Choice
-from specdec_core.text.deltas import merge
-from specdec_core.text.formats import TAGS
-from specdec_core.text.job import prepare_chat
 from specdec_core.text.model import TextModel
 from specdec_core.text.options import Options
+from specdec_core.text.tools.formats import TAGS
 from tests import tiny
 
 IN_TRL = {

@@ -11,13 +11,10 @@ from fastapi.responses import FileResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
-from deployments.api import job
-from deployments.api.dialects import routes as dialects
-from deployments.api.middleware import add_middleware
-from deployments.api.openai import Json, Writer
-from deployments.api.schema import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
-from deployments.api.service import Service
-from deployments.api.transport import (
+from deployments.api import dialect_routes as dialects
+from deployments.api.common.middleware import add_middleware
+from deployments.api.common.service import Service
+from deployments.api.common.transport import (
     GenerationResponse,
     TheService,
     error_response,
@@ -25,6 +22,9 @@ from deployments.api.transport import (
     routing_error_response,
     speaks_anthropic,
 )
+from deployments.api.openai import job
+from deployments.api.openai.reply import Json, Writer
+from deployments.api.openai.request import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from specdec_core.errors import Unavailable
 
 PAGE = Path(__file__).parent.parent / "page"

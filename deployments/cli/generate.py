@@ -71,9 +71,9 @@ def _check_request(target: "ModelSettings", prompt: str, options: "Options") -> 
     """The gateway's own checks, made before the models take their time to load."""
     from pydantic import ValidationError
 
-    from deployments.api.job import prepare
-    from deployments.api.model import ServedModel
-    from deployments.api.schema import ChatRequest, CompletionRequest, explain
+    from deployments.api.common.model import ServedModel
+    from deployments.api.openai.job import prepare
+    from deployments.api.openai.request import ChatRequest, CompletionRequest, explain
 
     fields = {**options, "speculation": {"depth": options["depth"]}}
     del fields["depth"]

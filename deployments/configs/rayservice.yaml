@@ -14,7 +14,7 @@ spec:
     grpc_options:
       port: 9000
       grpc_servicer_functions:
-        - deployments.api.deadlines.pass_deadlines
+        - deployments.api.grpc.deadlines.pass_deadlines
         - specdec_core.proto.inference_pb2_grpc.add_InferenceServicer_to_server
         - grpc_health.v1.health_pb2_grpc.add_HealthServicer_to_server
     applications:
@@ -71,7 +71,7 @@ spec:
                 - {name: RAY_SERVE_STOP_FAILED_ROLLING_UPDATES, value: "0"}
                 - {name: RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP, value: "0"}
                 - {name: RAY_USE_UVLOOP, value: "0"}
-                - {name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, value: deployments.service.door.middlewares}
+                - {name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, value: deployments.service.gateway.load_shedding.middlewares}
                 - {name: RAY_worker_niceness, value: "0"}
               ports: # KubeRay exposes only those named serve or serve-*
                 - {name: gcs-server, containerPort: 6379}

@@ -11,7 +11,7 @@ http_options:
 grpc_options:
   port: 9000
   grpc_servicer_functions:
-    - deployments.api.deadlines.pass_deadlines
+    - deployments.api.grpc.deadlines.pass_deadlines
     - specdec_core.proto.inference_pb2_grpc.add_InferenceServicer_to_server
     - grpc_health.v1.health_pb2_grpc.add_HealthServicer_to_server
 

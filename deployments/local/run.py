@@ -178,7 +178,7 @@ def _signals_handled_by(handler: Any, *signals: signal.Signals) -> Iterator[None
 def _deploy(config: ServiceConfig, replica_env: dict[str, str]) -> None:
     from ray import serve
 
-    from deployments.api.grpc import SERVICER_FUNCTIONS
+    from deployments.api.grpc.methods import SERVICER_FUNCTIONS
     from deployments.app import APP_NAME, build_from
 
     serve.start(

@@ -13,15 +13,15 @@ from time import monotonic
 from deployments.profile.ratios import Ratio, Sample, paired_ratio
 from specdec_core.control.costs import LinkTime
 from specdec_core.control.estimates import Estimates
-from specdec_core.control.messages import Rule, Situation
+from specdec_core.control.messages import Rule, TargetState
 from specdec_core.control.policy import rule_now
 from specdec_core.draft_server.server import DraftServer
 from specdec_core.engine.worker import TargetWorker
 from specdec_core.errors import ModelError
+from specdec_core.loading.plan import make_plan, peak_bytes
 from specdec_core.models.checkpoint import fetch
 from specdec_core.request import RoundRecord, SamplingOptions, SequenceRequest
 from specdec_core.runner.interface import KvUsage, RunnerInfo
-from specdec_core.runner.plan import make_plan, peak_bytes
 from specdec_core.settings import BatchSettings, DrafterName, ModelSettings, SpeculationSettings
 
 FIRST_DEPTH = 4  # for the first prompt; the others get the depth that seems best by then
@@ -168,7 +168,7 @@ async def _estimates(worker: TargetWorker) -> Estimates:
 
 
 def _rule(estimates: Estimates, drafter: DrafterName, context_length: int) -> Rule:
-    return rule_now(estimates, Situation(settings=SpeculationSettings(), context_length=context_length), drafter)
+    return rule_now(estimates, TargetState(settings=SpeculationSettings(), context_length=context_length), drafter)
 
 
 def _judge(drafter: DrafterName, timings: _Timings, estimates: Estimates, context_length: int) -> DrafterResult:

@@ -28,8 +28,8 @@ class Draft:
         self._server = DraftServer(blueprint.model(is_draft=True), token=token, host=host, tls=blueprint.link_tls())
         await self._server.start()
         self._grantor = lease.Grantor(host, self._server.port, token)
-        self._chores = replica.Chores()
-        self._chores.repeat(self._check_in, pause_s=0)
+        self._tasks = replica.BackgroundTasks()
+        self._tasks.repeat(self._check_in, pause_s=0)
         self._is_started = True
 
     async def lease(self) -> AsyncGenerator[lease.Grant, None]:
@@ -39,7 +39,7 @@ class Draft:
         return {LOAD_METRIC: self._server.snapshot().num_sequences}
 
     async def check_health(self) -> None:
-        self._chores.check()
+        self._tasks.check()
         if fault := self._blueprint.find_fault(self._server.snapshot()):
             raise Unavailable(fault)
 
@@ -47,7 +47,7 @@ class Draft:
         """Serve calls this once the leases have ended."""
         if self._is_started:
             self._is_started = False
-            self._chores.stop()
+            self._tasks.stop()
             with contextlib.suppress(Unavailable):
                 await self._coordinator.call("check_out", replica.replica_id())
             await self._server.stop()

@@ -15,12 +15,14 @@ ON_HEAD = {"node:__internal_head__": 0.001}
 # Ray runs its workers at niceness 15, where any busy process on the machine starves a model or a heartbeat.
 _PRIORITY_ENV = {"RAY_worker_niceness": "0"}
 
-DOOR_ENV = {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "deployments.service.door.middlewares"}
+LOAD_SHEDDER_ENV = {
+    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "deployments.service.gateway.load_shedding.middlewares"
+}
 
 # For the environment of Ray's head.
 CLUSTER_ENV = {
     **_PRIORITY_ENV,
-    **DOOR_ENV,
+    **LOAD_SHEDDER_ENV,
     # Otherwise a frozen replica is left to drain, and keeps the GPU that its replacement needs.
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
     # Otherwise one new replica that dies during an update ends it, and no replica is replaced until the next.

@@ -12,7 +12,7 @@ from deployments.settings.config import ReplicaConfig
 
 class Rank:
     def follow(self, folder: Path, rank: int) -> None:
-        from specdec_core.runner.parallel.follower import follow
+        from specdec_core.loading.parallel.follower import follow
 
         follow(folder, rank)
         ray.actor.exit_actor()

@@ -33,16 +33,16 @@ class Blueprint:
 
     config: ServiceConfig
     settings: LiveSettings
-    edition: str
+    compatibility_hash: str
     link_token: str | None = field(repr=False)  # None: each draft replica draws its own
     card_share: float | None = None  # of the one GPU that the two divide by their needs
 
     def model(self, *, is_draft: bool) -> ModelSettings:
         target, draft = self.config.target.settings(), self.config.draft.settings()
         if self.card_share:
-            from specdec_core.runner.fit import beside_each_other
+            from specdec_core.loading.fit import split_gpu_memory
 
-            target, draft = beside_each_other(dataclasses.replace(target, gpu_memory_share=self.card_share), draft)
+            target, draft = split_gpu_memory(dataclasses.replace(target, gpu_memory_share=self.card_share), draft)
         return draft if is_draft else target
 
     def coordinator(self) -> CoordinatorClient:
@@ -103,7 +103,7 @@ def describe(role: str, info: "RunnerInfo", kv: "KvUsage", **counts: Any) -> dic
     }
 
 
-class Chores:
+class BackgroundTasks:
     """Loops that last as long as the replica. One that has ended makes the replica unhealthy."""
 
     def __init__(self) -> None:

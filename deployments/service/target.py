@@ -16,7 +16,7 @@ from deployments.service import lease, replica
 from deployments.service.autoscaling import LOAD_METRIC
 from deployments.service.coordinator import CHECK_IN_PERIOD_S, LiveSettings
 from deployments.service.feed.target_end import Feeds
-from deployments.service.invitations import Invitation
+from deployments.service.gateway.invitations import Invitation
 from deployments.service.ranks import RankActor
 from deployments.settings.config import ReplicaConfig, change_speculation
 from specdec_core.control.messages import PairKey
@@ -62,17 +62,17 @@ class Target:
             prefix_cache_tokens=kv.num_pages * kv.page_size if config.target.prefix_cache else 0,
             silent_after_s=config.health.silent_after_s,
         )
-        self._chores = replica.Chores()
+        self._tasks = replica.BackgroundTasks()
         self._bind(draft)
         with contextlib.suppress(Unavailable):
             await self._check_in(wait_s=0)  # the first request must find the settings that the other replicas have
-        self._chores.repeat(self._check_in, pause_s=0)
-        self._chores.repeat(self._report, pause_s=REPORT_PERIOD_S)
+        self._tasks.repeat(self._check_in, pause_s=0)
+        self._tasks.repeat(self._report, pause_s=REPORT_PERIOD_S)
         self._is_started = True
 
     async def join(self, invitation: Invitation) -> bool:
-        """Open a feed to this gateway. False if it is of another edition."""
-        if invitation.edition != self._blueprint.edition:
+        """Open a feed to this gateway. False if its compatibility hash differs."""
+        if invitation.compatibility_hash != self._blueprint.compatibility_hash:
             return False
         self._feeds.join(invitation.address)
         if invitation.settings.revision > self._deployed.revision:
@@ -84,7 +84,7 @@ class Target:
         return {LOAD_METRIC: self._feeds.num_sequences}
 
     async def check_health(self) -> None:
-        self._chores.check()
+        self._tasks.check()
         if fault := self._find_fault():
             raise Unavailable(fault)
 
@@ -114,7 +114,7 @@ class Target:
         if self._is_started:
             self._is_started = False
             await self._feeds.drain()
-            self._chores.stop()
+            self._tasks.stop()
             with contextlib.suppress(Unavailable):
                 await self._coordinator.call("check_out", replica.replica_id())
             if self._find_fault() is None:  # a stuck engine would never stop
@@ -130,7 +130,7 @@ class Target:
         elif draft is not None:
             open_lease = draft.options(method_name="lease", stream=True).remote
             binding = lease.Binding(self._worker, open_lease, self._wants_draft, config.health.silent_after_s)
-            self._chores.repeat(binding.renew, pause_s=0)
+            self._tasks.repeat(binding.renew, pause_s=0)
 
     async def _wants_draft(self) -> bool:
         if self._blueprint.config.draft.autoscaling.min_replicas > 0:

@@ -21,13 +21,13 @@ from deployments.settings.config import ReplicaConfig, ServiceConfig
 OUTPUT_KEYS = ("model", "revision", "trust_remote_code", "context_length", "dtype", "quantization", "kv_dtype")
 
 
-def edition(config: ServiceConfig) -> str:
-    """A gateway works only with targets of its own edition: the same code, and the same model."""
+def compatibility_hash(config: ServiceConfig) -> str:
+    """A gateway works only with targets of the same hash: the same code, and the same model."""
     return _digest(_code(), [getattr(config.target, key) for key in OUTPUT_KEYS])
 
 
 def of_gateway(config: ServiceConfig) -> str:
-    return _digest(edition(config), dataclasses.asdict(config.api), config.state_dir, config.health.silent_after_s)
+    return _digest(compatibility_hash(config), config.api.model_dump(), config.state_dir, config.health.silent_after_s)
 
 
 def of_target(config: ServiceConfig, link_token: str | None) -> str:

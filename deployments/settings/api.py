@@ -1,12 +1,12 @@
 """The settings of the APIs: who may call, under which names, and where traces go."""
 
+import ipaddress
 import os
 import re
-from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
 from deployments.settings.errors import bad_value
 
@@ -14,20 +14,6 @@ SamplingDefaults = Literal["openai", "model"]
 
 KEY_VARIABLES = {"api_key": "SPECDEC_API_KEY", "admin_key": "SPECDEC_ADMIN_KEY", "metrics_key": "SPECDEC_METRICS_KEY"}
 DEFAULT_PORTS = {"http": 80, "https": 443}
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class ApiSettings:
-    """The part of the config that a gateway's APIs read."""
-
-    api_key: str | None = field(default=None, repr=False)
-    admin_key: str | None = field(default=None, repr=False)
-    metrics_key: str | None = field(default=None, repr=False)
-    loopback_only: bool = False
-    served_model_name: tuple[str, ...] = ()
-    allow_origin: tuple[str, ...] = ()
-    sampling_defaults: SamplingDefaults = "openai"
-    otlp_endpoint: str | None = None
 
 
 def key_from_environment(name: str) -> Any:
@@ -72,3 +58,30 @@ Key = Annotated[str, AfterValidator(_check_key)]
 ModelNames = Annotated[tuple[Annotated[str, AfterValidator(_check_name)], ...], ONE_OR_MANY]
 Origins = Annotated[tuple[Annotated[str, AfterValidator(_check_origin)], ...], ONE_OR_MANY]
 Url = Annotated[str, AfterValidator(_check_url)]
+
+
+class ApiSettings(BaseModel):
+    """The top-level config keys that a gateway's APIs read."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    host: str = Field(default="127.0.0.1", min_length=1)
+    api_key: Key | None = key_from_environment("api_key")
+    admin_key: Key | None = key_from_environment("admin_key")
+    metrics_key: Key | None = key_from_environment("metrics_key")
+    served_model_name: ModelNames = ()  # the first is the one that replies give
+    allow_origin: Origins = ()
+    sampling_defaults: SamplingDefaults = "openai"  # for what a request leaves out
+    otlp_endpoint: Url | None = None  # None: no traces
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    @property
+    def settings_key(self) -> str | None:
+        """The key for a client that both generates and changes settings."""
+        return self.admin_key or self.api_key

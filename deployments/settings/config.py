@@ -1,7 +1,6 @@
 """The service's settings: one typed schema for the config file, the flags, Serve's `args` and live changes."""
 
 import dataclasses
-import ipaddress
 import json
 import os
 from collections.abc import Callable, Mapping
@@ -20,7 +19,7 @@ from pydantic import (
     model_validator,
 )
 
-from deployments.settings.api import ApiSettings, Key, ModelNames, Origins, SamplingDefaults, Url, key_from_environment
+from deployments.settings.api import ApiSettings
 from deployments.settings.errors import bad_value, explain
 from deployments.settings.yamlfile import KeyPath, YamlFile, dotted
 from specdec_core.errors import ConfigError, InvalidRequest
@@ -178,24 +177,16 @@ class Health(Section):
     wait_for_target_s: Seconds = 600  # how long a request waits while no target replica is up
 
 
-class ServiceConfig(Section):
+class ServiceConfig(ApiSettings):
     version: int = CONFIG_VERSION
     target: Annotated[TargetConfig, IN_RANGE, MAY_BE_EMPTY] = TargetConfig()
     draft: Annotated[DraftConfig, IN_RANGE, MAY_BE_EMPTY] = DraftConfig()
     gateway: Annotated[GatewayConfig, MAY_BE_EMPTY] = GatewayConfig()
     batch: Annotated[BatchSettings, IN_RANGE, MAY_BE_EMPTY] = BatchSettings()
     speculation: Annotated[CheckedSpeculation, BeforeValidator(_spell_ahead), MAY_BE_EMPTY] = SpeculationSettings()
-    host: Text = "127.0.0.1"
     http_port: Port = 8000
     grpc_port: Port = 9000
     state_dir: Text = Field(default_factory=_default_state_dir)  # a "~" is that of the node that holds it
-    api_key: Key | None = key_from_environment("api_key")
-    admin_key: Key | None = key_from_environment("admin_key")
-    metrics_key: Key | None = key_from_environment("metrics_key")
-    served_model_name: ModelNames = ()  # the first is the one that replies give
-    allow_origin: Origins = ()
-    sampling_defaults: SamplingDefaults = "openai"  # for what a request leaves out
-    otlp_endpoint: Url | None = None  # None: no traces
     link: Annotated[LinkConfig, MAY_BE_EMPTY] = LinkConfig()
     health: Annotated[Health, MAY_BE_EMPTY] = Health()
 
@@ -221,21 +212,8 @@ class ServiceConfig(Section):
         return self
 
     @property
-    def is_loopback(self) -> bool:
-        try:
-            return ipaddress.ip_address(self.host).is_loopback
-        except ValueError:
-            return self.host == "localhost"
-
-    @property
     def api(self) -> ApiSettings:
-        names = {each.name for each in dataclasses.fields(ApiSettings)} - {"loopback_only"}
-        return ApiSettings(loopback_only=self.is_loopback, **{name: getattr(self, name) for name in names})
-
-    @property
-    def settings_key(self) -> str | None:
-        """The key for a client that both generates and changes settings."""
-        return self.admin_key or self.api_key
+        return ApiSettings(**{name: getattr(self, name) for name in ApiSettings.model_fields})
 
 
 def parse_config(data: Any, place: Callable[[KeyPath], str] = lambda keys: "args") -> ServiceConfig:

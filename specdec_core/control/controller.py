@@ -10,7 +10,7 @@ from specdec_core.control.costs import MAX_STALLS_IN_A_ROW, NUM_SWITCH_ROUNDS, A
 from specdec_core.control.estimates import LOOKUPS, Estimates, Source, drafter_of, source_of
 from specdec_core.control.interface import Candidate, Cut, DraftTokens, Measurement, Offer, Order, Plan
 from specdec_core.control.ladder import Ladder
-from specdec_core.control.messages import Policy, Report, Rule, Situation
+from specdec_core.control.messages import Policy, Report, Rule, TargetState
 from specdec_core.control.planner import PAYBACK_TOKENS, RoundPlanner
 from specdec_core.control.policy import MIN_SPEEDUP, allows, clamp, issue
 from specdec_core.settings import DrafterName, SpeculationSettings
@@ -26,7 +26,7 @@ class DepthController:
 
     def __init__(self, settings: SpeculationSettings, *, release_after_s: float = 60.0) -> None:
         self.estimates = Estimates()
-        self.situation = Situation(settings=settings)
+        self.situation = TargetState(settings=settings)
         self.policy = issue(self.estimates, self.situation)
         self._ladders: defaultdict[str, Ladder] = defaultdict(Ladder)
         self._planner: RoundPlanner | None = None  # of the present round, as are the next three
@@ -44,7 +44,7 @@ class DepthController:
     def wants_offers(self, now_s: float, num_sequences: int) -> bool:
         """If not, sequences with no depth of their own decode plain, and `plan` need not be called for them."""
         return (
-            self._govern(now_s, num_sequences)  # now and then, for probes and new drafters
+            self._refit_if_due(now_s, num_sequences)  # now and then, for probes and new drafters
             or self.situation.settings.policy != "auto"
             or bool(self._ahead)
             or any(self.policy.rule(source, num_sequences).depth for source in self.situation.sources)
@@ -52,7 +52,7 @@ class DepthController:
 
     def plan(self, now_s: float, candidates: Sequence[Candidate], num_prefill_tokens: int) -> Plan:
         if any(each.fixed_depth is None for each in candidates):
-            self._govern(now_s, len(candidates))
+            self._refit_if_due(now_s, len(candidates))
             self.situation.context_length = sum(each.context_length for each in candidates) // len(candidates)
         depths = {each.sequence_id: self._set_depth(each) for each in candidates}
         ahead, orders = self._choose_ahead(candidates, depths, num_prefill_tokens), {}
@@ -153,7 +153,7 @@ class DepthController:
     def _hear(self, now_s: float) -> None:
         self._heard_s, self.situation.is_draft_silent = now_s, now_s == -math.inf
 
-    def _govern(self, now_s: float, num_sequences: int) -> bool:
+    def _refit_if_due(self, now_s: float, num_sequences: int) -> bool:
         """Note a round in which the service chooses some depth, and say whether it was time for a refit."""
         self.situation.num_sequences, self._is_governed = num_sequences, True
         if self.policy.is_draft_worth_waking:

@@ -46,7 +46,7 @@ class Probe:
 
 
 @dataclass(kw_only=True)
-class Situation:
+class TargetState:
     """What a target faces at present."""
 
     settings: SpeculationSettings
@@ -64,7 +64,7 @@ class Report:
     """It stands alone, so a lost report or a new coordinator loses nothing."""
 
     estimates: Estimates
-    situation: Situation
+    situation: TargetState
     policy_version: int  # the last that it applied, so that versions keep rising when the coordinator restarts
 
 

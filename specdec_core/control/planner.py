@@ -6,7 +6,7 @@ import numpy as np
 
 from specdec_core.control.estimates import LOOKUPS, Estimates, Source, drafter_of
 from specdec_core.control.interface import Cut, DraftTokens, Offer, Order
-from specdec_core.control.messages import Policy, Rule, Situation
+from specdec_core.control.messages import Policy, Rule, TargetState
 
 # Catching up must pay within this many tokens. Most requests end long before their limit, and would never repay it.
 PAYBACK_TOKENS = 128
@@ -14,7 +14,12 @@ PAYBACK_TOKENS = 128
 
 class RoundPlanner:
     def __init__(
-        self, estimates: Estimates, policy: Policy, situation: Situation, sources: set[Source], num_prefill_tokens: int
+        self,
+        estimates: Estimates,
+        policy: Policy,
+        situation: TargetState,
+        sources: set[Source],
+        num_prefill_tokens: int,
     ) -> None:
         self._estimates, self._situation, self._size = estimates, situation, situation.num_sequences
         self._width = self._size + num_prefill_tokens

@@ -8,7 +8,7 @@ import numpy as np
 
 from specdec_core.control.costs import LinkTime
 from specdec_core.control.estimates import LOOKUPS, Estimates, Source
-from specdec_core.control.messages import Policy, Rule, Situation
+from specdec_core.control.messages import Policy, Rule, TargetState
 from specdec_core.settings import SpeculationSettings
 
 DEPTHS = np.arange(65)
@@ -17,7 +17,7 @@ CONFIDENT_DISCOUNT = 0.4  # off the logarithm of a confident draft's chances; at
 REMEASURE_DRAFT_AFTER_S = 600.0  # of decoding without the draft, or one at zero replicas is never timed again
 
 
-def issue(estimates: Estimates, situation: Situation, share: float = 1.0) -> Policy:
+def issue(estimates: Estimates, situation: TargetState, share: float = 1.0) -> Policy:
     settings, sizes = situation.settings, np.arange(1, max(32, 2 * situation.num_sequences) + 1)
     rules = {source: rules_for(estimates, situation, source, sizes) for source in get_args(Source)}
     # The guesses must outlast the tokens that the target commits during a round trip and the two rounds around it.
@@ -64,7 +64,7 @@ def speedups(
     return np.maximum(waiting, going_on) * plain_s
 
 
-def rules_for(estimates: Estimates, situation: Situation, source: Source, sizes: np.ndarray) -> list[Rule]:
+def rules_for(estimates: Estimates, situation: TargetState, source: Source, sizes: np.ndarray) -> list[Rule]:
     settings = situation.settings
     allowed = DEPTHS[min(max(settings.min_depth, 1), DEPTHS[-1]) : (settings.max_depth or DEPTHS[-1]) + 1]
     # A confident draft may go deeper, since it stops once it is unsure. But a batch waits for its longest draft.
@@ -76,7 +76,7 @@ def rules_for(estimates: Estimates, situation: Situation, source: Source, sizes:
     return list(map(Rule, limits.tolist(), best_depths.tolist(), best_speedups.tolist()))
 
 
-def rule_now(estimates: Estimates, situation: Situation, source: Source) -> Rule:
+def rule_now(estimates: Estimates, situation: TargetState, source: Source) -> Rule:
     return rules_for(estimates, situation, source, np.array([situation.num_sequences]))[0]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from specdec_core.control.costs import KNOTS, LinkTime
 from specdec_core.control.estimates import Estimates, Source, drafter_of
-from specdec_core.control.messages import PairKey, Policy, Report, Situation
+from specdec_core.control.messages import PairKey, Policy, Report, TargetState
 from specdec_core.control.policy import allows, clamp, rule_now, speedups
 
 NUM_SHOWN = 16  # depths, widths and batch sizes
@@ -72,7 +72,7 @@ def describe(target_id: str, key: PairKey, report: Report, policy: Policy) -> di
     }
 
 
-def _decide(estimates: Estimates, situation: Situation, policy: Policy, source: Source | None) -> tuple[int, str]:
+def _decide(estimates: Estimates, situation: TargetState, policy: Policy, source: Source | None) -> tuple[int, str]:
     """A typical sequence's depth, and why."""
     settings = situation.settings
     if settings.max_depth == 0:
@@ -105,7 +105,7 @@ def _decide(estimates: Estimates, situation: Situation, policy: Policy, source: 
     return depth, f"Depth {depth} with {name}, because {cause}."
 
 
-def _obstacle(estimates: Estimates, situation: Situation, source: Source, unbounded_speedup: float) -> str:
+def _obstacle(estimates: Estimates, situation: TargetState, source: Source, unbounded_speedup: float) -> str:
     """The first thing which, taken away, would make drafting pay clearly."""
     nearby = rule_now(replace(estimates, link=LinkTime()), situation, source).speedup
     alone = rule_now(estimates, replace(situation, num_sequences=1), source).speedup

@@ -17,7 +17,7 @@ from specdec_core.errors import InvalidRequest
 from specdec_core.link import messages
 from specdec_core.link.transport import MAX_BRANCHES, MAX_TOKENS_AHEAD
 from specdec_core.proto import draft_link_pb2 as wire
-from specdec_core.runner.interface import Feed, Runner
+from specdec_core.runner.interface import ForwardInput, Runner
 from specdec_core.sampling.grammar import GrammarCompiler
 from specdec_core.sampling.sampler import Query, pick
 from specdec_core.sampling.state import SamplingState
@@ -83,7 +83,7 @@ class Job:
 class Row:
     job: Job
     path: Path
-    feed: Feed
+    feed: ForwardInput
 
 
 class DraftBatcher:
@@ -197,7 +197,7 @@ class DraftBatcher:
             room = max(0, room - sum(len(feed.token_ids) - 1 for feed in feeds.values()))
         return rows
 
-    def _feeds(self, job: Job, tips: list[Path], max_tokens: int) -> dict[Path, Feed]:
+    def _feeds(self, job: Job, tips: list[Path], max_tokens: int) -> dict[Path, ForwardInput]:
         sequence = job.sequence
         if len(sequence.token_ids) + len(tips[0]) > self.runner.info.context_length:
             return {}
@@ -246,7 +246,7 @@ class DraftBatcher:
         try:
             self.runner.open(TRIAL_KEY)
             if self.runner.reserve(TRIAL_KEY, 1):
-                self.runner.forward([Feed(TRIAL_KEY, [0])]).logits.cpu()
+                self.runner.forward([ForwardInput(TRIAL_KEY, [0])]).logits.cpu()
         except Exception as error:
             return f"{type(error).__name__}: {error}"
         finally:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from time import monotonic
 
 from specdec_core.drafters.tree import GuessTree, Path
-from specdec_core.runner.interface import Feed, Runner
+from specdec_core.runner.interface import ForwardInput, Runner
 from specdec_core.sampling.acceptance import num_agreeing
 from specdec_core.sampling.state import SamplingState
 
@@ -76,7 +76,7 @@ class DraftSequence:
             nearest.path = ()
         self.sampling.commit(new_ids)
 
-    def read(self, max_tokens: int) -> Feed | None:
+    def read(self, max_tokens: int) -> ForwardInput | None:
         """The next committed tokens, with room made for them all. None if there is no room."""
         if not self._branches:
             key = next(_keys)
@@ -84,9 +84,9 @@ class DraftSequence:
             self._branches = [Branch(key)]
         key, start = self._branches[0].key, self.num_read
         has_room = self._runner.reserve(key, len(self.token_ids), max_tokens)
-        return Feed(key, self.token_ids[start : start + max_tokens]) if has_room else None
+        return ForwardInput(key, self.token_ids[start : start + max_tokens]) if has_room else None
 
-    def grow(self, tips: Sequence[Path], num_branches: int) -> dict[Path, Feed]:
+    def grow(self, tips: Sequence[Path], num_branches: int) -> dict[Path, ForwardInput]:
         """A feed for each tip that there is room for, on a branch of its own. They must be fed, or the KV dropped."""
         growing: dict[Branch, Path] = {}
         for tip in tips:
@@ -106,7 +106,7 @@ class DraftSequence:
         feeds = {}
         for branch, tip in growing.items():
             new_ids, branch.path = tip[len(branch.path) :], tip
-            feeds[tip] = Feed(branch.key, new_ids, num_guesses=len(new_ids))
+            feeds[tip] = ForwardInput(branch.key, new_ids, num_guesses=len(new_ids))
         resting = [branch for branch in self._branches if branch not in growing]
         self._keep([*resting, *reversed(growing)][-KEPT_BRANCHES_PER_ROW * num_branches :])
         return feeds

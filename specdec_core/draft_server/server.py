@@ -13,14 +13,14 @@ from specdec_core.draft_server.batcher import DraftBatcher
 from specdec_core.draft_server.peer import Peer
 from specdec_core.errors import ConfigError, InvalidRequest, ModelError
 from specdec_core.link import messages, transport
+from specdec_core.loading.load import load_runner
+from specdec_core.loading.selftest import self_test
 from specdec_core.model_thread import ModelThread
 from specdec_core.models import vocabulary
 from specdec_core.models.checkpoint import fetch
 from specdec_core.proto import draft_link_pb2 as wire
 from specdec_core.proto.draft_link_pb2_grpc import add_DraftLinkServicer_to_server
 from specdec_core.runner.interface import KvUsage, RunnerInfo
-from specdec_core.runner.load import load_runner
-from specdec_core.runner.selftest import self_test
 from specdec_core.sampling.grammar import GrammarCompiler
 from specdec_core.settings import ModelSettings
 

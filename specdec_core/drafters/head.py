@@ -15,8 +15,8 @@ import torch
 
 from specdec_core.control.interface import DraftTiming, DraftTokens, Offer, Order
 from specdec_core.drafters.interface import Drafted, Drafter, SequenceView
-from specdec_core.runner.heads import HeadLayer
-from specdec_core.runner.interface import Feed
+from specdec_core.loading.heads import HeadLayer
+from specdec_core.runner.interface import ForwardInput
 from specdec_core.sampling.sampler import Picks, Query, pick
 from specdec_core.settings import DrafterName
 
@@ -156,14 +156,14 @@ class HeadDrafter(Drafter):
                 going.append(feed.sequence_id)
         return going
 
-    def _feed(self, track: Track, step: int, made: Guesses) -> Feed:
+    def _feed(self, track: Track, step: int, made: Guesses) -> ForwardInput:
         key = track.sequence.request.sequence_id
         if step >= len(self.layers):
-            return Feed(key, made.token_ids[-1:], num_guesses=1, hidden=made.states[-1][None])
+            return ForwardInput(key, made.token_ids[-1:], num_guesses=1, hidden=made.states[-1][None])
         stage, committed = track.stages[step], track.sequence.token_ids
         states = stage.backlog + made.states
         token_ids = (committed[-len(states) :] + made.token_ids)[-len(states) :]
-        return Feed(key, token_ids, num_guesses=min(step, len(states)), hidden=torch.stack(states))
+        return ForwardInput(key, token_ids, num_guesses=min(step, len(states)), hidden=torch.stack(states))
 
     def _pass_on(self, track: Track, index: int, outputs: torch.Tensor) -> None:
         """Layer `index` has read these entries for good."""
@@ -178,7 +178,7 @@ class HeadDrafter(Drafter):
         for index, stage in enumerate(track.stages if self._reserve(track, depth=0) else ()):
             first = stage.start + 1 + index
             if token_ids := committed[first : first + len(stage.backlog) - (0 if index else num_kept)]:
-                feed = Feed(key, token_ids, num_logits=0, hidden=torch.stack(stage.backlog[: len(token_ids)]))
+                feed = ForwardInput(key, token_ids, num_logits=0, hidden=torch.stack(stage.backlog[: len(token_ids)]))
                 outputs = self.layers[index].forward([feed], keep_hidden=True).hidden
                 assert outputs is not None
                 self._pass_on(track, index, outputs)

@@ -7,7 +7,7 @@ from specdec_core.backends.cuda.timing import Stopwatch
 from specdec_core.control.costs import CALIBRATION_WIDTHS
 from specdec_core.control.interface import Measurement
 from specdec_core.request import SamplingOptions
-from specdec_core.runner.interface import Feed, Runner
+from specdec_core.runner.interface import ForwardInput, Runner
 from specdec_core.sampling.sampler import Query, pick
 from specdec_core.sampling.state import SamplingState
 
@@ -23,7 +23,7 @@ def calibrate(runner: Runner) -> Iterator[Measurement]:
     try:
         if not _fits(runner, CONTEXT_LENGTH):
             return
-        runner.forward([Feed(SEQUENCE_ID, context_ids)])  # which also warms up
+        runner.forward([ForwardInput(SEQUENCE_ID, context_ids)])  # which also warms up
         deadline = monotonic() + BUDGET_S
         for width in CALIBRATION_WIDTHS:
             if monotonic() < deadline and _fits(runner, CONTEXT_LENGTH + width):
@@ -39,7 +39,7 @@ def _fits(runner: Runner, length: int) -> bool:
 def _measure(runner: Runner, state: SamplingState, width: int) -> Measurement:
     token_ids = list(range(width))
     stopwatch = Stopwatch()
-    logits = runner.forward([Feed(SEQUENCE_ID, token_ids, num_logits=width, num_guesses=width)]).logits
+    logits = runner.forward([ForwardInput(SEQUENCE_ID, token_ids, num_logits=width, num_guesses=width)]).logits
     pick(logits, [Query(state, token_ids[1:], width)])
     runner.truncate(SEQUENCE_ID, CONTEXT_LENGTH)
     verify_s = stopwatch.elapsed_s()

@@ -10,14 +10,14 @@ from specdec_core.control.interface import Measurement, Plan
 from specdec_core.drafters.interface import Drafter
 from specdec_core.engine import budget, reporting
 from specdec_core.engine.drafting import Drafting, Proposal
-from specdec_core.engine.reporting import Failure
+from specdec_core.engine.reporting import SequenceFailure
 from specdec_core.engine.scheduler import ScheduledBatch, Scheduler
 from specdec_core.engine.sequence import LiveSequence
 from specdec_core.engine.verify import Slot, verify
 from specdec_core.errors import InvalidRequest, RequestFailed, SpecdecError, Unavailable
+from specdec_core.loading.selftest import describe, lasting_fault
 from specdec_core.request import RoundRecord, SequenceRequest, SequenceUpdate
 from specdec_core.runner.interface import Runner
-from specdec_core.runner.selftest import describe, lasting_fault
 from specdec_core.sampling.grammar import GrammarCompiler
 from specdec_core.settings import BatchSettings, SpeculationSettings
 
@@ -50,7 +50,7 @@ class Engine:
         self.fault: str | None = None  # why the model no longer works at all
         self._on_measurement = on_measurement
         self._sequences: dict[str, LiveSequence] = {}
-        self._events: list[SequenceUpdate | Failure] = []
+        self._events: list[SequenceUpdate | SequenceFailure] = []
         self.configure(speculation)
 
     @property
@@ -83,7 +83,7 @@ class Engine:
             self.controller.forget(sequence_id)
             self.drafting.lengths.add(sequence.num_generated, reached_limit=sequence.finish_reason == "length")
 
-    def step(self) -> list[SequenceUpdate | Failure]:
+    def step(self) -> list[SequenceUpdate | SequenceFailure]:
         """Run one forward of the target."""
         batch = self.scheduler.schedule()
         for sequence in batch.too_large:
@@ -168,7 +168,7 @@ class Engine:
             sequence.num_failed_rounds += 1
 
     def _fail(self, sequence: LiveSequence, error: SpecdecError) -> None:
-        self._events.append(Failure(sequence.id, error))
+        self._events.append(SequenceFailure(sequence.id, error))
         self.abort(sequence.id)
 
 

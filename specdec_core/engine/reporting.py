@@ -13,7 +13,7 @@ from specdec_core.sampling.acceptance import num_agreeing
 
 
 @dataclass(frozen=True, slots=True)
-class Failure:
+class SequenceFailure:
     """A sequence has ended without finishing."""
 
     sequence_id: str

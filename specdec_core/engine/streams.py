@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Iterable
 
 from specdec_core.engine.engine import Engine
-from specdec_core.engine.reporting import Failure
+from specdec_core.engine.reporting import SequenceFailure
 from specdec_core.engine.sequence import LiveSequence
 from specdec_core.errors import SpecdecError
 from specdec_core.request import SequenceUpdate
@@ -39,12 +39,12 @@ class Streams:
             del self._streams[sequence_id]
             self._engine.abort(sequence_id)
 
-    def deliver(self, events: Iterable[SequenceUpdate | Failure]) -> None:
+    def deliver(self, events: Iterable[SequenceUpdate | SequenceFailure]) -> None:
         items: list[tuple[Stream, Item]] = []
         for event in events:
             if (stream := self._streams.get(event.sequence_id)) is None:
                 continue
-            item = event.error if isinstance(event, Failure) else event
+            item = event.error if isinstance(event, SequenceFailure) else event
             items.append((stream, item))
             if _is_last(item):
                 self.abort(event.sequence_id, stream)

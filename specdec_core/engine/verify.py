@@ -9,7 +9,7 @@ import torch
 from specdec_core.engine.scheduler import ScheduledBatch
 from specdec_core.engine.sequence import LiveSequence
 from specdec_core.request import TokenLogprobs
-from specdec_core.runner.interface import Feed, Leaf, Runner
+from specdec_core.runner.interface import ForwardInput, Leaf, Runner
 from specdec_core.sampling.acceptance import accept
 from specdec_core.sampling.logprobs import score_tokens
 from specdec_core.sampling.sampler import Query, pick
@@ -29,7 +29,7 @@ class Slot:
     """One sequence's part of the forward."""
 
     sequence: LiveSequence
-    feed: Feed
+    feed: ForwardInput
     start: int  # the position of the feed's first token
     is_due: bool  # the feed reaches the end of the committed tokens, so an update follows
     is_decoding: bool = False
@@ -72,13 +72,15 @@ def verify(runner: Runner, batch: ScheduledBatch, guesses: Mapping[str, Guesses]
 
 
 def _decode_slot(sequence: LiveSequence, guesses: Sequence[int], leaves: Sequence[Leaf]) -> Slot:
-    feed = Feed(sequence.id, [sequence.token_ids[-1], *guesses], 1 + len(guesses), len(guesses), leaves=leaves)
+    feed = ForwardInput(sequence.id, [sequence.token_ids[-1], *guesses], 1 + len(guesses), len(guesses), leaves=leaves)
     return Slot(sequence, feed, sequence.num_computed_tokens, is_due=True, is_decoding=True, guesses=guesses)
 
 
 def _prefill_slot(sequence: LiveSequence, num_tokens: int) -> Slot:
     start, end = sequence.num_computed_tokens, sequence.num_computed_tokens + num_tokens
-    feed = Feed(sequence.id, sequence.token_ids[start:end], num_logits=num_tokens if sequence.scores_prompt else 1)
+    feed = ForwardInput(
+        sequence.id, sequence.token_ids[start:end], num_logits=num_tokens if sequence.scores_prompt else 1
+    )
     return Slot(sequence, feed, start, is_due=end == len(sequence.token_ids))
 
 

@@ -24,15 +24,15 @@ from specdec_core.engine.streams import Stream, Streams
 from specdec_core.errors import SpecdecError, Unavailable
 from specdec_core.link.client import LinkClient, LinkStatus
 from specdec_core.link.transport import PROTOCOL_VERSION, LinkTls
+from specdec_core.loading.parallel.leader import Followers, Launch
+from specdec_core.loading.selftest import self_test
+from specdec_core.loading.target import load_target
 from specdec_core.model_thread import ModelThread
 from specdec_core.models import vocabulary
 from specdec_core.models.checkpoint import fetch
 from specdec_core.proto import draft_link_pb2 as wire
 from specdec_core.request import SequenceRequest, SequenceUpdate
 from specdec_core.runner.interface import RunnerInfo
-from specdec_core.runner.parallel.leader import Followers, Launch
-from specdec_core.runner.selftest import self_test
-from specdec_core.runner.target import load_target
 from specdec_core.sampling import fused
 from specdec_core.sampling.grammar import GrammarCompiler
 from specdec_core.settings import BatchSettings, DrafterName, ModelSettings, SpeculationSettings

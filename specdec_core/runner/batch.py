@@ -9,7 +9,7 @@ import torch
 from specdec_core.backends.interface import ForwardBatch, Paging
 from specdec_core.backends.kv_cache import PAGE_SIZE
 from specdec_core.backends.recurrent import RecurrentStep
-from specdec_core.runner.interface import Feed
+from specdec_core.runner.interface import ForwardInput
 
 
 class GroupPages(NamedTuple):
@@ -22,7 +22,7 @@ def slot_of(pages: Sequence[int], place: int) -> int:
 
 
 def pack(
-    feeds: Sequence[Feed],
+    feeds: Sequence[ForwardInput],
     lengths: Sequence[int],
     table_rows: Sequence[int],
     groups: Sequence[GroupPages],

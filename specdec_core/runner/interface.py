@@ -17,7 +17,7 @@ class Leaf(NamedTuple):
 
 
 @dataclass(slots=True)
-class Feed:
+class ForwardInput:
     """Tokens to append to one sequence."""
 
     sequence_id: str
@@ -89,7 +89,7 @@ class Runner(Protocol):
         room for only so many more tokens, so reserve again before each forward.
         """
 
-    def forward(self, feeds: Sequence[Feed], *, keep_hidden: bool = False) -> Output:
+    def forward(self, feeds: Sequence[ForwardInput], *, keep_hidden: bool = False) -> Output:
         """Append the feeds in one pass. Raises `Overloaded`, with nothing appended, if room runs out."""
 
     def finalise(self, sequence_id: str, length: int) -> None:

@@ -12,7 +12,7 @@ from specdec_core.backends.kv_cache import PAGE_SIZE
 from specdec_core.backends.recurrent import RecurrentStep, State
 from specdec_core.errors import Overloaded
 from specdec_core.runner.batch import GroupPages, pack, slot_of
-from specdec_core.runner.interface import Feed, KvUsage, Leaf, RunnerInfo
+from specdec_core.runner.interface import ForwardInput, KvUsage, Leaf, RunnerInfo
 from specdec_core.runner.page_group import WINDOW_FEED, Holding, PageGroup, count_pages, divide_budget
 from specdec_core.runner.pages import page_key, root_key
 from specdec_core.runner.snapshots import Snapshots
@@ -124,7 +124,7 @@ class PagedRunner:
         return True
 
     @torch.inference_mode()
-    def forward(self, feeds: Sequence[Feed], *, keep_hidden: bool = False) -> Output:
+    def forward(self, feeds: Sequence[ForwardInput], *, keep_hidden: bool = False) -> Output:
         sequences = [self._sequences[feed.sequence_id] for feed in feeds]
         pairs = list(zip(sequences, feeds, strict=True))
         for sequence, feed in pairs:
@@ -141,7 +141,7 @@ class PagedRunner:
                 self._keep_state(sequence, steps[index], is_prefill=len(feed.token_ids) - feed.num_guesses > 1)
         return output if keep_hidden else Output(output.logits, None)
 
-    def at_last_places(self, feeds: Sequence[Feed]) -> ForwardBatch:
+    def at_last_places(self, feeds: Sequence[ForwardInput]) -> ForwardBatch:
         """For a network that only reads this one's KV: each feed's one token sees all that its sequence holds."""
         sequences = [self._sequences[feed.sequence_id] for feed in feeds]
         return self._pack(feeds, sequences, [len(sequence.token_ids) - 1 for sequence in sequences])
@@ -215,7 +215,11 @@ class PagedRunner:
         return keys[:1], {}
 
     def _pack(
-        self, feeds: Sequence[Feed], sequences: list[_Sequence], lengths: list[int], steps: Sequence[RecurrentStep] = ()
+        self,
+        feeds: Sequence[ForwardInput],
+        sequences: list[_Sequence],
+        lengths: list[int],
+        steps: Sequence[RecurrentStep] = (),
     ) -> ForwardBatch:
         rows, groups = [sequence.row for sequence in sequences], []
         for index, group in enumerate(self._groups):
@@ -227,7 +231,7 @@ class PagedRunner:
         if sequence_id in self._sequences:
             raise ValueError(f"sequence {sequence_id} is already open")
 
-    def _make_room(self, sequence: _Sequence, feed: Feed) -> None:
+    def _make_room(self, sequence: _Sequence, feed: ForwardInput) -> None:
         length = len(sequence.token_ids) + len(feed.token_ids)
         if not feed.token_ids or length > self.info.context_length:
             raise ValueError(f"cannot feed {len(feed.token_ids)} tokens to a sequence of {len(sequence.token_ids)}")
@@ -248,7 +252,7 @@ class PagedRunner:
         for index, group in self._sliding:
             group.slide(sequence.holdings[index], num_final)
 
-    def _recurrent_step(self, sequence: _Sequence, feed: Feed) -> RecurrentStep:
+    def _recurrent_step(self, sequence: _Sequence, feed: ForwardInput) -> RecurrentStep:
         final_length = _final_length(sequence, feed)
         num_folded = next((layer.length for layer in sequence.state.values()), 0)
         boundary = (final_length - 1) // PAGE_SIZE * PAGE_SIZE  # short of the end: a reused prompt feeds its last token
@@ -283,7 +287,7 @@ def _check_cut(sequence: _Sequence, length: int) -> None:
         raise ValueError(f"cannot cut {len(sequence.token_ids)} tokens, {sequence.num_final} final, to {length}")
 
 
-def _final_length(sequence: _Sequence, feed: Feed) -> int:
+def _final_length(sequence: _Sequence, feed: ForwardInput) -> int:
     """A feed of guesses alone leaves earlier guesses open too."""
     num_certain = len(feed.token_ids) - feed.num_guesses
     return len(sequence.token_ids) + num_certain if num_certain > 0 else sequence.num_final

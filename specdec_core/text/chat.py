@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 from specdec_core.errors import InvalidRequest
-from specdec_core.text.formats import REASONING_FORMATS, THINK, CallFormat, ReasoningFormat
 from specdec_core.text.history import Abilities, Turn, fit
 from specdec_core.text.options import Options, ReasoningEffort
 from specdec_core.text.probes import find_abilities
+from specdec_core.text.tools.formats import REASONING_FORMATS, THINK, CallFormat, ReasoningFormat
 
 Tools = Sequence[Mapping[str, Any]]
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from tokenizers import Tokenizer
 
-from specdec_core.text.formats import TAGS
 from specdec_core.text.quoting import CUT
+from specdec_core.text.tools.formats import TAGS
 
 REPLACEMENT = "\ufffd"  # what the bytes of an unfinished character decode to
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from specdec_core.errors import InvalidRequest
-from specdec_core.text import schemas
-from specdec_core.text.bare_keys import QUOTE, BareKeyRules
-from specdec_core.text.calls import bare_call_pattern
-from specdec_core.text.formats import HERMES, TAGS, CallFormat, ReasoningFormat
 from specdec_core.text.options import Options
-from specdec_core.text.parameter_tags import ParameterRules
-from specdec_core.text.schemas import Schema, SchemaError, json_rule
+from specdec_core.text.tools import schemas
+from specdec_core.text.tools.bare_keys import QUOTE, BareKeyRules
+from specdec_core.text.tools.calls import bare_call_pattern
+from specdec_core.text.tools.formats import HERMES, TAGS, CallFormat, ReasoningFormat
+from specdec_core.text.tools.parameter_tags import ParameterRules
+from specdec_core.text.tools.schemas import Schema, SchemaError, json_rule
 
 ANY_TEXT = "/(?s:.*)/"
 MAX_NAMED_KEYWORDS = 20  # in one warning

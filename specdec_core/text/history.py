@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from specdec_core.errors import InvalidRequest
-from specdec_core.text.formats import HERMES, THINK, CallFormat, ReasoningFormat
+from specdec_core.text.tools.formats import HERMES, THINK, CallFormat, ReasoningFormat
 
 Turn = dict[str, Any]  # as transformers takes it: content is a string, and a call's arguments are an object
 

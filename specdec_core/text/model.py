@@ -8,10 +8,10 @@ from specdec_core.errors import ContextOverflow, InvalidRequest
 from specdec_core.models.checkpoint import Checkpoint
 from specdec_core.text.chat import ChatPrompt, ChatTemplate, Tools
 from specdec_core.text.codec import Codec
-from specdec_core.text.formats import TAGS
 from specdec_core.text.history import read_messages
 from specdec_core.text.options import Options
 from specdec_core.text.quoting import ControlTokens
+from specdec_core.text.tools.formats import TAGS
 
 
 class TextModel:

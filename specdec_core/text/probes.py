@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from specdec_core.text.formats import CALL_FORMATS, THINK, CallFormat, ReasoningFormat
 from specdec_core.text.history import Abilities, Turn, fit
+from specdec_core.text.tools.formats import CALL_FORMATS, THINK, CallFormat, ReasoningFormat
 
 Render = Callable[[Sequence[Turn], Sequence[Any]], str]  # turns and tools to a prompt, which is empty if refused
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 import regex  # unlike `re`, it can tell that a text ends in the start of a match
 
-from specdec_core.text.calls import CallReader, ToolCall, find_closing
-from specdec_core.text.formats import GEMMA4, REASONING_FORMATS, ReasoningFormat
+from specdec_core.text.tools.calls import CallReader, ToolCall, find_closing
+from specdec_core.text.tools.formats import GEMMA4, REASONING_FORMATS, ReasoningFormat
 
 
 @dataclass(slots=True)
-class Parts:
+class ReplyParts:
     reasoning: str = ""
     text: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
@@ -29,7 +29,7 @@ class ReplyParser:
         self.is_reasoning = False
         self.is_plain = False  # all that follows is answer, so the caller may pass it by
         self._reader = reader
-        self._read: Callable[[Parts], bool] = self._read_start
+        self._read: Callable[[ReplyParts], bool] = self._read_start
         self._marks: regex.Pattern[str] | None = None  # what ends the text that is being read
         self._buffer = ""
         self._gap = ""  # white space and calls in reasoning, which come back if text follows them
@@ -49,17 +49,17 @@ class ReplyParser:
         """Whether all so far may yet be the opening of reasoning."""
         return self._read == self._read_start
 
-    def push(self, piece: str, *, is_last: bool = False) -> Parts:
+    def push(self, piece: str, *, is_last: bool = False) -> ReplyParts:
         self._buffer += piece
         self._is_last = is_last
-        parts = Parts()
+        parts = ReplyParts()
         while self._read(parts):
             pass
         return parts
 
     # Each reader takes what it can from the buffer, and says whether it has handed over to another.
 
-    def _read_start(self, parts: Parts) -> bool:
+    def _read_start(self, parts: ReplyParts) -> bool:
         head = self._buffer.lstrip()
         for reasoning in REASONING_FORMATS:
             if head.startswith(reasoning.opening):
@@ -71,7 +71,7 @@ class ReplyParser:
         self._enter(None)
         return True
 
-    def _read_text(self, parts: Parts) -> bool:
+    def _read_text(self, parts: ReplyParts) -> bool:
         mark = self._marks.search(self._buffer, partial=not self._is_last) if self._marks else None
         end = mark.start() if mark else len(self._buffer)
         self._write(self._buffer[:end], parts)
@@ -90,7 +90,7 @@ class ReplyParser:
             self._read, self._num_searched = self._read_call, 0
         return True
 
-    def _read_call(self, parts: Parts) -> bool:
+    def _read_call(self, parts: ReplyParts) -> bool:
         assert self._reader
         closing = self._reader.closings.get(self._opening, "")
         if (body := self._whole_call(closing)) is None:
@@ -134,7 +134,7 @@ class ReplyParser:
         bare = self._reader.bare_pattern if self._reader and not reasoning else None
         self._marks = _marks(reasoning.closing if reasoning else None, openings, bare)
 
-    def _write(self, text: str, parts: Parts) -> None:
+    def _write(self, text: str, parts: ReplyParts) -> None:
         if self._follows_tag:
             text = text.lstrip()
             self._follows_tag = not text
@@ -148,7 +148,7 @@ class ReplyParser:
             parts.text += self._gap + body
         self._gap = text[len(body) :]
 
-    def _end_text(self, parts: Parts, *, keeps_gap: bool) -> None:
+    def _end_text(self, parts: ReplyParts, *, keeps_gap: bool) -> None:
         if self._unsure_calls:
             parts.tool_calls += self._unsure_calls
             self._early_calls, self._unsure_calls = self._unsure_calls, []

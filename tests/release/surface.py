@@ -16,7 +16,7 @@ from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorP
 from prometheus_client.parser import text_string_to_metric_families
 
 from deployments import app, cli
-from deployments.api.backend import FinishedRequest
+from deployments.api.common.backend import FinishedRequest
 from specdec_core import client, errors
 from specdec_core.control.controller import DepthController
 from specdec_core.control.coordinator import CoordinatorState

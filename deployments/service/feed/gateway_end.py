@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 
 from deployments.service.feed.channel import BROKEN, Channel
-from deployments.service.feed.messages import Abort, Event, Failure, Hello, News, Open, Paused, Trial
+from deployments.service.feed.messages import Abort, Event, Failure, Hello, Open, Paused, SoloRun, UpdateBatch
 from deployments.service.feed.prefixes import PrefixIndex
 from specdec_core.errors import RequestFailed, SpecdecError, Unavailable
 from specdec_core.request import SequenceUpdate
@@ -29,7 +29,7 @@ class _Reader:
 
 
 class RemoteTarget:
-    def __init__(self, channel: Channel, hello: Hello, first: News) -> None:
+    def __init__(self, channel: Channel, hello: Hello, first: UpdateBatch) -> None:
         self.replica_id = hello.replica_id
         self.prefixes = PrefixIndex(hello.max_prefix_keys)
         self._channel = channel
@@ -79,7 +79,7 @@ class RemoteTarget:
             self._readers.clear()
         return cause
 
-    def _take(self, news: News) -> None:
+    def _take(self, news: UpdateBatch) -> None:
         self._news = news
         for keys in news.prefixes:
             self.prefixes.add(keys)
@@ -96,7 +96,7 @@ class RemoteTarget:
                 elif reader.inbox.qsize() >= MAX_BACKLOG:
                     reader.inbox.put_nowait(None)
                     self._abort(event.sequence_id)
-            case Trial():
+            case SoloRun():
                 reader.is_on_trial = True
             case Paused():
                 reader.inbox.put_nowait(None)

@@ -34,7 +34,7 @@ class Failure:
 
 
 @dataclass(frozen=True, slots=True)
-class Trial:
+class SoloRun:
     """A suspect now has the target to itself."""
 
     sequence_id: str
@@ -47,11 +47,11 @@ class Paused:
     sequence_id: str
 
 
-Event = SequenceUpdate | Failure | Trial | Paused
+Event = SequenceUpdate | Failure | SoloRun | Paused
 
 
 @dataclass(kw_only=True, slots=True)
-class News:
+class UpdateBatch:
     """One round's events. With none it is a heartbeat, which tells a slow forward from a frozen process."""
 
     events: list[Event] = field(default_factory=list)

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import ExitStack, aclosing, suppress
 
 from deployments.service.feed.channel import BROKEN, Address, Channel
-from deployments.service.feed.messages import Abort, Event, Failure, Hello, News, Open, Paused, Trial
+from deployments.service.feed.messages import Abort, Event, Failure, Hello, Open, Paused, SoloRun, UpdateBatch
 from deployments.service.feed.prefixes import TOKENS_PER_KEY, PrefixIndex
 from deployments.service.feed.quarantine import NUM_TRIAL_ROUNDS, Quarantine
 from specdec_core.errors import Overloaded, RequestFailed, SpecdecError
@@ -84,7 +84,7 @@ class Feeds:
 class _Feed:
     def __init__(self, target: Feeds, channel: Channel) -> None:
         self.sequences: dict[str, asyncio.Task[None]] = {}
-        self.news = News(prefixes=[target.prefixes.everything()])
+        self.news = UpdateBatch(prefixes=[target.prefixes.everything()])
         self.has_news = asyncio.Event()
         self._target = target
         self._channel = channel
@@ -113,7 +113,7 @@ class _Feed:
                     await self.has_news.wait()
 
     def _send(self) -> None:
-        news, self.news = self.news, News()
+        news, self.news = self.news, UpdateBatch()
         news.num_foreign = self._target.num_sequences - len(self.sequences)
         news.is_draining, news.fault = self._target.is_draining, self._target.find_fault()
         self.has_news.clear()
@@ -161,7 +161,7 @@ class _Feed:
     async def _try(self, request: SequenceRequest) -> None:
         """Both ends of the trial are sent at once, since the next forward may end the process."""
         async with self._target.quarantine.alone(), aclosing(self._target.generate(request)) as updates:
-            self._add(Trial(request.sequence_id))
+            self._add(SoloRun(request.sequence_id))
             self._send()
             for _ in range(NUM_TRIAL_ROUNDS):
                 self._add(update := await anext(updates))

@@ -5,7 +5,7 @@ from tests.deployments.api.harness import ScriptedBackend, serving, serving_back
 
 @pytest.fixture(scope="session")
 def scripted_service(tiny_target):
-    with serving_backend(tiny_target, ScriptedBackend(), loopback_only=True) as served:
+    with serving_backend(tiny_target, ScriptedBackend()) as served:
         yield served
 
 

@@ -14,11 +14,11 @@ import httpx
 import uvicorn
 from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 
-from deployments.api.backend import Backend
-from deployments.api.calls import CallLog
-from deployments.api.grpc import GrpcApi
+from deployments.api.common.backend import Backend
+from deployments.api.common.calls import CallLog
+from deployments.api.common.service import Service
+from deployments.api.grpc.methods import GrpcApi
 from deployments.api.http import create_app
-from deployments.api.service import Service
 from deployments.settings.api import ApiSettings
 from deployments.settings.config import change_speculation
 from specdec_core.draft_server.server import DraftServer

@@ -11,10 +11,10 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from deployments.api import calls
-from deployments.api.access import Access
-from deployments.api.errors import Forbidden, WrongKey
-from deployments.api.grpc import GrpcApi
+from deployments.api.common import calls
+from deployments.api.common.access import Access
+from deployments.api.common.errors import Forbidden, WrongKey
+from deployments.api.grpc.methods import GrpcApi
 from deployments.settings.api import ApiSettings
 from specdec_core.errors import Overloaded, Unavailable
 from specdec_core.proto import inference_pb2 as pb
@@ -163,7 +163,7 @@ def test_a_grpc_call_is_logged_and_counted(served, lines, fields, key, status, o
 async def test_a_grpc_refusal_sets_its_status_without_raising():
     context = Mock(peer=lambda: "ipv4:192.0.2.1:4711", invocation_metadata=list, trailing_metadata=list)
     api = GrpcApi()
-    api.service = Mock(access=Access(ApiSettings(loopback_only=True)), calls=calls.CallLog(Mock()))
+    api.service = Mock(access=Access(ApiSettings()), calls=calls.CallLog(Mock()))
     assert [reply async for reply in api.Generate(pb.GenerateRequest(prompt="Hi"), context)] == [pb.GenerateReply()]
     assert not (await api.Check(HealthCheckRequest(), context)).ByteSize()
     assert [call.args for call in context.set_code.mock_calls] == [(grpc.StatusCode.PERMISSION_DENIED,)] * 2

@@ -6,7 +6,7 @@ import grpc
 from ray.serve._private.proxy_response_generator import ProxyResponseGenerator
 from ray.serve.handle import DeploymentResponseGenerator
 
-from deployments.api.deadlines import pass_deadlines
+from deployments.api.grpc.deadlines import pass_deadlines
 
 REPLY = bytes(100_000)  # so that flow control soon holds up a send
 

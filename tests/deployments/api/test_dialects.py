@@ -5,8 +5,8 @@ import copy
 import pytest
 from pydantic import ValidationError
 
-from deployments.api.dialects.anthropic_request import MessagesRequest
-from deployments.api.dialects.responses_request import ResponsesRequest
+from deployments.api.anthropic.request import MessagesRequest
+from deployments.api.responses.request import ResponsesRequest
 from specdec_core.errors import InvalidRequest
 
 TEXT = {"type": "text", "text": "a"}

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from deployments.api.events import Delta
-from deployments.api.outbox import BURST_S, MAX_UNREAD, Outbox, Pacer
+from deployments.api.common.events import Delta
+from deployments.api.common.outbox import BURST_S, MAX_UNREAD, Outbox, Pacer
 from specdec_core.errors import Unavailable
 
 

@@ -8,9 +8,9 @@ import pytest
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 
-from deployments.api import limits
-from deployments.api.access import Access
-from deployments.api.errors import WrongPeer
+from deployments.api.common import limits
+from deployments.api.common.access import Access
+from deployments.api.common.errors import WrongPeer
 from deployments.settings.api import ApiSettings
 from specdec_core.errors import InvalidRequest, Overloaded, Unavailable
 from tests.deployments.api.harness import ScriptedBackend, serving_backend, wait_until
@@ -214,14 +214,14 @@ def test_the_key_guards_all_but_health_and_the_pages(tiny_target):
 
 @pytest.mark.parametrize("peer", ["ipv4:192.0.2.1:1", "ipv6:%5B2001:db8::1%5D:1", "ipv6:[::ffff:192.0.2.1]:1", ""])
 def test_a_loopback_service_refuses_other_peers(peer):
-    Access(ApiSettings()).check_peer(peer)
+    Access(ApiSettings(host="0.0.0.0")).check_peer(peer)
     with pytest.raises(WrongPeer):
-        Access(ApiSettings(loopback_only=True)).check_peer(peer)
+        Access(ApiSettings()).check_peer(peer)
 
 
 @pytest.mark.parametrize("peer", ["ipv4:127.0.0.1:1", "ipv6:%5B::1%5D:1", "ipv6:[::ffff:127.0.0.1]:1"])
 def test_a_loopback_service_takes_its_own_machine(peer):
-    Access(ApiSettings(loopback_only=True)).check_peer(peer)
+    Access(ApiSettings()).check_peer(peer)
 
 
 @pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))

@@ -17,7 +17,7 @@ from ray import serve
 from ray.cluster_utils import Cluster
 
 from deployments import app
-from deployments.api.grpc import SERVICER_FUNCTIONS
+from deployments.api.grpc.methods import SERVICER_FUNCTIONS
 from deployments.local import ray_environment
 from deployments.service import coordinator, placement
 from deployments.settings.config import parse_config

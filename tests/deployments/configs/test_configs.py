@@ -21,7 +21,7 @@ import pytest
 import yaml
 from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
 
-from deployments.api.grpc import SERVICER_FUNCTIONS
+from deployments.api.grpc.methods import SERVICER_FUNCTIONS
 from deployments.local.ray_environment import NO_OUTBOUND, home_for_ray
 from deployments.service.placement import CLUSTER_ENV
 from deployments.settings.config import ServiceConfig, parse_config

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 
 from deployments.service.feed.target_end import Feeds
-from deployments.service.fleet import Fleet, FleetLimits
+from deployments.service.gateway.fleet import Fleet, FleetLimits
 from specdec_core.request import SequenceRequest, SequenceUpdate
 
 PATIENCE_S = 60  # only a failing test waits this long

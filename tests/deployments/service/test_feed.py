@@ -8,7 +8,7 @@ import pytest
 
 from deployments.service.feed.channel import Channel
 from deployments.service.feed.gateway_end import MAX_BACKLOG
-from deployments.service.feed.messages import News
+from deployments.service.feed.messages import UpdateBatch
 from deployments.service.feed.target_end import Feeds
 from specdec_core.engine.worker import TargetWorker
 from specdec_core.errors import InvalidRequest
@@ -23,7 +23,7 @@ def rounds_sent(monkeypatch):
     sizes, send = [], Channel.send
 
     def count(channel, message):
-        if isinstance(message, News) and message.events:
+        if isinstance(message, UpdateBatch) and message.events:
             sizes.append(len(message.events))
         send(channel, message)
 

@@ -4,8 +4,8 @@ from importlib.resources import files
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from deployments.api.backend import FinishedRequest
-from deployments.service.metrics import Metrics
+from deployments.api.common.backend import FinishedRequest
+from deployments.service.gateway.metrics import Metrics
 from specdec_core.request import RoundRecord
 
 KV = {"num_pages": 8, "num_live_pages": 2, "num_cached_pages": 1}

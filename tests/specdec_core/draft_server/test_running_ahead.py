@@ -11,9 +11,9 @@ from specdec_core.draft_server.sequence import KEPT_BRANCHES_PER_ROW
 from specdec_core.draft_server.server import Outbox
 from specdec_core.errors import InvalidRequest
 from specdec_core.link.transport import MAX_BACKLOG, MAX_BRANCHES, MAX_TOKENS_AHEAD
+from specdec_core.loading.load import load_runner
 from specdec_core.proto import draft_link_pb2 as wire
-from specdec_core.runner.interface import Feed
-from specdec_core.runner.load import load_runner
+from specdec_core.runner.interface import ForwardInput
 from tests import pair, tiny
 from tests.pair import request
 from tests.specdec_core.link.by_hand import first_order
@@ -52,7 +52,7 @@ def settle(batcher):
 
 def afresh(runner, token_ids):
     runner.open("afresh")
-    best = runner.forward([Feed("afresh", token_ids)]).logits.softmax(1)[0].topk(NUM_CHOICES)
+    best = runner.forward([ForwardInput("afresh", token_ids)]).logits.softmax(1)[0].topk(NUM_CHOICES)
     runner.close("afresh")
     return best.indices.tolist(), pytest.approx(best.values.tolist(), abs=1e-4)
 

@@ -8,7 +8,7 @@ from specdec_core.control.interface import Offer
 from specdec_core.control.planner import PAYBACK_TOKENS
 from specdec_core.engine.engine import Engine
 from specdec_core.engine.lengths import NUM_REPLIES, ReplyLengths
-from specdec_core.runner.load import load_runner
+from specdec_core.loading.load import load_runner
 from specdec_core.settings import BatchSettings, SpeculationSettings
 from tests import pair, tiny
 from tests.specdec_core.control.test_controller import calibrated

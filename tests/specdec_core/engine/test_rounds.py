@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from specdec_core.control.interface import Cut, DraftTiming, DraftTokens, Offer, Order, Plan
 from specdec_core.drafters.interface import Drafted, Drafter
 from specdec_core.engine.engine import Engine
-from specdec_core.engine.reporting import Failure
+from specdec_core.engine.reporting import SequenceFailure
 from specdec_core.errors import InvalidRequest, RequestFailed, Unavailable
-from specdec_core.runner.load import load_runner
+from specdec_core.loading.load import load_runner
 from specdec_core.runner.paged import PagedRunner
 from specdec_core.sampling.grammar import GrammarCompiler
 from specdec_core.settings import BatchSettings, SpeculationSettings
@@ -99,7 +99,7 @@ class Rig:
 
     def step(self, num_steps=1):
         for event in (event for _ in range(num_steps) for event in self.engine.step()):
-            if isinstance(event, Failure):
+            if isinstance(event, SequenceFailure):
                 self.errors[event.sequence_id] = event.error
             else:
                 self.results[event.sequence_id].updates.append(event)

@@ -3,8 +3,8 @@ import shutil
 import pytest
 from huggingface_hub import constants
 
-from deployments.api.errors import UnknownModel
-from deployments.api.model import ServedModel
+from deployments.api.common.errors import UnknownModel
+from deployments.api.common.model import ServedModel
 from specdec_core.errors import ModelError
 from specdec_core.models import gguf_names, pairing
 from specdec_core.models.checkpoint import fetch

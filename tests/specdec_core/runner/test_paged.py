@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from specdec_core.backends.kv_cache import PAGE_SIZE
 from specdec_core.errors import Overloaded
-from specdec_core.runner.interface import Feed
-from specdec_core.runner.load import load_runner
+from specdec_core.loading.load import load_runner
+from specdec_core.runner.interface import ForwardInput
 from specdec_core.runner.paged import PagedRunner
 from specdec_core.settings import ModelSettings
 from tests import families, tiny
@@ -36,7 +36,7 @@ def empty(runner, num_pages=1000, **options):
 
 def read(runner, name, ids, cache_salt=""):
     num_cached = runner.open(name, ids[:-1], cache_salt)
-    return num_cached, runner.forward([Feed(name, ids[num_cached:])]).logits[0]
+    return num_cached, runner.forward([ForwardInput(name, ids[num_cached:])]).logits[0]
 
 
 def assert_close(logits, expected):
@@ -53,8 +53,8 @@ def test_any_mix_of_chunks_guesses_and_rollbacks_gives_the_logits_of_one_whole_f
         ids = IDS[start:end] + [1] * num_wrong
         runner.open(f"neighbour {index}")
         feeds = [
-            Feed(f"neighbour {index}", IDS[50 : 51 + num_wrong], 0),
-            Feed("a", ids, len(ids), num_right + num_wrong),
+            ForwardInput(f"neighbour {index}", IDS[50 : 51 + num_wrong], 0),
+            ForwardInput("a", ids, len(ids), num_right + num_wrong),
         ]
         assert_close(runner.forward(feeds).logits[: end - start], expected[start:end])
         runner.truncate("a", end)
@@ -64,9 +64,9 @@ def test_guesses_fed_one_at_a_time_can_all_be_cut_back(loaded):
     runner, expected = empty(loaded[0]), loaded[1]
     read(runner, "a", IDS[:14])
     for guess in [*IDS[14:17], 1, 1, 1]:
-        runner.forward([Feed("a", [guess], num_guesses=1)])
+        runner.forward([ForwardInput("a", [guess], num_guesses=1)])
     runner.truncate("a", 17)
-    assert_close(runner.forward([Feed("a", IDS[17:19])]).logits[0], expected[18])
+    assert_close(runner.forward([ForwardInput("a", IDS[17:19])]).logits[0], expected[18])
 
 
 Move = st.tuples(
@@ -89,11 +89,11 @@ def test_branches_never_disturb_each_other_or_the_prefix_cache(loaded, moves):
             held[f"branch {index}"] = num_final, min(num_right, branch_length)
         elif move == "guess" and num_right == length:
             ids = IDS[length : length + 1 + amount % 5]
-            logits = runner.forward([Feed(name, ids, len(ids), len(ids))]).logits
+            logits = runner.forward([ForwardInput(name, ids, len(ids), len(ids))]).logits
             assert_close(logits, expected[length : length + len(ids)])
             held[name] = num_final, length + len(ids)
         elif move == "wrong":
-            runner.forward([Feed(name, [1] * 7, num_guesses=7)])
+            runner.forward([ForwardInput(name, [1] * 7, num_guesses=7)])
         elif move in ("finalise", "truncate"):
             getattr(runner, move)(name, cut)
             held[name] = cut, cut if move == "truncate" else num_right
@@ -102,7 +102,7 @@ def test_branches_never_disturb_each_other_or_the_prefix_cache(loaded, moves):
             del held[name]
     for name, (_, num_right) in held.items():
         runner.truncate(name, num_right)
-        assert_close(runner.forward([Feed(name, [IDS[num_right]])]).logits[0], expected[num_right])
+        assert_close(runner.forward([ForwardInput(name, [IDS[num_right]])]).logits[0], expected[num_right])
         runner.close(name)
     assert runner.usage().num_live_pages == 0
     assert_close(read(runner, "later", IDS)[1], expected[-1])
@@ -129,7 +129,7 @@ def test_the_next_turn_reuses_the_prompt_and_the_answer(loaded):
     runner, expected = empty(loaded[0]), loaded[1]
     read(runner, "first", IDS[:40])
     for token in IDS[40:70]:
-        runner.forward([Feed("first", [token])])
+        runner.forward([ForwardInput("first", [token])])
     runner.close("first")
     for name, length, num_reused in [("next turn", 100, 64), ("same prompt", 40, 32)]:
         num_cached, logits = read(runner, name, IDS[:length])
@@ -146,9 +146,9 @@ def test_a_prefix_is_shared_only_under_the_same_salt_and_only_if_the_cache_is_on
 def test_rejected_guesses_never_reach_the_prefix_cache(llama):
     runner = empty(llama)
     runner.open("a")
-    runner.forward([Feed("a", IDS[:20], num_guesses=8)])
+    runner.forward([ForwardInput("a", IDS[:20], num_guesses=8)])
     runner.truncate("a", 12)
-    runner.forward([Feed("a", [1] * 8)])
+    runner.forward([ForwardInput("a", [1] * 8)])
     assert runner.open("b", IDS[:20]) == 0
 
 
@@ -159,7 +159,7 @@ def test_shared_pages_are_counted_once_and_outlive_their_first_holder(llama):
     assert runner.usage().num_live_pages == 4
     runner.close("a")
     read(runner, "stranger", IDS[100:130])
-    assert torch.equal(runner.forward([Feed("b", IDS[39:40])]).logits[0], first)
+    assert torch.equal(runner.forward([ForwardInput("b", IDS[39:40])]).logits[0], first)
 
 
 def test_a_full_budget_refuses_without_changing_any_sequence_and_closing_frees_it(llama):
@@ -168,7 +168,7 @@ def test_a_full_budget_refuses_without_changing_any_sequence_and_closing_frees_i
     runner.open("b")
     assert not runner.reserve("b", 2 * PAGE_SIZE)
     with pytest.raises(Overloaded):
-        runner.forward([Feed("a", [5]), Feed("b", IDS[50:90])])
+        runner.forward([ForwardInput("a", [5]), ForwardInput("b", IDS[50:90])])
     assert (runner.length("a"), runner.length("b")) == (40, 0)
     runner.close("a")
     assert runner.reserve("b", 4 * PAGE_SIZE)

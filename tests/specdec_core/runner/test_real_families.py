@@ -3,9 +3,9 @@
 import huggingface_hub
 import pytest
 
-from specdec_core.runner.interface import Feed
-from specdec_core.runner.load import load_runner
-from specdec_core.runner.selftest import self_test
+from specdec_core.loading.load import load_runner
+from specdec_core.loading.selftest import self_test
+from specdec_core.runner.interface import ForwardInput
 from specdec_core.settings import ModelSettings
 
 # name: (the tokens of "The three laws of motion are", those that follow)
@@ -34,6 +34,6 @@ def test_a_real_checkpoint_gives_the_tokens_of_transformers(name):
     runner.open("text")
     feed, token_ids = prompt_ids, []
     for _ in expected:
-        feed = runner.forward([Feed("text", feed)]).logits.argmax(-1).tolist()
+        feed = runner.forward([ForwardInput("text", feed)]).logits.argmax(-1).tolist()
         token_ids += feed
     assert token_ids == expected

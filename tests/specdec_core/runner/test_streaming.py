@@ -12,11 +12,11 @@ import transformers
 
 from specdec_core.backends.expert_cache import ExpertCache
 from specdec_core.errors import ConfigError, ModelError, SpecdecError
+from specdec_core.loading import fit
+from specdec_core.loading.load import load_runner
+from specdec_core.loading.plan import make_plan
 from specdec_core.models.checkpoint import fetch
-from specdec_core.runner import fit
-from specdec_core.runner.interface import Feed
-from specdec_core.runner.load import load_runner
-from specdec_core.runner.plan import make_plan
+from specdec_core.runner.interface import ForwardInput
 from specdec_core.settings import ModelSettings
 from tests import families, gguf_files, pair, tiny
 from tests.families import ask, prompt, running
@@ -117,7 +117,7 @@ async def test_a_failed_read_is_an_error_that_names_the_file_and_never_a_token(t
             await ask(worker, prompt(9), 4, 0)
     runner.open("a")
     with pytest.raises(ModelError):
-        runner.forward([Feed("a", TEXT)])
+        runner.forward([ForwardInput("a", TEXT)])
     file.write_bytes(whole)
     assert torch.equal(logits_of(runner), logits_of(load(str(folder), **settings)))
 

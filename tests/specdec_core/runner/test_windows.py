@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from specdec_core.backends.kv_cache import PAGE_SIZE, KvShape
-from specdec_core.runner.interface import Feed
-from specdec_core.runner.load import load_runner
+from specdec_core.loading.load import load_runner
+from specdec_core.runner.interface import ForwardInput
 from specdec_core.runner.page_group import divide_budget
 from tests import families, pair, tiny
 from tests.families import WINDOW, ask, running
@@ -27,7 +27,7 @@ def test_memory_is_flat_from_one_window_to_ten_and_rollback_is_exact_at_every_ed
     runner, expected, held = load(family), fresh_logits(family), []
     runner.open("a")
     for length, token_id in enumerate(TEXT):
-        logits = runner.forward([Feed("a", [token_id, *[9] * (WINDOW + 2)], WINDOW + 3, WINDOW + 2)]).logits
+        logits = runner.forward([ForwardInput("a", [token_id, *[9] * (WINDOW + 2)], WINDOW + 3, WINDOW + 2)]).logits
         runner.truncate("a", length + 1)
         torch.testing.assert_close(logits[0], expected[length], rtol=0, atol=2e-4)
         held.append(runner.usage().sliding_bytes)
@@ -40,11 +40,11 @@ def test_memory_is_flat_from_one_window_to_ten_and_rollback_is_exact_at_every_ed
 def test_a_prefix_is_reused_wherever_its_window_is_still_cached_and_a_fork_keeps_its_own(family):
     runner, expected = load(family), fresh_logits(family)
     runner.open("first")
-    runner.forward([Feed("first", TEXT)])
+    runner.forward([ForwardInput("first", TEXT)])
     assert runner.open("second", TEXT[:70]) == 64
     assert runner.fork("second", "branch")
     for name, end in (("second", 150), ("branch", 66)):
-        logits = runner.forward([Feed(name, TEXT[64:end])]).logits
+        logits = runner.forward([ForwardInput(name, TEXT[64:end])]).logits
         torch.testing.assert_close(logits[0], expected[end - 1], rtol=0, atol=2e-4)
 
 

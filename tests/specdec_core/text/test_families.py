@@ -7,8 +7,8 @@ import jsonschema
 import numpy as np
 import pytest
 
-from specdec_core.text.calls import ToolCall
 from specdec_core.text.model import TextModel
+from specdec_core.text.tools.calls import ToolCall
 from tests import templates
 from tests.templates import Chat, calling, says, tool
 

@@ -3,9 +3,9 @@ from llguidance import LLMatcher, LLTokenizer
 
 from specdec_core.errors import InvalidRequest
 from specdec_core.text.codec import Codec
-from specdec_core.text.formats import TAGS, THINK
 from specdec_core.text.grammar import GrammarBuilder, Tool
 from specdec_core.text.options import Options
+from specdec_core.text.tools.formats import TAGS, THINK
 from tests import tiny
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}

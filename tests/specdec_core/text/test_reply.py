@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from specdec_core.text.calls import CallReader, ToolCall
-from specdec_core.text.formats import CALL_FORMATS, GRANITE, HERMES, LLAMA3, MISTRAL, QWEN3_5, TAGS
-from specdec_core.text.reply import Parts, ReplyParser
+from specdec_core.text.reply import ReplyParser, ReplyParts
+from specdec_core.text.tools.calls import CallReader, ToolCall
+from specdec_core.text.tools.formats import CALL_FORMATS, GRANITE, HERMES, LLAMA3, MISTRAL, QWEN3_5, TAGS
 
 WEATHER = '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call>'
 NOTE = '<tool_call>{"name": "note", "arguments": {"text": "a \\" and </tool_call>"}}</tool_call>'
@@ -19,29 +19,31 @@ PARAMETERS = {"properties": {name: {"type": kind} for name, kind in TYPES.items(
 def parse(pieces, tools=("weather", "note"), call_format=HERMES, **options):
     parser, whole = (
         ReplyParser(CallReader(dict.fromkeys(tools, PARAMETERS), call_format) if tools else None, **options),
-        Parts(),
+        ReplyParts(),
     )
     for parts in [*map(parser.push, pieces), parser.push("", is_last=True)]:
-        whole = Parts(whole.reasoning + parts.reasoning, whole.text + parts.text, whole.tool_calls + parts.tool_calls)
+        whole = ReplyParts(
+            whole.reasoning + parts.reasoning, whole.text + parts.text, whole.tool_calls + parts.tool_calls
+        )
     return whole
 
 
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        (f"{WEATHER}\n{NOTE}\n", Parts("", "", CALLS)),
-        (f"Let me look.\n{WEATHER}", Parts("", "Let me look.", CALLS[:1])),
-        (f"\n<think>\nNot {WEATHER} yet.\n</think>\n\n{NOTE}", Parts(f"Not {WEATHER} yet.", "", CALLS[1:])),
-        ("<think>a < b</think>\n\nYes. ", Parts("a < b", "Yes. ")),
-        ("<think>cut short </thi", Parts("cut short </thi")),
-        ('<tool_call>[{"name": "note", "arguments": {}}]</tool_call>', Parts("", "", [ToolCall("note", "{}")])),
-        (WEATHER.removesuffix("</tool_call>"), Parts("", "", CALLS[:1])),
-        (f"<tool_call>{{oops}}</tool_call>\n{WEATHER}", Parts("", "<tool_call>{oops}</tool_call>", CALLS[:1])),
-        ("[THINK]Hmm.[/THINK]Yes.", Parts("Hmm.", "Yes.")),
-        (f"<think>Look.\n{WEATHER}\n{NOTE}", Parts("Look.", "", CALLS)),
-        (f"<think>{WEATHER}\n</think>\n\nWait.", Parts("", "Wait.", CALLS[:1])),
-        (f"<think>Look.{WEATHER}</think>{WEATHER}{NOTE}", Parts("Look.", "", CALLS)),
-        (f"<think>Use <tool_call> tags.</think>{NOTE}", Parts("Use <tool_call> tags.", "", CALLS[1:])),
+        (f"{WEATHER}\n{NOTE}\n", ReplyParts("", "", CALLS)),
+        (f"Let me look.\n{WEATHER}", ReplyParts("", "Let me look.", CALLS[:1])),
+        (f"\n<think>\nNot {WEATHER} yet.\n</think>\n\n{NOTE}", ReplyParts(f"Not {WEATHER} yet.", "", CALLS[1:])),
+        ("<think>a < b</think>\n\nYes. ", ReplyParts("a < b", "Yes. ")),
+        ("<think>cut short </thi", ReplyParts("cut short </thi")),
+        ('<tool_call>[{"name": "note", "arguments": {}}]</tool_call>', ReplyParts("", "", [ToolCall("note", "{}")])),
+        (WEATHER.removesuffix("</tool_call>"), ReplyParts("", "", CALLS[:1])),
+        (f"<tool_call>{{oops}}</tool_call>\n{WEATHER}", ReplyParts("", "<tool_call>{oops}</tool_call>", CALLS[:1])),
+        ("[THINK]Hmm.[/THINK]Yes.", ReplyParts("Hmm.", "Yes.")),
+        (f"<think>Look.\n{WEATHER}\n{NOTE}", ReplyParts("Look.", "", CALLS)),
+        (f"<think>{WEATHER}\n</think>\n\nWait.", ReplyParts("", "Wait.", CALLS[:1])),
+        (f"<think>Look.{WEATHER}</think>{WEATHER}{NOTE}", ReplyParts("Look.", "", CALLS)),
+        (f"<think>Use <tool_call> tags.</think>{NOTE}", ReplyParts("Use <tool_call> tags.", "", CALLS[1:])),
     ],
 )
 def test_every_split_gives_the_same_parts(text, expected):
@@ -63,15 +65,15 @@ def test_every_split_gives_the_same_parts(text, expected):
     ],
 )
 def test_all_else_stays_text_unchanged(text):
-    assert parse(text) == parse([text]) == Parts(text=text)
+    assert parse(text) == parse([text]) == ReplyParts(text=text)
 
 
 def test_a_call_is_text_when_there_are_no_tools():
-    assert parse(WEATHER, tools=()) == Parts(text=WEATHER)
+    assert parse(WEATHER, tools=()) == ReplyParts(text=WEATHER)
 
 
 def test_reasoning_that_the_template_opened():
-    assert parse("Hmm.\n</think>\n\nYes.", begun="<think>") == Parts("Hmm.", "Yes.")
+    assert parse("Hmm.\n</think>\n\nYes.", begun="<think>") == ReplyParts("Hmm.", "Yes.")
 
 
 def tags(**values):
@@ -114,14 +116,14 @@ def tags(**values):
     ],
 )
 def test_calls_as_models_really_write_them(call_format, text, arguments):
-    expected = Parts(tool_calls=[ToolCall("note", json.dumps(arguments))])
+    expected = ReplyParts(tool_calls=[ToolCall("note", json.dumps(arguments))])
     assert parse(text, call_format=call_format) == parse([text], call_format=call_format) == expected
 
 
 @pytest.mark.parametrize("call_format", CALL_FORMATS)
 def test_a_call_that_is_cut_short_stays_text(call_format):
     text = call_format.write([{"name": "note", "arguments": {"n": 1, "text": "cut here"}}]).partition(" here")[0]
-    assert parse(text, call_format=call_format) == Parts(text=text)
+    assert parse(text, call_format=call_format) == ReplyParts(text=text)
 
 
 @pytest.mark.parametrize("call_format", CALL_FORMATS)

@@ -7,7 +7,7 @@ import pytest
 from pydantic import UUID4, BaseModel, Field, TypeAdapter
 
 from specdec_core.errors import InvalidRequest
-from specdec_core.text import schemas
+from specdec_core.text.tools import schemas
 from tests.templates import Chat, tool
 
 

@@ -62,7 +62,7 @@ INLINE void turn(float *restrict first, float *restrict second, const float *res
     }
 }
 
-static void turn_heads(const void *context, long token) {
+static void apply_rope(const void *context, long token) {
     const Turning *t = context;
     const Layer *layer = t->layer;
     long count = layer->rope.num_frequencies, num_heads = layer->attention.num_heads;
@@ -126,7 +126,7 @@ static void run_attention(Pass *p, const Layer *layer, const KvLayer *kv, float 
     if (!input) normalise_rows(p->team, &layer->attention_norm, p->hidden, input = p->x, num_rows);
     if (!layer->attention.only_reads) multiply_three(p->team, layer->projections, input, qkv, num_rows);
     else multiply_all(p->team, (Rows){input, layer->mlp_norm.size}, num_rows, &(Product){layer->projections, {qkv, stride}}, 1);
-    share_loop(p->team, num_rows, turn_heads, &(Turning){layer, kv, p->turns, qkv});
+    share_loop(p->team, num_rows, apply_rope, &(Turning){layer, kv, p->turns, qkv});
     attend(p->team, &(Attending){&layer->attention, kv, p->batch, qkv, heads});
     project_heads(p, layer, heads);
     free(qkv);

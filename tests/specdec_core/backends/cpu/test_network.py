@@ -11,7 +11,7 @@ from specdec_core.backends.cpu.loader import NativeParts
 from specdec_core.backends.kv_cache import STORAGE
 from specdec_core.backends.network import Transformer
 from specdec_core.request import SamplingOptions
-from specdec_core.runner.interface import Feed, Leaf, RunnerInfo
+from specdec_core.runner.interface import ForwardInput, Leaf, RunnerInfo
 from specdec_core.runner.paged import PagedRunner
 from specdec_core.sampling import native
 from specdec_core.sampling.sampler import Query, pick
@@ -37,7 +37,7 @@ def load(family, bits=None, kv_dtype="float32", num_threads=2):
 def logits_of(runner, chunk=1000):
     runner.open("alone")
     chunks = [IDS[start : start + chunk] for start in range(0, len(IDS), chunk)]
-    logits = torch.cat([runner.forward([Feed("alone", ids, len(ids))]).logits for ids in chunks])
+    logits = torch.cat([runner.forward([ForwardInput("alone", ids, len(ids))]).logits for ids in chunks])
     runner.close("alone")
     return logits
 
@@ -82,11 +82,11 @@ def test_a_rows_logits_are_the_same_bits_however_it_is_batched(own_kernels, fami
         if (start := runner.length("text")) == len(IDS):
             break
         chunk = IDS[start : start + size]
-        feeds = [Feed(f"other {i}", families.prompt(n, seed=i + 1)) for i, n in enumerate(neighbour_sizes)]
+        feeds = [ForwardInput(f"other {i}", families.prompt(n, seed=i + 1)) for i, n in enumerate(neighbour_sizes)]
         for feed in feeds:
             runner.open(feed.sequence_id)
         others, place = list(feeds), min(place, len(feeds))
-        feeds.insert(place, Feed("text", chunk + [7] * num_wrong, len(chunk) + num_wrong, num_wrong))
+        feeds.insert(place, ForwardInput("text", chunk + [7] * num_wrong, len(chunk) + num_wrong, num_wrong))
         logits = runner.forward(feeds).logits
         assert torch.equal(logits[place : place + len(chunk)], expected[start : start + len(chunk)])
         runner.truncate("text", start + len(chunk))
@@ -112,7 +112,7 @@ def test_a_leaf_has_the_bits_that_it_would_have_in_the_text(own_kernels, family,
         leaf = Leaf(num_right, IDS[end])
         leaves = sorted({leaf, *(Leaf(index, 1) for index in decoys if index < num_right + num_wrong)})
         ids = IDS[start:end] + [1] * num_wrong
-        logits = runner.forward([Feed("text", ids, len(ids), len(ids) - 1, leaves=leaves)]).logits
+        logits = runner.forward([ForwardInput("text", ids, len(ids), len(ids) - 1, leaves=leaves)]).logits
         assert torch.equal(logits[: end - start], expected[start:end])
         assert torch.equal(logits[len(ids) + leaves.index(leaf)], expected[end])
         runner.truncate("text", end + 1, leaf)
@@ -136,4 +136,4 @@ def test_an_id_outside_the_embedding_is_an_error(own_kernels, token_id):
     runner = load("llama")
     runner.open("text")
     with pytest.raises(IndexError):
-        runner.forward([Feed("text", [token_id])])
+        runner.forward([ForwardInput("text", [token_id])])

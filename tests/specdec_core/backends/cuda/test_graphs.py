@@ -18,14 +18,14 @@ from specdec_core.backends.linear import TORCH
 from specdec_core.backends.network import Transformer
 from specdec_core.control.costs import KNOTS
 from specdec_core.errors import ConfigError
+from specdec_core.loading import load
+from specdec_core.loading.heads import load_heads
+from specdec_core.loading.selftest import self_test
 from specdec_core.models.checkpoint import fetch
 from specdec_core.models.heads import fitted
 from specdec_core.request import SamplingOptions
-from specdec_core.runner import load
-from specdec_core.runner.heads import load_heads
-from specdec_core.runner.interface import Feed, RunnerInfo
+from specdec_core.runner.interface import ForwardInput, RunnerInfo
 from specdec_core.runner.paged import PagedRunner
-from specdec_core.runner.selftest import self_test
 from specdec_core.sampling.sampler import Query, pick
 from specdec_core.sampling.state import SamplingState
 from specdec_core.settings import ModelSettings
@@ -112,9 +112,11 @@ def test_the_fused_delta_net_goes_on_from_a_snapshot_and_from_a_fork(build):
     runner, model = build("qwen3_5", **HYBRID)
     expected = model(torch.tensor([TEXT[:20]])).logits[0, -1:].detach()
     runner.open("a")
-    runner.forward([Feed("a", [*TEXT[:19], 7], num_guesses=2)])
+    runner.forward([ForwardInput("a", [*TEXT[:19], 7], num_guesses=2)])
     assert runner.open("cached", TEXT[:19]) == PAGE_SIZE and runner.fork("a", "fork", 19)
-    logits = runner.forward([Feed("cached", TEXT[16:20]), Feed("fork", TEXT[19:20], num_guesses=1)]).logits
+    logits = runner.forward(
+        [ForwardInput("cached", TEXT[16:20]), ForwardInput("fork", TEXT[19:20], num_guesses=1)]
+    ).logits
     torch.testing.assert_close(logits.cpu(), expected.expand(2, -1), rtol=0, atol=2e-4)
 
 
@@ -148,8 +150,8 @@ def test_a_head_has_graphs_too(build, tmp_path, kind):
 
     runner.open("a")
     head.open("a")
-    hidden, first = runner.forward([Feed("a", TEXT[:3])], keep_hidden=True).hidden, 0 if head.has_kv else 2
-    logits = head.forward([Feed("a", TEXT[first + 1 : 4], hidden=hidden[first:])]).logits
+    hidden, first = runner.forward([ForwardInput("a", TEXT[:3])], keep_hidden=True).hidden, 0 if head.has_kv else 2
+    logits = head.forward([ForwardInput("a", TEXT[first + 1 : 4], hidden=hidden[first:])]).logits
     module = {"mtp": heads, "eagle3": eagles, "assistant": assistants}[kind]
     torch.testing.assert_close(logits.cpu(), module.reference_logits(model, reference, TEXT[:4], 1), rtol=0, atol=1e-3)
 
@@ -182,7 +184,7 @@ def test_graphs_that_fail_or_differ_are_turned_off_with_a_note(build, record):
 )
 def test_a_kernel_that_fails_or_differs_is_turned_off_with_a_note(build, monkeypatch, kernel, wrong, title):
     monkeypatch.setattr(
-        "specdec_core.runner.gpu.fast_paths",
+        "specdec_core.loading.gpu.fast_paths",
         lambda spec, device: [p for p in fast_paths(spec, device) if p.title == title],
     )
     monkeypatch.setattr(f"specdec_core.backends.cuda.{kernel}", wrong)
@@ -197,10 +199,10 @@ def test_padding_writes_to_no_page(build):
     assert not any(pool.any() for pool in pools)
 
     runner.open("a")
-    runner.forward([Feed("a", TEXT[:4])])
+    runner.forward([ForwardInput("a", TEXT[:4])])
     before = [pool.clone() for pool in pools]
     runner.open("b")
-    logits = runner.forward([Feed("b", TEXT[4:7])]).logits  # in the same bucket, with one token of padding
+    logits = runner.forward([ForwardInput("b", TEXT[4:7])]).logits  # in the same bucket, with one token of padding
     for old, new in zip(before, pools, strict=True):
         changed = (old != new).any(3).any(1).flatten().nonzero().flatten()
         assert changed.tolist() == [PAGE_SIZE, PAGE_SIZE + 1, PAGE_SIZE + 2]
@@ -246,7 +248,7 @@ def test_a_batch_wider_than_every_bucket_fits_beside_a_budget_from_free_memory(t
     runner = load.load_runner(ModelSettings(model=tiny_target, device="cuda", dtype="float32", gpu_memory_share=0.3))
     assert torch.cuda.memory_allocated() < 0.3 * torch.cuda.mem_get_info()[1]
     runner.open("a")
-    logits = runner.forward([Feed("a", TEXT * 4)]).logits.cpu()
+    logits = runner.forward([ForwardInput("a", TEXT * 4)]).logits.cpu()
     expected = tiny.reference_model(tiny_target)(torch.tensor([TEXT * 4])).logits[0, -1:].detach()
     torch.testing.assert_close(logits, expected, rtol=0, atol=1e-3)
 
@@ -262,7 +264,7 @@ def test_a_step_synchronises_once(tiny_target, options):
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            pick(runner.forward([Feed("a", TEXT[:3], num_logits=3, num_guesses=2)]).logits, [query])
+            pick(runner.forward([ForwardInput("a", TEXT[:3], num_logits=3, num_guesses=2)]).logits, [query])
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert sum("synchronizing" in str(warning.message) for warning in caught) == 1

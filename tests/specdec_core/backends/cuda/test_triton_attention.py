@@ -18,7 +18,7 @@ TOLERANCES = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 4e-2}
 
 
 def check(spans, *, heads=(4, 2), head_dim=16, window=0, dtype="float32", kv_dtype=None):
-    """Feed a padded batch over shuffled pages, whose unused slots hold NaN, and compare outputs and caches."""
+    """ForwardInput a padded batch over shuffled pages, whose unused slots hold NaN, and compare outputs and caches."""
     generator = torch.Generator().manual_seed(0)
 
     def noise(num_tokens, num_heads):

@@ -5,7 +5,7 @@ from specdec_core.backends import linear
 from specdec_core.backends.eager import matrices
 from specdec_core.backends.eager.delta_rule import CHUNK_SIZE, delta_rule
 from specdec_core.backends.eager.parts import EagerParts
-from specdec_core.runner.load import load_runner
+from specdec_core.loading.load import load_runner
 from specdec_core.settings import ModelSettings
 from tests import families, tiny
 from tests.networks import assert_reads_like

@@ -1,0 +1,103 @@
+"""Deltas and errors in the shapes of Anthropic's Messages API."""
+
+import json
+from collections.abc import Sequence
+
+from deployments.api.common.calls import new_reply_id
+from deployments.api.common.dialect_reply import BlockWriter, Events, Kind
+from deployments.api.common.dialect_request import Json
+from deployments.api.common.errors import report, status_of
+from deployments.api.common.events import Delta, ToolCall, Usage
+from specdec_core.errors import ContextOverflow
+
+SIGNATURE = "unsigned"  # some clients drop a thinking block that has none. Nothing checks it on the way back
+_BLOCK_TYPES = {"reasoning": "thinking", "text": "text"}  # each is also the name of the field that holds the text
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_ERROR_TYPES = {  # by HTTP status
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+
+
+class MessageWriter(BlockWriter):
+    def __init__(self, model_name: str, warnings: Sequence[str]) -> None:
+        self._blocks: list[Json] = []
+        message = {
+            "id": new_reply_id("msg_"),
+            "type": "message",
+            "role": "assistant",
+            "model": model_name,
+            "content": self._blocks,
+            "stop_reason": None,
+            "stop_sequence": None,
+        }
+        super().__init__(message, warnings)
+
+    def _start(self, first: Delta) -> Events:
+        yield {"type": "message_start", "message": self._reply | {"usage": _usage(first.usage)}}
+
+    def _open_block(self, kind: Kind) -> Events:
+        name = _BLOCK_TYPES[kind]
+        yield self._add({"type": name, name: ""} | ({"signature": ""} if kind == "reasoning" else {}))
+
+    def _fill_block(self, kind: Kind, text: str) -> Json:
+        name = _BLOCK_TYPES[kind]
+        return self._event("delta", delta={"type": f"{name}_delta", name: text})
+
+    def _close_block(self, kind: Kind, text: str, *, is_cut: bool) -> Events:
+        self._blocks[-1][_BLOCK_TYPES[kind]] = text
+        if kind == "reasoning":
+            self._blocks[-1]["signature"] = SIGNATURE
+            yield self._event("delta", delta={"type": "signature_delta", "signature": SIGNATURE})
+        yield self._event("stop")
+
+    def _write_call(self, call: ToolCall) -> Events:
+        yield self._add({"type": "tool_use", "id": call.id, "name": call.name, "input": {}})
+        self._blocks[-1]["input"] = json.loads(call.arguments)
+        yield self._event("delta", delta={"type": "input_json_delta", "partial_json": call.arguments})
+        yield self._event("stop")
+
+    def _finish(self, last: Delta) -> Events:
+        reason = _STOP_REASONS[last.finish_reason or "stop"]
+        stop_string = last.stop_string if reason == "end_turn" else None
+        ending = {"stop_reason": "stop_sequence" if stop_string else reason, "stop_sequence": stop_string}
+        self._reply |= ending | {"usage": _usage(last.usage)}
+        totals = {name: self._reply[name] for name in ("usage", "metrics", "warnings") if name in self._reply}
+        yield {"type": "message_delta", "delta": ending} | totals
+        yield {"type": "message_stop"}
+
+    def _fail(self, error: Exception) -> Events:
+        yield error_body(error, status_of(error).http)
+
+    def _add(self, block: Json) -> Json:
+        self._blocks.append(block)
+        return self._event("start", content_block=block)
+
+    def _event(self, step: str, **fields: Json) -> Json:
+        return {"type": f"content_block_{step}", "index": len(self._blocks) - 1, **fields}
+
+
+def _usage(usage: Usage) -> Json:
+    """Here `input_tokens` leaves out those that came from the cache."""
+    return {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+    }
+
+
+def error_body(error: Exception, http_status: int) -> Json:
+    message = report(error)
+    if isinstance(error, ContextOverflow):  # agents look for these words, and then shorten their history
+        message = f"prompt is too long: {error.num_tokens} tokens > {error.limit} maximum ({message})"
+    return {
+        "type": "error",
+        "error": {"type": _ERROR_TYPES.get(http_status, "invalid_request_error"), "message": message},
+    }

@@ -1,0 +1,1 @@
+"""What every API shares: access, limits, errors and streaming."""

@@ -1,0 +1,114 @@
+"""What the operator learns of each call, on either API: one log line, one count, and a trace if traces are on.
+
+All of it is made when the call ends, so a streamed token costs nothing here.
+"""
+
+import asyncio
+import json
+import logging
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from deployments.api.common.backend import FinishedRequest, Outcome
+from deployments.api.common.meter import Meter
+
+MAX_FIELD_CHARS = 200  # a caller chooses the id, the path and the name of a bad field
+
+# Under Serve's logger, so that lines go to the replica's log file and follow Serve's `logging_config`.
+logger = logging.getLogger("ray.serve.specdec.requests")
+
+_current: ContextVar["Call | None"] = ContextVar("call", default=None)
+
+
+@dataclass(kw_only=True, slots=True)
+class Call:
+    """Holds no text of the request or of its answer."""
+
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    api: str = ""  # "http" or "grpc"
+    route: str = ""  # such as "POST /v1/completions" or "Generate"
+    is_poll: bool = False  # of a route that monitors read every few seconds
+    arrival_s: float = field(default_factory=time.monotonic)
+    deadline_s: float | None = None  # on the same clock
+    status: int | str | None = None  # HTTP's code or gRPC's name for it, once one is sent
+    outcome: Outcome | None = None
+    details: dict[str, str] = field(default_factory=dict)
+    meter: Meter | None = None  # once a request to generate has passed validation
+    counted: FinishedRequest | None = None
+
+    def ending(self) -> Outcome:
+        """Serve cancels a call whose deadline has passed just as it does one whose client has left."""
+        is_late = self.deadline_s is not None and time.monotonic() >= self.deadline_s
+        return self.outcome or ("deadline" if is_late else "cancelled")
+
+
+def current_call() -> Call:
+    """Outside any call, this is one that nobody reads."""
+    return _current.get() or Call()
+
+
+def new_reply_id(prefix: str) -> str:
+    """An id for the body of a reply. The call's log line holds it too, as a client often keeps no other."""
+    current_call().details["reply_id"] = reply_id = f"{prefix}{uuid.uuid4().hex}"
+    return reply_id
+
+
+class CallLog:
+    def __init__(self, record: Callable[[FinishedRequest], None], otlp_endpoint: str | None = None) -> None:
+        self._record = record
+        self._traces = None
+        if otlp_endpoint:
+            from deployments.api.common.traces import (
+                Traces,  # here, so that a service without traces does not load them
+            )
+
+            self._traces = Traces(otlp_endpoint)
+
+    @contextmanager
+    def following(self, call: Call, headers: Mapping[str, str]) -> Iterator[None]:
+        _current.set(call)  # never reset: each call has a task of its own, and another task may close a generator
+        try:
+            yield
+        except Exception:
+            call.outcome = "error"
+            raise
+        finally:
+            call.outcome = call.ending()
+            if call.meter or call.outcome != "ok":
+                self.count(call)
+            if call.is_poll and call.outcome == "ok":
+                logger.debug(json.dumps(_fields(call)))
+            else:
+                self._publish(call, headers)
+
+    def count(self, call: Call) -> None:
+        """Once, though both the generation and the call around it end here, in either order."""
+        if call.counted is None:
+            call.counted = (call.meter or Meter([], call.arrival_s)).finished(call.ending())
+            self._record(call.counted)
+
+    async def close(self) -> None:
+        """Send the traces that still wait."""
+        if self._traces:
+            await asyncio.to_thread(self._traces.close)
+
+    def _publish(self, call: Call, headers: Mapping[str, str]) -> None:
+        fields = _fields(call)
+        if self._traces:
+            fields["trace_id"] = self._traces.add(call.route, fields, headers)
+        logger.info(json.dumps(fields))  # ASCII on one line, whatever a caller put in a field
+
+
+def _fields(call: Call) -> dict[str, Any]:
+    fields = {"id": call.id, "api": call.api, "route": call.route, "status": call.status, "outcome": call.outcome}
+    figures = {"total_ms": 1e3 * (time.monotonic() - call.arrival_s)} | (call.meter.summary() if call.meter else {})
+    return {
+        name: value[:MAX_FIELD_CHARS] if isinstance(value, str) else round(value, 1)
+        for name, value in (fields | call.details | figures).items()
+        if value is not None
+    }

@@ -1,0 +1,81 @@
+"""Deltas on their way to a client. Serve's proxy costs far more for a chunk than the gateway does for a token, so a
+busy gateway sends several rounds in one chunk."""
+
+import asyncio
+import math
+import time
+from collections import deque
+
+from deployments.api.common.events import Delta
+
+BURST_S = 0.25  # a round's chunks come all at once, so this much of the allowance may be saved up
+TICK_S = 0.01
+MAX_UNREAD = 64  # past this, what a slow client has yet to read gathers in one delta for each choice
+
+
+class Pacer:
+    """Lets a gateway's streams take turns, at no more than `chunks_per_s` in all. Below that rate nothing waits."""
+
+    def __init__(self, chunks_per_s: float = math.inf) -> None:
+        self.chunks_per_s = chunks_per_s
+        self._line: dict[Outbox, None] = {}
+        self._next_turn_s = -math.inf
+        self._timer: asyncio.TimerHandle | None = None
+
+    def ask(self, outbox: "Outbox") -> None:
+        self._line[outbox] = None
+        if self._timer is None:
+            self._serve()
+
+    def _serve(self) -> None:
+        now_s = time.monotonic()
+        self._next_turn_s = max(self._next_turn_s, now_s - BURST_S)
+        while self._line and self._next_turn_s <= now_s:
+            del self._line[outbox := next(iter(self._line))]
+            self._next_turn_s += outbox.release() / self.chunks_per_s
+        wait_s = max(TICK_S, self._next_turn_s - now_s)
+        self._timer = asyncio.get_running_loop().call_later(wait_s, self._serve) if self._line else None
+
+
+class Outbox:
+    """One request's. `put` never waits, so a client that stops reading holds text here, and no memory in a model."""
+
+    def __init__(self, pacer: Pacer) -> None:
+        self._pacer = pacer
+        self._held: dict[int, Delta] = {}  # by choice
+        self._unread: deque[Delta | Exception] = deque()
+        self._has_begun: set[int] = set()
+        self._has_unread = asyncio.Event()
+
+    def put(self, delta: Delta) -> None:
+        """A choice's first and last tokens never wait for a turn."""
+        if (held := self._held.setdefault(delta.index, delta)) is not delta:
+            held.extend(delta)
+        if delta.finish_reason or delta.index not in self._has_begun:
+            self._has_begun.add(delta.index)
+            self._unread.append(self._held.pop(delta.index))
+            self._has_unread.set()
+        elif len(self._unread) < MAX_UNREAD:
+            self._pacer.ask(self)
+
+    def fail(self, error: Exception) -> None:
+        self.release()
+        self._unread.append(error)
+        self._has_unread.set()
+
+    def release(self) -> int:
+        """Let the client have all that is held, and return how many chunks that makes."""
+        deltas, self._held = self._held.values(), {}
+        self._unread.extend(deltas)
+        self._has_unread.set()
+        return len(deltas)
+
+    async def get(self) -> Delta:
+        if self._held and not self._unread:
+            self._pacer.ask(self)
+        while not self._unread:
+            self._has_unread.clear()
+            await self._has_unread.wait()
+        if isinstance(item := self._unread.popleft(), Exception):
+            raise item
+        return item

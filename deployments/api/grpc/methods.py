@@ -1,0 +1,114 @@
+"""The gRPC methods. Serve's proxy calls them on the ingress by name, and answers reflection itself."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse, HealthListRequest, HealthListResponse
+
+from deployments.api.common.errors import NotFound
+from deployments.api.common.events import Delta
+from deployments.api.common.service import Service
+from deployments.api.common.threads import run_by_size
+from deployments.api.grpc import messages
+from deployments.api.grpc.calls import streaming, unary
+from specdec_core.frontend.wire import write_reply
+from specdec_core.proto import inference_pb2 as pb
+
+SERVICER_FUNCTIONS = [
+    "deployments.api.grpc.deadlines.pass_deadlines",
+    "specdec_core.proto.inference_pb2_grpc.add_InferenceServicer_to_server",
+    "grpc_health.v1.health_pb2_grpc.add_HealthServicer_to_server",
+]
+HEALTH_NAMES = ("", pb.DESCRIPTOR.services_by_name["Inference"].full_name)
+WATCH_INTERVAL_S = 1.0
+# Serve's proxy hangs up on a client that pings four times with no reply between, and has no setting for that.
+HEARTBEAT_S = 2.0
+
+
+class GrpcApi:
+    service: Service
+
+    @streaming(pb.GenerateReply)
+    async def Generate(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateReply, None]:
+        validated = await run_by_size(request.ByteSize(), messages.read_request, request)
+        async with aclosing(_with_heartbeats(self.service.generate(validated))) as deltas:
+            async for delta in deltas:
+                yield pb.GenerateReply() if delta is None else write_reply(delta, request.return_rounds)
+
+    @unary(pb.TokenizeReply)
+    async def Tokenize(self, request: pb.GenerateRequest) -> pb.TokenizeReply:
+        return await asyncio.to_thread(messages.tokenize, request, self.service.model)
+
+    @unary(pb.DetokenizeReply)
+    async def Detokenize(self, request: pb.DetokenizeRequest) -> pb.DetokenizeReply:
+        return await asyncio.to_thread(messages.detokenize, request, self.service.model)
+
+    @unary(pb.ListModelsReply)
+    async def ListModels(self, request: pb.ListModelsRequest) -> pb.ListModelsReply:
+        return messages.write_models(self.service.model)
+
+    @unary(pb.SpeculationStatus)
+    async def GetSpeculation(self, request: pb.GetSpeculationRequest) -> pb.SpeculationStatus:
+        return messages.write_status(await self.service.backend.speculation_status())
+
+    @unary(pb.SpeculationStatus, need="admin")
+    async def UpdateSpeculation(self, request: pb.UpdateSpeculationRequest) -> pb.SpeculationStatus:
+        return messages.write_status(await self.service.backend.update_speculation(messages.read_changes(request)))
+
+    @unary(HealthCheckResponse, need=None)
+    async def Check(self, request: HealthCheckRequest) -> HealthCheckResponse:
+        response = await self._health(request)
+        if response.status == HealthCheckResponse.SERVICE_UNKNOWN:
+            raise NotFound("there is no such service")
+        return response
+
+    @unary(HealthListResponse, need=None)
+    async def List(self, request: HealthListRequest) -> HealthListResponse:
+        return HealthListResponse(statuses=dict.fromkeys(HEALTH_NAMES, await self._health(HealthCheckRequest())))
+
+    @streaming(HealthCheckResponse, need=None)
+    async def Watch(self, request: HealthCheckRequest) -> AsyncGenerator[HealthCheckResponse, None]:
+        sent = None
+        while True:
+            if (response := await self._health(request)) != sent:
+                yield (sent := response)
+            await asyncio.sleep(WATCH_INTERVAL_S)
+
+    async def _health(self, request: HealthCheckRequest) -> HealthCheckResponse:
+        if request.service not in HEALTH_NAMES:
+            return HealthCheckResponse(status="SERVICE_UNKNOWN")
+        return HealthCheckResponse(status="SERVING" if await self.service.backend.is_ready() else "NOT_SERVING")
+
+
+async def _with_heartbeats(deltas: AsyncGenerator[Delta, None]) -> AsyncGenerator[Delta | None, None]:
+    """Add a None for every `HEARTBEAT_S` of silence. A timeout would end the generator, so it is put on a queue."""
+    queue = asyncio.Queue[Delta | Exception | None](1)  # None: the end
+
+    async def fill() -> None:
+        try:
+            async with aclosing(deltas):
+                async for delta in deltas:
+                    await queue.put(delta)
+        except Exception as error:
+            await queue.put(error)
+        else:
+            await queue.put(None)
+
+    filling = asyncio.create_task(fill())
+    try:
+        while True:
+            try:
+                async with asyncio.timeout(HEARTBEAT_S):
+                    item = await queue.get()
+            except TimeoutError:
+                yield None
+                continue
+            if item is None:
+                return
+            if isinstance(item, Exception):
+                raise item
+            yield item
+    finally:
+        if filling.cancel():
+            await asyncio.wait([filling])

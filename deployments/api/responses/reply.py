@@ -1,0 +1,147 @@
+"""Deltas in the shapes of OpenAI's Responses API."""
+
+import itertools
+import json
+import time
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from deployments.api.common.calls import new_reply_id
+from deployments.api.common.dialect_reply import BlockWriter, Events, Kind
+from deployments.api.common.dialect_request import Json
+from deployments.api.common.errors import openai_error
+from deployments.api.common.events import Delta, Logprob, ToolCall, Usage
+from deployments.api.openai.request import ChatRequest
+from deployments.api.responses.request import ResponsesRequest
+
+_PART_TYPES = {"reasoning": "reasoning_text", "text": "output_text"}  # each also names the part's events
+
+
+class ResponseWriter(BlockWriter):
+    def __init__(self, request: ResponsesRequest, chat: ChatRequest, model_name: str, warnings: Sequence[str]) -> None:
+        self._offered = request.offered
+        self._items: list[Json] = []
+        self._numbers = itertools.count()
+        self._logprobs: list[Json] = []
+        self._num_logprobs_sent = 0
+        response = {
+            "id": new_reply_id("resp_"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model_name,
+            "status": "in_progress",
+            "output": self._items,
+            **dict.fromkeys(("completed_at", "error", "incomplete_details", "previous_response_id", "usage")),
+            "store": False,
+            "background": False,
+            "truncation": "disabled",
+            "text": {"format": request.text.format or {"type": "text"}},
+            **request.model_dump(include={"instructions", "max_output_tokens", "metadata", "reasoning"}),
+            **request.model_dump(include={"tools", "tool_choice"}),
+            **chat.model_dump(include={"temperature", "top_p", "top_logprobs", "parallel_tool_calls"}),
+        }
+        super().__init__(response, warnings)
+
+    def _read(self, delta: Delta) -> Events:
+        for position in delta.logprobs:
+            self._logprobs.append(_logprob(position.token) | {"top_logprobs": [_logprob(top) for top in position.top]})
+        return super()._read(delta)
+
+    def _start(self, first: Delta) -> Events:
+        yield self._event("created", response=self._reply)
+        yield self._event("in_progress", response=self._reply)
+
+    def _open_block(self, kind: Kind) -> Events:
+        if kind == "reasoning":
+            yield self._add({"id": _new_id("rs"), "type": "reasoning", "summary": [], "content": []})
+        else:
+            yield self._add({"id": _new_id("msg"), "type": "message", "role": "assistant", "content": []})
+        yield self._item_event("content_part.added", content_index=0, part=_part(kind, "", []))
+
+    def _fill_block(self, kind: Kind, text: str) -> Json:
+        event = self._item_event(f"{_PART_TYPES[kind]}.delta", content_index=0, delta=text)
+        if kind == "text":
+            event["logprobs"] = self._logprobs[self._num_logprobs_sent :]
+            self._num_logprobs_sent = len(self._logprobs)
+        return event
+
+    def _close_block(self, kind: Kind, text: str, *, is_cut: bool) -> Events:
+        part = _part(kind, text, self._logprobs)
+        scores = {"logprobs": self._logprobs} if kind == "text" else {}
+        yield self._item_event(f"{_PART_TYPES[kind]}.done", content_index=0, text=text, **scores)
+        yield self._item_event("content_part.done", content_index=0, part=part)
+        yield self._done(content=[part], status="incomplete" if is_cut else "completed")
+
+    def _write_call(self, call: ToolCall) -> Events:
+        tool = self._offered[call.name]
+        if tool.is_custom:
+            kind, prefix, field, value = "custom_tool_call", "ctc", "input", _custom_input(call.arguments)
+        else:
+            kind, prefix, field, value = "function_call", "fc", "arguments", call.arguments
+        item = {"id": _new_id(prefix), "type": kind, "call_id": call.id, "name": tool.name, field: ""}
+        yield self._add(item | ({"namespace": tool.namespace} if tool.namespace else {}))
+        yield self._item_event(f"{kind}_{field}.delta", delta=value)
+        yield self._item_event(f"{kind}_{field}.done", name=tool.name, **{field: value})
+        yield self._done(status="completed", **{field: value})
+
+    def _finish(self, last: Delta) -> Events:
+        if last.finish_reason == "length":
+            self._reply |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        else:
+            self._reply |= {"status": "completed", "completed_at": int(time.time())}
+        self._reply["usage"] = _usage(last.usage)
+        yield self._event(self._reply["status"], response=self._reply)
+
+    def _fail(self, error: Exception) -> Events:
+        """The `openai` package raises at an event with an `error`, and other clients wait for `response.failed`."""
+        details = openai_error(error)
+        yield details | {"type": "error", "sequence_number": next(self._numbers), "error": details}
+        code = {"rate_limit_error": "rate_limit_exceeded", "invalid_request_error": "invalid_prompt"}
+        failure = {"code": code.get(details["type"], "server_error"), "message": details["message"]}
+        yield self._event("failed", response=self._reply | {"status": "failed", "error": failure})
+
+    def _add(self, item: Json) -> Json:
+        self._items.append(item | {"status": "in_progress"})
+        return self._event("output_item.added", output_index=len(self._items) - 1, item=self._items[-1])
+
+    def _done(self, **fields: Any) -> Json:
+        self._items[-1] |= fields
+        return self._event("output_item.done", output_index=len(self._items) - 1, item=self._items[-1])
+
+    def _item_event(self, name: str, /, **fields: Any) -> Json:
+        return self._event(name, item_id=self._items[-1]["id"], output_index=len(self._items) - 1, **fields)
+
+    def _event(self, name: str, /, **fields: Any) -> Json:
+        return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
+
+
+def _new_id(prefix: str) -> str:
+    return f"{prefix}_{uuid.uuid4().hex}"
+
+
+def _part(kind: Kind, text: str, logprobs: list[Json]) -> Json:
+    extras = {"annotations": [], "logprobs": logprobs} if kind == "text" else {}
+    return {"type": _PART_TYPES[kind], "text": text, **extras}
+
+
+def _custom_input(arguments: str) -> str:
+    """A model that is not held to the schema may give the one parameter another name, or none."""
+    match list(json.loads(arguments).items()):
+        case [(_, str(text))]:
+            return text
+    return arguments
+
+
+def _logprob(logprob: Logprob) -> Json:
+    return {"token": logprob.text, "logprob": logprob.value, "bytes": list(logprob.utf8)}
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+    }

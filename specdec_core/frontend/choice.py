@@ -1,0 +1,141 @@
+"""One choice's tokens to text. It goes token by token, so nothing depends on how rounds grouped them.
+
+The text passes through the raw stops, then the reply's parser, and then the answer's stops.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from specdec_core.frontend.deltas import Delta, Logprob, Position, Token
+from specdec_core.frontend.job import Job
+from specdec_core.request import FinishReason, RoundRecord, SequenceUpdate, TokenLogprobs
+from specdec_core.text.codec import Codec
+from specdec_core.text.detokenizer import Detokenizer
+from specdec_core.text.reply import ReplyParser
+from specdec_core.text.stops import StopScanner
+
+IMPOSSIBLE = -9999.0  # OpenAI's log-probability for it, since JSON has no infinity
+
+
+class Choice:
+    def __init__(self, job: Job, index: int, codec: Codec) -> None:
+        self.index = index
+        self.sequence = job.sequences[index]
+        self._job = job
+        self._codec = codec
+        continues_prompt = job.chat is None or bool(job.chat.prefill)
+        self._detokenizer = Detokenizer(codec, self.sequence.prompt_ids if continues_prompt else (), job.hidden_ids)
+        self._raw_stops = StopScanner(job.raw_stops) if job.raw_stops else None
+        self._parser = job.chat and ReplyParser(job.call_reader, job.chat.begun)
+        self._answer_stops = StopScanner(job.answer_stops) if job.answer_stops else None
+        # As with a stop token, a stop string may only come after `min_tokens` others.
+        self._num_undecided = 0  # tokens that may be the start of the reasoning's opening
+        self._num_before_stop = self.sequence.sampling.min_tokens - job.num_prefilled
+        self._stop_string: str | None = None
+        self._num_chars = 0
+        self._has_begun = False
+        self._has_called = False
+
+    def advance(self, update: SequenceUpdate) -> Delta:
+        """A delta with a finish reason is the last, even if the sequence would go on."""
+        delta = Delta(self.index)
+        if not self._has_begun:
+            self._begin(update, delta)
+        record = update.round
+        stop_slot = len(update.token_ids) - 1 if update.finish_reason == "stop" else None
+        for slot, token_id in enumerate(update.token_ids):
+            if self._stop_string is not None:
+                record = record and _cut(record, slot)
+                break
+            piece = "" if slot == stop_slot else self._detokenizer.push(token_id)
+            drafter = record.drafter if record and slot < record.num_accepted else None
+            delta.tokens.append(Token(token_id, piece, drafter or "target"))
+            if update.logprobs:
+                delta.logprobs.append(self._position(token_id, update.logprobs[slot], self._num_chars))
+                self._num_chars += len(piece)
+            self._read(piece, delta)
+        if record:
+            delta.rounds.append(record)
+        if update.finish_reason or self._stop_string is not None:
+            self._finish(update.finish_reason, delta)
+        return delta
+
+    def _begin(self, update: SequenceUpdate, delta: Delta) -> None:
+        """What comes before the first new token: the echo, and the output of a request that is being resumed."""
+        self._has_begun = True
+        delta.text = self._job.echoes[self.index] if self._job.echoes else ""
+        self._num_chars = len(delta.text)
+        if update.prompt_logprobs is not None:
+            delta.logprobs = self._prompt_positions(delta.text, update.prompt_logprobs)
+        for token_id in self.sequence.output_ids[self._job.num_prefilled :]:
+            if self._stop_string is None:
+                delta.tokens.append(Token(token_id, self._detokenizer.push(token_id), "target"))
+                self._read(delta.tokens[-1].text, delta)
+
+    def _read(self, piece: str, delta: Delta) -> None:
+        """One token's text."""
+        may_stop = self._num_before_stop <= 0
+        self._num_before_stop -= 1
+        if self._raw_stops:
+            piece = self._raw_stops.push(piece, may_stop=may_stop)
+            self._stop_string = self._raw_stops.match
+        if (parser := self._parser) and not parser.is_plain:
+            was_reasoning = parser.is_reasoning
+            piece = self._parse(parser, piece, delta)
+            delta.num_reasoning_tokens += (1 + self._num_undecided) * (was_reasoning or parser.is_reasoning)
+            self._num_undecided = (1 + self._num_undecided) * parser.is_undecided
+        if self._answer_stops:
+            piece = self._answer_stops.push(piece, may_stop=may_stop)
+            self._stop_string = self._answer_stops.match or self._stop_string
+        delta.text += piece
+
+    def _parse(self, parser: ReplyParser, piece: str, delta: Delta, *, is_last: bool = False) -> str:
+        """Give the answer's share of the piece, and put the rest in the delta."""
+        parts = parser.push(piece, is_last=is_last)
+        delta.reasoning += parts.reasoning
+        if parts.tool_calls:
+            delta.tool_calls += parts.tool_calls
+            self._has_called = True
+        return parts.text
+
+    def _finish(self, reason: FinishReason | None, delta: Delta) -> None:
+        """Release what each step still holds, unless a stop string came before it."""
+        if not (self._answer_stops and self._answer_stops.match):
+            rest = ""
+            if self._stop_string is None:
+                rest = (self._raw_stops.flush() if self._raw_stops else "") + self._detokenizer.flush()
+            if self._parser:
+                rest = self._parse(self._parser, rest, delta, is_last=True)
+            if self._answer_stops:
+                rest = self._answer_stops.push(rest, may_stop=self._num_before_stop < 0) + self._answer_stops.flush()
+                self._stop_string = self._answer_stops.match or self._stop_string
+            delta.text += rest
+        reason = reason if self._stop_string is None else "stop"
+        delta.finish_reason = "tool_calls" if reason == "stop" and self._has_called else reason
+        delta.stop_string, delta.warnings = self._stop_string, self._job.warnings
+
+    def _prompt_positions(self, prompt: str, logprobs: Sequence[TokenLogprobs]) -> list[Position]:
+        positions, offset, detokenizer = [], 0, Detokenizer(self._codec)
+        for token_id, scores in zip(self.sequence.prompt_ids, [None, *logprobs], strict=True):
+            positions.append(self._position(token_id, scores, offset))
+            text = positions[-1].token.text
+            is_spelt_out = token_id in self._codec.hidden_ids and prompt.startswith(text, offset)  # not an added start
+            offset += len(text if is_spelt_out else detokenizer.push(token_id))
+        return positions
+
+    def _position(self, token_id: int, scores: TokenLogprobs | None, text_offset: int) -> Position:
+        if scores is None:
+            return Position(self._logprob(token_id, None), [], text_offset)
+        top = [self._logprob(*candidate) for candidate in scores.top]
+        return Position(self._logprob(token_id, scores.logprob), top, text_offset)
+
+    def _logprob(self, token_id: int, value: float | None) -> Logprob:
+        if value is not None and not math.isfinite(value):
+            value = IMPOSSIBLE
+        return Logprob(token_id, self._codec.token_text(token_id), self._codec.token_bytes(token_id), value)
+
+
+def _cut(record: RoundRecord, num_tokens: int) -> RoundRecord:
+    """Guesses past a stop string were neither accepted nor rejected."""
+    return replace(record, num_drafted=num_tokens, num_accepted=num_tokens)

@@ -1,0 +1,1 @@
+"""From settings to a runner: plan, fit, load and self-test."""

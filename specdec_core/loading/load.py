@@ -1,0 +1,169 @@
+"""From settings to a runner: its back end, its threads and its KV budget."""
+
+import contextlib
+import ctypes
+from dataclasses import replace
+
+import torch
+
+from specdec_core.backends import attention, hardware
+from specdec_core.backends.cpu import attention as native_attention
+from specdec_core.backends.cpu.loader import NativeParts
+from specdec_core.backends.cuda.graphs import GraphRecorder, Record
+from specdec_core.backends.cuda.load import stock_attention
+from specdec_core.backends.eager.kernels import Kernels
+from specdec_core.backends.eager.loader import Loader
+from specdec_core.backends.eager.parts import EagerParts
+from specdec_core.backends.expert_cache import ExpertCache
+from specdec_core.backends.interface import Network
+from specdec_core.backends.kv_cache import KvShape
+from specdec_core.backends.network import Parts, Transformer
+from specdec_core.backends.ranks import Ranks
+from specdec_core.errors import ModelError
+from specdec_core.loading import fit, gpu
+from specdec_core.loading.plan import BITS, NATIVE, LoadPlan, dtype_name, make_plan, peak_bytes
+from specdec_core.models.checkpoint import Checkpoint, fetch
+from specdec_core.models.heads import fetch_head
+from specdec_core.models.spec import Eagle3
+from specdec_core.runner.interface import RunnerInfo
+from specdec_core.runner.page_group import count_pages
+from specdec_core.runner.paged import PagedRunner
+from specdec_core.settings import ModelSettings
+from specdec_core.weights.load import open_shard
+
+HOST_BUDGET_BYTES = 4 << 30  # unless one whole context needs more, or the host has less
+GRAPH_BYTES = 512 << 20  # for the graphs themselves and their activations
+
+
+def load_runner(settings: ModelSettings, *, is_draft: bool = False, ranks: Ranks | None = None) -> PagedRunner:
+    """Call this on the thread that will run the model: torch's thread pool belongs to its caller."""
+    checkpoint = fetch(settings, weights=False)
+    if checkpoint.is_head:
+        raise ModelError(f"{checkpoint.name} is a head, which runs inside its target. Give it as that one's --draft.")
+    head = fetch_head(checkpoint, settings, weights=False)
+    plan = make_plan(checkpoint, settings, is_draft=is_draft)
+    device_name, least = hardware.device_name(plan.device), ranks.least if ranks else int
+    free = least(fit.free_bytes(settings, plan.device)) - (head.weight_bytes if head else 0)
+    fit.fitted(checkpoint, plan, free, device_name)
+    checkpoint = fetch(settings)  # whose files can correct what its config said
+    plan = fit.fitted(checkpoint, make_plan(checkpoint, settings, is_draft=is_draft), free, device_name)
+
+    num_threads = settings.num_threads or max(1, hardware.num_cores() // settings.tensor_parallel)
+    # The native network has threads of its own. torch's would spin on those cores, and slow a load's small steps.
+    torch.set_num_threads(1 if plan.is_native else num_threads)
+    quantization = plan.file_quantization if plan.quantization == "none" else plan.quantization
+    own_kv_dtype = "float16" if plan.is_native and quantization not in ("none", "fp8") else dtype_name(plan.dtype)
+    info = RunnerInfo(
+        model=checkpoint.name,
+        revision=checkpoint.revision,
+        vocab_size=checkpoint.vocab_size,
+        context_length=checkpoint.context_length,
+        device=device_name,
+        dtype=dtype_name(plan.dtype),
+        kv_dtype=own_kv_dtype if settings.kv_dtype == "auto" else settings.kv_dtype,
+        kernel=plan.kernel.name,
+        num_threads=num_threads,
+        num_ranks=plan.num_ranks,
+        quantization=quantization,
+        is_batch_invariant=plan.is_native,
+        head=head.name if head else None,
+        notes=(*checkpoint.notes, *plan.notes),
+    )
+    experts = None if plan.expert_cache_bytes is None else ExpertCache(plan.expert_cache_bytes)
+    network: Network
+    if checkpoint.spec is None:
+        network, info = _build_stock(checkpoint, plan, info)
+    else:
+        eagle = head.spec.drafts_as if head and head.spec else None
+        taps = eagle.tapped_layers if isinstance(eagle, Eagle3) else ()
+        network = Transformer(_parts(checkpoint, plan, num_threads, ranks, experts), taps)
+    with contextlib.suppress(AttributeError):  # glibc keeps what the load freed, unless it is asked
+        ctypes.CDLL(None).malloc_trim(0)
+    if plan.device.type == "cuda" and isinstance(network, Transformer):
+        info = with_fast_kernels(network, info)
+
+    budget_bytes = least(_kv_budget_bytes(settings, checkpoint, head, network, info, plan))
+    runner = PagedRunner(network, info, plan.device, budget_bytes, prefix_cache=settings.prefix_cache)
+    runner.experts = experts
+    if plan.device.type == "cuda":
+        capture_graphs(runner, GraphRecorder())
+    return runner
+
+
+def with_fast_kernels(network: Transformer, info: RunnerInfo) -> RunnerInfo:
+    notes = tuple(gpu.choose_kernels(network, info))
+    assert isinstance(network.parts, EagerParts)
+    is_plain = network.parts.load.kernels.attend is attention.attend
+    return replace(info, kernel="torch" if is_plain else "triton", notes=(*info.notes, *notes))
+
+
+def capture_graphs(runner: PagedRunner, record: Record) -> None:
+    """Give a new runner its graphs, if it can have any, and say in its info how that went."""
+    notes = ["CUDA graphs are off: they need a known family, its fast kernels, and experts that are all loaded alike."]
+    if gpu.can_graph(runner.network):
+        notes = gpu.capture(runner, runner.cache, runner.info, record, lambda: gpu.trial_logits(runner), "the model")
+    runner.add_notes(*notes)
+    if not notes:
+        runner.record, runner.info = record, replace(runner.info, kernel="triton+graphs")
+
+
+def _parts(
+    checkpoint: Checkpoint, plan: LoadPlan, num_threads: int, ranks: Ranks | None, experts: ExpertCache | None
+) -> Parts:
+    spec, weights = open_shard(checkpoint, plan.quantization, ranks.shard if ranks else None)
+    if plan.is_native:
+        return NativeParts(spec, weights, plan.dtype, num_threads, ranks, experts)
+    is_gpu = plan.device.type == "cuda"
+    kernels = Kernels() if is_gpu else Kernels(attend=_host_attend(plan, *KvShape.of(spec.layers)))
+    return EagerParts(Loader(spec, weights, plan.dtype, plan.device, plan.kernel, kernels, is_gpu, ranks, experts))
+
+
+def _build_stock(checkpoint: Checkpoint, plan: LoadPlan, info: RunnerInfo) -> tuple[Network, RunnerInfo]:
+    from specdec_core.backends.from_transformers import load as stock  # imports transformers, which takes seconds
+    from specdec_core.backends.from_transformers.network import kv_shape_of
+
+    config = checkpoint.text_config
+    shape = kv_shape_of(config)
+    attend = _host_attend(plan, shape)
+    if plan.device.type == "cuda":
+        try:
+            attend = stock_attention(shape, config.num_attention_heads, plan.dtype, info.kv_dtype, plan.device)
+            info = replace(info, kernel="triton")
+        except Exception as error:  # Triton has many kinds
+            info = replace(info, notes=(*info.notes, gpu.off_note("fast kernel for attention is", error)))
+    bits = BITS.get(plan.quantization)
+    return stock.build_network(checkpoint, plan.dtype, plan.device, plan.kernel, bits, attend), info
+
+
+def _host_attend(plan: LoadPlan, *shapes: KvShape) -> attention.Attend:
+    is_native = plan.kernel is NATIVE and all(map(native_attention.supports, shapes))
+    return native_attention.attend if is_native else attention.attend
+
+
+def _kv_budget_bytes(
+    settings: ModelSettings,
+    model: Checkpoint,
+    head: Checkpoint | None,
+    network: Network,
+    info: RunnerInfo,
+    plan: LoadPlan,
+) -> int:
+    if settings.kv_budget_mb is not None:
+        return int(settings.kv_budget_mb * 2**20)
+    free = fit.free_bytes(settings, plan.device) - (plan.expert_cache_bytes or 0)
+    if plan.device.type == "cpu":
+        page_bytes = sum(shape.page_bytes(info.kv_dtype) for shape in network.kv_shapes)
+        return min(max(HOST_BUDGET_BYTES // plan.num_ranks, count_pages(info.context_length) * page_bytes), free // 2)
+    # Graphs and heads come after the cache. Each layer of a head has its weights, and KV for as many tokens.
+    num_mtp_layers = len(model.spec.mtp_layers) if model.spec else int(model.has_mtp_head)
+    num_layers = len(model.spec.layers if model.spec else network.kv_shapes[0].layers)
+    later_bytes = (
+        GRAPH_BYTES
+        + 2 * num_mtp_layers * peak_bytes(model, plan) // num_layers
+        + 2 * (head.weight_bytes if head else 0)
+    )
+    num_own, num_more = (
+        len(network.kv_shapes[0].layers),
+        num_mtp_layers + (len(head.spec.layers) if head and head.spec else 0),
+    )
+    return max(free - later_bytes, free // 2) * num_own // (num_own + num_more)

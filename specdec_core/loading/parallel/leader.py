@@ -1,0 +1,169 @@
+"""Rank 0's hold on the other ranks. They live and fail as one."""
+
+import os
+import pickle
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from specdec_core.backends.interface import Output
+from specdec_core.backends.ranks import Ranks
+from specdec_core.errors import ConfigError, ModelError, Overloaded
+from specdec_core.loading import fit
+from specdec_core.loading.parallel import follower
+from specdec_core.loading.plan import make_plan
+from specdec_core.loading.selftest import describe
+from specdec_core.loading.target import LoadedTarget, load_target
+from specdec_core.models.checkpoint import fetch
+from specdec_core.models.heads import fetch_head
+from specdec_core.models.sharding import Shard
+from specdec_core.runner.interface import ForwardInput
+from specdec_core.settings import ModelSettings
+
+POLL_S = 0.2
+BOOKKEEPING = frozenset({"open", "fork", "reserve", "finalise", "truncate", "close"})
+
+
+class RankProcess(Protocol):
+    def poll(self) -> object:
+        """None while it runs."""
+
+    def kill(self) -> None: ...
+
+
+Launch = Callable[[Path, int], RankProcess]  # starts `follower.follow(folder, rank)` on this machine
+
+
+class Followers:
+    def __init__(self, settings: ModelSettings, launch: Launch | None = None) -> None:
+        self._settings, self._launch = settings, launch or partial(_launch_process, settings)
+        self._folder = Path(tempfile.mkdtemp(prefix="specdec-ranks-"))  # which only this user can enter
+        self._processes: list[RankProcess] = []
+        self._connections: list[Connection] = []
+        self._calls: list[tuple[int, str, tuple[Any, ...]]] = []  # since the last forward
+        self._ranks: Ranks | None = None
+        self._fault: str | None = None
+
+    def load(self) -> LoadedTarget:
+        """Load on all ranks. The runners that come back take the others along."""
+        try:
+            self._download()
+            self._connect()
+            self._send(self._settings)
+            self._ranks = Ranks(Shard(0, self._settings.tensor_parallel), self._folder)
+            return load_target(self._settings, self._ranks).wrapped(partial(Mirror, self))
+        except (RuntimeError, ConnectionError, TimeoutError) as error:  # once a rank has gone
+            raise ModelError(self._fail(error)) from error
+        except BaseException:
+            self.close()
+            raise
+
+    def fault(self) -> str | None:
+        """Any thread may ask. A rank speaks, or hangs up, only when it fails."""
+        return self._fault or ("a rank has ended" if wait(self._connections, timeout=0) else None)
+
+    def note(self, index: int, method: str, arguments: tuple[Any, ...]) -> None:
+        self._calls.append((index, method, arguments))
+
+    def together(self, forward: Callable[[], Output]) -> Output:
+        """Have the others make the noted calls, the last of which is this forward."""
+        calls, self._calls = self._calls, []
+        if self._fault:
+            raise ModelError(self._fault)
+        try:
+            self._send(calls)
+            return forward()
+        except Overloaded:
+            raise
+        except Exception as error:  # the others are in the middle of it, and there is no way back
+            raise ModelError(self._fail(error)) from error
+
+    def close(self) -> None:
+        self._fault = self._fault or "the ranks have stopped"
+        if self._ranks:
+            self._ranks.close()
+        for process in self._processes:
+            process.kill()
+            if isinstance(process, subprocess.Popen):
+                process.wait()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _download(self) -> None:
+        """Once for all, and only what fits."""
+        checkpoint = fetch(self._settings, weights=False)
+        plan = make_plan(checkpoint, self._settings)
+        fit.fitted(checkpoint, plan, fit.free_bytes(self._settings, plan.device), "each rank")
+        fetch_head(fetch(self._settings), self._settings)
+
+    def _connect(self) -> None:
+        with socket.create_server(str(self._folder / follower.SOCKET), family=socket.AF_UNIX) as server:
+            server.settimeout(POLL_S)
+            for rank in range(1, self._settings.tensor_parallel):
+                self._processes.append(self._launch(self._folder, rank))
+            while len(self._connections) < len(self._processes):
+                try:
+                    self._connections.append(Connection(server.accept()[0].detach()))
+                except TimeoutError:
+                    if any(process.poll() is not None for process in self._processes):
+                        raise ModelError("A rank ended as it started. Its own log says why.") from None
+
+    def _send(self, message: object) -> None:
+        data = pickle.dumps(message)
+        for connection in self._connections:
+            connection.send_bytes(data)
+
+    def _fail(self, error: Exception) -> str:
+        """A rank's own words outrank what its silence caused here."""
+        self._fault = f"rank 0: {describe(error)}"
+        for connection in self._connections:
+            try:
+                self._fault = connection.recv_bytes().decode() if connection.poll(POLL_S) else self._fault
+            except (EOFError, OSError):
+                self._fault = "a rank has ended"
+        self.close()
+        return self._fault
+
+
+class Mirror:
+    """A runner of rank 0. Bookkeeping is deterministic, so the other ranks' runners stay the same by repeating it."""
+
+    def __init__(self, followers: Followers, index: int, runner: Any) -> None:
+        self._followers, self._index, self._runner = followers, index, runner
+
+    def __getattr__(self, name: str) -> Any:
+        return partial(self._keep_books, name) if name in BOOKKEEPING else getattr(self._runner, name)
+
+    def forward(self, feeds: Sequence[ForwardInput], *, keep_hidden: bool = False) -> Output:
+        on_host = [
+            feed if feed.hidden is None else replace(feed, hidden=feed.hidden.to("cpu", copy=True)) for feed in feeds
+        ]
+        self._followers.note(self._index, "forward", (on_host,))
+        return self._followers.together(partial(self._runner.forward, feeds, keep_hidden=keep_hidden))
+
+    def _keep_books(self, method: str, *arguments: Any) -> Any:
+        result = getattr(self._runner, method)(*arguments)
+        self._followers.note(
+            self._index, method, tuple(each.copy() if isinstance(each, list) else each for each in arguments)
+        )
+        return result
+
+
+def _launch_process(settings: ModelSettings, folder: Path, rank: int) -> RankProcess:
+    env = dict(os.environ)
+    if settings.device != "cpu" and torch.cuda.is_available():
+        if (count := torch.cuda.device_count()) < settings.tensor_parallel:
+            raise ConfigError(f"tensor_parallel is {settings.tensor_parallel}, and torch sees {count} GPUs.")
+        cards = env.get("CUDA_VISIBLE_DEVICES", "").split(",")
+        env["CUDA_VISIBLE_DEVICES"] = cards[rank] if len(cards) >= count else str(rank)
+    command = [sys.executable, "-m", follower.__name__, str(folder), str(rank)]
+    return subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, start_new_session=True)  # Ctrl-C is rank 0's

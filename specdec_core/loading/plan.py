@@ -1,0 +1,201 @@
+"""How a model will run, and the memory that takes. Both are known before its weights are downloaded."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+
+from specdec_core.backends import linear
+from specdec_core.backends.cpu import library
+from specdec_core.backends.cpu import loader as native
+from specdec_core.backends.cpu.linear import NativeLinear
+from specdec_core.backends.linear import Kernel
+from specdec_core.errors import ConfigError
+from specdec_core.models.checkpoint import Checkpoint, read_gguf
+from specdec_core.models.families.quantisation import scheme_of
+from specdec_core.models.sharding import Shard
+from specdec_core.models.spec import Experts
+from specdec_core.settings import ModelSettings
+from specdec_core.weights import quantise
+
+LoadQuantization = Literal["none", "int8", "int4"]
+
+NATIVE = Kernel("native", NativeLinear, takes_stored=True)
+CPU_KERNELS = (NATIVE, linear.FBGEMM, linear.ONEDNN, linear.TORCH)  # fastest first
+
+BITS = {"int8": 8, "int4": 4}
+REPACKED_GROWTH = 1.03  # the native layout of a K-quant, over the file's
+GPU_GROWTH = 1.3  # codes of 2 to 6 bits take 4 or 8 there, and each group has its scales in full
+WORKING_BYTES = 160 << 20  # as measured for any model: a slice of a matrix on its way in, library code, first forwards
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadPlan:
+    device: torch.device
+    dtype: torch.dtype
+    kernel: Kernel  # of the linear layers
+    is_native: bool  # the whole forward is C
+    quantization: LoadQuantization  # at load
+    file_quantization: str
+    num_ranks: int = 1
+    expert_cache_bytes: int | None = None  # None: all experts are loaded
+    notes: tuple[str, ...] = ()
+
+
+class ExpertSizes(NamedTuple):
+    """Bytes in memory; 0 for a dense model."""
+
+    one: int
+    all: int
+
+
+def make_plan(checkpoint: Checkpoint, settings: ModelSettings, *, is_draft: bool = False) -> LoadPlan:
+    device = _choose_device(settings)
+    dtype = _choose_dtype(settings, device)
+    wants_native = device.type == "cpu" and dtype != torch.float16 and settings.kernel in ("auto", "native")
+    spec = checkpoint.spec and Shard(0, settings.tensor_parallel).spec(checkpoint.spec)
+    is_native = wants_native and spec is not None and native.supports(spec)
+    file_quantization = _file_quantization(checkpoint)
+    is_quantised = file_quantization != "none"
+
+    quantization: LoadQuantization
+    if settings.quantization != "auto":
+        quantization = settings.quantization
+    else:  # a draft's precision cannot change the output
+        quantization = "int4" if is_draft and is_native and not is_quantised else "none"
+    is_quantised |= quantization != "none"
+
+    if is_native:
+        kernel = NATIVE
+    elif device.type == "cpu" and dtype == torch.float32:
+        kernel = _choose_kernel(settings.kernel, is_16_bit=not is_quantised and _stored_size(checkpoint) == 2)
+    else:
+        kernel = linear.TORCH
+
+    notes = []
+    if wants_native and not library.is_available():
+        notes.append("This model runs in torch, which is slower: the native kernels need a C compiler, as `cc` or CC.")
+    is_streamed = settings.expert_cache_mb is not None and bool(_routed_layers(checkpoint))
+    if settings.expert_cache_mb is not None and not is_streamed:
+        notes.append("expert_cache_mb has no effect: only the routed experts of a known family are streamed.")
+    if is_quantised and not (kernel.takes_stored or (device.type == "cuda" and spec)):
+        notes.append(f"The quantised weights are expanded to {dtype_name(dtype)}, so they save no memory or time here.")
+    return LoadPlan(
+        device=device,
+        dtype=dtype,
+        kernel=kernel,
+        is_native=is_native,
+        quantization=quantization,
+        file_quantization=file_quantization,
+        num_ranks=settings.tensor_parallel,
+        expert_cache_bytes=int((settings.expert_cache_mb or 0) * 2**20) if is_streamed else None,
+        notes=tuple(notes),
+    )
+
+
+def peak_bytes(checkpoint: Checkpoint, plan: LoadPlan) -> int:
+    """The most memory that the load takes on each rank's device, besides the process's own and the KV cache."""
+    held_size, plain_size = _held_size(checkpoint, plan), plan.dtype.itemsize
+    if (spec := checkpoint.spec) is None:
+        from specdec_core.backends.from_transformers.load import count_weights  # imports transformers
+
+        num_linear, num_plain, largest = count_weights(checkpoint)
+        num_bytes = num_linear * held_size + num_plain * plain_size
+        if plan.device.type == "cpu":  # transformers reads every layer before the first is swapped
+            num_bytes = max(num_bytes, checkpoint.weight_bytes)
+    else:
+        largest = spec.vocab_size * spec.hidden_size  # the embedding, and the head
+        num_bytes = (checkpoint.num_parameters - largest * (1 if spec.is_tied else 2)) * held_size
+        table_size = _held_size(checkpoint, plan, quantise.MIN_VOCABULARY_BITS)
+        num_bytes += largest * table_size
+        if not (spec.is_tied and (plan.is_native or plan.kernel is linear.TORCH)):  # else the head is the embedding
+            num_bytes += largest * (table_size if plan.is_native else plain_size)
+    is_sliced = plan.is_native or plan.kernel is linear.TORCH  # the other kernels repack a whole matrix at once
+    num_bytes /= plan.num_ranks
+    if plan.expert_cache_bytes is not None:
+        num_bytes -= max(expert_sizes(checkpoint, plan).all / plan.num_ranks - plan.expert_cache_bytes, 0)
+    return int(num_bytes) + WORKING_BYTES + (0 if is_sliced else largest * plain_size)
+
+
+def expert_sizes(checkpoint: Checkpoint, plan: LoadPlan) -> ExpertSizes:
+    layers, hidden_size = _routed_layers(checkpoint), checkpoint.spec.hidden_size if checkpoint.spec else 0
+    sizes = [
+        int(len(each.expert.matrices) * each.expert.size * hidden_size * _held_size(checkpoint, plan))
+        for each in layers
+    ]
+    return ExpertSizes(
+        max(sizes, default=0), sum(size * each.num_experts for size, each in zip(sizes, layers, strict=True))
+    )
+
+
+def _routed_layers(checkpoint: Checkpoint) -> list[Experts]:
+    return [layer.mlp for layer in checkpoint.spec.layers if isinstance(layer.mlp, Experts)] if checkpoint.spec else []
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _choose_device(settings: ModelSettings) -> torch.device:
+    if settings.device == "cuda":
+        try:
+            torch.cuda.init()  # unlike `is_available`, it says why not
+        except (AssertionError, RuntimeError) as error:
+            raise ConfigError(f"this model was given a GPU, but torch sees no GPU that it can use: {error}") from None
+    return torch.device("cuda" if settings.device != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def _choose_dtype(settings: ModelSettings, device: torch.device) -> torch.dtype:
+    if settings.dtype != "auto":
+        return getattr(torch, settings.dtype)
+    if device.type == "cpu":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+
+def _choose_kernel(wanted: str, *, is_16_bit: bool) -> Kernel:
+    for kernel in CPU_KERNELS:
+        is_wanted = wanted in ("auto", kernel.name) and (is_16_bit or kernel is not linear.FBGEMM)
+        if is_wanted and (library.is_available() if kernel is NATIVE else linear.works(kernel)):
+            return kernel
+    raise ConfigError(f"kernel: {wanted} does not work on this machine with these weights. Use auto.")
+
+
+def _file_quantization(checkpoint: Checkpoint) -> str:
+    if checkpoint.is_gguf:
+        return _gguf_quantization(checkpoint)
+    scheme = scheme_of(checkpoint.raw_config)
+    return scheme.method if scheme else "none"
+
+
+def _gguf_quantization(checkpoint: Checkpoint) -> str:
+    """The mix of types that the file states, such as Q4_K_M, or else its commonest type."""
+    from gguf import LlamaFileType
+
+    header = read_gguf(checkpoint.files).header
+    types = Counter(tensor.type.name for tensor in header.tensors.values() if "Q" in tensor.type.name)
+    if not types:
+        return "none"
+    mixes = {mix.value: mix.name.removeprefix("MOSTLY_") for mix in LlamaFileType if "Q" in mix.name}
+    return f"gguf {mixes.get(header.metadata.get('general.file_type', int, 0), types.most_common(1)[0][0])}"
+
+
+def _stored_size(checkpoint: Checkpoint) -> float:
+    """Bytes for each weight, in the files. They may also hold what is never read, such as a vision tower."""
+    size = checkpoint.weight_bytes / max(1, checkpoint.num_parameters)
+    if _file_quantization(checkpoint) != "none":
+        return size
+    return torch.float32.itemsize if size >= torch.float32.itemsize else torch.float16.itemsize
+
+
+def _held_size(checkpoint: Checkpoint, plan: LoadPlan, min_bits: int = 0) -> float:
+    """Bytes for each weight of a linear layer, in memory."""
+    is_quantised = plan.quantization != "none" or plan.file_quantization != "none"
+    if not (plan.kernel.takes_stored or (plan.device.type == "cuda" and checkpoint.spec and is_quantised)):
+        return torch.float16.itemsize if plan.kernel is linear.FBGEMM else plan.dtype.itemsize
+    growth = GPU_GROWTH if plan.device.type == "cuda" and checkpoint.is_gguf else REPACKED_GROWTH
+    size = _stored_size(checkpoint) * (1 if plan.file_quantization == "none" else growth)
+    if bits := BITS.get(plan.quantization):
+        return min(size, max(bits, min_bits) / 8 + torch.float16.itemsize / quantise.GROUP_SIZE)
+    return size

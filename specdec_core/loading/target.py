@@ -1,0 +1,36 @@
+"""A target's model with its heads, as each rank loads them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import chain, count
+from typing import Any
+
+from specdec_core.backends.ranks import Ranks
+from specdec_core.loading.heads import HeadLayer, load_heads
+from specdec_core.loading.load import load_runner
+from specdec_core.models.checkpoint import fetch
+from specdec_core.models.heads import fetch_head
+from specdec_core.runner.paged import PagedRunner
+from specdec_core.settings import DrafterName, ModelSettings
+
+
+@dataclass(frozen=True)
+class LoadedTarget:
+    model: PagedRunner
+    heads: dict[DrafterName, list[HeadLayer]]
+
+    @property
+    def runners(self) -> list[Any]:
+        """In the same order on every rank."""
+        return [self.model, *chain(*self.heads.values())]
+
+    def wrapped(self, wrap: Callable[[int, Any], Any]) -> "LoadedTarget":
+        """`wrap` is given each of `runners`, after its index."""
+        indices = count()
+        model = wrap(next(indices), self.model)
+        return LoadedTarget(model, {name: [wrap(next(indices), x) for x in each] for name, each in self.heads.items()})
+
+
+def load_target(settings: ModelSettings, ranks: Ranks | None = None) -> LoadedTarget:
+    model, checkpoint = load_runner(settings, ranks=ranks), fetch(settings)
+    return LoadedTarget(model, load_heads(model, checkpoint, fetch_head(checkpoint, settings)))

@@ -1,0 +1,1 @@
+"""Tool-call formats, with their parsers and schemas."""

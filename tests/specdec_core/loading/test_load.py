@@ -1,0 +1,124 @@
+"""Which back end a model gets, and what that is said to cost."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from specdec_core.backends import hardware
+from specdec_core.backends.cpu.loader import NativeParts
+from specdec_core.backends.eager.parts import EagerParts
+from specdec_core.errors import ConfigError, ModelError
+from specdec_core.loading.load import load_runner
+from specdec_core.loading.plan import make_plan, peak_bytes
+from specdec_core.loading.selftest import relative_error, self_test
+from specdec_core.models.checkpoint import fetch
+from specdec_core.settings import ModelSettings
+from tests import tiny
+from tests.networks import logits_of
+
+ROOT = Path(__file__).parents[3]
+# Loads a model in a new process, and prints its info, what it imported, and how far its memory rose.
+LOAD = """
+import dataclasses, json, psutil, sys
+from specdec_core.loading.load import load_runner
+from specdec_core.loading.selftest import self_test
+from specdec_core.settings import ModelSettings
+before = psutil.Process().memory_info().rss
+runner = load_runner(ModelSettings(**json.loads(sys.argv[1])))
+assert self_test(runner) is None
+status = open("/proc/self/status").read().split() if sys.platform == "linux" else ["VmHWM:", 0]
+grown = 1024 * int(status[status.index("VmHWM:") + 1]) - before
+print(json.dumps(dataclasses.asdict(runner.info) | {"modules": list(sys.modules), "grown_bytes": grown}))
+"""
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    folder = tiny.save(tiny.build(head_dim=32).bfloat16(), tmp_path_factory.mktemp("llama"))
+    return ModelSettings(model=folder, device="cpu", num_threads=1)
+
+
+def load_apart(settings, **environment):
+    command = [sys.executable, "-c", LOAD, json.dumps(dataclasses.asdict(settings))]
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | environment, stdout=subprocess.PIPE, check=True)
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_draft", "network", "kernel", "quantization", "kv_dtype"),
+    [
+        ({}, False, NativeParts, "native", "none", "float32"),
+        ({}, True, NativeParts, "native", "int4", "float16"),
+        ({"quantization": "none"}, True, NativeParts, "native", "none", "float32"),
+        ({"quantization": "int4", "kv_dtype": "int8"}, False, NativeParts, "native", "int4", "int8"),
+        ({"dtype": "bfloat16"}, False, NativeParts, "native", "none", "bfloat16"),
+        ({"dtype": "float16"}, True, EagerParts, "torch", "none", "float16"),
+        ({"kernel": "torch"}, True, EagerParts, "torch", "none", "float32"),
+    ],
+    ids=str,
+)
+def test_the_settings_choose_the_back_end(llama, changes, is_draft, network, kernel, quantization, kv_dtype):
+    runner = load_runner(dataclasses.replace(llama, **changes), is_draft=is_draft)
+    info = runner.info
+    assert type(runner.network.parts) is network
+    assert (info.kernel, info.quantization, info.kv_dtype, info.notes) == (kernel, quantization, kv_dtype, ())
+    assert info.is_batch_invariant == (network is NativeParts)
+    assert self_test(runner) is None
+
+
+def test_torch_leaves_the_cores_to_the_native_network(llama):
+    assert load_runner(dataclasses.replace(llama, num_threads=2)).info.num_threads == 2
+    assert torch.get_num_threads() == 1
+
+
+def test_torch_expands_quantised_weights_and_says_so(llama):
+    native, expanded = (
+        load_runner(dataclasses.replace(llama, quantization="int4", kernel=kernel)) for kernel in ("native", "torch")
+    )
+    assert "expanded to float32" in expanded.info.notes[0]
+    exact = logits_of(load_runner(llama))
+    assert relative_error(logits_of(native), logits_of(expanded)) < relative_error(logits_of(expanded), exact) / 4
+
+
+def test_a_shape_that_the_native_network_refuses_keeps_its_weights_quantised(tmp_path):
+    folder = tiny.save(tiny.build(head_dim=6), tmp_path)
+    runner = load_runner(ModelSettings(model=folder, device="cpu", quantization="int8", num_threads=1))
+    assert (type(runner.network.parts), runner.info.kernel, runner.info.notes) == (EagerParts, "native", ())
+    assert self_test(runner) is None
+
+
+def test_a_kernel_that_cannot_hold_the_weights_is_refused(tiny_target):
+    with pytest.raises(ConfigError, match="kernel: fbgemm does not work"):
+        load_runner(ModelSettings(model=tiny_target, device="cpu", kernel="fbgemm"))
+
+
+def test_the_check_for_fit_counts_the_weights_as_the_back_end_holds_them(llama, monkeypatch):
+    checkpoint = fetch(llama)
+    monkeypatch.setattr(hardware, "free_host_bytes", lambda: peak_bytes(checkpoint, make_plan(checkpoint, llama)))
+    load_runner(llama)
+    with pytest.raises(ModelError, match="needs"):
+        load_runner(dataclasses.replace(llama, kernel="torch", quantization="int4"))
+
+
+@pytest.mark.slow
+def test_with_no_compiler_a_quantised_model_runs_with_a_note_and_without_transformers(llama, tmp_path):
+    settings = dataclasses.replace(llama, quantization="int8")
+    loaded = load_apart(settings, CC="no-such-compiler", XDG_CACHE_HOME=str(tmp_path))
+    assert loaded["kernel"] != "native" and "C compiler" in loaded["notes"][0]
+    assert "transformers" not in loaded["modules"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
+@pytest.mark.parametrize("changes", [{}, {"quantization": "int8"}, {"kernel": "torch"}], ids=str)
+def test_the_check_for_fit_predicts_the_peak_of_a_real_load(changes):
+    settings = ModelSettings(model="HuggingFaceTB/SmolLM2-360M-Instruct", device="cpu", **changes)
+    checkpoint, loaded = fetch(settings), load_apart(settings)
+    assert loaded["grown_bytes"] == pytest.approx(peak_bytes(checkpoint, make_plan(checkpoint, settings)), rel=0.15)
+    assert "transformers" not in loaded["modules"]
