@@ -4,15 +4,15 @@ import functools
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from specdec_core.errors import InvalidRequest
 from specdec_core.text.history import Abilities, Turn, fit
-from specdec_core.text.options import Options, ReasoningEffort
 from specdec_core.text.probes import find_abilities
 from specdec_core.text.tools.formats import REASONING_FORMATS, THINK, CallFormat, ReasoningFormat
 
 Tools = Sequence[Mapping[str, Any]]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 EFFORTS = get_args(ReasoningEffort)  # from least to most
 _EXCHANGE = [{"role": role, "content": "Hello"} for role in ("user", "assistant", "user")]
@@ -46,15 +46,24 @@ class ChatTemplate:
         self._abilities = functools.cache(self._find_abilities)
         self.sample = self._try(_EXCHANGE)  # it holds the tokens that mark turns
 
-    def render(self, turns: Sequence[Turn], tools: Tools = (), options: Options | None = None) -> ChatPrompt:
-        options = options or Options()
+    def render(
+        self,
+        turns: Sequence[Turn],
+        tools: Tools = (),
+        *,
+        reasoning_effort: ReasoningEffort | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+    ) -> ChatPrompt:
+        chat_template_kwargs = chat_template_kwargs or {}
         if not self._tokenizer.chat_template:
             raise InvalidRequest("this model has no chat template; send a prompt instead", "messages")
-        if reserved := self._reserved.intersection(options.chat_template_kwargs):
+        if reserved := self._reserved.intersection(chat_template_kwargs):
             raise InvalidRequest(f"{min(reserved)!r} is not a variable of the template", "chat_template_kwargs")
-        variables = self._effort_variables(options.reasoning_effort) | dict(options.chat_template_kwargs)
+        variables = self._effort_variables(reasoning_effort) | dict(chat_template_kwargs)
         last = turns[-1]
-        if options.continue_final_message:
+        if continue_final_message:
             if last["role"] == "assistant" and len(turns) > 1 and (thinking := self._begun_reasoning(last)):
                 return _continuing(
                     self._render(turns[:-1], tools, variables, add_generation_prompt=True), last, thinking
@@ -64,7 +73,7 @@ class ChatTemplate:
             if prefill := next((each for each in contents if prompt.text.endswith(each)), ""):
                 return ChatPrompt(text=prompt.text, prefill=prefill, call_format=prompt.call_format)
             return prompt
-        prompt = self._render(turns, tools, variables, add_generation_prompt=options.add_generation_prompt)
+        prompt = self._render(turns, tools, variables, add_generation_prompt=add_generation_prompt)
         if variables.get("enable_thinking") is False and prompt.reasoning_format and prompt.is_reasoning_open:
             # The template has no switch, but reasoning that ends at once does the same.
             return ChatPrompt(text=prompt.text + prompt.reasoning_format.end, call_format=prompt.call_format)

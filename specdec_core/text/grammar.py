@@ -5,10 +5,9 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from specdec_core.errors import InvalidRequest
-from specdec_core.text.options import Options
 from specdec_core.text.tools import schemas
 from specdec_core.text.tools.bare_keys import QUOTE, BareKeyRules
 from specdec_core.text.tools.calls import bare_call_pattern
@@ -29,6 +28,23 @@ class Tool:
     is_strict: bool = False
 
 
+class AnswerOptions(Protocol):
+    """The fields of a request that constrain the answer. At most one of the first four is set."""
+
+    @property
+    def json_schema(self) -> Schema | None: ...
+    @property
+    def regex(self) -> str | None: ...
+    @property
+    def choices(self) -> Sequence[str] | None: ...
+    @property
+    def grammar(self) -> str | None: ...
+    @property
+    def strict(self) -> bool: ...
+    @property
+    def whitespace_pattern(self) -> str | None: ...
+
+
 class GrammarBuilder:
     """Allows each kind of reply that is added to it. Each schema is checked alone, so that an error can name it."""
 
@@ -39,7 +55,7 @@ class GrammarBuilder:
         self._rules: dict[str, str] = {}
         self._replies: list[str] = []
 
-    def add_answer(self, options: Options) -> None:
+    def add_answer(self, options: AnswerOptions) -> None:
         """The one that the options describe."""
         if options.json_schema is not None:
             with _blaming("response_format"):

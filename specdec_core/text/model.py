@@ -1,17 +1,28 @@
 """A model as text knows it: its tokenizer, its chat template and its limits, and none of its weights."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from specdec_core.errors import ContextOverflow, InvalidRequest
 from specdec_core.models.checkpoint import Checkpoint
-from specdec_core.text.chat import ChatPrompt, ChatTemplate, Tools
+from specdec_core.text.chat import ChatPrompt, ChatTemplate, ReasoningEffort, Tools
 from specdec_core.text.codec import Codec
 from specdec_core.text.history import read_messages
-from specdec_core.text.options import Options
 from specdec_core.text.quoting import ControlTokens
 from specdec_core.text.tools.formats import TAGS
+
+
+class ChatOptions(Protocol):
+    """The fields of a request that steer the chat template."""
+
+    @property
+    def reasoning_effort(self) -> ReasoningEffort | None: ...
+    @property
+    def chat_template_kwargs(self) -> Mapping[str, Any]: ...
+    @property
+    def add_generation_prompt(self) -> bool: ...
+    @property
+    def continue_final_message(self) -> bool: ...
 
 
 class TextModel:
@@ -37,7 +48,7 @@ class TextModel:
         if (at_least := len(text) // self.codec.max_token_chars) > self.context_length:
             raise ContextOverflow(at_least, self.context_length, field)
 
-    def render(self, messages: Iterable[Mapping[str, Any]], tools: Tools, options: Options) -> ChatPrompt:
+    def render(self, messages: Iterable[Mapping[str, Any]], tools: Tools, options: ChatOptions) -> ChatPrompt:
         """Only the template writes control tokens, but system and assistant turns may use the tags of replies."""
         quote = self.control_tokens.quote
         turns = [
@@ -46,8 +57,14 @@ class TextModel:
         if not turns:
             raise InvalidRequest("is empty", "messages")
         shown = [{"type": "function", "function": _without_strict(tool["function"])} for tool in tools]
-        options = replace(options, chat_template_kwargs=quote(dict(options.chat_template_kwargs)))
-        return self._template.render(turns, quote(shown), options)
+        return self._template.render(
+            turns,
+            quote(shown),
+            reasoning_effort=options.reasoning_effort,
+            chat_template_kwargs=quote(dict(options.chat_template_kwargs)),
+            add_generation_prompt=options.add_generation_prompt,
+            continue_final_message=options.continue_final_message,
+        )
 
 
 def _without_strict(function: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,11 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from specdec_core.errors import InvalidRequest
 from specdec_core.text.grammar import Tool
-from specdec_core.text.options import Options
+
+
+class ToolOptions(Protocol):
+    """The fields of a request that offer tools, as plain values in OpenAI's shape."""
+
+    @property
+    def tools(self) -> Sequence[Mapping[str, Any]]: ...
+    @property
+    def tool_choice(self) -> str | Mapping[str, Any]: ...
+    @property
+    def parallel_tool_calls(self) -> bool: ...
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -17,7 +27,7 @@ class ToolRules:
     needs_grammar: bool  # or the model is free, and a call that it gets wrong stays text
 
 
-def read_tool_rules(options: Options) -> ToolRules:
+def read_tool_rules(options: ToolOptions) -> ToolRules:
     tools = {tool.name: tool for tool in (_tool(each["function"]) for each in options.tools)}
     if len(tools) < len(options.tools):
         raise InvalidRequest("two of them have the same name", "tools")

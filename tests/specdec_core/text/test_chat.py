@@ -2,7 +2,6 @@ import pytest
 
 from specdec_core.errors import InvalidRequest
 from specdec_core.text.chat import ChatTemplate
-from specdec_core.text.options import Options
 from tests import tiny
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -42,7 +41,7 @@ def test_tools_calls_and_results_are_spelt_out_for_a_template_that_ignores_them(
 
 @pytest.mark.parametrize(("mode", "starts", "may_open"), [("on", True, True), ("off", False, False), ("", False, True)])
 def test_variables_reach_the_template_and_decide_on_reasoning(mode, starts, may_open):
-    prompt = template(THINKING).render(HELLO, options=Options(chat_template_kwargs={"mode": mode}))
+    prompt = template(THINKING).render(HELLO, chat_template_kwargs={"mode": mode})
     assert (prompt.is_reasoning_open, bool(prompt.reasoning_format)) == (starts, may_open)
 
 
@@ -52,7 +51,7 @@ def test_a_user_cannot_open_the_reasoning_of_a_model_that_has_none():
 
 def test_a_request_cannot_bring_its_own_template():
     with pytest.raises(InvalidRequest, match="chat_template_kwargs: 'chat_template'"):
-        template().render(HELLO, options=Options(chat_template_kwargs={"chat_template": "{{ 1 }}"}))
+        template().render(HELLO, chat_template_kwargs={"chat_template": "{{ 1 }}"})
 
 
 @pytest.mark.parametrize(

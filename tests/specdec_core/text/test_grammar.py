@@ -1,10 +1,11 @@
+from types import SimpleNamespace
+
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from specdec_core.errors import InvalidRequest
 from specdec_core.text.codec import Codec
 from specdec_core.text.grammar import GrammarBuilder, Tool
-from specdec_core.text.options import Options
 from specdec_core.text.tools.formats import TAGS, THINK
 from tests import tiny
 
@@ -16,7 +17,7 @@ BAD_CALL = CALL.replace("1", '"one"')
 def build_grammar(answer, tools, tag_ids, allows_many_calls=True, starts_in_reasoning=False, may_open_reasoning=False):
     builder = GrammarBuilder(tag_ids)
     if isinstance(answer, dict):
-        builder.add_answer(Options(json_schema=answer, strict=True))
+        builder.add_answer(SimpleNamespace(json_schema=answer, strict=True, whitespace_pattern=None))
     if tools:
         builder.add_calls(
             [Tool(*each) for each in tools.items()], allows_many=allows_many_calls, allows_text=answer == "text"
