@@ -1,8 +1,14 @@
-"""Where work that need not be done twice is kept. Deleting the folder only makes the next start slower."""
+"""The cache folder, for compiled kernels and converted tokenizers. Deleting it only makes the next start slower."""
 
+import contextlib
 import os
 from pathlib import Path
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "specdec"
+    """The folder, which only this user may enter: it holds code that we load, and says which models were run."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "specdec"
+    with contextlib.suppress(OSError):  # whoever writes there reports why it cannot
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.chmod(0o700)
+    return folder

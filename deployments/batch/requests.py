@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from deployments.settings.textfile import read_text
 from specdec_core.errors import ConfigError
+from specdec_core.files import read_text
 
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
 ID_PREFIX = "batch_req_"

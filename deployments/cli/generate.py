@@ -11,8 +11,8 @@ from typer import Argument, Option
 
 from deployments.cli.flags import Draft, Target, TargetQuantization, TensorParallel
 from deployments.cli.terminal import TerminalProgress, console, started_service
-from deployments.settings.textfile import decode
 from specdec_core.errors import ConfigError, InvalidRequest
+from specdec_core.files import decode_text
 
 if TYPE_CHECKING:
     from specdec_core.client import Client, GenerateReply, Options
@@ -41,7 +41,7 @@ def command(
         raise ConfigError(
             "--server has its own models; leave out --target, --draft, --quantization and --tensor-parallel"
         )
-    prompt = decode(sys.stdin.buffer.read(), "stdin") if prompt == "-" else decode(os.fsencode(prompt), "prompt")
+    prompt = decode_text(sys.stdin.buffer.read() if prompt == "-" else os.fsencode(prompt), "prompt")
     if not prompt.strip():
         raise InvalidRequest("is empty", "prompt")
     options: Options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed, "depth": _depth(depth)}

@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
-from deployments.settings.textfile import read_text
 from specdec_core.errors import ConfigError
+from specdec_core.files import read_text
 
 KeyPath = tuple[str | int, ...]
 

@@ -1,7 +1,8 @@
 import pytest
 
-from deployments.settings.textfile import read_text
+from specdec_core.cache import cache_folder
 from specdec_core.errors import ConfigError
+from specdec_core.files import read_text, write_atomically
 
 TEXT = "김치 🦊\nline\u2028and\x85more\n"
 
@@ -43,3 +44,25 @@ def test_what_cannot_be_read_for_sure_is_refused(tmp_path, data, message):
 def test_a_folder_is_refused(tmp_path):
     with pytest.raises(ConfigError, match="Is a directory"):
         read_text(tmp_path)
+
+
+def test_what_we_write_is_private_and_replaces_the_old_file(tmp_path):
+    path = tmp_path / "state" / "f"
+    write_atomically(path, "old")
+    path.chmod(0o644)
+    write_atomically(path, "김치")
+    assert path.read_text(encoding="utf-8") == "김치"
+    assert (path.stat().st_mode & 0o777, path.parent.stat().st_mode & 0o777) == (0o600, 0o700)
+
+
+def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path):
+    write_atomically(tmp_path / "f", b"old")
+    with pytest.raises(UnicodeEncodeError):
+        write_atomically(tmp_path / "f", "\udc80")
+    assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("f", b"old")]
+
+
+def test_a_cache_folder_that_others_could_enter_becomes_private(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (tmp_path / "specdec").mkdir(mode=0o755)
+    assert cache_folder().stat().st_mode & 0o777 == 0o700
