@@ -1,9 +1,8 @@
 """Three places to find a sequence's latest tokens in: its own text, its request's prediction, and earlier requests."""
 
-import hashlib
-import secrets
 from array import array
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -108,48 +107,79 @@ class Prediction:
                 self._next, self._run_length = end, length
 
 
-class History:
-    """The latest finished sequences, in a ring of fixed size. Each token is found only under its own cache salt."""
+class FinishedText:
+    """A finished sequence, with a hash table of where each of its n-grams last ended. Takes 20 bytes a token."""
 
-    SIZES = (8, 4)  # longest first. In this much text, shorter ones match by chance
-    MAX_DEPTH = 64
-    END = -1  # before and after each sequence
+    SIZES = (4, 8)  # in this much text, shorter ones match by chance
     MULTIPLIER = 0x9E3779B97F4A7C15
 
-    def __init__(self, num_tokens: int = 1 << 19) -> None:
-        """Takes 20 bytes for each token."""
-        self._tokens = array("i", [self.END]) * num_tokens
-        self._owners = array("Q", [0]) * num_tokens
-        self._ends = array("i", [0]) * (2 * num_tokens)  # by the hash of an owner and an n-gram; the latest stays
-        self._head = 1
-        self._key = secrets.token_bytes(16)  # so that nobody can look for a salt with another's digest
-
-    def owner(self, cache_salt: str) -> int:
-        digest = hashlib.blake2b(cache_salt.encode(errors="surrogatepass"), digest_size=8, key=self._key).digest()
-        return int.from_bytes(digest, "little")
-
-    def add(self, owner: int, token_ids: Sequence[int]) -> None:
-        tokens = array("i", token_ids[-(len(self._tokens) // 4) :])
-        start = self._head if self._head + len(tokens) < len(self._tokens) else 1
-        stop = start + len(tokens)
-        self._tokens[start:stop], self._tokens[stop], self._head = tokens, self.END, stop + 1
-        self._owners[start:stop] = array("Q", [owner]) * len(tokens)
-        # `hashes[i]` is of the `size` tokens before `tokens[size + i]`.
-        ids, hashes = np.array(tokens, np.uint64), np.full(len(tokens), owner, np.uint64)
-        for size in range(1, min(max(self.SIZES) + 1, len(tokens))):
+    def __init__(self, token_ids: Sequence[int]) -> None:
+        self.token_ids = array("i", token_ids)
+        self._ends = array("i", [0]) * (4 * len(token_ids))
+        # `hashes[i]` is of the `size` tokens before `token_ids[size + i]`.
+        ids, hashes = np.array(token_ids, np.uint64), np.zeros(len(token_ids), np.uint64)
+        for size in range(1, min(max(self.SIZES) + 1, len(ids))):
             hashes = (hashes[1:] + ids[:-size]) * np.uint64(self.MULTIPLIER)
             if size in self.SIZES:
                 slots = (hashes >> np.uint64(32)) % np.uint64(len(self._ends))
-                np.frombuffer(self._ends, np.int32)[slots] = np.arange(start + size, stop)
+                np.frombuffer(self._ends, np.int32)[slots] = np.arange(size, len(ids))
 
-    def match(self, owner: int, token_ids: Sequence[int]) -> Match | None:
-        found, hashed = None, owner
-        for size, token in enumerate(token_ids[: -max(self.SIZES) - 1 : -1], 1):
-            hashed = (hashed + token) * self.MULTIPLIER % 2**64
-            if size in self.SIZES:
-                end = self._ends[(hashed >> 32) % len(self._ends)]
-                if self._owners[end] == owner and (length := match_length(token_ids, self._tokens, end)) >= size:
-                    following = self._tokens[end : end + self.MAX_DEPTH]
-                    stop = following.index(self.END) if self.END in following else len(following)
-                    found = Match(length, following, 0, stop) if stop else found
-        return found
+    @classmethod
+    def suffix_hashes(cls, token_ids: Sequence[int]) -> list[int]:
+        """The hashes of the n-grams that end `token_ids`."""
+        hashes, hashed = [], 0
+        for size, token in enumerate(token_ids[: -max(cls.SIZES) - 1 : -1], 1):
+            hashed = (hashed + token) * cls.MULTIPLIER % 2**64
+            if size in cls.SIZES:
+                hashes.append(hashed >> 32)
+        return hashes
+
+    def matches(self, token_ids: Sequence[int], suffix_hashes: Sequence[int]) -> Iterator[Match]:
+        for hashed in suffix_hashes:
+            end = self._ends[hashed % len(self._ends)]
+            if end and (length := match_length(token_ids, self.token_ids, end)) >= self.SIZES[0]:
+                yield Match(length, self.token_ids, end, len(self.token_ids))
+
+
+class History:
+    """The latest finished sequences of each scope, within one budget of tokens.
+
+    Scopes share no table, and the oldest sequence goes first. So what one scope finds never depends on which tokens
+    another has stored.
+    """
+
+    MAX_TEXTS = 16  # for each scope. Every round looks in each of them
+    MIN_TOKENS = 64  # a text counts as at least this long, which bounds the number of scopes
+
+    def __init__(self, num_tokens: int = 1 << 19) -> None:
+        self._max_length = num_tokens // 4
+        self._room = num_tokens
+        self._texts: dict[Hashable, list[FinishedText]] = {}  # by scope, oldest first
+        self._scopes: dict[FinishedText, Hashable] = {}  # oldest first
+
+    def add(self, scope: Hashable, token_ids: Sequence[int]) -> None:
+        text = FinishedText(token_ids[-self._max_length :])
+        self._scopes[text] = scope
+        self._room -= self._size(text)
+        texts = self._texts.setdefault(scope, [])
+        texts.append(text)
+        if len(texts) > self.MAX_TEXTS:
+            self._remove(texts[0])
+        while self._room < 0:
+            self._remove(next(iter(self._scopes)))
+
+    def match(self, scope: Hashable, token_ids: Sequence[int]) -> Match | None:
+        """The longest match in the scope, and of equal ones the latest."""
+        hashes, texts = FinishedText.suffix_hashes(token_ids), self._texts.get(scope, [])
+        matches = (match for text in reversed(texts) for match in text.matches(token_ids, hashes))
+        return max(matches, key=attrgetter("length"), default=None)
+
+    def _remove(self, text: FinishedText) -> None:
+        scope = self._scopes.pop(text)
+        self._room += self._size(text)
+        self._texts[scope].remove(text)
+        if not self._texts[scope]:
+            del self._texts[scope]
+
+    def _size(self, text: FinishedText) -> int:
+        return max(len(text.token_ids), self.MIN_TOKENS)

@@ -1,5 +1,6 @@
 """Guesses that the text will go on as it did the last time that its latest tokens appeared."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from time import perf_counter
@@ -7,6 +8,7 @@ from time import perf_counter
 from specdec_core.control.interface import DraftTiming, DraftTokens, Offer, Order, Outcome
 from specdec_core.drafters.interface import Drafted, Drafter, SequenceView
 from specdec_core.drafters.lookups import MAX_MATCH_LENGTH, History, Match, OwnText, Prediction
+from specdec_core.request import SequenceRequest
 from specdec_core.sampling.acceptance import num_agreeing
 
 # An unused guess is followed this far, so that a long repeat still reports before it ends.
@@ -22,12 +24,12 @@ class Lookups:
     token_ids: list[int]
     own_text: OwnText
     prediction: Prediction | None
-    owner: int  # of its part of the history
+    scope: bytes | None  # of the earlier requests that it may draw on, and that it joins
     offered: Match | None = None
 
 
 class NgramDrafter(Drafter):
-    """With a `history`, it also draws on earlier requests that have the same cache salt."""
+    """With a `history`, it also draws on earlier requests with the same `history_scope` and `cache_salt`."""
 
     name = "ngram"
 
@@ -43,7 +45,7 @@ class NgramDrafter(Drafter):
             token_ids,
             OwnText(token_ids),
             Prediction(token_ids, len(request.prompt_ids), request.prediction_ids) if request.prediction_ids else None,
-            self._history.owner(request.cache_salt) if self._history else 0,
+            _scope(request),
         )
 
     def offer(self, sequence_id: str, max_depth: int) -> Offer | None:
@@ -76,16 +78,16 @@ class NgramDrafter(Drafter):
 
     def close(self, sequence_id: str) -> None:
         self._unused.pop(sequence_id, None)
-        if (lookups := self._lookups.pop(sequence_id, None)) and self._history:
-            self._history.add(lookups.owner, lookups.token_ids)
+        if (lookups := self._lookups.pop(sequence_id, None)) and self._history and lookups.scope:
+            self._history.add(lookups.scope, lookups.token_ids)
 
     def _best_match(self, lookups: Lookups) -> Match | None:
         best = lookups.prediction.match() if lookups.prediction else None
         if best and best.length >= TRUSTED_PREDICTION_LENGTH:
             return best
         best = _longer(best, lookups.own_text.match())
-        if self._history and not (best and best.length == MAX_MATCH_LENGTH):
-            best = _longer(best, self._history.match(lookups.owner, lookups.token_ids))
+        if self._history and lookups.scope and not (best and best.length == MAX_MATCH_LENGTH):
+            best = _longer(best, self._history.match(lookups.scope, lookups.token_ids))
         return best
 
     def _score(self, sequence_id: str, position: int, match: Match, guesses: list[int]) -> Outcome | None:
@@ -102,6 +104,13 @@ class NgramDrafter(Drafter):
             is_prediction=match.is_prediction,
             was_verified=False,
         )
+
+
+def _scope(request: SequenceRequest) -> bytes | None:
+    """A digest, so that the history holds no string of a caller's choosing."""
+    if not request.history_scope:
+        return None
+    return hashlib.sha256(ascii((request.cache_salt, request.history_scope)).encode()).digest()
 
 
 def _longer(first: Match | None, second: Match | None) -> Match | None:

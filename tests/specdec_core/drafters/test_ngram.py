@@ -78,24 +78,36 @@ def test_work_per_token_does_not_grow_with_the_text():
     assert reads_for_one_more_token(100) == reads_for_one_more_token(10_000)
 
 
-def test_an_earlier_request_is_drawn_on_only_under_its_own_salt():
-    history = History(1024)
-    opened(list(range(30)), history, cache_salt="mine").close("s")
-    assert opened([99, *range(5, 15)], history, cache_salt="theirs").offer("s", 4) is None
-    drafter = opened([99, *range(5, 15)], history, cache_salt="mine")
+def test_an_earlier_request_is_drawn_on_only_under_its_own_scope_and_salt():
+    history, asked = History(1024), [99, *range(5, 15)]
+    opened(list(range(30)), history, history_scope="mine").close("s")
+    for stranger in ({}, {"history_scope": "theirs"}, {"history_scope": "mine", "cache_salt": "other"}):
+        assert opened(asked, history, **stranger).offer("s", 4) is None
+    drafter = opened(asked, history, history_scope="mine")
     offer = drafter.offer("s", 50)
     assert (offer.match_length, guess(drafter, offer.max_depth)) == (10, list(range(15, 30)))
 
 
-@given(st.lists(st.tuples(st.sampled_from("ab"), st.lists(st.integers(0, 1), min_size=1, max_size=40)), max_size=30))
-def test_a_full_history_never_gives_a_token_of_another_salt(requests):
-    history, seen = History(64), {"a": [], "b": []}
-    for salt, token_ids in requests:
-        if match := history.match(history.owner(salt), token_ids):
-            text = bytes(token_ids[-match.length :] + match.guess(100))
-            assert any(text in earlier for earlier in seen[salt])
-        history.add(history.owner(salt), token_ids)
-        seen[salt].append(bytes(token_ids))
+def test_a_request_with_no_scope_is_not_stored():
+    history = History(1024)
+    opened(list(range(30)), history, cache_salt="same").close("s")
+    assert opened([99, *range(5, 15)], history, cache_salt="same").offer("s", 4) is None
+    assert not history._scopes
+
+
+@given(st.lists(st.tuples(st.sampled_from("ab"), st.lists(st.integers(0, 1), min_size=1, max_size=90)), max_size=30))
+def test_what_a_scope_finds_in_a_full_history_does_not_depend_on_the_tokens_of_another(requests):
+    def found_by_a(change):
+        history, found = History(512), []
+        for scope, token_ids in requests:
+            if scope == "a":
+                match = history.match(scope, token_ids)
+                found.append(match and (match.length, match.guess(100)))
+            history.add(scope, token_ids if scope == "a" else change(token_ids))
+            assert sum(len(text.token_ids) for text in history._scopes) <= 512
+        return found
+
+    assert found_by_a(list) == found_by_a(lambda token_ids: list(range(7, 7 + len(token_ids))))
 
 
 LINES = [[1, 2, 3, 4, 5, 6, 7, 100 + line % 9, 8, 9] for line in range(18)]  # alike, and each comes twice
