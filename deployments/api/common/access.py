@@ -1,62 +1,145 @@
-"""Who may call."""
+"""Decides who a caller is, and whether it may make this call."""
 
+import hashlib
 import hmac
 import ipaddress
+import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Literal
 from urllib.parse import unquote
 
 from deployments.api.common.errors import Forbidden, WrongKey, WrongPeer
-from deployments.settings.api import ApiSettings
+from deployments.settings.api import ApiSettings, is_loopback
 
 Need = Literal["use", "admin", "metrics"]
 
 _HTTP_NEEDS: dict[tuple[str, str], Need] = {("POST", "/v1/speculation"): "admin", ("GET", "/metrics"): "metrics"}
+_FORWARDING_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")  # a proxy on this machine speaks for another peer
 
 
 def http_need(method: str, route: str) -> Need:
     return _HTTP_NEEDS.get((method, route), "use")
 
 
+def grpc_peer_host(peer: str) -> str:
+    """The address in a peer as gRPC names it, such as `ipv6:%5B::1%5D:4711`."""
+    return unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    id: str = ""  # a digest of its key, or "" if it needed none
+    is_operator: bool = False  # it may change settings, and see the machines
+
+
 class Access:
-    """The admin key opens everything. A need that has no key of its own takes the API key, or none if that is unset."""
+    """The rules of docs/security.md. `peer` is always the address that the call came from."""
 
     def __init__(self, settings: ApiSettings) -> None:
         self._settings = settings
-        self._keys = {"use": settings.api_key, "admin": settings.admin_key, "metrics": settings.metrics_key}
+        self._roles: dict[str, set[Need]] = {}  # by key
+        for key in settings.api_key:
+            # The metrics count every caller's tokens, so one caller among several may not read them.
+            is_alone = len(settings.api_key) == 1 and not settings.metrics_key
+            self._roles[key] = {"use", "metrics"} if is_alone else {"use"}
+        if settings.metrics_key:
+            self._roles.setdefault(settings.metrics_key, set()).add("metrics")
+        if settings.admin_key:
+            self._roles[settings.admin_key] = {"use", "admin", "metrics"}
 
-    def check(self, headers: Mapping[str, str], need: Need = "use") -> None:
-        need = need if self._keys[need] else "use"
-        if not self._keys[need]:
-            return
-        held = self._keys_held(headers)
-        if need in held or "admin" in held:
-            return
-        name = "API" if need == "use" else need
-        if held:
-            raise Forbidden(f"this needs the {name} key, and the key that was sent is another")
-        raise WrongKey(f"the {name} key is missing or wrong; send it as 'Authorization: Bearer KEY'")
-
-    def _keys_held(self, headers: Mapping[str, str]) -> set[str]:
-        """Some clients fill both headers, one of them with a placeholder."""
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        sent = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-        return {
-            need
-            for need, key in self._keys.items()
-            if key and any(hmac.compare_digest(each.strip().encode(), key.encode()) for each in sent)
+    def check(self, headers: Mapping[str, str], peer: str, need: Need | None = "use") -> Caller:
+        """Return the caller, or raise the refusal. With no `need`, as for health checks, no key is asked for."""
+        sent = self._keys_sent(headers)
+        for key in sent:
+            if need is None or need in self._roles[key]:
+                return Caller(hashlib.sha256(key.encode()).hexdigest(), "admin" in self._roles[key])
+        settings = self._settings
+        if not settings.api_key:
+            self._check_keyless(headers, peer)
+        is_operator = not self._roles and self._is_local(headers, peer)
+        is_open = {
+            None: True,
+            "use": not settings.api_key,
+            "metrics": not (settings.api_key or settings.metrics_key),
+            "admin": is_operator,
         }
+        if not is_open[need]:
+            raise self._refusal(need, has_other_key=bool(sent))
+        return Caller(is_operator=is_operator)
 
-    def check_peer(self, peer: str) -> None:
-        """For gRPC, whose proxy listens on every interface whatever the host. `peer` is like `ipv6:%5B::1%5D:4711`."""
-        if self._settings.is_loopback and not _is_loopback(peer):
+    def check_grpc_peer(self, peer: str) -> None:
+        """Serve's gRPC port listens on every interface, whatever the host."""
+        if self._settings.is_loopback and not is_loopback(peer):
             raise WrongPeer("this service takes calls only from its own machine; --host opens it to others")
 
+    def _keys_sent(self, headers: Mapping[str, str]) -> list[str]:
+        """Those of the service's keys that are in the headers. Some clients fill both, one with a placeholder."""
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        sent = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        return [key for each in sent for key in self._roles if hmac.compare_digest(each.strip().encode(), key.encode())]
 
-def _is_loopback(peer: str) -> bool:
-    host = unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
+    def _check_keyless(self, headers: Mapping[str, str], peer: str) -> None:
+        """With no key to ask for, keep out other machines, and web pages that run on this one."""
+        settings = self._settings
+        if not (settings.no_auth or _is_direct_loopback(headers, peer)):
+            raise WrongPeer(
+                "this service has no API key, so it takes calls only from its own machine. "
+                "Start it with SPECDEC_API_KEY, or with --no-auth if something else guards it"
+            )
+        if not self._knows_host(name := _host_name(headers)):
+            raise Forbidden(f"this service has no API key, and is not called {name[:100]!r}; --allow-host adds a name")
+        if _is_cross_site(headers) and not {"*", headers.get("origin")} & set(settings.allow_origin):
+            raise Forbidden("this service has no API key, so no other site's page may call it; --allow-origin adds one")
+
+    def _knows_host(self, name: str) -> bool:
+        """Whoever owns a name can point it at this machine, so that their page shares the service's origin."""
+        settings = self._settings
+        if is_loopback(name) or {"*", name} & set(settings.allow_host):
+            return True
+        return settings.no_auth and (_is_address(name) or name == settings.host.lower())
+
+    def _is_local(self, headers: Mapping[str, str], peer: str) -> bool:
+        """Whether this is a program on this machine, the service's own page, or a page that was allowed by name."""
+        is_own_page = not _is_cross_site(headers) or headers.get("origin") in set(self._settings.allow_origin) - {"*"}
+        return _is_direct_loopback(headers, peer) and is_loopback(_host_name(headers)) and is_own_page
+
+    def _refusal(self, need: Need | None, *, has_other_key: bool) -> Exception:
+        settings = self._settings
+        if need == "admin" and not settings.admin_key and (has_other_key or not settings.api_key):
+            return Forbidden("this needs the admin key, and the service has none; start it with SPECDEC_ADMIN_KEY")
+        if need == "metrics" and not settings.metrics_key and has_other_key:
+            return Forbidden("with several API keys this needs a key of its own; start with SPECDEC_METRICS_KEY")
+        name = need if getattr(settings, f"{need}_key", None) else "API"
+        if has_other_key:
+            return Forbidden(f"this needs the {name} key, and the key that was sent is another")
+        return WrongKey(f"the {name} key is missing or wrong; send it as 'Authorization: Bearer KEY'")
+
+
+def _is_direct_loopback(headers: Mapping[str, str], peer: str) -> bool:
+    return is_loopback(peer) and not any(name in headers for name in _FORWARDING_HEADERS)
+
+
+def _host_name(headers: Mapping[str, str]) -> str:
+    """gRPC and HTTP/1.0 send no `Host`. No browser speaks either."""
+    return re.sub(r":\d*$", "", headers.get("host", "localhost").lower()).strip("[]").removesuffix(".")
+
+
+def _is_address(name: str) -> bool:
     try:
-        address = ipaddress.ip_address(host)
+        ipaddress.ip_address(name)
     except ValueError:
         return False
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+    return True
+
+
+def _is_cross_site(headers: Mapping[str, str]) -> bool:
+    """Whether a web page of another origin sent this. Editors and extensions have origins with other schemes."""
+    origin = headers.get("origin", "").lower()
+    if not origin:  # as for an image or a script. Following a link is no call
+        is_foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")
+        return is_foreign and headers.get("sec-fetch-dest") != "document"
+    if headers.get("sec-fetch-site") == "same-origin":  # a proxy in front may have rewritten `Host`
+        return False
+    scheme, _, authority = origin.partition("://")
+    return scheme in ("http", "https", "null") and authority != headers.get("host", "").lower()

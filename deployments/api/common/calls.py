@@ -32,6 +32,9 @@ class Call:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     api: str = ""  # "http" or "grpc"
     route: str = ""  # such as "POST /v1/completions" or "Generate"
+    caller: str = ""  # a digest of the caller's key, or "" if it needed none
+    is_operator: bool = False
+    num_bytes: int = 0  # of its body or message
     is_poll: bool = False  # of a route that monitors read every few seconds
     arrival_s: float = field(default_factory=time.monotonic)
     deadline_s: float | None = None  # on the same clock

@@ -18,6 +18,7 @@ from starlette.types import Receive, Scope, Send
 from deployments.api.anthropic import reply as anthropic_reply
 from deployments.api.common import limits
 from deployments.api.common.access import http_need
+from deployments.api.common.calls import current_call
 from deployments.api.common.errors import TooLarge, openai_error, status_of
 from deployments.api.common.events import Delta
 from deployments.api.common.service import Service
@@ -53,7 +54,10 @@ class GuardedRoute(APIRoute):
 
         async def guarded(request: Request) -> Response:
             try:
-                request.app.state.service.access.check(request.headers, http_need(request.method, self.path))
+                peer, call = request.client.host if request.client else "", current_call()
+                need = http_need(request.method, self.path)
+                caller = request.app.state.service.access.check(request.headers, peer, need)
+                call.caller, call.is_operator = caller.id, caller.is_operator
                 return await handle(await _ParsedRequest.read(request) if self.body_field else request)
             except ClientDisconnect:
                 return Response(status_code=CLIENT_LEFT)
@@ -84,6 +88,7 @@ class _ParsedRequest(Request):
                 raise TooLarge(f"is longer than the limit of {limits.MAX_BODY_BYTES} bytes", "body")
         self = cls(request.scope, request.receive)
         self.content = bytes(content)
+        current_call().num_bytes = len(content)
         self.parsed = await run_by_size(len(content), parse_json, self.content)
         return self
 

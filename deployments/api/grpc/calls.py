@@ -10,8 +10,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager
 from typing import Any
 
-from deployments.api.common.access import Need
-from deployments.api.common.calls import Call
+from deployments.api.common.access import Need, grpc_peer_host
+from deployments.api.common.calls import Call, current_call
 from deployments.api.common.errors import report, status_of
 from deployments.api.common.service import Service
 from deployments.api.grpc.deadlines import DEADLINE_KEY
@@ -58,9 +58,10 @@ def streaming(reply_type: type, *, need: Need | None = "use") -> Callable[[Strea
 
 
 def _check_access(service: Service, context: Any, need: Need | None) -> None:
-    service.access.check_peer(context.peer())
-    if need:
-        service.access.check(dict(context.invocation_metadata()), need)
+    peer, call = grpc_peer_host(context.peer()), current_call()
+    service.access.check_grpc_peer(peer)
+    caller = service.access.check(dict(context.invocation_metadata()), peer, need)
+    call.caller, call.is_operator = caller.id, caller.is_operator
 
 
 @contextmanager
