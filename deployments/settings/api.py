@@ -96,7 +96,7 @@ class ApiSettings(BaseModel):
     allow_host: Hosts = ()  # names besides localhost by which callers with no key may address it
     served_model_name: ModelNames = ()  # the first is the one that replies give
     allow_origin: Origins = ()
-    sampling_defaults: SamplingDefaults = "openai"  # for what a request leaves out
+    sampling_defaults: SamplingDefaults = "model"  # for what a request leaves out
     otlp_endpoint: Url | None = None  # None: no traces
 
     @model_validator(mode="after")
