@@ -67,6 +67,8 @@ class Options(TypedDict, total=False):
     add_generation_prompt: bool | None
     continue_final_message: bool | None
     cache_salt: str | None
+    prompt_cache_key: str | None
+    user: str | None
     return_rounds: bool | None
     depth: int | Literal["auto"] | None
     drafters: Sequence[str] | None

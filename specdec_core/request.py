@@ -43,6 +43,7 @@ class SequenceRequest:
     prediction_ids: tuple[int, ...] = ()  # what the caller expects the output to be, more or less
     num_logprobs: int | None = None  # None: no log-probabilities; N: the token's own and the N best
     prompt_logprobs: bool = False
+    report_progress: bool = False  # send an update with `num_prefilled_tokens` after each chunk of the prompt
     cache_salt: str = ""  # the prefix cache is shared only among equal salts; the front end mixes the caller's key in
     history_scope: str = ""  # earlier requests of the same scope are a source of guesses; empty: none are
 
@@ -78,7 +79,8 @@ class SequenceUpdate:
     logprobs: tuple[TokenLogprobs, ...] | None = None  # one for each token
     finish_reason: FinishReason | None = None
     round: RoundRecord | None = None  # None for the token that ends the prefill
-    # On the first update only:
+    num_prefilled_tokens: int | None = None  # set on a report of the prefill's progress, which holds nothing else
+    # On the first update that is no such report:
     num_cached_tokens: int = 0
     prompt_logprobs: tuple[TokenLogprobs, ...] | None = None  # for prompt_ids[1:]
     queue_s: float = 0.0

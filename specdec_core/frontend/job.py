@@ -3,6 +3,8 @@
 This is slow for a large request, so call it off the event loop.
 """
 
+import hashlib
+import json
 import secrets
 import uuid
 from collections.abc import Mapping, Sequence
@@ -143,6 +145,7 @@ def _first_sequence(model: TextModel, options: Options, grammar: str | None) -> 
         stop_token_ids=frozenset(options.stop_token_ids).union(() if ignores_eos else model.eos_token_ids),
         grammar=grammar,
     )
+    names = (options.cache_salt, options.prompt_cache_key, options.user, options.user_id)
     return SequenceRequest(
         sequence_id="",
         prompt_ids=(),
@@ -154,8 +157,14 @@ def _first_sequence(model: TextModel, options: Options, grammar: str | None) -> 
         prediction_ids=_prediction_ids(model, options.prediction),
         num_logprobs=options.logprobs,
         prompt_logprobs=options.echo and options.logprobs is not None,
-        cache_salt=options.cache_salt,
+        cache_salt=_digest(options.caller, options.cache_salt),
+        history_scope=_digest(options.caller, *names) if any(names) else "",
     )
+
+
+def _digest(*texts: str) -> str:
+    """A hash that differs for any two lists of texts, so that no choice of salt gives another caller's."""
+    return hashlib.sha256(json.dumps(texts).encode()).hexdigest()[:32]
 
 
 def _prediction_ids(model: TextModel, text: str) -> tuple[int, ...]:

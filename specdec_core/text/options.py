@@ -33,6 +33,10 @@ class Options:
     add_special_tokens: bool | None = None  # None: to a prompt, and not to messages
     echo: bool = False  # for a prompt alone
     cache_salt: str = ""
+    prompt_cache_key: str = ""
+    user: str = ""
+    user_id: str = ""
+    caller: str = ""
     resume_token_ids: Sequence[Sequence[int]] = ()  # for each choice, what a request that broke off had produced
 
     depth: int | None = None

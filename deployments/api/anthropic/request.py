@@ -80,7 +80,7 @@ class MessagesRequest(DialectRequest):
         "reasoning_effort": "output_config.effort",
     }
     IGNORED: ClassVar[frozenset[str]] = frozenset(
-        ("cache_control", "container", "context_management", "diagnostics", "inference_geo", "metadata", "speed")
+        ("cache_control", "container", "context_management", "diagnostics", "inference_geo", "speed")
     )
 
     messages: list[Turn] = Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from deployments.api.common import limits
+from deployments.api.common.calls import current_call
 from deployments.api.common.model import ServedModel
 from deployments.api.openai.request import ChatRequest, CompletionRequest, Conversation, Request, TokenizeRequest
 from specdec_core.errors import InvalidRequest
@@ -14,7 +15,7 @@ from specdec_core.text.options import Options
 _GENERATION_FIELDS = {
     *("min_tokens", "n", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "stop_token_ids", "ignore_eos"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "skip_special_tokens", "cache_salt"),
-    *("resume_token_ids", "add_special_tokens", "echo", "parallel_tool_calls"),
+    *("resume_token_ids", "add_special_tokens", "echo", "parallel_tool_calls", "prompt_cache_key", "user"),
 }
 
 
@@ -51,6 +52,8 @@ def _generation_fields(request: Request, model: ServedModel, default_max_tokens:
         **advised,
         **request.speculation.model_dump(),
         "max_tokens": max_tokens,
+        "user_id": request.metadata.user_id,
+        "caller": current_call().caller,
         "logit_bias": {int(token_id): bias for token_id, bias in request.logit_bias.items()},
         "logprobs": request.num_logprobs,
         "prediction": "".join(part.text for part in request.prediction.content) if request.prediction else "",

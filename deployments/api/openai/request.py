@@ -114,6 +114,10 @@ class StructuredOutputs(Part):
         return self
 
 
+class Metadata(Part):
+    user_id: Name = ""
+
+
 class StreamOptions(Part):
     include_usage: bool = False
     continuous_usage_stats: bool = False
@@ -244,6 +248,9 @@ class Generation(Part):
     resume_token_ids: list[TokenIds] = Field([], max_length=limits.MAX_CHOICES, fail_fast=True)
     speculation: Speculation = Speculation()
     cache_salt: Name = ""
+    prompt_cache_key: Name = ""
+    user: Name = ""
+    metadata: Metadata = Metadata()
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False

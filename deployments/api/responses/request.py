@@ -102,6 +102,7 @@ class ResponsesRequest(DialectRequest):
             self._add_item({"type": "message"} | {k: v for k, v in item.items() if v is not None}, path, translation)
         return {
             "max_tokens": self.max_output_tokens,
+            "metadata": self.metadata,
             "tool_choice": _tool_choice(self.tool_choice, "tool_choice"),
             "reasoning_effort": self.reasoning.effort,
             "response_format": _response_format(self.text.format),

@@ -112,7 +112,6 @@ def test_a_history_means_what_it_means_in_chat(scripted, client):
         tools=[TOOL | CACHED],
         tool_choice={"type": "any", "disable_parallel_tool_use": True},
         thinking={"type": "adaptive"},
-        metadata={"user_id": "u"},
         speed="standard",
         extra_body=shared,
     )

@@ -100,7 +100,6 @@ def test_a_history_means_what_it_means_in_chat(scripted, client):
         max_output_tokens=99,
         store=False,
         include=["reasoning.encrypted_content"],
-        prompt_cache_key="k",
         text={"verbosity": "low"},
         truncation="auto",
         extra_body=extras,

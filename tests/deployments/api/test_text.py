@@ -149,7 +149,7 @@ def test_what_vllm_bench_needs(scripted, tiny_target):
     (model,) = scripted.http.get("/v1/models").json()["data"]
     assert (model["id"], model["root"], model["max_model_len"]) == (tiny_target, tiny_target, 1024)
     last = scripted.chunks(COMPLETIONS, prompt="x", cache_salt="s", stream_options={"include_usage": True})[-1]
-    assert (last["choices"], last["usage"]["total_tokens"], scripted.backend.requests[0].cache_salt) == ([], 7, "s")
+    assert (last["choices"], last["usage"]["total_tokens"]) == ([], 7)
     tokenized = scripted.post("/tokenize", model=tiny_target, prompt="né", add_special_tokens=False)
     assert (tokenized["count"], tokenized["max_model_len"]) == (3, 1024)
     assert scripted.post("/detokenize", tokens=tokenized["tokens"]) == {"prompt": "né"}
