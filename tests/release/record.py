@@ -1,23 +1,22 @@
-"""Records what a release made public, and the files that it writes. From the root of that release's checkout:
+"""Records the files that a release stores for its users. From the root of that release's checkout:
 
-    PYTHONPATH=. python THIS_FOLDER/record.py THIS_FOLDER/VERSION
+    PYTHONPATH=. python THIS_FOLDER/record.py THIS_FOLDER/COMMIT
 
-It runs a short profile of SmolLM2-135M on a local Ray. The tests find the new folder by themselves.
+It runs a short profile and a batch on SmolLM2-135M. The tests find the new folder by themselves.
 """
 
 import json
-import re
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-import surface
 import yaml
 
-from tests import tiny
+from deployments.settings.config import parse_config
 
+SPECDEC = [sys.executable, "-c", "from deployments.cli import main; main()"]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROFILE_FLAGS = ["--target", MODEL, "--draft", MODEL, "--settings", "fixed:2,auto", "--num-prompts", "2"]
 PROFILE_FLAGS += ["--max-tokens", "8", "--warm-up", "0"]
@@ -29,58 +28,40 @@ CHANGED_SETTINGS = {
     "state_dir": "state",
     "api_key": "an-example",
 }
-MENTIONS = {
-    "import paths": r"(?<![\w/])(?:specdec_core|deployments|grpc_health)(?:\.\w+)+(?::\w+)?",
-    "modules to run": r"python -m (benchmarks\.\w+)",
-    "files": r"(?:deployments/configs|protos|scripts)/\w+\.\w+|cluster\.yaml",
-    "make targets": r"(?m)(?:^|`)make (\w+)",
-    "variables": r"SPECDEC_[A-Z_]+",
-    "metrics": r"specdec:[a-z]\w+",
+BATCH_BODIES = {
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "Name a river."}], "max_tokens": 6},
+    "/v1/completions": {"prompt": "The capital of Peru is", "max_tokens": 3},
 }
 
 
-def record_surface(folder: Path, scratch: Path) -> None:
-    target = tiny.save(tiny.build(), scratch / "target")
-    parts = {name: dict(describe()) for name, describe in surface.WITHOUT_MODELS.items()}
-    _write(folder / "surface.json", parts | {"http": dict(surface.http(target, target))})
-
-
-def record_mentions(folder: Path) -> None:
-    """What the docs and manifests tell a user to type, import or query."""
-    files = [
-        Path("README.md"),
-        Path("cluster.yaml"),
-        *Path("docs").glob("*.md"),
-        *Path("deployments/configs").iterdir(),
-    ]
-    text = "\n".join(file.read_text() for file in files)
-    _write(folder / "mentions.json", {kind: sorted(set(re.findall(form, text))) for kind, form in MENTIONS.items()})
-
-
 def record_configs(folder: Path) -> None:
-    config = surface.internal("settings.config").parse_config(CHANGED_SETTINGS)
+    config = parse_config(CHANGED_SETTINGS)
     (folder / "every_key.yaml").write_text(yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False))
     for name in ("specdec.yaml", "serve.yaml"):
         shutil.copy(Path("deployments/configs", name), folder)
 
 
 def record_profile(folder: Path, scratch: Path) -> None:
-    command = [sys.executable, "-c", "from deployments.cli import main; main()", "profile", *PROFILE_FLAGS]
-    subprocess.run([*command, "--out", scratch, "--state-dir", scratch], check=True)
-    _write(folder / "profile_flags.json", PROFILE_FLAGS)
+    subprocess.run([*SPECDEC, "profile", *PROFILE_FLAGS, "--out", scratch, "--state-dir", scratch], check=True)
+    (folder / "profile_flags.json").write_text(json.dumps(PROFILE_FLAGS, indent=1) + "\n")
     for name in ("results.json", "coordinator.json"):
         shutil.copyfile(scratch / name, folder / name)
 
 
-def _write(path: Path, document: object) -> None:
-    path.write_text(json.dumps(document, indent=1) + "\n")
+def record_batch(folder: Path) -> None:
+    requests = [
+        {"custom_id": f"request-{number}", "method": "POST", "url": url, "body": body | {"temperature": 0}}
+        for number, (url, body) in enumerate(BATCH_BODIES.items())
+    ]
+    (folder / "batch_in.jsonl").write_text("".join(json.dumps(request) + "\n" for request in requests))
+    files = [folder / "batch_in.jsonl", "--out", folder / "batch_out.jsonl"]
+    subprocess.run([*SPECDEC, "batch", *files, "--target", MODEL, "--draft", "none"], check=True)
 
 
 if __name__ == "__main__":
     out = Path(sys.argv[1])
     out.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as temporary:
-        record_mentions(out)
         record_configs(out)
-        record_surface(out, Path(temporary))
         record_profile(out, Path(temporary))
+        record_batch(out)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import yaml
@@ -11,6 +12,14 @@ from deployments.cli import app
 from deployments.profile import service
 from deployments.settings.config import load_config, parse_config
 from specdec_core.control import store
+
+RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/results.json"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request):
+    """The folder that record.py wrote for a release. Nothing in it is ever edited."""
+    return request.param
 
 
 def assert_contains(present, earlier, path=""):
@@ -23,7 +32,7 @@ def assert_contains(present, earlier, path=""):
         for index, pair in enumerate(zip(present, earlier, strict=True)):
             assert_contains(*pair, f"{path}[{index}]")
     elif isinstance(earlier, float):
-        assert present == pytest.approx(earlier, rel=1e-3), path  # 0.1.0 rounded Student's t to three decimals
+        assert present == pytest.approx(earlier, rel=1e-3), path  # 4a50501 rounded Student's t to three decimals
     else:
         assert present == earlier, path
 

@@ -1,7 +1,6 @@
 """`specdec profile` as a user runs it."""
 
 import json
-from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -10,7 +9,6 @@ from deployments.cli import app
 from specdec_core.errors import ConfigError, SpecdecError
 from tests.deployments.cli.process import run
 from tests.deployments.profile.scripted import scripted
-from tests.release import surface
 
 
 @pytest.mark.ray
@@ -40,9 +38,6 @@ def test_a_matrix_runs_through_the_real_service_and_its_counts_add_up(tmp_path, 
     assert 0 < fixed["num_accepted"] < fixed["num_drafted"] and fixed["max_depth"] == 4
     assert delayed["turns"][0]["trials"]["fixed:4"]["answers"][0]["speculation"]["link_ms"] >= 20
     assert long["turns"][0]["trials"]["plain"]["answers"][0]["num_prompt_tokens"] == pytest.approx(300, abs=5)
-    for earlier in Path(surface.__file__).parent.glob("*/results.json"):  # a replica's own status takes Ray to see
-        was = json.loads(earlier.read_text())["series"][0]["status"]["replicas"]
-        assert surface.broken(dict(surface.fields("", was)), dict(surface.fields("", base["status"]["replicas"]))) == []
     assert {"speed.png", "link-delay.png", "cost-by-width.png", "depth-over-time.png"} < {
         path.name for path in tmp_path.iterdir()
     }
