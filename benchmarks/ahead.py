@@ -10,50 +10,23 @@ import asyncio
 import contextlib
 import os
 import secrets
-import sys
-import uuid
+from collections import defaultdict
 from collections.abc import AsyncIterator
-from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from statistics import fmean, median
-from typing import Any
 
-from benchmarks import DRAFT, TARGET
-from benchmarks.engine import Answer, answer, chat_request
-from benchmarks.relay import HOST, Relay
-from benchmarks.servers import free_port
-from deployments.profile.prompts import BUILT_IN, WARM_UP_PROMPTS, Prompt, read_prompts
-from deployments.profile.ratios import paired_ratio, rate
-from deployments.profile.report import markdown_table
+from benchmarks import harness
+from benchmarks.engine import answer, chat_request, link, started
+from benchmarks.relay import Relay
+from benchmarks.servers import SPECDEC, free_port
+from deployments.profile.prompts import WARM_UP_PROMPTS, Prompt
+from deployments.profile.results import Trial
 from specdec_core.control.interface import Measurement
-from specdec_core.engine.worker import TargetWorker
 from specdec_core.models.checkpoint import fetch
-from specdec_core.request import SequenceRequest
-from specdec_core.settings import BatchSettings, ModelSettings, SpeculationSettings
+from specdec_core.settings import ModelSettings
 
-WARM_UP_TOKENS = 32
-CLI = "from deployments.cli import main; main()"
-
-
-class Bench:
-    def __init__(self, model: ModelSettings, token: str) -> None:
-        self._rounds: list[Measurement] = []
-        self._checkpoint = fetch(model)
-        speculation = SpeculationSettings(drafters=("model",))
-        self.target = TargetWorker(
-            model, BatchSettings(), speculation, link_token=token, on_measurement=self._rounds.append
-        )
-
-    def request(self, prompt: Prompt, max_tokens: int) -> SequenceRequest:
-        return chat_request(self._checkpoint, prompt, max_tokens)
-
-    async def answer(self, request: SequenceRequest, setting: str) -> Answer:
-        """Only decoding is timed, so a prompt may come from the prefix cache. No answer does: n-gram lookup is off."""
-        changes: dict[str, Any] = {"depth": 0} if setting == "plain" else {"ahead": setting}
-        self._rounds.clear()
-        result = await answer(self.target, replace(request, sequence_id=uuid.uuid4().hex, **changes))
-        result.rounds = [each for each in self._rounds if not each.num_prefill_tokens]
-        return result
+PLAIN = "0:plain"
+NUM_TIMING_TOKENS = 8  # enough to time a forward, or a new link
 
 
 @contextlib.asynccontextmanager
@@ -62,9 +35,7 @@ async def draft_process(model: str, token: str, cores: set[int]) -> AsyncIterato
     port, own_cores = free_port(), os.sched_getaffinity(0)
     os.sched_setaffinity(0, cores)
     arguments = ["draft", "--model", model, "--port", str(port)]
-    process = await asyncio.create_subprocess_exec(
-        sys.executable, "-c", CLI, *arguments, env=os.environ | {"SPECDEC_LINK_TOKEN": token}
-    )
+    process = await asyncio.create_subprocess_exec(*SPECDEC, *arguments, env=os.environ | {"SPECDEC_LINK_TOKEN": token})
     os.sched_setaffinity(0, own_cores)
     try:
         yield port
@@ -73,82 +44,56 @@ async def draft_process(model: str, token: str, cores: set[int]) -> AsyncIterato
         await process.wait()
 
 
-def row(round_trip_s: float, setting: str, answers: list[Answer], plain: list[Answer], off: list[Answer]) -> dict:
-    def over(others: list[Answer]) -> object:
-        return paired_ratio([(ours.sample, other.sample) for ours, other in zip(answers, others, strict=False)])
-
-    rounds = [each for answer in answers for each in answer.rounds]
+def describe_rounds(rounds: list[Measurement], round_trips_s: list[float]) -> str:
     timings = [timing for each in rounds for timing in each.timings]
-    num_ahead, decode_s = sum(timing.num_ahead for timing in timings), sum(answer.decode_s for answer in answers)
-    return {
-        "Round trip, ms": f"{1000 * round_trip_s:.0f}",
-        "In plain forwards": f"{round_trip_s / fmean(each.verify_s for answer in plain for each in answer.rounds):.1f}",
-        "Ahead": setting,
-        "Tokens/s": f"{rate([answer.sample for answer in answers]):.2f}",
-        "Over plain": over(plain),
-        "Over off": None if setting == "off" else over(off),
-        "Tokens a round": f"{sum(answer.sample[0] for answer in answers) / len(rounds):.2f}",
-        "Forward, ms": f"{1000 * sum(each.verify_s for each in rounds) / len(rounds):.0f}",
-        "Hits": f"{sum(timing.num_hits for timing in timings) / num_ahead:.0%}" if num_ahead else None,
-        "Waiting": f"{sum(timing.draft_s + timing.link_s for timing in timings) / decode_s:.0%}",
-        "Equal to plain": all(ours.token_ids == other.token_ids for ours, other in zip(answers, plain, strict=True)),
-    }
+    verify_s, waiting_s = sum(each.verify_s for each in rounds), sum(each.draft_s + each.link_s for each in timings)
+    text = f"a round trip of {1e3 * fmean(round_trips_s):.0f} ms, {len(rounds)} rounds, forwards of "
+    text += f"{1e3 * verify_s / len(rounds):.0f} ms, {waiting_s / (verify_s + waiting_s):.0%} of the time waiting"
+    if num_ahead := sum(timing.num_ahead for timing in timings):
+        text += f", guesses ready in {sum(timing.num_hits for timing in timings) / num_ahead:.0%} of rounds"
+    return text
 
 
-async def measure(bench: Bench, relay: Relay, args: argparse.Namespace) -> None:
-    warm_up = [bench.request(prompt, WARM_UP_TOKENS) for prompt in WARM_UP_PROMPTS]
-    print(bench.target.info, flush=True)
-    for setting in ("plain", "off", "on", "auto"):
-        await bench.answer(warm_up[1], setting)
-    answers: dict[tuple[float, str], list[Answer]] = {(0, "plain"): []}
-    answers |= {(float(trip), setting): [] for trip, _, setting in (each.partition(":") for each in args.settings)}
-    turns, short = list(answers), replace(warm_up[0], max_tokens=8)
-    delays_s: dict[float, list[float]] = {round_trip: [] for round_trip, _ in turns}
-    for number, prompt in enumerate(read_prompts(args.prompts)[: args.num_prompts]):
-        request = bench.request(prompt, args.max_tokens)
-        for round_trip, setting in turns[:: -1 if number % 2 else 1]:  # so that a drift of the machine favours none
-            if round_trip or relay.round_trip_s:
-                forward_s = median(each.verify_s for each in (await bench.answer(short, "plain")).rounds)  # it drifts
-                relay.round_trip_s = round_trip * forward_s
-                await bench.answer(short, "on")  # for the target to time the new link
-            delays_s[round_trip].append(relay.round_trip_s)
-            answers[round_trip, setting].append(await bench.answer(request, setting))
-    plain = answers.pop((0, "plain"))
-    print(f"Plain decoding: {rate([answer.sample for answer in plain]):.2f} tokens/s.")
-    print(
-        markdown_table(
-            row(fmean(delays_s[round_trip]), setting, ours, plain, answers.get((round_trip, "off"), []))
-            for (round_trip, setting), ours in answers.items()
-        )
-    )
+async def measure(args: argparse.Namespace, relay: Relay, token: str) -> None:
+    model = ModelSettings(model=args.target, quantization=args.quantization)
+    checkpoint = fetch(model)
+    latest: list[Measurement] = []
+    rounds: dict[str, list[Measurement]] = defaultdict(list)
+    round_trips_s: dict[str, list[float]] = defaultdict(list)
+
+    async def decode(prompt: Prompt, max_tokens: int, ahead: str) -> tuple[Trial, list[Measurement]]:
+        latest.clear()
+        fields = {"depth": 0} if ahead == "plain" else {"ahead": ahead, "drafters": ("model",)}
+        trial = await answer(target, chat_request(checkpoint, prompt, max_tokens, **fields))
+        return trial, [each for each in latest if not each.num_prefill_tokens]
+
+    async def over_link(setting: str, prompt: Prompt) -> Trial:
+        num_forwards, _, ahead = setting.partition(":")
+        if float(num_forwards) or relay.round_trip_s:
+            _, plain = await decode(WARM_UP_PROMPTS[0], NUM_TIMING_TOKENS, "plain")  # again, since its time drifts
+            relay.round_trip_s = float(num_forwards) * median(each.verify_s for each in plain)
+            await decode(WARM_UP_PROMPTS[0], NUM_TIMING_TOKENS, "on")  # for the target to time the new link
+        trial, measured = await decode(prompt, args.max_tokens, ahead)
+        rounds[setting] += measured
+        round_trips_s[setting].append(relay.round_trip_s)
+        return trial
+
+    async with started(model, link_token=token, on_measurement=latest.append) as target:
+        await link(target, relay.port)
+        for ahead in ("plain", "off", "on", "auto"):
+            await decode(WARM_UP_PROMPTS[1], 32, ahead)
+        contenders = {setting: partial(over_link, setting) for setting in (PLAIN, *args.settings)}
+        outcome = await harness.take_turns(contenders, harness.chosen_prompts(args))
+    pairs = [(setting, other) for setting in args.settings for other in (PLAIN, setting.partition(":")[0] + ":off")]
+    print(outcome.speeds(), outcome.ratios(pairs), sep="\n\n")
+    for setting in contenders:
+        print(f"{setting}: {describe_rounds(rounds[setting], round_trips_s[setting])}")
 
 
-async def main(args: argparse.Namespace) -> None:
-    first, second = sorted(os.sched_getaffinity(0))[:2]
-    target_cores, draft_cores = ({first, second},) * 2 if args.shared_cores else ({first}, {second})
-    token = secrets.token_hex()
-    async with draft_process(args.draft, token, draft_cores) as port, Relay(port).serving() as relay:
-        os.sched_setaffinity(0, target_cores)  # the threads that start from here on inherit it
-        bench = Bench(ModelSettings(model=args.target, quantization=args.quantization), token)
-        await bench.target.start()
-        try:
-            bench.target.connect_draft(f"{HOST}:{relay.port}")
-            async with asyncio.timeout(600):
-                while bench.target.snapshot().link.state != "up":
-                    await asyncio.sleep(0.1)
-            await measure(bench, relay, args)
-        finally:
-            await bench.target.stop()
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--target", default=TARGET)
-    parser.add_argument("--draft", default=DRAFT)
-    parser.add_argument("--quantization", default="auto", help="of the target")
-    parser.add_argument("--prompts", type=Path, default=BUILT_IN)
-    parser.add_argument("--num-prompts", type=int, default=6)
-    parser.add_argument("--max-tokens", type=int, default=64)
+async def main() -> None:
+    parser = harness.new_parser(__doc__)
+    harness.add_models(parser)
+    harness.add_prompts(parser, num_prompts=6, max_tokens=64)
     parser.add_argument("--shared-cores", action="store_true")
     parser.add_argument(
         "--settings",
@@ -157,4 +102,13 @@ if __name__ == "__main__":
         metavar="TRIP:AHEAD",
         help="a round trip in plain forwards of the target, and auto, on or off",
     )
-    asyncio.run(main(parser.parse_args()))
+    args, token = parser.parse_args(), secrets.token_hex()
+    first, second = sorted(os.sched_getaffinity(0))[:2]
+    target_cores, draft_cores = ({first, second},) * 2 if args.shared_cores else ({first}, {second})
+    async with draft_process(args.draft, token, draft_cores) as port, Relay(port).serving() as relay:
+        os.sched_setaffinity(0, target_cores)  # the threads that start from here on inherit it
+        await measure(args, relay, token)
+
+
+if __name__ == "__main__":
+    harness.run(main)

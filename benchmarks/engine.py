@@ -1,33 +1,29 @@
-"""One target in this process, for the benchmarks that compare ways to load a model."""
+"""A target in this process, for the benchmarks that look inside it or pin its threads."""
 
+import asyncio
 import contextlib
 import uuid
-from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator
+from pathlib import Path
 from time import monotonic
 from typing import Any
 
 from deployments.profile.prompts import Prompt
-from deployments.profile.ratios import Sample
-from specdec_core.control.interface import Measurement
+from deployments.profile.results import Answer, Trial
 from specdec_core.engine.worker import TargetWorker
 from specdec_core.models.checkpoint import Checkpoint
 from specdec_core.request import SamplingOptions, SequenceRequest
 from specdec_core.settings import BatchSettings, ModelSettings, SpeculationSettings
 
+LINK_TIMEOUT_S = 600  # the draft may still be loading
 
-@dataclass
-class Answer:
-    token_ids: list[int] = field(default_factory=list)
-    decode_s: float = 0.0  # after the first token
-    expert_bytes: int = 0  # read in that time, as are the next two
+
+class LocalAnswer(Answer):
+    """With the streamed experts that were used after its first token."""
+
+    expert_bytes: int = 0
     expert_hits: int = 0
     expert_misses: int = 0
-    rounds: Sequence[Measurement] = ()
-
-    @property
-    def sample(self) -> Sample:
-        return len(self.token_ids) - 1, self.decode_s
 
 
 def chat_request(checkpoint: Checkpoint, prompt: Prompt, max_tokens: int, **fields: Any) -> SequenceRequest:
@@ -53,14 +49,35 @@ async def started(model: ModelSettings, **options: Any) -> AsyncIterator[TargetW
         await worker.stop()
 
 
-async def answer(worker: TargetWorker, request: SequenceRequest) -> Answer:
-    result, first_s, before = Answer(), 0.0, None
+async def link(worker: TargetWorker, port: int) -> None:
+    worker.connect_draft(f"127.0.0.1:{port}")
+    async with asyncio.timeout(LINK_TIMEOUT_S):
+        while worker.snapshot().link.state != "up":
+            await asyncio.sleep(0.05)
+
+
+async def answer(worker: TargetWorker, request: SequenceRequest) -> Trial:
+    started_s, times_s, token_ids, before = monotonic(), [], [], None
     async for update in worker.generate(request):
-        first_s, before = first_s or monotonic(), before or worker.snapshot().experts
-        result.token_ids += update.token_ids
-        result.decode_s = monotonic() - first_s
+        times_s.append(monotonic() - started_s)
+        token_ids += update.token_ids
+        before = before or worker.snapshot().experts
+    result = LocalAnswer(
+        first_chunk_s=times_s[0],
+        last_chunk_s=times_s[-1],
+        total_s=times_s[-1],
+        num_tokens=len(token_ids),
+        num_first_chunk_tokens=1,
+        text="",
+        token_ids=token_ids,
+    )
     if before and (after := worker.snapshot().experts):
         result.expert_bytes = after.bytes_read - before.bytes_read
         result.expert_hits = after.num_hits - before.num_hits
         result.expert_misses = after.num_misses - before.num_misses
-    return result
+    return Trial(answers=[result], wall_s=result.total_s)
+
+
+def peak_gb(pid: int) -> float:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e9

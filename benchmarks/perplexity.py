@@ -3,20 +3,18 @@
 The same weights run twice: through the native kernels, and dequantised to float32 through torch's own.
 """
 
-import argparse
 import dataclasses
 import math
-import sys
 from collections.abc import Sequence
 from typing import get_args
 
 import torch
 import torch.nn.functional as F
 
-from benchmarks import long_text
+from benchmarks import harness, long_text
 from deployments.profile.report import markdown_table
 from deployments.settings.textfile import read_text
-from specdec_core.errors import ConfigError, SpecdecError
+from specdec_core.errors import ConfigError
 from specdec_core.loading.load import load_runner
 from specdec_core.models.checkpoint import fetch
 from specdec_core.runner.interface import ForwardInput, Runner
@@ -58,15 +56,13 @@ def compare(settings: ModelSettings, token_ids: Sequence[int], window: int) -> l
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = harness.new_parser(__doc__)
     parser.add_argument("model", help="as for --target")
     parser.add_argument("--text", metavar="FILE", help="(parts of Python's language reference)")
-    parser.add_argument("--max-tokens", type=int, default=2048, metavar="N", help="tokens to score (2048)")
-    parser.add_argument("--window", type=int, default=512, metavar="N", help="tokens in one context (512)")
+    parser.add_argument("--max-tokens", type=harness.positive, default=2048, metavar="N", help="tokens to score (2048)")
+    parser.add_argument("--window", type=harness.positive, default=512, metavar="N", help="tokens in one context (512)")
     parser.add_argument("--quantization", choices=get_args(Quantization), default="auto")
     args = parser.parse_args()
-    if min(args.max_tokens, args.window) < 1:
-        raise ConfigError("--max-tokens and --window should be at least 1")
     text = read_text(args.text) if args.text else long_text()
     settings = ModelSettings(model=args.model, device="cpu", dtype="float32", quantization=args.quantization)
     token_ids = fetch(settings).tokenizer.encode(text)[: args.max_tokens + 1]
@@ -76,7 +72,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except SpecdecError as error:
-        sys.exit(f"Error: {error}")
+    harness.run(main)

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import DRAFT, TARGET
+from benchmarks.engine import chat_request
 from deployments.profile.prompts import BUILT_IN, read_prompts
-from specdec_core.drafters.ngram import Lookup
+from specdec_core.drafters.lookups import OwnText
 from specdec_core.loading.load import load_runner
 from specdec_core.models.checkpoint import fetch
 from specdec_core.runner.interface import ForwardInput, Runner
@@ -40,13 +41,14 @@ def score(draft: Runner, prompt: list[int], tokens: list[int]) -> Iterator[list[
     logits = draft.forward([ForwardInput("scored", prompt + tokens[:-1], num_logits=len(tokens))]).logits
     draft.close("scored")
     confidences, choices = (each.tolist() for each in logits.softmax(1).topk(2))
-    lookup = Lookup(list(prompt))
+    text = list(prompt)
+    lookup = OwnText(text)
     for index, token in enumerate(tokens):
         match = lookup.match()
-        run = num_agreeing(lookup.continuation(match, len(tokens) - index), tokens[index:]) if match else 0
+        run = num_agreeing(match.guess(len(tokens) - index), tokens[index:]) if match else 0
         rank = choices[index].index(token) + 1 if token in choices[index] else 0
         yield [rank, *(round(each, 2) for each in confidences[index]), match.length if match else 0, run]
-        lookup.token_ids.append(token)
+        text.append(token)
 
 
 def main() -> None:
@@ -55,14 +57,7 @@ def main() -> None:
     out = parser.parse_args().out
     target = ModelSettings(model=TARGET, quantization="int8", kv_budget_mb=1500)
     checkpoint = fetch(target)
-    tokenizer = checkpoint.tokenizer
-    prompts = [
-        tokenizer.encode(
-            tokenizer.renderer.apply_chat_template(list(each.messages), tokenize=False, add_generation_prompt=True),
-            add_special_tokens=False,
-        )
-        for each in read_prompts(BUILT_IN)
-    ]
+    prompts = [list(chat_request(checkpoint, each, MAX_TOKENS).prompt_ids) for each in read_prompts(BUILT_IN)]
     answers = answer(load_runner(target), prompts, checkpoint.eos_token_ids)
     draft = load_runner(ModelSettings(model=DRAFT, kv_budget_mb=100), is_draft=True)
     rows = [list(score(draft, prompt, tokens)) for prompt, tokens in zip(prompts, answers, strict=True)]

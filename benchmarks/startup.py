@@ -1,108 +1,78 @@
-"""The time from `specdec serve` to its first answer, with warm caches: python -m benchmarks.startup [CHECKOUT]"""
+"""The time to a first answer with warm caches, and the cost of a service at rest: python -m benchmarks.startup
+
+Each start of `specdec serve` has a new state folder. The clock stops when a short chat has been answered, with both
+models loaded.
+"""
 
 import argparse
-import os
-import socket
-import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-import httpx
-import psutil
-
-from benchmarks import DRAFT, TARGET
+from benchmarks import harness
+from benchmarks.servers import THIS_CHECKOUT, ServerProcess, Servers, pair_config
+from deployments.profile.client import Json
+from deployments.profile.prompts import Prompt
 from deployments.profile.ratios import paired_ratio
+from deployments.profile.turns import in_turn
 
-THIS_CHECKOUT = Path(__file__).parents[1]
-REQUEST = {"messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 8, "temperature": 0}
-POLL_S = 0.05
-
-
-@dataclass(frozen=True)
-class Start:
-    elapsed_s: float
-    cpu_s: dict[str, float]  # by process, up to the answer
-    peak_bytes: dict[str, int]  # by replica
-
-    def __str__(self) -> str:
-        peaks = ", ".join(f"{role} {peak / 1e9:.2f} GB" for role, peak in self.peak_bytes.items())
-        return f"{self.elapsed_s:.1f} s, with {sum(self.cpu_s.values()):.1f} s of CPU; peak memory: {peaks}"
+CHECKOUT = "checkout"
+SETTLE_S = 5  # between the answer and the time at rest
 
 
-def time_start(checkout: Path, models: list[str]) -> Start:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=None) as client:
+async def time_start(name: str, checkout: Path, config: Json, rest_s: float) -> float:
+    with Servers() as servers:
         started_s = time.perf_counter()
-        with serving(checkout, [*models, "--http-port", str(port), "--grpc-port", "0"]) as server:
-            client.post("/v1/chat/completions", json=REQUEST).raise_for_status()
-            elapsed_s, cpu_s = time.perf_counter() - started_s, cpu_by_process(server)
-            while len(replicas := client.get("/v1/speculation").json()["replicas"]) < 1 + ("none" not in models):
-                time.sleep(POLL_S)  # each reports within a second
-    return Start(elapsed_s, cpu_s, {each["role"]: each["peak_host_bytes"] for each in replicas})
+        server = servers.specdec(config, checkout)
+        trial = await servers.chats(server, {"max_tokens": 8})(Prompt.of("Say hello."))
+        elapsed_s, cpu_s = time.perf_counter() - started_s, sum(server.cpu_s().values())
+        if trial.error:
+            raise SystemExit(f"{name} did not answer: {trial.error}")
+        peaks = ", ".join(f"{r['role']} {r['peak_host_bytes'] / 1e9:.2f} GB" for r in server.status()["replicas"])
+        print(f"{name}: {elapsed_s:.1f} s, with {cpu_s:.1f} s of processor time; peak memory: {peaks}", flush=True)
+        if rest_s:
+            print_rest(server, rest_s)
+    return elapsed_s
 
 
-@contextmanager
-def serving(checkout: Path, flags: list[str]) -> Iterator[psutil.Popen]:
-    """Entered when the command says that it serves, with both models loaded. Each start has a new state folder."""
-    with tempfile.TemporaryDirectory() as state_dir:
-        command = [sys.executable, "-c", "from deployments.cli import main; main()", "serve", "--state-dir", state_dir]
-        env = os.environ | {"PYTHONPATH": str(checkout)}
-        with psutil.Popen([*command, *flags], cwd=checkout, env=env, stderr=subprocess.PIPE, text=True) as server:
-            try:
-                lines = []
-                while not (line := server.stderr.readline()).startswith("Serving"):
-                    if not line:
-                        raise SystemExit(f"{checkout} did not start:\n{''.join(lines)}")
-                    lines.append(line)
-                yield server
-            finally:
-                with suppress(psutil.NoSuchProcess):
-                    server.terminate()
-                server.communicate()
+def print_rest(server: ServerProcess, seconds: float) -> None:
+    time.sleep(SETTLE_S)
+    before = server.cpu_s()
+    time.sleep(seconds)
+    shares = {name: (used_s - before.get(name, 0)) / seconds for name, used_s in server.cpu_s().items()}
+    each = ", ".join(f"{name} {share:.1%}" for name, share in shares.items() if share)
+    print(f"  At rest: {sum(shares.values()):.1%} of a core in {len(shares)} processes. {each}", flush=True)
 
 
-def cpu_by_process(server: psutil.Process) -> dict[str, float]:
-    cpu_s = {}
-    for process in [server, *server.children(recursive=True)]:
-        with suppress(psutil.NoSuchProcess):
-            words = process.cmdline() or [process.name()]
-            name = Path(next((word for word in words if word.endswith(".py")), words[0])).name
-            cpu_s[f"{name} ({process.pid})"] = sum(process.cpu_times()[:4])  # with its children that have ended
-    return cpu_s
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse_arguments() -> argparse.Namespace:
+    parser = harness.new_parser(__doc__)
     parser.add_argument("checkout", type=Path, nargs="?", help="another checkout, started in turns with this one")
-    parser.add_argument("--target", default=TARGET)
-    parser.add_argument("--draft", default=DRAFT)
-    parser.add_argument("--runs", type=int, default=4)
+    harness.add_models(parser)
+    parser.add_argument("--runtimes", nargs="+", choices=["ray", "embedded"], default=["ray", "embedded"])
+    parser.add_argument("--runs", type=harness.positive, default=4)
     parser.add_argument("--warm-ups", type=int, default=1, help="starts of each that fill the caches, and do not count")
-    parser.add_argument("--processes", action="store_true", help="show each process's CPU time")
-    args = parser.parse_args()
-    checkouts = [THIS_CHECKOUT, *([args.checkout.resolve()] if args.checkout else [])]
-    times_s: list[list[float]] = [[] for _ in checkouts]
-    for run in range(-args.warm_ups, args.runs):
-        for index in sorted(range(len(checkouts)), reverse=run % 2 == 1):  # neither always goes first
-            start = time_start(checkouts[index], ["--target", args.target, "--draft", args.draft])
-            print(f"{'Warm-up' if run < 0 else f'Run {run + 1}'}, {checkouts[index]}: {start}", flush=True)
-            for name, cpu_s in start.cpu_s.items() if args.processes else ():
-                print(f"  {cpu_s:5.1f} s  {name}")
-            if run >= 0:
-                times_s[index].append(start.elapsed_s)
-    for checkout, each in zip(checkouts, times_s, strict=True):
-        print(f"{checkout}: {fmean(each):.1f} s on average")
+    parser.add_argument("--rest", type=float, default=20, metavar="SECONDS", help="at rest, after each last start")
+    return parser.parse_args()
+
+
+async def main() -> None:
+    args = parse_arguments()
+    config = pair_config(args.target, args.draft, args.quantization)
+    starts = {runtime: (THIS_CHECKOUT, config | {"runtime": runtime}) for runtime in args.runtimes}
     if args.checkout:
-        ratio = paired_ratio([((1, theirs), (1, ours)) for ours, theirs in zip(*times_s, strict=True)])
-        print(f"This checkout's time over the other's, with its 95% interval: {ratio}")
+        starts[CHECKOUT] = args.checkout, config
+    times_s: dict[str, list[float]] = {name: [] for name in starts}
+    for run in range(-args.warm_ups, args.runs):
+        for name in in_turn(list(starts), run):
+            rest_s = args.rest if run == args.runs - 1 else 0
+            times_s[name].append(await time_start(name, *starts[name], rest_s))
+    counted = {name: each[args.warm_ups :] for name, each in times_s.items()}
+    for name, ours in counted.items():
+        print(f"{name}: {fmean(ours):.1f} s on average")
+        if args.checkout and name != CHECKOUT:
+            pairs = [((our_s, 1), (their_s, 1)) for our_s, their_s in zip(ours, counted[CHECKOUT], strict=True)]
+            print(f"  Over the checkout's time, with its 95% interval: {paired_ratio(pairs)}")
 
 
 if __name__ == "__main__":
-    main()
+    harness.run(main)

@@ -13,6 +13,7 @@ from deployments.profile.client import Endpoint, Json, RequestFailed, Server
 from deployments.profile.matrix import Scenario, Setting
 from deployments.profile.prompts import WARM_UP_PROMPTS, Prompt, filler
 from deployments.profile.results import Results, Series, Trial, Turn
+from deployments.profile.turns import in_turn, time_batch
 from deployments.settings.preflight import NoProgress, Progress
 from specdec_core.errors import ConfigError, SpecdecError, Unavailable
 from specdec_core.settings import DrafterName, KvDtype
@@ -92,7 +93,7 @@ class _Session:
     async def _wait_for_link(self) -> Json:
         """A service is ready before its draft is bound, and until then it lists no draft model among its drafters."""
         end_s = time.monotonic() + _LINK_TIMEOUT_S
-        while not _is_linked(status := await self._service.call("/v1/speculation")):
+        while not is_linked(status := await self._service.call("/v1/speculation")):
             if time.monotonic() > end_s:
                 raise Unavailable(f"the targets were not linked to their draft within {_LINK_TIMEOUT_S:g} s")
             await asyncio.sleep(_POLL_S)
@@ -113,8 +114,7 @@ class _Session:
             prompts = [await self._lengthen(self._run.prompts[index], scenario, seed=index) for index in indices]
             turn = Turn(prompt_indices=indices, categories=[prompt.category for prompt in prompts])
             series.turns[number : number + 1] = [turn]
-            first = number % len(settings)  # no setting always runs first, or always after the same pause
-            for setting in settings[first:] + settings[:first]:
+            for setting in in_turn(settings, number):
                 self._run.progress.step(f"{scenario.label}: turn {number + 1}, {setting.name}")
                 trial = await self._trial(scenario, setting, prompts, self._matrix.max_tokens)
                 if setting.policy != "peer" and trial.error is None:
@@ -141,20 +141,14 @@ class _Session:
             return Trial(error=f"the service has no {setting.drafter} drafter")
         matrix = self._matrix
         options: Json = {"max_tokens": max_tokens, "temperature": matrix.temperature, "seed": matrix.seed}
-        try:
-            if setting.policy != "peer":
+        if setting.policy != "peer":
+            try:
                 await self._service.call("/v1/speculation", _live_settings(scenario, setting))
-                options["speculation"] = _request_settings(setting)
-            server = self._peers.get(setting.name, self._service)
-            requests = [prompt.as_request(chat=matrix.chat) | options for prompt in prompts]
-            async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(server.answer(each, self._service.count_tokens)) for each in requests]
-        except* RequestFailed as failures:
-            trial = Trial(error=str(failures.exceptions[0]))
-        else:
-            answers = [task.result() for task in tasks]
-            trial = Trial(answers=answers, wall_s=max(answer.total_s for answer in answers))
-        return trial
+            except RequestFailed as error:
+                return Trial(error=str(error))
+            options["speculation"] = _request_settings(setting)
+        requests = [prompt.as_request(chat=matrix.chat) | options for prompt in prompts]
+        return await time_batch(self._peers.get(setting.name, self._service), requests, self._service.count_tokens)
 
     async def _note_status(self, series: Series, trial: Trial) -> None:
         with contextlib.suppress(RequestFailed):  # the timing stands without it
@@ -193,7 +187,8 @@ def _request_settings(setting: Setting) -> Json:
     return {name: value for name, value in chosen.items() if value is not None}
 
 
-def _is_linked(status: Json) -> bool:
+def is_linked(status: Json) -> bool:
+    """Whether every target has reached its draft, or none has a draft."""
     replicas = status["replicas"]
     states = {replica["link"]["state"] for replica in replicas if replica["role"] == "target"}
     has_draft = any(replica["role"] == "draft" for replica in replicas)

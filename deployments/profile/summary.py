@@ -62,10 +62,10 @@ class Summary(BaseModel):
 
 
 def summarise(results: Results) -> list[Summary]:
-    return [_summarise_series(series) for series in results.series]
+    return [summarise_series(series) for series in results.series]
 
 
-def _summarise_series(series: Series) -> Summary:
+def summarise_series(series: Series) -> Summary:
     def cells(turns: Sequence[Turn]) -> dict[str, Cell]:
         return {setting.name: _cell(series, setting, turns) for setting in series.settings}
 
@@ -92,7 +92,8 @@ def _cell(series: Series, setting: Setting, turns: Sequence[Turn]) -> Cell:
     trials = [trial for trial in attempts if trial.error is None]
     answers = [answer for trial in trials for answer in trial.answers]
     pairs = {other.name: _pairs(turns, setting, other) for other in series.settings}
-    equal = [a.equals(b) for ours, plain in pairs["plain"] for a, b in zip(ours.answers, plain.answers, strict=True)]
+    with_plain = pairs[series.settings[0].name]
+    equal = [a.equals(b) for ours, plain in with_plain for a, b in zip(ours.answers, plain.answers, strict=True)]
     is_batch = series.scenario.num_streams > 1
     decode_speed, throughput = rate([_decode(t) for t in trials]), rate([_throughput(t) for t in trials])
     return Cell(
