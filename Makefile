@@ -1,20 +1,24 @@
-# `make setup` needs the network and no root. After it, every target works offline.
+# `make setup` needs the network and no root. After it every target works offline, and `test-all` after `setup-all`.
 
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 MODELS := $(addprefix HuggingFaceTB/SmolLM2-,135M-Instruct 360M-Instruct 1.7B-Instruct)
-# The tests read only the chat templates and tokenizers of these.
-TOKENIZERS := HuggingFaceTB/SmolLM3-3B ibm-granite/granite-3.1-1b-a400m-instruct openai-community/gpt2
+# Only `make test-all` runs on this one's weights.
+MIXTURE := ibm-granite/granite-3.1-1b-a400m-instruct
+# The quick tests read only the chat templates and tokenizers of these.
+TOKENIZERS := HuggingFaceTB/SmolLM3-3B $(MIXTURE) openai-community/gpt2
 PROMPT ?= Write a Python function that merges two sorted lists.
 export PROMPT
 PYTEST := HF_HUB_OFFLINE=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 QUICK := smoke or not (slow or ray)
 
-.PHONY: setup demo test test-all lint gpu benchmark
+.PHONY: setup setup-all demo test test-all lint gpu benchmark
 .DELETE_ON_ERROR:
 
 setup: $(VENV)/.installed $(VENV)/.downloaded
+
+setup-all: setup $(VENV)/.downloaded-all
 
 demo: setup
 	HF_HUB_OFFLINE=1 $(BIN)/specdec generate "$$PROMPT"
@@ -23,7 +27,7 @@ test: setup
 	$(PYTEST) -m '$(QUICK)' $(PYTEST_ARGS)
 
 # The quick tests first, then the rest.
-test-all: test
+test-all: setup-all test
 	$(PYTEST) -m 'not ($(QUICK))' $(PYTEST_ARGS)
 
 # Beside llama.cpp, as in: make benchmark ARGS='model.gguf --llama-draft draft.gguf'
@@ -52,4 +56,8 @@ $(VENV)/.installed: pyproject.toml
 
 $(VENV)/.downloaded: | $(VENV)/.installed
 	$(BIN)/python scripts/download_models.py $(MODELS) --without-weights $(TOKENIZERS)
+	touch $@
+
+$(VENV)/.downloaded-all: | $(VENV)/.installed
+	$(BIN)/python scripts/download_models.py $(MIXTURE)
 	touch $@

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 
 from benchmarks import harness, long_text
 from deployments.profile.report import markdown_table
-from deployments.settings.textfile import read_text
 from specdec_core.errors import ConfigError
+from specdec_core.files import read_text
 from specdec_core.loading.load import load_runner
 from specdec_core.models.checkpoint import fetch
 from specdec_core.runner.interface import ForwardInput, Runner

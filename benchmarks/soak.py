@@ -266,7 +266,7 @@ def run(config: ServiceConfig, args: argparse.Namespace) -> Report:
             serve.run_many([serve.RunTarget(application, name=app.APP_NAME)], wait_for_applications_running=False)
 
         async def soak() -> Report:
-            key = service.config.api_key
+            key = service.config.client_key
             headers = {"Authorization": f"Bearer {key}"} if key else {}
             http = httpx.AsyncClient(base_url=service.http_url, headers=headers, timeout=PATIENCE_S, trust_env=False)
             async with http, AsyncClient(service.grpc_address, api_key=key) as grpc:

@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from deployments.settings.textfile import read_text
 from specdec_core.errors import ConfigError
+from specdec_core.files import read_text
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")  # the five categories in rotation, so that any five hold them all
 _KEYS = ("prompt", "messages", "turns")

@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field
 
 from deployments.profile.matrix import ProfileMatrix, Scenario, Setting
 from specdec_core.errors import ConfigError
+from specdec_core.files import write_atomically
 
 VERSION = 1
 _LIBRARIES = ("specdec", "torch", "transformers", "ray", "grpcio")
@@ -101,11 +102,8 @@ class Results(BaseModel):
     series: list[Series]
 
     def save(self, path: Path, summary: list[dict[str, Any]] | None = None) -> None:
-        """Write atomically, so that an interruption leaves the last whole file."""
         document = self.model_dump(mode="json") | ({} if summary is None else {"summary": summary})
-        temporary = path.with_suffix(".tmp")
-        temporary.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
-        temporary.replace(path)
+        write_atomically(path, json.dumps(document, indent=1) + "\n")
 
 
 def open_results(path: Path, matrix: ProfileMatrix, *, fresh: bool = False) -> Results:

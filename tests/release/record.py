@@ -1,10 +1,11 @@
-"""Records the files that a release stores for its users. From the root of that release's checkout:
+"""Records a release's examples, and the files that it stores for its users. From the root of its checkout:
 
-    PYTHONPATH=. python THIS_FOLDER/record.py THIS_FOLDER/COMMIT
+    python -m tests.release.record tests/release/COMMIT
 
 It runs a short profile and a batch on SmolLM2-135M. The tests find the new folder by themselves.
 """
 
+import dataclasses
 import json
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ from pathlib import Path
 import yaml
 
 from deployments.settings.config import parse_config
+from tests.manual.examples import read_examples
 
 SPECDEC = [sys.executable, "-c", "from deployments.cli import main; main()"]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -32,6 +34,11 @@ BATCH_BODIES = {
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Name a river."}], "max_tokens": 6},
     "/v1/completions": {"prompt": "The capital of Peru is", "max_tokens": 3},
 }
+
+
+def record_examples(folder: Path) -> None:
+    examples = [dataclasses.asdict(example) for example in read_examples(Path())]
+    (folder / "examples.json").write_text(json.dumps(examples, indent=1) + "\n")
 
 
 def record_configs(folder: Path) -> None:
@@ -62,6 +69,7 @@ if __name__ == "__main__":
     out = Path(sys.argv[1])
     out.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as temporary:
+        record_examples(out)
         record_configs(out)
         record_profile(out, Path(temporary))
         record_batch(out)

@@ -39,7 +39,10 @@ def assert_contains(present, earlier, path=""):
 
 @pytest.mark.parametrize("name", ["every_key.yaml", "specdec.yaml"])
 def test_a_config_file_sets_what_it_did(release, name):
-    assert_contains(load_config(release / name).model_dump(mode="json"), yaml.safe_load((release / name).read_text()))
+    earlier = yaml.safe_load((release / name).read_text())
+    if "api_key" in earlier:
+        earlier["api_key"] = [earlier["api_key"]]  # one key is a list of one
+    assert_contains(load_config(release / name).model_dump(mode="json"), earlier)
 
 
 def test_a_serve_config_sets_what_it_did(release):

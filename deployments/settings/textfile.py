@@ -1,3 +1,0 @@
-from specdec_core.files import read_text
-
-__all__ = ["read_text"]
