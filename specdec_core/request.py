@@ -46,6 +46,8 @@ class SequenceRequest:
     report_progress: bool = False  # send an update with `num_prefilled_tokens` after each chunk of the prompt
     cache_salt: str = ""  # the prefix cache is shared only among equal salts; the front end mixes the caller's key in
     history_scope: str = ""  # earlier requests of the same scope are a source of guesses; empty: none are
+    request_id: str = ""  # the same for all sequences of one call, which share its part of the slots; empty: alone
+    caller: str = ""  # a digest of the API key, only if the service has several: each has its own acceptance rates
 
 
 @dataclass(frozen=True, slots=True)
