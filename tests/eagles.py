@@ -61,13 +61,17 @@ def save(head, folder, layout):
     if layout == "speculators":
         config |= {"speculators_model_type": "eagle3", "transformer_layer_config": layer} | taps | head.flags
     else:
-        config |= layer | {"architectures": ["LlamaForCausalLM"]} | ({"eagle_config": taps} if head.stated_taps else {})
+        config |= layer | {"architectures": ["LlamaForCausalLM"]} | _specforge_fields(head.stated_taps)
     prefix = "layers.0." if layout == "speculators" else "midlayer."
     Path(folder).mkdir()
     Path(folder, "config.json").write_text(json.dumps(config))
     tensors = {name.replace("layers.0.", prefix): tensor for name, tensor in head.state_dict().items()}
     safetensors.torch.save_file(tensors, Path(folder, "model.safetensors"))
     return str(folder)
+
+
+def _specforge_fields(taps):
+    return {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [index - 1 for index in taps]}} if taps else {}
 
 
 @torch.no_grad()

@@ -115,6 +115,17 @@ class Contents:
         writer.close()
         return writer.format_shard_names(Path(path))
 
+    def split_mtp(self):
+        """The model without its one MTP layer, and the side file that has it, as `--no-mtp` and `--mtp` write them."""
+        num_layers = self.metadata["{arch}.block_count"] - 1
+        own = {key: value for key, value in self.metadata.items() if "nextn" not in key}
+        own["{arch}.block_count"] = num_layers
+        own["{arch}.attention.recurrent_layers"] = own["{arch}.attention.recurrent_layers"][:num_layers]
+        mtp = {name: tensor for name, tensor in self.tensors.items() if name.startswith(f"blk.{num_layers}.")}
+        outer = {name: tensor for name, tensor in self.tensors.items() if not name.startswith("blk.")}
+        model = Contents(self.architecture, own, {n: tensor for n, tensor in self.tensors.items() if n not in mtp})
+        return model, Contents(self.architecture, self.metadata, outer | mtp)
+
     def fused(self):
         tensors = dict(self.tensors)
         for whole, parts in FUSED.items():

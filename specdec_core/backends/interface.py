@@ -9,6 +9,8 @@ import torch
 from specdec_core.backends.kv_cache import KvCache, KvShape
 from specdec_core.backends.recurrent import RecurrentStep
 
+SUPPRESSED_LOGIT = -1e9  # finite, so that log-probabilities stay numbers, and far below what any bias can make up
+
 
 class Paging(NamedTuple):
     """Where a batch's KV lies, in one group of layers."""
@@ -40,6 +42,16 @@ class ForwardBatch:
 class Output:
     logits: torch.Tensor  # float32 [sum of num_logits, vocab_size], in the order of the feeds
     hidden: torch.Tensor | None  # [all tokens fed, size], if asked for: what a head reads
+
+
+class TokenSuppressor:
+    """Rules out the tokens that a checkpoint says must never be generated, by changing logits in place."""
+
+    def __init__(self, token_ids: Sequence[int], device: torch.device) -> None:
+        self._token_ids = torch.tensor(token_ids, device=device) if token_ids else None
+
+    def __call__(self, logits: torch.Tensor) -> torch.Tensor:
+        return logits if self._token_ids is None else logits.index_fill_(1, self._token_ids, SUPPRESSED_LOGIT)
 
 
 class Network(Protocol):

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from specdec_core.backends import recurrent
-from specdec_core.backends.interface import ForwardBatch, Output
+from specdec_core.backends.interface import ForwardBatch, Output, TokenSuppressor
 from specdec_core.backends.kv_cache import KvCache, KvShape
 from specdec_core.backends.ranks import Ranks
 from specdec_core.models.spec import Layer, ModelSpec
@@ -93,12 +93,13 @@ class SpecNetwork(ABC):
 class Transformer(SpecNetwork):
     """Its hidden states are those after the last norm, or with `taps`, those that enter these layers, side by side."""
 
-    def __init__(self, parts: Parts, taps: Sequence[int] = ()) -> None:
+    def __init__(self, parts: Parts, taps: Sequence[int] = (), suppressed_ids: Sequence[int] = ()) -> None:
         self.parts = parts
         self.spec = spec = parts.spec
         self.kv_shapes = KvShape.of(spec.layers)
         self.state_bytes = recurrent.state_bytes(spec)
         self._taps = taps
+        self._suppress = TokenSuppressor(suppressed_ids, parts.device)
         self._stack = parts.stack(named_layers(spec))
         self._norm = parts.normaliser("norm")
         self._embedding = self._vocabulary("embedding", is_head=spec.is_tied)
@@ -130,7 +131,7 @@ class Transformer(SpecNetwork):
             # A vector's tail may take other code than its body, so on a CPU each row goes alone.
             for rows in logits.div_(spec.logit_cap) if logits.is_cpu else [logits.div_(spec.logit_cap)]:
                 rows.tanh_().mul_(spec.logit_cap)
-        return logits
+        return self._suppress(logits)
 
     def _layer_inputs(self, token_ids: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
         size = self.spec.layer_input_size

@@ -14,7 +14,7 @@ from specdec_core.backends.eager.parts import EagerParts
 from specdec_core.backends.interface import Network
 from specdec_core.backends.kv_cache import PAGE_SIZE, KvCache
 from specdec_core.backends.network import Transformer
-from specdec_core.loading.selftest import TOLERANCES, Mismatch, describe, opened
+from specdec_core.loading.selftest import TOLERANCES, Mismatch, describe, opened, row_errors
 from specdec_core.runner.interface import ForwardInput, RunnerInfo
 from specdec_core.runner.paged import PagedRunner
 
@@ -86,6 +86,6 @@ def off_note(subject: str, error: Exception) -> str:
 
 def _compare(logits: torch.Tensor, expected: torch.Tensor, info: RunnerInfo) -> None:
     """By the mean over rows, since rounding alone can send one token to another expert."""
-    error = float(((logits - expected).std(dim=-1) / expected.std(dim=-1).clamp_min(1e-6)).mean())
+    error = float(row_errors(logits, expected).mean())
     if not error <= sum(TOLERANCES[name] for name in {info.dtype, info.kv_dtype}):  # NaN too
         raise Mismatch(f"its logits differ from plain torch's by {error:.2g} of their spread")

@@ -76,7 +76,9 @@ def load_runner(settings: ModelSettings, *, is_draft: bool = False, ranks: Ranks
     else:
         eagle = head.spec.drafts_as if head and head.spec else None
         taps = eagle.tapped_layers if isinstance(eagle, Eagle3) else ()
-        network = Transformer(_parts(checkpoint, plan, num_threads, ranks, experts), taps)
+        network = Transformer(
+            _parts(checkpoint, plan, num_threads, ranks, experts), taps, checkpoint.suppressed_token_ids
+        )
     with contextlib.suppress(AttributeError):  # glibc keeps what the load freed, unless it is asked
         ctypes.CDLL(None).malloc_trim(0)
     if plan.device.type == "cuda" and isinstance(network, Transformer):

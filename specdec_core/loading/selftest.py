@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
+from specdec_core.backends.interface import SUPPRESSED_LOGIT
 from specdec_core.errors import ModelError, Overloaded
 from specdec_core.runner.interface import ForwardInput, Runner
 
@@ -114,8 +115,15 @@ class SelfTest:
 
 
 def relative_error(logits: torch.Tensor, expected: torch.Tensor) -> float:
-    """The worst row's error over that row's spread. A constant added to a row changes no token, and counts as none."""
-    return float(((logits - expected).std(dim=-1) / expected.std(dim=-1).clamp_min(1e-6)).max())
+    """The worst of `row_errors`."""
+    return float(row_errors(logits, expected).max())
+
+
+def row_errors(logits: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Each row's error over that row's spread. A constant added to a row changes no token, and counts as none."""
+    allowed = expected[0] != SUPPRESSED_LOGIT
+    logits, expected = logits[:, allowed], expected[:, allowed]
+    return (logits - expected).std(dim=-1) / expected.std(dim=-1).clamp_min(1e-6)
 
 
 @contextlib.contextmanager

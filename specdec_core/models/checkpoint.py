@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from specdec_core.errors import ModelError
-from specdec_core.models import families, gguf_names, support
+from specdec_core.models import families, generation, gguf_names, support
 from specdec_core.models.context import limits_of
 from specdec_core.models.families import shapes
 from specdec_core.models.families.config import Config
@@ -37,6 +37,8 @@ class Checkpoint:
     stated_eos_ids: frozenset[int]  # by the configs, or by a GGUF header
     context_length: int  # the least of the model's own, any cap and the setting
     notes: tuple[str, ...]  # what an operator should be told at load
+    sampling_defaults: dict[str, Any]  # what its makers advise, under generation_config.json's names; not validated
+    suppressed_token_ids: tuple[int, ...]  # never to be generated
     trust_remote_code: bool = False
 
     @property
@@ -68,6 +70,10 @@ class Checkpoint:
     def is_gguf(self) -> bool:
         return bool(self.files.gguf_parts)
 
+    @property
+    def gguf(self) -> "GgufModel":
+        return read_gguf(self.files)
+
     @functools.cached_property
     def weight_files(self) -> tuple[Path, ...]:
         return tuple(self.path / name for name in self.files.weight_files())
@@ -80,7 +86,7 @@ class Checkpoint:
     @functools.cached_property
     def tokenizer(self) -> ModelTokenizer:
         if self.is_gguf:
-            return read_gguf(self.files).tokenizer()
+            return self.gguf.tokenizer()
         return read_tokenizer(self.files, self.trust_remote_code)
 
     @functools.cached_property
@@ -121,6 +127,11 @@ def pinned(settings: Settings, checkpoint: Checkpoint) -> Settings:
     return replace(settings, model=checkpoint.name, revision=checkpoint.files.commit)
 
 
+def pin_revision(settings: Settings) -> Settings:
+    """The settings with a hub model's commit as their revision. No weights are downloaded. A path has none."""
+    return replace(settings, revision=locate(settings).commit)
+
+
 def num_mtp_layers(text_config: Any) -> int:
     """As transformers' config declares it. Qwen3.5 has its own name for the field."""
     return getattr(text_config, "mtp_num_hidden_layers", None) or getattr(text_config, "num_mtp_layers", None) or 0
@@ -129,11 +140,27 @@ def num_mtp_layers(text_config: Any) -> int:
 def read_gguf(files: ModelFiles) -> "GgufModel":
     from specdec_core.models import gguf  # here, so that nothing else needs the package of that name
 
-    return gguf.read_gguf([files.path / name for name in files.gguf_parts])
+    paths = [files.path / name for name in files.gguf_parts]
+    return gguf.read_gguf(paths, [files.path / name for name in files.mtp_parts])
+
+
+def _with_mtp_side_file(files: ModelFiles) -> tuple[ModelFiles, list[str]]:
+    """Fetch the `mtp-` file beside a model that has no MTP layers of its own. If it is no use, a note says why."""
+    if read_gguf(files).spec.mtp_layers or not (name := files.find_side_file("mtp")):
+        return files, []
+    both = replace(files, mtp_parts=tuple(gguf_names.parts_of(name)))
+    try:
+        both.download(both.mtp_parts)
+        read_gguf(both)
+    except ModelError as error:
+        return files, [f"Going on without the MTP head in {name}. {error}"]
+    return both, []
 
 
 def _from_gguf(files: ModelFiles, settings: ModelSettings) -> Checkpoint:
+    files, side_file_notes = _with_mtp_side_file(files)
     model = read_gguf(files)
+    advice = generation.from_gguf(model.header.metadata.values)
     context_length, notes = limits_of(Config(model.config)).apply(settings)
     return Checkpoint(
         files=files,
@@ -145,7 +172,9 @@ def _from_gguf(files: ModelFiles, settings: ModelSettings) -> Checkpoint:
         has_mtp_head=bool(model.spec.mtp_layers),
         stated_eos_ids=model.eos_token_ids,
         context_length=context_length,
-        notes=tuple(notes),
+        notes=(*notes, *side_file_notes),
+        sampling_defaults=generation.sampling_defaults(advice),
+        suppressed_token_ids=generation.suppressed_token_ids(advice, model.spec.vocab_size),
     )
 
 
@@ -180,6 +209,8 @@ def _from_config(files: ModelFiles, settings: ModelSettings) -> Checkpoint:
         num_parameters = files.weight_bytes // (dtype.itemsize if dtype else 4)
 
     family = text.get("model_type")
+    # transformers takes these from config.json if there is no generation config.
+    advice = Config(files.read_json("generation_config.json") or raw_config)
     context_length, notes = limits_of(text).apply(settings)
     if family not in families.FAMILIES | families.HEADS:
         notes.append(f"{family} is not one of the tested families.")
@@ -191,9 +222,11 @@ def _from_config(files: ModelFiles, settings: ModelSettings) -> Checkpoint:
         vocab_size=vocab_size,
         num_parameters=num_parameters,
         has_mtp_head=has_mtp_head,
-        stated_eos_ids=_stated_eos_ids(Config(files.read_json("generation_config.json")), Config(raw_config), text),
+        stated_eos_ids=_stated_eos_ids(advice, Config(raw_config), text),
         context_length=context_length,
         notes=tuple(notes),
+        sampling_defaults=generation.sampling_defaults(advice) if "generation_config.json" in files.sizes else {},
+        suppressed_token_ids=generation.suppressed_token_ids(advice, vocab_size),
         trust_remote_code=settings.trust_remote_code,
     )
 

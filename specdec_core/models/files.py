@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,7 @@ class ModelFiles:
     sizes: dict[str, int]  # in bytes, of every file that the model has, downloaded or not
     repo: str | None = None  # None: a folder of the user's
     gguf_parts: tuple[str, ...] = ()
+    mtp_parts: tuple[str, ...] = ()  # of a GGUF side file that holds the model's MTP layers
 
     @property
     def commit(self) -> str | None:
@@ -101,9 +103,16 @@ class ModelFiles:
             "and name that folder."
         )
 
+    def find_side_file(self, kind: str) -> str | None:
+        """The GGUF file of this kind, such as `mtp`, that goes with the model."""
+        return gguf_names.side_file_for(self.gguf_parts[0], kind, self.sizes, same_name_only=not self.repo)
+
     def download_weights(self) -> None:
-        """Make sure that every shard is here."""
-        if self.repo and (missing := self._missing_weights()):
+        self.download(self.weight_files())
+
+    def download(self, names: Sequence[str]) -> None:
+        """Make sure that these files are here."""
+        if self.repo and (missing := self._missing(names)):
             needed_bytes = sum(self.sizes.get(name, 0) for name in missing)
             if needed_bytes > (free_bytes := shutil.disk_usage(hub.cache_folder()).free):
                 raise ModelError(
@@ -111,18 +120,18 @@ class ModelFiles:
                     f"under {hub.cache_folder()}. Free some, or set HF_HOME to a larger disk."
                 )
             hub.download(self.repo, self.commit, [glob.escape(name) for name in missing])
-        if missing := self._missing_weights():
+        if missing := self._missing(names):
             advice = " The hub could not be reached to complete the download." if self.repo else ""
             raise ModelError(f"{self.name} lacks {len(missing)} of its weight files, such as {missing[0]}.{advice}")
 
     def tensor_names(self) -> list[str] | None:
         """Of safetensors. None while the weights are one file that has not been downloaded."""
-        if self._missing_weights():
+        if self._missing(self.weight_files()):
             return list(self.read_json(SHARD_INDEX).get("weight_map", ())) or None
         return [name for file in self.weight_files() for name in self._tensor_names_in(file)]
 
-    def _missing_weights(self) -> list[str]:
-        return [name for name in self.weight_files() if not (self.path / name).is_file()]
+    def _missing(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if not (self.path / name).is_file()]
 
     def _tensor_names_in(self, file: str) -> list[str]:
         try:
@@ -187,7 +196,8 @@ def _locate_file(name: str, file: Path) -> ModelFiles:
             raise ModelError(f"{name} is a file, and not a GGUF one. Name the folder with config.json.")
     folder = file.parent.resolve()  # and not the file: in the hub's cache it is a link, and its parts are beside that
     parts = tuple(gguf_names.parts_of(file.name))
-    sizes = {part: (folder / part).stat().st_size for part in parts if (folder / part).is_file()}
+    paths = [*(folder / part for part in parts), *folder.glob("*.gguf")]  # with any side files
+    sizes = {path.name: path.stat().st_size for path in paths if path.is_file()}
     return ModelFiles(name=name, path=folder, sizes=sizes, gguf_parts=parts)
 
 

@@ -10,6 +10,8 @@ PART = re.compile(r"-\d{5}-of-(?P<count>\d{5})(?=\.gguf$)", re.IGNORECASE)
 QUANT = re.compile(
     r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d|BF16|FP?16|FP?32|MXFP4)(?:_[a-z0-9]+)*(?![a-z0-9])", re.IGNORECASE
 )
+# Files that lie beside a model: vision projectors, draft heads and importance matrices. Most start with their kind.
+SIDE_FILE = re.compile(r"(?<![a-z0-9])(mmproj|^imatrix|mtp|eagle3|dflash|dspark)[-_.]", re.I)
 
 
 def is_gguf(name: str) -> bool:
@@ -17,13 +19,23 @@ def is_gguf(name: str) -> bool:
 
 
 def models_among(names: Iterable[str]) -> list[str]:
-    """One file for each model. A vision projector is none, and nor is the `._` twin that macOS gives a copied file."""
-    by_stem: dict[str, str] = {}
-    for name in sorted(filter(is_gguf, names), key=lambda name: (len(name), name)):  # a whole file before its parts
-        base = PurePosixPath(name).name.lower()
-        if "mmproj" not in base and not base.startswith((".", "imatrix")):
-            by_stem.setdefault(PART.sub("", name), name)
-    return sorted(by_stem.values())
+    """One file for each model. Side files are no models, and nor is the `._` twin that macOS gives a copied file."""
+    files = _first_parts(names)
+    models = [name for name in files if not _side_file_kind(name)]
+    return models or [name for name in files if not SIDE_FILE.match(PurePosixPath(name).name)]
+
+
+def side_file_for(model: str, kind: str, names: Iterable[str], *, same_name_only: bool) -> str | None:
+    """The side file of a kind that suits a model best: by its name, then by how near its quantisation is."""
+
+    def distance(name: str) -> tuple[bool, bool, int]:
+        bits_apart = abs(_bits_of(name) - _bits_of(model))
+        return _model_name(name) != _model_name(model), _quant_of(name) != _quant_of(model), bits_apart
+
+    found = [name for name in _first_parts(names) if _side_file_kind(name) == kind and name != model]
+    if same_name_only:
+        found = [name for name in found if _model_name(name) == _model_name(model)]
+    return min(found, key=distance, default=None)
 
 
 def parts_of(name: str) -> list[str]:
@@ -66,3 +78,26 @@ def _labels(models: list[str]) -> list[str]:
 def _quant_of(name: str) -> str:
     """The last in the path, since a model's own name may hold one too."""
     return ["", *QUANT.findall(name)][-1].upper()
+
+
+def _first_parts(names: Iterable[str]) -> list[str]:
+    by_stem: dict[str, str] = {}
+    for name in sorted(filter(is_gguf, names), key=lambda name: (len(name), name)):  # a whole file before its parts
+        if not PurePosixPath(name).name.startswith("."):
+            by_stem.setdefault(PART.sub("", name), name)
+    return sorted(by_stem.values())
+
+
+def _side_file_kind(name: str) -> str | None:
+    match = SIDE_FILE.search(PurePosixPath(name).name)
+    return match[1].lower() if match else None
+
+
+def _model_name(name: str) -> str:
+    """A file's name without its quantisation, its kind of side file and its punctuation."""
+    return re.sub(r"[\W_]", "", QUANT.sub("", SIDE_FILE.sub("", stem_of(name) + ".")).lower())
+
+
+def _bits_of(name: str) -> int:
+    digits = re.search(r"\d+", _quant_of(name))
+    return int(digits[0]) if digits else 0

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from specdec_core.errors import ModelError
-from specdec_core.models.checkpoint import Checkpoint, fetch
+from specdec_core.models.checkpoint import Checkpoint, Settings, fetch, pin_revision
 from specdec_core.models.spec import Assistant, Attention, Eagle3, Layer, ModelSpec
 from specdec_core.settings import ModelSettings
 
@@ -14,6 +14,14 @@ KINDS = {Eagle3: "an EAGLE-3 head", Assistant: "a Gemma 4 assistant"}
 def kind_of(head: Checkpoint) -> str:
     assert head.spec and head.spec.drafts_as
     return KINDS[type(head.spec.drafts_as)]
+
+
+def pin_head(settings: Settings) -> Settings:
+    """The settings with the commit of the head that they name, if any."""
+    if settings.head is None:
+        return settings
+    head = pin_revision(ModelSettings(model=settings.head, revision=settings.head_revision))
+    return replace(settings, head_revision=head.revision)
 
 
 def fetch_head(target: Checkpoint, settings: ModelSettings, *, weights: bool = True) -> Checkpoint | None:

@@ -20,15 +20,8 @@ def open_weights(checkpoint: Checkpoint, quantization: Literal["none", "int8", "
 
     MTP layers are not checked here: fine-tunes drop them, and the model serves without.
     """
-    assert checkpoint.spec is not None
     try:
-        if checkpoint.is_gguf:
-            from specdec_core.weights.gguf import GgufWeights
-
-            weights: Weights = GgufWeights(checkpoint.weight_files, checkpoint.spec)
-        else:
-            weights = SafetensorsWeights(checkpoint.weight_files, checkpoint.raw_config)
-        check_tensors(weights, tensor_shapes(checkpoint.spec))
+        weights = _open_gguf(checkpoint) if checkpoint.is_gguf else _open_safetensors(checkpoint)
     except ModelError as error:
         raise ModelError(f"{checkpoint.name} could not be loaded. {error}") from error
     if quantization == "none":
@@ -44,3 +37,17 @@ def open_shard(
     weights = open_weights(checkpoint, quantization)
     spec = replace(checkpoint.spec, is_tied="head" not in weights)  # a head that was trained apart outranks the config
     return (shard.spec(spec), ShardedWeights(weights, spec, shard)) if shard else (spec, weights)
+
+
+def _open_gguf(checkpoint: Checkpoint) -> Weights:
+    from specdec_core.weights.gguf import GgufWeights
+
+    return GgufWeights(checkpoint.gguf)  # whose tensors were checked when its header was read
+
+
+def _open_safetensors(checkpoint: Checkpoint) -> Weights:
+    assert checkpoint.spec is not None
+    weights = SafetensorsWeights(checkpoint.weight_files, checkpoint.raw_config)
+    check_tensors(weights, tensor_shapes(checkpoint.spec))
+    weights.refuse_unused()
+    return weights

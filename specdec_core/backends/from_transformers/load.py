@@ -15,10 +15,12 @@ from specdec_core.backends.from_transformers.network import ATTENTION, Transform
 from specdec_core.backends.linear import Kernel, Linear
 from specdec_core.errors import ModelError
 from specdec_core.models.checkpoint import Checkpoint
+from specdec_core.weights.checks import INERT_TENSORS, unused_tensor
 from specdec_core.weights.matrices import Stored
 from specdec_core.weights.quantise import MIN_VOCABULARY_BITS, quantise
 
 ROUTER_NAMES = ("gate", "router", "shared_expert_gate")  # not quantised, since a slight error picks another expert
+LAYER = re.compile(r".*?\.\d+(?=\.)")  # the start of a tensor's name, up to its layer's number
 NARROW_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 WRAPPERS = re.compile(r"^((model|language_model|transformer)\.)+")  # a stored name and a loaded one differ in these
 
@@ -50,7 +52,7 @@ def build_network(
         module.to(device, torch.float32 if is_widened else None)
 
     model = read_model_as_stored(checkpoint) if is_widened else read_model(checkpoint, dtype)
-    return TransformersNetwork(model, prepare, attend, device)
+    return TransformersNetwork(model, prepare, attend, device, checkpoint.suppressed_token_ids)
 
 
 def count_weights(checkpoint: Checkpoint) -> tuple[int, int, int]:
@@ -83,6 +85,12 @@ def read_model(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
         raise ModelError(f"{checkpoint.name} could not be loaded: {error}") from error
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
         raise ModelError(f"{checkpoint.name} lacks {len(missing)} of its weights, such as {missing[0]}.")
+    modules = {name for name, _ in model.named_modules()}
+    for name in sorted(report["unexpected_keys"]):  # transformers would drop them, with a line in its log
+        layer = LAYER.match(name)
+        is_in_use = layer[0] in modules if layer else name.rpartition(".")[0] in modules - {"", "model"}
+        if is_in_use and not INERT_TENSORS.search(name):
+            raise ModelError(f"{checkpoint.name} could not be loaded. {unused_tensor(name)}")
     if hasattr(model.base_model, "vision_tower"):
         model.base_model.vision_tower = None
     return model.eval().requires_grad_(False)

@@ -1,6 +1,6 @@
 """Any transformers model, running its own code around our attention."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from transformers import AttentionInterface
 
 from specdec_core.backends.attention import Attend
-from specdec_core.backends.interface import ForwardBatch, Output
+from specdec_core.backends.interface import ForwardBatch, Output, TokenSuppressor
 from specdec_core.backends.kv_cache import KvCache, KvShape
 from specdec_core.errors import ModelError
 
@@ -30,7 +30,12 @@ class TransformersNetwork:
     state_bytes = 0
 
     def __init__(
-        self, model: Any, prepare: Callable[[torch.nn.Module], None], attend: Attend, device: torch.device
+        self,
+        model: Any,
+        prepare: Callable[[torch.nn.Module], None],
+        attend: Attend,
+        device: torch.device,
+        suppressed_ids: Sequence[int] = (),
     ) -> None:
         """`prepare` gives a module its device, its dtype and its linear layers."""
         prepare(model)
@@ -42,6 +47,7 @@ class TransformersNetwork:
         self.attend = attend
         self.device = device
         self.kv_shapes = [kv_shape_of(model.config.get_text_config())]
+        self._suppress = TokenSuppressor(suppressed_ids, device)
         self._hidden = torch.empty(0)
         model.get_decoder().register_forward_hook(self._keep_hidden)
 
@@ -53,7 +59,7 @@ class TransformersNetwork:
             use_cache=False,
             paged=Paged(batch, cache, self.attend),
         ).logits
-        return Output(logits[0].float(), self._hidden)
+        return Output(self._suppress(logits[0].float()), self._hidden)
 
     def _keep_hidden(self, _module: Any, _inputs: Any, output: Any) -> None:
         self._hidden = output[0][0]

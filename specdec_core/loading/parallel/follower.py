@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import pickle
 import shutil
 import sys
 from multiprocessing.connection import Client, Connection
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from specdec_core.backends.ranks import Ranks
 from specdec_core.errors import Overloaded
+from specdec_core.loading.parallel import messages
 from specdec_core.loading.selftest import describe
 from specdec_core.loading.target import load_target
 from specdec_core.models.sharding import Shard
@@ -34,11 +34,11 @@ def follow(folder: Path, rank: int) -> None:
 
 
 def _serve(leader: Connection, folder: Path, rank: int) -> None:
-    settings = pickle.loads(leader.recv_bytes())
+    settings = messages.decode_settings(leader.recv_bytes())
     runners = load_target(settings, Ranks(Shard(rank, settings.tensor_parallel), folder)).runners
     while True:
-        for index, method, arguments in pickle.loads(leader.recv_bytes()):
-            with contextlib.suppress(Overloaded):  # as rank 0 finds, from the same books
+        for index, method, arguments in messages.decode_calls(leader.recv_bytes()):
+            with contextlib.suppress(Overloaded):  # as rank 0 finds, from the same state
                 getattr(runners[index], method)(*arguments)
 
 

@@ -1,14 +1,12 @@
 """Rank 0's hold on the other ranks. They live and fail as one."""
 
 import os
-import pickle
 import shutil
 import socket
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -20,7 +18,7 @@ from specdec_core.backends.interface import Output
 from specdec_core.backends.ranks import Ranks
 from specdec_core.errors import ConfigError, ModelError, Overloaded
 from specdec_core.loading import fit
-from specdec_core.loading.parallel import follower
+from specdec_core.loading.parallel import follower, messages
 from specdec_core.loading.plan import make_plan
 from specdec_core.loading.selftest import describe
 from specdec_core.loading.target import LoadedTarget, load_target
@@ -31,7 +29,6 @@ from specdec_core.runner.interface import ForwardInput
 from specdec_core.settings import ModelSettings
 
 POLL_S = 0.2
-BOOKKEEPING = frozenset({"open", "fork", "reserve", "finalise", "truncate", "close"})
 
 
 class RankProcess(Protocol):
@@ -50,7 +47,7 @@ class Followers:
         self._folder = Path(tempfile.mkdtemp(prefix="specdec-ranks-"))  # which only this user can enter
         self._processes: list[RankProcess] = []
         self._connections: list[Connection] = []
-        self._calls: list[tuple[int, str, tuple[Any, ...]]] = []  # since the last forward
+        self._calls: list[str] = []  # encoded, since the last forward
         self._ranks: Ranks | None = None
         self._fault: str | None = None
 
@@ -59,7 +56,7 @@ class Followers:
         try:
             self._download()
             self._connect()
-            self._send(self._settings)
+            self._send(messages.encode_settings(self._settings))
             self._ranks = Ranks(Shard(0, self._settings.tensor_parallel), self._folder)
             return load_target(self._settings, self._ranks).wrapped(partial(Mirror, self))
         except (RuntimeError, ConnectionError, TimeoutError) as error:  # once a rank has gone
@@ -73,7 +70,7 @@ class Followers:
         return self._fault or ("a rank has ended" if wait(self._connections, timeout=0) else None)
 
     def note(self, index: int, method: str, arguments: tuple[Any, ...]) -> None:
-        self._calls.append((index, method, arguments))
+        self._calls.append(messages.encode_call(messages.Call(index, method, arguments)))
 
     def together(self, forward: Callable[[], Output]) -> Output:
         """Have the others make the noted calls, the last of which is this forward."""
@@ -81,7 +78,7 @@ class Followers:
         if self._fault:
             raise ModelError(self._fault)
         try:
-            self._send(calls)
+            self._send(messages.join_calls(calls))
             return forward()
         except Overloaded:
             raise
@@ -117,8 +114,7 @@ class Followers:
                     if any(process.poll() is not None for process in self._processes):
                         raise ModelError("A rank ended as it started. Its own log says why.") from None
 
-    def _send(self, message: object) -> None:
-        data = pickle.dumps(message)
+    def _send(self, data: bytes) -> None:
         for connection in self._connections:
             connection.send_bytes(data)
 
@@ -141,20 +137,15 @@ class Mirror:
         self._followers, self._index, self._runner = followers, index, runner
 
     def __getattr__(self, name: str) -> Any:
-        return partial(self._keep_books, name) if name in BOOKKEEPING else getattr(self._runner, name)
+        return partial(self._keep_books, name) if name in messages.BOOKKEEPING_METHODS else getattr(self._runner, name)
 
     def forward(self, feeds: Sequence[ForwardInput], *, keep_hidden: bool = False) -> Output:
-        on_host = [
-            feed if feed.hidden is None else replace(feed, hidden=feed.hidden.to("cpu", copy=True)) for feed in feeds
-        ]
-        self._followers.note(self._index, "forward", (on_host,))
+        self._followers.note(self._index, "forward", (feeds,))
         return self._followers.together(partial(self._runner.forward, feeds, keep_hidden=keep_hidden))
 
     def _keep_books(self, method: str, *arguments: Any) -> Any:
         result = getattr(self._runner, method)(*arguments)
-        self._followers.note(
-            self._index, method, tuple(each.copy() if isinstance(each, list) else each for each in arguments)
-        )
+        self._followers.note(self._index, method, arguments)
         return result
 
 

@@ -20,7 +20,10 @@ def fields_of(config: Mapping[str, Any]) -> dict[str, Any] | None:
         layer = Config(config).section("transformer_layer_config")
         return {**config, **layer, "has_head_norms": layer.get("model_type", "qwen3") == "qwen3"}
     if "draft_vocab_size" in config or "eagle3" in str(config.get("architectures")).lower():
-        return {**config, **Config(config).section("eagle_config")}
+        own = Config(Config(config).section("eagle_config"))
+        # SpecForge names the layers whose outputs it reads. The other layouts name those whose inputs they read.
+        taps = [each + 1 if type(each) is int else each for each in own.entries(TAPS)]
+        return {**config, **own.fields, TAPS: taps or config.get(TAPS)}
     return None
 
 

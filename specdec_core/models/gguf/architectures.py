@@ -23,9 +23,9 @@ NOT_MODELS = {
     "imatrix": "an importance matrix",
     "mmproj": "a multimodal projector",
     "clip": "a multimodal projector",
-}
-UNSUPPORTED_KEYS = {
-    "prism.hadamard.version": "weights under a Hadamard transform",
+    "dflash": "a DFlash head",
+    "eagle3": "an EAGLE-3 head",
+    "gemma4-assistant": "a Gemma 4 assistant",
 }
 
 
@@ -79,6 +79,7 @@ def _gemma4(metadata: Metadata, config: Config) -> Config:
     slides = _pattern(metadata, "{arch}.attention.sliding_window_pattern", period=6)
     local_rope = {"rope_type": "default", "rope_theta": metadata.factor("{arch}.rope.freq_base_swa", 1e4)}
     head_dims = config["head_dim"], metadata.size("{arch}.attention.key_length_swa", most=MAX_HEAD_DIM)
+    metadata.size("{arch}.rope.dimension_count_swa", head_dims[1], least=head_dims[1], most=head_dims[1])
     kv_heads = _by_layer(metadata, "{arch}.attention.head_count_kv", config["num_attention_heads"])
     fields = {
         "sliding_window": _window(metadata),
@@ -170,13 +171,8 @@ def architecture_of(metadata: Metadata) -> Architecture:
             f"{metadata.file_name} has the architecture {name!r}, which is not supported in GGUF. "
             f"These are: {', '.join(ARCHITECTURES)}."
         )
-    features = [feature for key, feature in UNSUPPORTED_KEYS.items() if key in metadata]
-    if "{arch}.final_logit_softcapping" in metadata and name != "gemma4":
-        features.append("soft-capped logits")
     if not metadata.get("{arch}.attention.causal", bool, True):
-        features.append("bidirectional attention")
-    if features:
-        raise ModelError(f"{metadata.file_name} is not supported: it is a {name} with {features[0]}.")
+        raise ModelError(f"{metadata.file_name} is not supported: it is a {name} with bidirectional attention.")
     return ARCHITECTURES[name]
 
 
@@ -234,14 +230,13 @@ def _rope(header: Header, config: Config, architecture: Architecture) -> Config:
         raise metadata.invalid("{arch}.rope.dimension_count", f"{num_channels}, for heads of {head_dim}")
     rope["partial_rotary_factor"] = num_channels / head_dim
     original_context = {"original_max_position_embeddings": _original_context(metadata, config)}
+    factor = metadata.get("{arch}.rope.scaling.factor", float, metadata.get("{arch}.rope.scale_linear", float, 0.0))
+    scaling = metadata.get("{arch}.rope.scaling.type", str, "linear")
     if "rope_factors_short.weight" in header.tensors:
         for length in ("short", "long"):
             rope[f"{length}_factor"] = read_factors(header, f"rope_factors_{length}.weight", num_channels // 2)
         scale = metadata.factor("{arch}.rope.scaling.attn_factor", 1.0)
         return rope | original_context | {"rope_type": "longrope", "attention_factor": scale}
-
-    factor = metadata.get("{arch}.rope.scaling.factor", float, metadata.get("{arch}.rope.scale_linear", float, 0.0))
-    scaling = metadata.get("{arch}.rope.scaling.type", str, "linear")
     if scaling == "none" or not factor:
         return rope
     if scaling not in ("linear", "yarn"):

@@ -3,7 +3,7 @@
 import math
 import struct
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -37,11 +37,13 @@ class Metadata:
 
     file_name: str
     values: Mapping[str, Any]
+    read_keys: set[str] = field(default_factory=set, compare=False)  # those that `get` has been asked for
 
     def __contains__(self, key: str) -> bool:
         return self._full(key) in self.values
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
+        self.read_keys.add(self._full(key))
         value = self.values.get(self._full(key), default)
         if value is None:
             raise ModelError(f"{self.file_name} has no {self._full(key)} in its header.")

@@ -11,8 +11,10 @@ import numpy as np
 
 from specdec_core.errors import ModelError
 from specdec_core.models.families import spec_of
+from specdec_core.models.gguf import ollama
 from specdec_core.models.gguf.architectures import config_of, read_factors
 from specdec_core.models.gguf.header import Header, read_header
+from specdec_core.models.gguf.keys import refuse_unread_keys
 from specdec_core.models.gguf.layout import locate_tensors
 from specdec_core.models.gguf.tokenizer import build_tokenizer, read_vocabulary
 from specdec_core.models.spec import Attention, Experts, Layer, ModelSpec
@@ -36,22 +38,28 @@ class GgufModel:
         return build_tokenizer(self.header.metadata)
 
 
-def read_gguf(files: Sequence[Path]) -> GgufModel:
+def read_gguf(files: Sequence[Path], mtp_files: Sequence[Path] = ()) -> GgufModel:
     """`files` is one file, or all parts of a split one. Each process reads a header once, unless its file changes.
 
-    Raises `ModelError` for a file that cannot be served, or a part that is missing.
+    `mtp_files` is a side file with the model's MTP layers. Raises `ModelError` for a file that cannot be served.
     """
     try:
-        stamps = tuple((status.st_size, status.st_mtime_ns) for status in map(Path.stat, files))
+        stamps = tuple((status.st_size, status.st_mtime_ns) for status in map(Path.stat, [*files, *mtp_files]))
     except OSError as error:
         raise ModelError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    if mtp_files:
+        return _with_mtp_layers(tuple(files), tuple(mtp_files), stamps)
     return _read(tuple(files), stamps)
 
 
 @functools.lru_cache(maxsize=4)
 def _read(files: tuple[Path, ...], stamps: object) -> GgufModel:
-    header = read_header(files)
+    header = ollama.restate(read_header(files))
     name, config = header.metadata.file_name, config_of(header)
+    if "mtp_num_hidden_layers" in config and not any(tensor.startswith("blk.0.") for tensor in header.tensors):
+        raise ModelError(
+            f"{name} holds a model's MTP layers alone. Name that model's file, and keep this one beside it."
+        )
     try:
         spec = spec_of(config)
     except ModelError as error:
@@ -61,6 +69,7 @@ def _read(files: tuple[Path, ...], stamps: object) -> GgufModel:
     has_experts = any(isinstance(layer.mlp, Experts) for layer in spec.layers)
     if header.metadata.get("{arch}.expert_count", int, 0) and not has_experts:  # Mixtral
         raise ModelError(f"{name} is not supported: it is a {spec.family} with experts.")
+    refuse_unread_keys(header.metadata)
     if ROPE_DIVISORS in header.tensors:
         divisors = read_factors(header, ROPE_DIVISORS, config["head_dim"] // 2)
         spec = replace(spec, layers=tuple(_with_slower_rope(layer, divisors) for layer in spec.layers))
@@ -70,7 +79,7 @@ def _read(files: tuple[Path, ...], stamps: object) -> GgufModel:
     for index, layer in enumerate(spec.layers):  # files keep these for layers that read another's KV
         if isinstance(layer.attention, Attention) and layer.attention.kv_layer is not None:
             read |= {f"blk.{index}.attn_{name}.weight" for name in ("k", "v", "k_norm")}
-    for unread in sorted(header.tensors.keys() - read):
+    for unread in sorted({tensor.name for tensor in header.tensors.values()} - read):
         if not any(part in unread for part in UNLISTED_TENSORS):
             raise ModelError(f"{name} is not supported: a {spec.family} has no use for its tensor {unread}.")
     vocabulary = read_vocabulary(header.metadata)
@@ -83,6 +92,24 @@ def _read(files: tuple[Path, ...], stamps: object) -> GgufModel:
         num_parameters=sum(math.prod(tensor.shape) for tensor in header.tensors.values()),
         eos_token_ids=vocabulary.end_ids,
     )
+
+
+@functools.lru_cache(maxsize=4)
+def _with_mtp_layers(files: tuple[Path, ...], mtp_files: tuple[Path, ...], stamps: object) -> GgufModel:
+    """The side file describes the whole model, and holds the blocks after its last layer."""
+    model, side = read_gguf(files), read_header(mtp_files)
+    spec = spec_of(config_of(side))
+    if (
+        spec is None
+        or not spec.mtp_layers
+        or (spec.layers, spec.vocab_size) != (model.spec.layers, model.spec.vocab_size)
+    ):
+        raise ModelError(f"{side.metadata.file_name} does not hold MTP layers for {model.header.metadata.file_name}.")
+    refuse_unread_keys(side.metadata)
+    header = replace(model.header, tensors={**side.tensors, **model.header.tensors})
+    spec = replace(model.spec, mtp_layers=spec.mtp_layers)
+    locate_tensors(header, spec)
+    return replace(model, header=header, spec=spec)
 
 
 def _with_slower_rope(layer: Layer, divisors: list[float]) -> Layer:

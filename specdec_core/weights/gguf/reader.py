@@ -1,19 +1,16 @@
 """Rows of a GGUF file's tensors, in our order. They are read and not mapped, so none stay in the process's memory."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 import torch
 
 from specdec_core.errors import ModelError
-from specdec_core.models.gguf import read_gguf
+from specdec_core.models.gguf import GgufModel
 from specdec_core.models.gguf.header import Tensor
 from specdec_core.models.gguf.layout import Source, locate_tensors
-from specdec_core.models.spec import ModelSpec
 from specdec_core.weights.disk import Extent, read_into
 from specdec_core.weights.gguf.blocks import decode
 from specdec_core.weights.interface import ALL_ROWS
@@ -26,8 +23,8 @@ HALF_EXPONENT = 0x7C00  # all of these bits are set in an infinity or a NaN
 class GgufWeights:
     """Implements `Weights`. Any thread may call it."""
 
-    def __init__(self, files: Sequence[Path], spec: ModelSpec) -> None:
-        self._sources = locate_tensors(read_gguf(files).header, spec)
+    def __init__(self, model: GgufModel) -> None:
+        self._sources = locate_tensors(model.header, model.spec)
 
     def __contains__(self, name: str) -> bool:
         return name in self._sources

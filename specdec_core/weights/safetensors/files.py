@@ -76,6 +76,9 @@ class FileTensor:
         count_read(mapped[:, columns].nbytes)
         return torch.from_numpy(np.array(mapped[:, columns])).view(dtype).T.contiguous()
 
+    def is_zero(self) -> bool:
+        return self.dtype in DTYPES and bool(self.shape) and not self.read().float().any()
+
     def extent(self, first_row: int) -> Extent:
         return Extent(self.path, self.offset + first_row * self._row_bytes, DTYPES[self.dtype])
 
@@ -89,6 +92,7 @@ class Files:
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self.tensors: dict[str, FileTensor] = {}  # by name, with no wrappers
+        self.used: set[str] = set()  # the names that `find` has been asked for
         self.written_by_mlx = False
         for path in map(Path, paths):
             with _reading(path), safetensors.safe_open(path, "pt", backend="pread"), path.open("rb") as file:
@@ -98,6 +102,10 @@ class Files:
             for name, entry in header.items():
                 tensor = FileTensor(name, path, start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
                 self.tensors[EAGLE_LAYER.sub("layers.0.", WRAPPERS.sub("", name))] = tensor
+
+    def find(self, name: str) -> FileTensor | None:
+        self.used.add(name)
+        return self.tensors.get(name)
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,9 +117,9 @@ class Module:
     expert: tuple[int, int] | None = None  # which of how many, if the experts are stacked
 
     def get(self, part: str) -> FileTensor | None:
-        tensor = self.files.tensors.get(f"{self.name}.{part}")
+        tensor = self.files.find(f"{self.name}.{part}")
         if tensor is None and part.startswith("weight"):  # a bare parameter: `up_proj` and `up_proj_scale_inv`
-            tensor = self.files.tensors.get(self.name + part.removeprefix("weight"))
+            tensor = self.files.find(self.name + part.removeprefix("weight"))
         return tensor.unstacked(*self.expert) if tensor and self.expert else tensor
 
     def __getitem__(self, part: str) -> FileTensor:

@@ -13,6 +13,9 @@ from specdec_core.models.families import family_of, spec_of
 from specdec_core.models.families.family import Transform
 from specdec_core.models.families.layout import Layout, Place
 from specdec_core.models.families.quantisation import scheme_of
+from specdec_core.models.families.shapes import outer_shapes
+from specdec_core.models.spec import Attention
+from specdec_core.weights.checks import INERT_TENSORS, unused_tensor
 from specdec_core.weights.disk import Extent
 from specdec_core.weights.interface import ALL_ROWS
 from specdec_core.weights.matrices import Stored, concatenate
@@ -43,6 +46,7 @@ class SafetensorsWeights:
             raise ModelError(f"A model of type {config.get('model_type')!r} like this one is not of a known family.")
         self.spec = spec
         family, self._config = known
+        self._family = family
         self._layout = Layout(spec, family)
         self._scheme = scheme_of(config)
         self._files = Files(paths)
@@ -73,6 +77,28 @@ class SafetensorsWeights:
         place, tensor = located.place, Module(self._files, located.place.module, located.place.expert).get("weight")
         is_as_stored = place.num_runs == 1 and not (located.transform or place.source.is_transposed)
         return tensor.extent(place.first_row) if is_as_stored and tensor and tensor.dtype in PLAIN_DTYPES else None
+
+    def refuse_unused(self) -> None:
+        """Raise `ModelError` if a layer or a table that we run has a tensor that nothing has asked for.
+
+        Call this after `check_tensors`. Other parts of a checkpoint, such as a vision tower, are not looked at.
+        """
+        layers = {f"{self._family.layer_prefix}.{index}.": layer for index, layer in enumerate(self.spec.layers)}
+        tables = [f"{place.module}." for name in outer_shapes(self.spec) for place in self._layout.places(name)]
+        shared_kv = tuple(  # checkpoints keep these for layers that read another layer's KV
+            f"{prefix}self_attn.{module}."
+            for prefix, layer in layers.items()
+            if isinstance(layer.attention, Attention) and layer.attention.kv_layer is not None
+            for module in ("k_proj", "v_proj", "k_norm")
+        )
+        for name in outer_shapes(self.spec):  # with the optional ones
+            self._locate(name)
+        for name in sorted(self._files.tensors.keys() - self._files.used):
+            if not name.startswith((*layers, *tables)) or name.startswith(shared_kv) or INERT_TENSORS.search(name):
+                continue
+            tensor = self._files.tensors[name]
+            if not (name.endswith((".bias", "_zero_point")) and tensor.is_zero()):  # some quantisers write zeros
+                raise unused_tensor(tensor.name)
 
     @cached_property
     def _has_own_head(self) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import pickle
 import signal
 
 import psutil
@@ -10,6 +11,7 @@ import torch
 
 from specdec_core.errors import ModelError, Unavailable
 from specdec_core.loading.load import load_runner
+from specdec_core.loading.parallel import messages
 from specdec_core.loading.parallel.leader import Followers
 from specdec_core.models.checkpoint import fetch
 from specdec_core.models.sharding import Shard
@@ -67,6 +69,23 @@ def test_ranks_give_the_logits_of_one_process_and_on_the_native_path_the_same_bi
     finally:
         others.close()
     assert not followers()
+
+
+def test_calls_reach_a_rank_as_they_were_made_and_nothing_is_unpickled():
+    hidden = torch.randn(2, 8).bfloat16()
+    feed, cut = (
+        ForwardInput("a\n", (5, 6), 2, 1, hidden, [Leaf(0, 7)]),
+        messages.Call(1, "truncate", ["a", 3, Leaf(0, 7)]),
+    )
+    encoded = [messages.encode_call(call) for call in (messages.Call(0, "forward", ([feed],)), cut)]
+    forward, truncate = messages.decode_calls(messages.join_calls(encoded))
+    [[received]] = forward.arguments
+    assert (received.sequence_id, received.token_ids, received.leaves[0].token_id) == ("a\n", [5, 6], 7)
+    assert torch.equal(received.hidden, hidden)
+    assert truncate == cut and truncate.arguments[2].guess_index == 0
+    for data in (pickle.dumps([cut]), b'[0, "__init__", []]'):
+        with pytest.raises(ValueError):
+            messages.decode_calls(data)
 
 
 def test_a_rank_reads_only_its_own_slice():

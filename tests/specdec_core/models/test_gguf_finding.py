@@ -7,7 +7,7 @@ from deployments.api.common.errors import UnknownModel
 from deployments.api.common.model import ServedModel
 from specdec_core.errors import ModelError
 from specdec_core.models import gguf_names, pairing
-from specdec_core.models.checkpoint import fetch
+from specdec_core.models.checkpoint import fetch, pin_revision
 from specdec_core.settings import ModelSettings
 from tests import gguf_files, tiny
 
@@ -104,6 +104,37 @@ def test_a_bare_repository_or_an_unknown_quant_lists_the_choices(hub, published,
     assert not any(file.endswith(".gguf") for _, file in hub.downloads)
 
 
+def test_a_model_gets_the_nearest_mtp_side_file_and_goes_on_without_one_that_does_not_fit(hub, tmp_path):
+    model, side_file = gguf_files.convert(gguf_files.original("qwen3_5")).split_mtp()
+    (folder := tmp_path / "repository").mkdir()
+    model.write(folder / "Qwen-Q4_0.gguf", "Q4_0")
+    for quant in ("Q8_0", "BF16"):
+        side_file.write(folder / f"mtp-Qwen-{quant}.gguf", quant)
+    hub.publish(REPO, folder)
+    assert get(f"{REPO}:Q4_0").has_mtp_head
+    assert sorted(file for _, file in hub.downloads) == ["Qwen-Q4_0.gguf", "mtp-Qwen-Q8_0.gguf"]
+    with pytest.raises(ModelError, match="holds a model's MTP layers alone"):
+        get(folder / "mtp-Qwen-Q8_0.gguf")
+
+    gguf_files.convert(gguf_files.original("qwen3_5_moe")).split_mtp()[1].write(folder / "mtp-Qwen-Q4_0.gguf")
+    checkpoint = get(folder)
+    assert not checkpoint.has_mtp_head and "without the MTP head in mtp-Qwen-Q4_0.gguf" in checkpoint.notes[0]
+    assert not get((folder / "Qwen-Q4_0.gguf").rename(folder / "Another-Q4_0.gguf")).notes
+
+
+def test_a_model_with_mtp_in_its_name_is_still_a_model():
+    assert gguf_names.models_among(["Qwen3-MTP-Q4_0.gguf", "mmproj-F16.gguf"]) == ["Qwen3-MTP-Q4_0.gguf"]
+
+
+def test_a_commit_is_pinned_with_no_weights_downloaded_and_outlives_a_push(hub, published, tiny_target):
+    commit = hub.publish(REPO, published)
+    settings = pin_revision(ModelSettings(model=f"{REPO}:F16"))
+    assert settings.revision == commit and not hub.downloads
+    hub.publish(REPO, tiny_target)
+    assert fetch(settings).is_gguf
+    assert pin_revision(ModelSettings(model=tiny_target)).revision is None
+
+
 def test_a_quant_of_a_repository_without_gguf(hub, tiny_target):
     hub.publish("lab/tiny", tiny_target)
     with pytest.raises(ModelError, match="lab/tiny has no GGUF model"):
@@ -121,6 +152,8 @@ NAMES = [
     "Q6_K/model.gguf",
     "Qwen3-BF16.gguf",
     "mmproj-F16.gguf",
+    *(f"{kind}-Qwen3-Q4_K_M.gguf" for kind in ("mtp", "eagle3", "dflash", "dspark")),
+    "MTP/Qwen3-Q5_0-MTP.gguf",
     "Qwen3-F32-merge-Q2_K.gguf",
     "base-Q8_0.gguf",
     "chat-Q8_0.gguf",

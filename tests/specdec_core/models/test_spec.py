@@ -215,3 +215,15 @@ def test_a_spec_needs_neither_torch_nor_transformers():
         "assert spec_of({'model_type': 'llama'}) and not {'torch', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"draft_vocab_size": 32000, "eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 17, 32]}},
+        {"speculators_model_type": "eagle3", "eagle_aux_hidden_state_layer_ids": [2, 18, 33]},
+    ],
+    ids=["SpecForge", "speculators"],
+)
+def test_each_eagle_layout_counts_layers_in_its_own_way(config):
+    assert spec_of(config).drafts_as.tapped_layers == (2, 18, 33)

@@ -21,6 +21,7 @@ TOKENS = families.prompt(families.WINDOW + 8)
 def opened(folder):
     weights = families.open_folder(folder)
     check_tensors(weights, tensor_shapes(weights.spec))
+    weights.refuse_unused()
     return weights
 
 
@@ -138,9 +139,32 @@ def test_a_tied_model_may_store_a_head(tmp_path, head):
     torch.testing.assert_close(families.served_logits(tmp_path, TOKENS), expected, atol=1e-4, rtol=1e-4)
 
 
-def test_a_bias_that_the_config_does_not_ask_for_is_ignored(tmp_path):
-    bias = {"model.layers.0.self_attn.q_proj.bias": torch.ones(64)}
-    assert_equals_transformers(edited("llama", tmp_path, lambda tensors: tensors.update(bias)))
+@pytest.mark.parametrize(
+    ("family", "name", "shape"),
+    [
+        ("llama", "model.layers.1.mlp.up_proj.weight_scale", (128, 1)),
+        ("llama", "model.layers.0.self_attn.q_proj.bias", (64,)),
+        ("llama", "model.layers.0.self_attn.q_norm.weight", (16,)),
+        ("llama", "lm_head.weight_scale", (1,)),
+        ("qwen3_moe", "model.layers.0.mlp.experts.3.up_proj.lora_A.weight", (4, 64)),
+        ("qwen3_5_multimodal", "model.language_model.layers.2.self_attn.sinks", (4,)),
+    ],
+)
+def test_a_tensor_that_nothing_uses_in_a_layer_that_runs_stops_the_load(tmp_path, family, name, shape):
+    edited(family, tmp_path, lambda tensors: tensors.update({name: torch.ones(shape)}))
+    with pytest.raises(ModelError, match=f"has the tensor {name}, which its config does not call for"):
+        families.served_logits(tmp_path, TOKENS)
+
+
+def test_tensors_that_change_nothing_are_ignored(tmp_path):
+    inert = {
+        "model.layers.0.self_attn.q_proj.bias": torch.zeros(64),
+        "model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8),
+        "model.layers.0.self_attn.k_scale": torch.ones(()),
+        "model.layers.2.mlp.up_proj.weight": torch.ones(128, 64),
+        "value_head.weight": torch.ones(1, 64),
+    }
+    assert_equals_transformers(edited("llama", tmp_path, lambda tensors: tensors.update(inert)))
 
 
 def test_only_the_given_files_are_read_and_the_last_one_decides(tmp_path):

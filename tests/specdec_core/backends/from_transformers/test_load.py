@@ -30,3 +30,11 @@ def test_a_missing_weight_is_named_rather_than_made_up(tmp_path):
     partial = rewrite(tmp_path, lambda tensors: {name: t for name, t in tensors.items() if "1.mlp.up" not in name})
     with pytest.raises(ModelError, match=r"lacks 1 of its weights, such as model\.layers\.1\.mlp\.up_proj"):
         read_model_as_stored(partial)
+
+
+def test_a_tensor_that_transformers_would_drop_from_a_layer_stops_the_load(tmp_path):
+    tiny.save(tiny.build(), tmp_path)
+    read_model_as_stored(rewrite(tmp_path, lambda tensors: tensors | {"model.layers.2.norm.weight": torch.ones(64)}))
+    scaled = rewrite(tmp_path, lambda tensors: tensors | {"model.layers.1.mlp.up_proj.weight_scale": torch.ones(1)})
+    with pytest.raises(ModelError, match=r"has the tensor model\.layers\.1\.mlp\.up_proj\.weight_scale"):
+        read_model_as_stored(scaled)

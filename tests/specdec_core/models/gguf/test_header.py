@@ -104,6 +104,11 @@ def test_damaged_bytes_are_refused(llama, path, damage, cause):
         ({"{arch}.expert_count": 8}, "a llama with experts"),
         ({"{arch}.attention.causal": False}, "bidirectional attention"),
         ({"{arch}.rope.scaling.type": "new", "{arch}.rope.scaling.factor": 2.0}, "scales RoPE by 'new'"),
+        ({"prism.hadamard.version": 1}, "its key prism.hadamard.version is not known"),
+        ({"{arch}.attention.clamp_kqv": 8.0}, "its key llama.attention.clamp_kqv"),
+        ({"{arch}.final_logit_softcapping": 30.0}, "its key llama.final_logit_softcapping"),
+        ({"{arch}.rope.global.freq_base": 1e6}, "its key llama.rope.global.freq_base"),
+        ({"{arch}.hidden_activation": "relu"}, "its key llama.hidden_activation"),
         ({"{arch}.block_count": 2**31}, "llama.block_count is 2147483648"),
         ({"{arch}.block_count": 3}, "no tensor blk.2.attn_norm.weight"),
         ({"{arch}.block_count": 1}, "no use for its tensor blk.1"),
@@ -121,6 +126,12 @@ def test_metadata_that_cannot_be_served_is_refused(llama, path, changes, cause):
     llama.metadata = {key: value for key, value in (llama.metadata | changes).items() if value is not None}
     with pytest.raises(ModelError, match=rf"model\.gguf.*{cause}"):
         read_gguf(llama.write(path))
+
+
+def test_remarks_and_keys_at_their_neutral_value_change_nothing(llama, path):
+    spec = read_gguf(llama.write(path)).spec
+    llama.metadata |= {"publisher.quantized_by": "us", "{arch}.vocab_size": 259, "{arch}.attention.clamp_kqv": 0.0}
+    assert read_gguf(llama.write(path)).spec == spec
 
 
 def test_a_type_that_is_not_supported_is_named(llama, path):
@@ -160,7 +171,7 @@ def open_or_refuse(path):
     try:
         model = read_gguf([path])
         model.tokenizer().encode("Once upon a time")
-        GgufWeights([path], model.spec).read("layers.0.output")
+        GgufWeights(model).read("layers.0.output")
     except ModelError:
         return False
     return True

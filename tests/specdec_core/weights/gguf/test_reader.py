@@ -21,8 +21,8 @@ TOKENS = families.prompt(40)
 
 
 def opened(files):
-    spec = read_gguf(files).spec
-    return spec, GgufWeights(files, spec)
+    model = read_gguf(files)
+    return model.spec, GgufWeights(model)
 
 
 def names_of(spec, weights):

@@ -40,11 +40,15 @@ async def test_a_quantised_file_gives_the_same_tokens_with_and_without_drafts(tm
             assert drafted.num_accepted > 0
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
-async def test_an_mtp_layer_drafts_as_its_original_does(tmp_path, family):
+@pytest.mark.parametrize(("family", "has_side_file"), [("qwen3_5", True), ("qwen3_5_moe", False)])
+async def test_an_mtp_layer_drafts_as_its_original_does(tmp_path, family, has_side_file):
     model, head = heads.build(family)
     original = heads.save(model, head, tmp_path / "original")
-    async with running(gguf_files.save(original, tmp_path / "model.gguf")) as worker:
+    contents = gguf_files.convert(original)
+    if has_side_file:
+        contents, side_file = contents.split_mtp()
+        side_file.write(tmp_path / "mtp-model-F32.gguf")
+    async with running(str(contents.write(tmp_path / "model.gguf")[0])) as worker:
         drafter = await worker.call(lambda engine: engine.drafting.drafters["mtp"])
         draft, results = drafter.draft, []
         drafter.draft = lambda *args: results.append(draft(*args)) or results[-1]
