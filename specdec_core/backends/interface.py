@@ -19,7 +19,7 @@ class Paging(NamedTuple):
     table: torch.Tensor  # a row of pages for each sequence, on the device. Those that no token sees may be stale
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(kw_only=True, slots=True)
 class ForwardBatch:
     """The index tensors are int64. They are built on the host, and a network moves them where it needs them.
 
@@ -27,7 +27,7 @@ class ForwardBatch:
     it sees the places before its position, and itself. Only a batch-invariant network is given leaves.
     """
 
-    token_ids: torch.Tensor  # [num_tokens]
+    token_ids: torch.Tensor  # [num_tokens]. These alone may be on the device already
     positions: torch.Tensor  # [num_tokens]
     starts: torch.Tensor  # [num_sequences + 1]: each sequence's first token
     logit_rows: torch.Tensor  # the tokens whose logits are wanted
@@ -38,7 +38,7 @@ class ForwardBatch:
     state_table: torch.Tensor | None = None  # the same, as the GPU's kernel takes it
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Output:
     logits: torch.Tensor  # float32 [sum of num_logits, vocab_size], in the order of the feeds
     hidden: torch.Tensor | None  # [all tokens fed, size], if asked for: what a head reads

@@ -13,19 +13,24 @@ def pinned(values: torch.Tensor, device: torch.device) -> torch.Tensor:
     return values.pin_memory() if device.type == "cuda" else values
 
 
+def ids_on_device(batch: ForwardBatch, device: torch.device) -> torch.Tensor:
+    ids = batch.token_ids
+    return pinned(ids, device).to(device, non_blocking=True) if ids.is_cpu else ids
+
+
 def to_device(batch: ForwardBatch, device: torch.device) -> ForwardBatch:
-    """In one copy. The page tables are there already, and each sequence's row is picked from them there."""
+    """The indices go in one copy. The page tables are there already, so their rows are picked there."""
     if batch.table_rows is None:
         return batch
     num_pages = int(batch.positions.max()) // PAGE_SIZE + 1
-    vectors = [batch.token_ids, batch.positions, batch.starts, batch.logit_rows, batch.table_rows]
+    vectors = [batch.positions, batch.starts, batch.logit_rows, batch.table_rows]
     vectors += [paging.slots for paging in batch.pagings]
     vectors += [] if batch.state_table is None else [batch.state_table.flatten()]
     moved = pinned(torch.cat(vectors), device).to(device, non_blocking=True).split([len(each) for each in vectors])
-    token_ids, positions, starts, logit_rows, rows, *slots = moved
+    positions, starts, logit_rows, rows, *slots = moved
     return replace(
         batch,
-        token_ids=token_ids,
+        token_ids=ids_on_device(batch, device),
         positions=positions,
         starts=starts,
         logit_rows=logit_rows,

@@ -60,6 +60,29 @@ def pack(
     )
 
 
+def pack_steps(
+    lengths: Sequence[int], table_rows: Sequence[int], groups: Sequence[GroupPages], num_steps: int
+) -> list[ForwardBatch]:
+    """A batch for each of the next steps, with one token for each sequence. The caller fills in `token_ids`."""
+    size, steps = len(lengths), range(num_steps)
+    values = [length + step for step in steps for length in lengths]
+    for pages, _ in groups:
+        values += [slot_of(own, length + step) for step in steps for own, length in zip(pages, lengths, strict=True)]
+    by_step = _tensor(values).split(size)  # the positions of each step, then each group's slots
+    starts, logit_rows, rows = _tensor(range(size + 1)), _tensor(range(size)), _tensor(table_rows)
+    return [
+        ForwardBatch(
+            token_ids=rows,
+            positions=by_step[step],
+            starts=starts,
+            logit_rows=logit_rows,
+            pagings=[Paging(by_step[(1 + i) * num_steps + step], group.table) for i, group in enumerate(groups)],
+            table_rows=rows,
+        )
+        for step in steps
+    ]
+
+
 def _tensor(values: Sequence[int]) -> torch.Tensor:
     """Many times faster than `torch.tensor`, which inspects each element."""
     return torch.frombuffer(array("q", values), dtype=torch.int64) if values else torch.empty(0, dtype=torch.int64)

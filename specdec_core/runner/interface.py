@@ -60,6 +60,16 @@ class KvUsage:
     sliding_bytes: int = 0  # held by open sequences in sliding layers
 
 
+class Steps(Protocol):
+    """Several decode steps of the same sequences, one draft token at a time, with no work for each sequence."""
+
+    def forward(self, token_ids: torch.Tensor) -> torch.Tensor:
+        """Feed one token to each sequence, and return a row of logits for each. The ids may be on the device."""
+
+    def end(self, token_ids: Sequence[Sequence[int]]) -> None:
+        """Record the ids that were fed to each sequence, as guesses. Any fed after those are dropped."""
+
+
 class Runner(Protocol):
     """Not thread-safe: load it and call it on one thread."""
 
@@ -91,6 +101,9 @@ class Runner(Protocol):
 
     def forward(self, feeds: Sequence[ForwardInput], *, keep_hidden: bool = False) -> Output:
         """Append the feeds in one pass. Raises `Overloaded`, with nothing appended, if room runs out."""
+
+    def begin_steps(self, sequence_ids: Sequence[str], max_steps: int) -> Steps:
+        """Prepare up to `max_steps` steps. Call nothing else until they end. Raises `Overloaded` if room runs out."""
 
     def finalise(self, sequence_id: str, length: int) -> None:
         """Make the first `length` tokens final, and keep the guesses after them."""

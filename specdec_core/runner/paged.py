@@ -1,6 +1,6 @@
 """The runner: it keeps each sequence's tokens, pages and state, and hands batches to a network."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -11,7 +11,7 @@ from specdec_core.backends.interface import ForwardBatch, Network, Output
 from specdec_core.backends.kv_cache import PAGE_SIZE
 from specdec_core.backends.recurrent import RecurrentStep, State
 from specdec_core.errors import Overloaded
-from specdec_core.runner.batch import GroupPages, pack, slot_of
+from specdec_core.runner.batch import GroupPages, pack, pack_steps, slot_of
 from specdec_core.runner.interface import ForwardInput, KvUsage, Leaf, RunnerInfo
 from specdec_core.runner.page_group import WINDOW_FEED, Holding, PageGroup, count_pages, divide_budget
 from specdec_core.runner.pages import page_key, root_key
@@ -127,10 +127,10 @@ class PagedRunner:
     def forward(self, feeds: Sequence[ForwardInput], *, keep_hidden: bool = False) -> Output:
         sequences = [self._sequences[feed.sequence_id] for feed in feeds]
         pairs = list(zip(sequences, feeds, strict=True))
-        for sequence, feed in pairs:
-            self._make_room(sequence, feed)
-        steps = [self._recurrent_step(*pair) for pair in pairs] if self._snapshots else []
-        batch = self._pack(feeds, sequences, [len(s.token_ids) for s in sequences], steps)
+        for feed in feeds:
+            self._make_room(feed.sequence_id, len(feed.token_ids), len(feed.leaves))
+        steps = [self._recurrent_step(s, _final_length(s, feed)) for s, feed in pairs] if self._snapshots else []
+        batch = pack(feeds, [len(s.token_ids) for s in sequences], *self._page_tables(sequences), steps)
         output = self.network.forward(batch, self.cache)
         for index, (sequence, feed) in enumerate(pairs):  # only now, so that a failed forward changes nothing
             num_final = _final_length(sequence, feed)
@@ -141,10 +141,18 @@ class PagedRunner:
                 self._keep_state(sequence, steps[index], is_prefill=len(feed.token_ids) - feed.num_guesses > 1)
         return output if keep_hidden else Output(output.logits, None)
 
+    @torch.inference_mode()
+    def begin_steps(self, sequence_ids: Sequence[str], max_steps: int) -> "_Steps":
+        sequences = [self._sequences[sequence_id] for sequence_id in sequence_ids]
+        for sequence_id in sequence_ids:
+            self._make_room(sequence_id, max_steps)
+        lengths = [len(sequence.token_ids) for sequence in sequences]
+        return _Steps(self, sequences, iter(pack_steps(lengths, *self._page_tables(sequences), max_steps)))
+
     def at_last_places(self, feeds: Sequence[ForwardInput]) -> ForwardBatch:
         """For a network that only reads this one's KV: each feed's one token sees all that its sequence holds."""
         sequences = [self._sequences[feed.sequence_id] for feed in feeds]
-        return self._pack(feeds, sequences, [len(sequence.token_ids) - 1 for sequence in sequences])
+        return pack(feeds, [len(sequence.token_ids) - 1 for sequence in sequences], *self._page_tables(sequences))
 
     def finalise(self, sequence_id: str, length: int) -> None:
         sequence = self._sequences[sequence_id]
@@ -214,30 +222,25 @@ class PagedRunner:
                 return keys[:end], state
         return keys[:1], {}
 
-    def _pack(
-        self,
-        feeds: Sequence[ForwardInput],
-        sequences: list[_Sequence],
-        lengths: list[int],
-        steps: Sequence[RecurrentStep] = (),
-    ) -> ForwardBatch:
+    def _page_tables(self, sequences: list[_Sequence]) -> tuple[list[int], list[GroupPages]]:
+        """Each sequence's row of the page tables, and each group's pages with its table brought up to date."""
         rows, groups = [sequence.row for sequence in sequences], []
         for index, group in enumerate(self._groups):
             holdings = [sequence.holdings[index] for sequence in sequences]
             groups.append(GroupPages([held.pages for held in holdings], group.table(rows, holdings)))
-        return pack(feeds, lengths, rows, groups, steps)
+        return rows, groups
 
     def _check_unused(self, sequence_id: str) -> None:
         if sequence_id in self._sequences:
             raise ValueError(f"sequence {sequence_id} is already open")
 
-    def _make_room(self, sequence: _Sequence, feed: ForwardInput) -> None:
-        length = len(sequence.token_ids) + len(feed.token_ids)
-        if not feed.token_ids or length > self.info.context_length:
-            raise ValueError(f"cannot feed {len(feed.token_ids)} tokens to a sequence of {len(sequence.token_ids)}")
-        if feed.leaves and not self.takes_leaves:
+    def _make_room(self, sequence_id: str, num_tokens: int, num_leaves: int = 0) -> None:
+        length = self.length(sequence_id)
+        if not num_tokens or length + num_tokens > self.info.context_length:
+            raise ValueError(f"cannot feed {num_tokens} tokens to a sequence of {length}")
+        if num_leaves and not self.takes_leaves:
             raise ValueError(f"{self.info.model} takes no leaves")
-        if not self.reserve(feed.sequence_id, length + len(feed.leaves)):
+        if not self.reserve(sequence_id, length + num_tokens + num_leaves):
             raise Overloaded("The KV cache is full.")
 
     def _finalise(self, sequence: _Sequence, num_final: int) -> None:
@@ -252,8 +255,7 @@ class PagedRunner:
         for index, group in self._sliding:
             group.slide(sequence.holdings[index], num_final)
 
-    def _recurrent_step(self, sequence: _Sequence, feed: ForwardInput) -> RecurrentStep:
-        final_length = _final_length(sequence, feed)
+    def _recurrent_step(self, sequence: _Sequence, final_length: int) -> RecurrentStep:
         num_folded = next((layer.length for layer in sequence.state.values()), 0)
         boundary = (final_length - 1) // PAGE_SIZE * PAGE_SIZE  # short of the end: a reused prompt feeds its last token
         is_new = self.has_prefix_cache and boundary >= max(num_folded, PAGE_SIZE)
@@ -280,6 +282,32 @@ class PagedRunner:
 
     def _num_live_states(self) -> int:
         return STATES_PER_SEQUENCE * sum(bool(sequence.holdings[0].pages) for sequence in self._sequences.values())
+
+
+@dataclass(slots=True)
+class _Steps:
+    """Implements `Steps`."""
+
+    runner: PagedRunner
+    sequences: list[_Sequence]
+    batches: Iterator[ForwardBatch]
+
+    def forward(self, token_ids: torch.Tensor) -> torch.Tensor:
+        runner, batch = self.runner, next(self.batches)
+        batch.token_ids = token_ids
+        if runner.network.state_bytes:
+            batch.recurrent = [runner._recurrent_step(sequence, sequence.num_final) for sequence in self.sequences]
+        with torch.inference_mode():
+            logits = runner.network.forward(batch, runner.cache).logits
+        for sequence, step in zip(self.sequences, batch.recurrent, strict=False):
+            runner._keep_state(sequence, step, is_prefill=False)
+        batch.recurrent = ()
+        return logits
+
+    def end(self, token_ids: Sequence[Sequence[int]]) -> None:
+        for sequence, fed in zip(self.sequences, token_ids, strict=True):
+            sequence.token_ids += fed
+            sequence.leaves = ()
 
 
 def _check_cut(sequence: _Sequence, length: int) -> None:

@@ -27,11 +27,10 @@ class StaticBatch:
     def __init__(self, context_length: int, num_groups: int, device: torch.device, *, has_states: bool = False) -> None:
         # One longer for `starts`, and one more to keep each row aligned to 16 bytes, as Triton prefers.
         shape = (_SLOTS + num_groups + has_states * len(STATE_FIELDS), BUCKETS[-1] + 2)
-        self._host = pinned(torch.zeros(shape, dtype=torch.int64), device)
+        self._host = torch.zeros(shape, dtype=torch.int64)
         self._slots = range(_SLOTS, _SLOTS + num_groups)
         self._host[self._slots.start : self._slots.stop] = NO_SLOT  # until the first `fill`, all is padding
         self._device = self._host.to(device, copy=True)
-        self._copied = torch.cuda.Event() if device.type == "cuda" else None
         table_shape = (BUCKETS[-1], -(-context_length // PAGE_SIZE))
         self._tables = [torch.zeros(table_shape, dtype=torch.int64, device=device) for _ in self._slots]
 
@@ -52,17 +51,17 @@ class StaticBatch:
     def fill(self, batch: ForwardBatch) -> torch.Tensor:
         """Returns the batch's `logit_rows`, on the device."""
         assert batch.table_rows is not None
-        if self._copied:
-            self._copied.synchronize()  # the last copy is long done, unless that forward's result was never read
         host, slots = self._host.numpy(), [paging.slots for paging in batch.pagings]
         host[_TOKEN_IDS : _POSITIONS + 1], host[_STARTS], host[self._slots] = 0, len(batch.token_ids), NO_SLOT
-        vectors: Sequence[torch.Tensor] = (batch.token_ids, batch.positions, batch.starts, batch.logit_rows)
+        host_ids = batch.token_ids if batch.token_ids.is_cpu else batch.positions[:0]
+        vectors: Sequence[torch.Tensor] = (host_ids, batch.positions, batch.starts, batch.logit_rows)
         states = () if batch.state_table is None else batch.state_table
         for row, vector in zip(host, (*vectors, batch.table_rows, *slots, *states), strict=False):
             row[: len(vector)] = vector.numpy()
-        self._device.copy_(self._host, non_blocking=True)
-        if self._copied:
-            self._copied.record()
+        # From a pinned copy of its own, so that the next batch can be filled in while this one is still queued.
+        self._device.copy_(pinned(self._host, self._device.device), non_blocking=True)
+        if not batch.token_ids.is_cpu:
+            self._device[_TOKEN_IDS, : len(batch.token_ids)] = batch.token_ids
         # The rest of a table is stale, and unread: attention stops at a sequence's last position.
         rows, num_pages = self._device[_TABLE_ROWS, : len(batch.table_rows)], host[_POSITIONS].max() // PAGE_SIZE + 1
         for table, paging in zip(self._tables, batch.pagings, strict=True):

@@ -69,6 +69,22 @@ def test_guesses_fed_one_at_a_time_can_all_be_cut_back(loaded):
     assert_close(runner.forward([ForwardInput("a", IDS[17:19])]).logits[0], expected[18])
 
 
+def test_steps_give_the_logits_of_one_whole_forward_across_a_page_and_can_be_cut_back(loaded):
+    runner, expected = empty(loaded[0]), loaded[1]
+    read(runner, "a", IDS[:14])
+    read(runner, "b", IDS[:30])
+    assert runner.fork("a", "fork")
+    steps = runner.begin_steps(["b", "a"], 6)
+    for step in range(4):
+        logits = steps.forward(torch.tensor([IDS[30 + step], IDS[14 + step]]))
+        assert_close(logits, expected[[30 + step, 14 + step]])
+    steps.forward(torch.tensor([1, 1]))
+    steps.end([[*IDS[30:34], 1], IDS[14:17]])
+    runner.truncate("b", 33)
+    feeds = [ForwardInput(name, [IDS[at]]) for name, at in (("a", 17), ("b", 33), ("fork", 14))]
+    assert_close(runner.forward(feeds).logits, expected[[17, 33, 14]])
+
+
 Move = st.tuples(
     st.sampled_from(["fork", "guess", "wrong", "finalise", "truncate", "close"]), *[st.integers(0, 99)] * 2
 )
