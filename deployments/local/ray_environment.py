@@ -1,4 +1,4 @@
-"""The settings under which a Ray on this machine talks to no other. Apply them before Ray is first imported."""
+"""Environment variables for a Ray on one machine. Ray reads them when it is first imported."""
 
 import os
 import secrets
@@ -25,8 +25,31 @@ LOW_IDLE_CPU = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
 }
 
+# With one node there is no other to watch or to balance, and no object is ever large enough to spill.
+ONE_NODE = {
+    "RAY_health_check_period_ms": "3600000",  # the raylet ends with this process, and must outlast a busy spell
+    "RAY_worker_register_timeout_seconds": "3600",  # on a busy machine, starting Python can take minutes
+    "RAY_agent_register_timeout_ms": "3600000",
+    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",  # agents end with the raylet, and do not poll for it
+    "RAY_memory_monitor_refresh_ms": "0",  # it could only kill the target, as the kernel would
+    "RAY_event_stats": "0",
+    "RAY_debug_dump_period_milliseconds": "0",
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "60000",
+    "RAY_ray_syncer_message_refresh_interval_ms": "60000",
+    "RAY_raylet_liveness_self_check_interval_ms": "60000",
+    "RAY_raylet_check_gc_period_milliseconds": "10000",
+    "RAY_local_fs_monitor_interval_ms": "60000",
+    "RAY_object_manager_timer_freq_ms": "10000",
+    "RAY_free_objects_period_milliseconds": "10000",
+    "RAY_kill_idle_workers_interval_ms": "10000",
+    "RAY_report_worker_backlog_interval_ms": "60000",
+    "RAY_io_context_event_loop_lag_collection_interval_ms": "0",
+    "RAY_io_context_monitor_probe_interval_ms": "60000",
+}
+
 
 def keep_ray_local() -> None:
+    """Make a Ray that is started from here contact no other machine, and answer only to this process's children."""
     os.environ.update(NO_OUTBOUND)
     os.environ["RAY_AUTH_MODE"] = "token"  # whoever reaches Ray's ports without it can run code
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))

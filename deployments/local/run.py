@@ -9,12 +9,12 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import httpx
-import psutil
 
-from deployments.local.ray_environment import LOW_IDLE_CPU, home_for_ray, keep_ray_local, moved_home
+from deployments.local.ray_environment import LOW_IDLE_CPU, ONE_NODE, keep_ray_local
 from deployments.service.placement import CLUSTER_ENV
 from deployments.settings.config import ServiceConfig
 from deployments.settings.preflight import (
@@ -28,7 +28,6 @@ from deployments.settings.preflight import (
 from specdec_core.control import store
 from specdec_core.errors import ConfigError, Unavailable
 
-OBJECT_STORE_BYTES = 80 * 2**20  # only small messages pass through it; Ray would take 30% of the memory
 POLL_S = 0.2
 
 
@@ -57,6 +56,7 @@ def run_service(
 ) -> Iterator[RunningService]:
     """Yield the service once it is ready. However the block ends, nothing that this started is left."""
     progress = progress or NoProgress()
+    os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"  # it answers SIGTERM with a native stack trace
     config = check_machine(config)
     if ray_address is None:
         store.load(store.path_in(config.state_dir), progress.note)  # the coordinator's own warning reaches only a log
@@ -64,7 +64,7 @@ def run_service(
         ports = stack.enter_context(reserve_ports(config))
         config = check_models(config, progress, download=ray_address is None)
         progress.step("Starting Ray" if ray_address is None else f"Connecting to Ray at {ray_address}")
-        context = stack.enter_context(_own_ray() if ray_address is None else _existing_ray(ray_address))
+        context = stack.enter_context(_own_ray(config.state_dir) if ray_address is None else _existing_ray(ray_address))
         node_ip = "127.0.0.1" if ray_address is None else context.address_info["gcs_address"].rpartition(":")[0]
         service = RunningService(
             config=config,
@@ -75,60 +75,29 @@ def run_service(
             import ray
 
             check_resources(config, ray.cluster_resources())
-        # Given to the replicas alone: any `runtime_env` makes a process start Python twice, and Serve's own need none.
-        _deploy(config, {"HOME": os.path.expanduser("~")} if ray_address is None else {})
+        _deploy(config)
         ports.close()
         _wait_until_ready(service, progress)
         yield service
 
 
 @contextmanager
-def _own_ray() -> Iterator[Any]:
+def _own_ray(state_dir: str) -> Iterator[Any]:
     keep_ray_local()
-    for name, value in (LOW_IDLE_CPU | CLUSTER_ENV).items():
+    for name, value in (LOW_IDLE_CPU | ONE_NODE | CLUSTER_ENV).items():
         os.environ.setdefault(name, value)
-    not_rays = set(psutil.Process().children())
-    rays: set[psutil.Process] = set()
-    with home_for_ray() as home:
-        try:
-            try:
-                with moved_home(home):
-                    context = _init_ray(
-                        address="local",
-                        include_dashboard=False,
-                        object_store_memory=OBJECT_STORE_BYTES,
-                    )
-            finally:
-                rays = set(psutil.Process().children()) - not_rays
-            yield context
-        finally:
-            with _signals_handled_by(signal.SIG_IGN):  # a second Ctrl-C must not leave half of Ray running
-                _stop_ray(rays)
-
-
-def _stop_ray(roots: set[psutil.Process]) -> None:
-    """Ray's own shutdown misses a start that was interrupted, and does not wait for a worker that is busy."""
     import ray
 
-    processes = set(roots)
-    for root in roots:
-        with suppress(psutil.NoSuchProcess):
-            processes.update(root.children(recursive=True))
+    from deployments.local.ray_node import running_node
+
+    stack = ExitStack()
     try:
-        ray.shutdown()
+        address = stack.enter_context(running_node(Path(state_dir, "ray")))
+        stack.callback(ray.shutdown)
+        yield _init_ray(address=address)
     finally:
-        for process in processes:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        while any(_is_alive(process) for process in processes):
-            time.sleep(POLL_S / 10)
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+        with _signals_handled_by(signal.SIG_IGN):  # a second Ctrl-C must not leave half of Ray running
+            stack.close()
 
 
 @contextmanager
@@ -153,7 +122,6 @@ def _existing_ray(address: str) -> Iterator[Any]:
 
 def _init_ray(**options: Any) -> Any:
     """`ray.init`, with Ray's logs left in their files and this process's SIGTERM handler left in place."""
-    os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"  # it answers SIGTERM with a native stack trace
     import ray
     import ray.serve
 
@@ -175,19 +143,20 @@ def _signals_handled_by(handler: Any, *signals: signal.Signals) -> Iterator[None
             signal.signal(number, old)
 
 
-def _deploy(config: ServiceConfig, replica_env: dict[str, str]) -> None:
+def _deploy(config: ServiceConfig) -> None:
     from ray import serve
 
     from deployments.api.grpc.methods import SERVICER_FUNCTIONS
     from deployments.app import APP_NAME, build_from
 
-    serve.start(
-        http_options={"host": config.host, "port": config.http_port},
-        grpc_options={"port": config.grpc_port, "grpc_servicer_functions": SERVICER_FUNCTIONS},
-        logging_config={"enable_access_log": False},
-    )
+    with suppress(TimeoutError):  # after a minute Serve stops waiting for its proxy, which is still starting
+        serve.start(
+            http_options={"host": config.host, "port": config.http_port},
+            grpc_options={"port": config.grpc_port, "grpc_servicer_functions": SERVICER_FUNCTIONS},
+            logging_config={"enable_access_log": False},
+        )
     serve.run_many(
-        [serve.RunTarget(build_from(config, replica_env), name=APP_NAME)],
+        [serve.RunTarget(build_from(config), name=APP_NAME)],
         wait_for_ingress_deployment_creation=False,
         wait_for_applications_running=False,
     )

@@ -1,0 +1,129 @@
+"""Starts a one-node Ray with only the processes that Serve needs: the GCS, the raylet and the runtime-env agent.
+
+`ray.init` also starts a dashboard, its agent, an autoscaler and a log monitor, and has no option to leave them out.
+They take most of Ray's idle CPU, open ports that need no token, and ask cloud metadata addresses where they run.
+Every use of Ray core's internals is here, and tests/deployments/cli/test_serve.py guards them.
+"""
+
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+from ray import _raylet
+from ray._private import ray_constants, services
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+OBJECT_STORE_BYTES = 80 * 2**20  # only small messages pass through it; Ray would take 30% of the memory
+NUM_SESSIONS_KEPT = 5  # of services that have stopped, for their logs
+NO_PORT = -1
+
+# An agent's input closes when the raylet ends. The raylet must have a dashboard agent, and this one only waits.
+_IDLE_AGENT = ["sh", "-c", "read _", "agent"]
+# Left to itself, the other agent would first try for a minute to tell the GCS, which has gone too.
+_KILL_WITH_RAYLET = ["sh", "-c", 'exec 3<&0; "$@" <&3 & read _; kill -9 $!', "agent"]
+
+
+class _BareNode(Node):
+    def start_api_server(self, **_: Any) -> None:
+        pass
+
+    def start_raylet(self, *arguments: Any) -> None:
+        # The raylet gives its agent 15 s to announce these ports, and otherwise crashes.
+        for name in ("METRICS_AGENT_PORT_NAME", "METRICS_EXPORT_PORT_NAME", "DASHBOARD_AGENT_LISTEN_PORT_NAME"):
+            _raylet.persist_port(self.get_session_dir_path(), self.node_id, getattr(_raylet, name), NO_PORT)
+        python_for = services._build_python_executable_command_memory_profileable
+
+        def command_for(component: str, session_dir: str) -> list[str]:
+            if component == ray_constants.PROCESS_TYPE_DASHBOARD_AGENT:
+                return _IDLE_AGENT
+            return [*_KILL_WITH_RAYLET, *python_for(component, session_dir)]
+
+        services._build_python_executable_command_memory_profileable = command_for
+        try:
+            super().start_raylet(*arguments)
+        finally:
+            services._build_python_executable_command_memory_profileable = python_for
+
+
+@contextmanager
+def running_node(folder: Path) -> Iterator[str]:
+    """Yield the node's address. Its logs go under `folder`, which only this user may enter."""
+    folder.mkdir(mode=0o700, exist_ok=True)
+    folder.chmod(0o700)
+    sessions = folder / "sessions"  # Ray opens the folder that it is given to every user
+    _delete_old_sessions(sessions)
+    with _temporary_folder() as scratch, _children_killed_afterwards():
+        params = RayParams(
+            node_ip_address="127.0.0.1",
+            temp_dir=str(sessions),
+            # A socket's path has at most 107 bytes, so these cannot be beside the logs.
+            raylet_socket_name=os.path.join(scratch, "s", "raylet"),
+            plasma_store_socket_name=os.path.join(scratch, "s", "store"),
+            runtime_env_agent_port=_reserve_port(),  # or the raylet waits 15 s at most to be told
+            object_store_memory=OBJECT_STORE_BYTES,
+            no_monitor=True,
+            include_log_monitor=False,
+        )
+        yield _BareNode(params, head=True, shutdown_at_exit=False).address
+
+
+def _delete_old_sessions(sessions: Path) -> None:
+    """Ray names each session's folder by its time, and then by the process that started it."""
+    stopped = [path for path in sessions.glob("session_*_*[0-9]") if not psutil.pid_exists(_pid_in(path))]
+    for path in sorted(stopped)[:-NUM_SESSIONS_KEPT]:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _pid_in(session: Path) -> int:
+    return int(session.name.rpartition("_")[2])
+
+
+def _reserve_port() -> int:
+    """A free port. A connection to it is left in TIME_WAIT, so that for a minute the kernel hands it to nobody else."""
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
+        server.accept()[0].close()
+        return server.getsockname()[1]
+
+
+@contextmanager
+def _temporary_folder() -> Iterator[str]:
+    """A private folder. A shell removes it when its input closes, which happens even if this process is killed."""
+    folder = tempfile.mkdtemp(prefix="specdec-")
+    with subprocess.Popen(["sh", "-c", 'read _; rm -rf "$0"', folder], stdin=subprocess.PIPE, start_new_session=True):
+        yield folder
+
+
+@contextmanager
+def _children_killed_afterwards() -> Iterator[None]:
+    """Ray's own shutdown misses a start that was interrupted, and does not wait for a worker that is busy."""
+    earlier = set(psutil.Process().children())
+    try:
+        yield
+    finally:
+        processes: set[psutil.Process] = set()
+        for root in set(psutil.Process().children()) - earlier:
+            with suppress(psutil.NoSuchProcess):
+                if Path(root.exe()).is_relative_to(Path(services.RAY_PATH).resolve()):
+                    root.suspend()  # so that it starts no more
+                    processes.update([root, *root.children(recursive=True)])
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        while any(_is_alive(process) for process in processes):
+            time.sleep(0.02)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
