@@ -24,7 +24,11 @@ from deployments.service.replica import Blueprint
 from deployments.service.target import Target
 from deployments.settings.config import Autoscaling, ReplicaConfig, ServiceConfig, parse_config
 from specdec_core import errors
+from specdec_core.models.checkpoint import pin_revision
+from specdec_core.models.heads import pin_head
 from specdec_core.models.pairing import choose_draft
+
+logger = logging.getLogger("ray.serve")
 
 APP_NAME = "specdec"
 TOKEN_VARIABLE = "SPECDEC_LINK_TOKEN"
@@ -34,17 +38,28 @@ UNLIMITED = 100_000
 NUM_FAILED_CHECKS = 3  # in a row, before Serve replaces a replica
 NUM_DRAFT_STARTS = 3  # Serve gives up for good after these, and the service would go on without a draft
 
+NO_KEY_WARNING = (
+    "specdec has no API key, so it will refuse callers on other machines. The application is built on the cluster, "
+    "which does not see the deploying shell's variables: set SPECDEC_API_KEY where Ray's head starts, "
+    "or give `api_key` in `args`."
+)
+
 
 def build(args: dict[str, Any]) -> serve.Application:
     """Serve's `import_path`. `args` holds what the config file does."""
-    return build_from(_choose_draft(parse_config(args)))
+    config = parse_config(args)
+    if not (config.api_key or config.no_auth):
+        logger.warning(NO_KEY_WARNING)
+    return build_from(_pin_revisions(_choose_draft(config)))
 
 
 def build_from(config: ServiceConfig, replica_env: Mapping[str, str] | None = None) -> serve.Application:
     """A draft that is named here must already have been checked against the target."""
     config, card_share = _share_gpus(_choose_draft(config) if config.draft.model == "auto" else config)
     settings = LiveSettings(time.time_ns(), config.speculation)
-    blueprint = Blueprint(config, settings, versions.compatibility_hash(config), _link_token(config), card_share)
+    blueprint = Blueprint(
+        config, settings, versions.compatibility_hash(config), versions.code_hash(), _link_token(config), card_share
+    )
     env = replica_env or {}
     draft = _draft(blueprint, env).bind(blueprint) if _deploys_draft(config) else None
     return _gateway(blueprint, env).bind(blueprint, _target(blueprint, env).bind(blueprint, draft))
@@ -71,9 +86,15 @@ def _choose_draft(config: ServiceConfig) -> ServiceConfig:
     is_auto = config.draft.model == "auto"
     choice = choose_draft(config.target.settings(), "auto" if is_auto else config.draft.settings())
     if is_auto or choice.head:
-        logging.getLogger("ray.serve").info(choice.reason)
+        logger.info(choice.reason)
     draft = dataclasses.replace(config.draft, model=choice.model or "none")
     return config.model_copy(update={"target": choice.with_head(config.target), "draft": draft})
+
+
+def _pin_revisions(config: ServiceConfig) -> ServiceConfig:
+    """Name each model's commit, or a replica that starts after a push to the hub would load other weights."""
+    draft = pin_revision(config.draft) if _deploys_draft(config) else config.draft
+    return config.model_copy(update={"target": pin_head(pin_revision(config.target)), "draft": draft})
 
 
 def _share_gpus(config: ServiceConfig) -> tuple[ServiceConfig, float | None]:
@@ -85,7 +106,7 @@ def _share_gpus(config: ServiceConfig) -> tuple[ServiceConfig, float | None]:
 
 
 def _link_token(config: ServiceConfig) -> str | None:
-    token = os.environ.get(TOKEN_VARIABLE) or None
+    token = os.environ.get(TOKEN_VARIABLE, "").strip() or None
     if config.draft.address and not token:
         raise errors.ConfigError(f"set {TOKEN_VARIABLE} to the token of the draft server at {config.draft.address}")
     return token

@@ -3,13 +3,13 @@
 import fcntl
 import json
 import os
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from deployments.batch.requests import ID_PREFIX, BadLine, Line, Request
+from deployments.batch.target import BatchTarget
 from specdec_core.errors import ConfigError
 
 _LINE_START = f'{{"id": "{ID_PREFIX}'.encode()
@@ -18,11 +18,13 @@ _LINE_START = f'{{"id": "{ID_PREFIX}'.encode()
 class Results:
     """Lines are added as they finish, and put in the input's order at the start and at the end of a run.
 
-    An earlier run's answers are kept. Its error lines are not, since their causes may have been put right.
+    Only the user can read the file. An earlier run's answers are kept.
+    Its error lines are not, since their causes may have been put right.
     """
 
-    def __init__(self, path: Path, lines: Sequence[Line]) -> None:
+    def __init__(self, path: Path, lines: Sequence[Line], target: BatchTarget) -> None:
         self._path = path
+        self._target = target
         self._ids = [line.id for line in lines]
         self._offsets: dict[str, int] = {}  # by id
         self._locks = ExitStack()
@@ -52,7 +54,7 @@ class Results:
 
     def add_response(self, request: Request, status_code: int, request_id: str | None, body: dict[str, Any]) -> None:
         response = {"status_code": status_code, "request_id": request_id or request.id, "body": body}
-        self._add(request, response=response, error=None)
+        self._add(request, response=response, error=None, target=self._target.record())
         if status_code != 200:
             self.failures[request.number] = body["error"]["message"]
 
@@ -67,7 +69,6 @@ class Results:
             ordered, offsets = self._lock(scratch), {}
             ordered.truncate(0)
             ordered.seek(0)
-            shutil.copymode(self._real_path, scratch)
             for line_id in filter(self._offsets.__contains__, self._ids):
                 self._file.seek(self._offsets[line_id])
                 offsets[line_id] = ordered.tell()
@@ -89,7 +90,10 @@ class Results:
         for number, text in enumerate(self._file, 1):
             offset, end = end, end + len(text)
             match _parse(text):
-                case {"id": str(line_id), "response": {"status_code": 200}} if line_id in known:
+                case {"id": str(line_id), "response": {"status_code": 200}} as answer if line_id in known:
+                    if difference := self._target.difference_from(answer):
+                        problem = f"was answered by another target: {difference}"
+                        raise ConfigError(f"{self._path}:{number}: {problem}; choose another --out")
                     self._offsets[line_id] = offset
                 case {"id": str(), "custom_id": custom_id, "response": {"status_code": 200}}:
                     problem = f"answers a request that the input does not hold, or holds changed ({custom_id!r})"
@@ -103,7 +107,7 @@ class Results:
 
     def _lock(self, path: Path) -> BinaryIO:
         """Held to the end, also on a file that is replaced, which another run may have opened."""
-        file = self._locks.enter_context(path.open("a+b"))
+        file = self._locks.enter_context(open(path, "a+b", opener=_open_private))  # noqa: SIM115
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -116,6 +120,10 @@ class Results:
             yield
         except OSError as error:
             raise ConfigError(f"{self._path}: {error.strerror}") from None
+
+
+def _open_private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
 
 
 def _parse(text: bytes) -> Any:

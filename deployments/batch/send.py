@@ -8,6 +8,7 @@ import httpx
 
 from deployments.batch.requests import Request
 from deployments.batch.results import Results
+from deployments.batch.target import BatchTarget
 from specdec_core.errors import ConfigError, SpecdecError, Unavailable
 
 CONNECT_TIMEOUT_S = 10.0  # an answer has no limit: it may wait behind all the others
@@ -33,7 +34,6 @@ async def send_all(
             on_result()
 
     async with _client(url, api_key) as http:
-        await _check_service(http)
         pending = iter(requests)
         try:
             async with asyncio.TaskGroup() as workers:
@@ -58,15 +58,25 @@ def _client(url: str, api_key: str | None) -> httpx.AsyncClient:
         raise ConfigError(f"--url should look like http://HOST:PORT ({error})") from None
 
 
-async def _check_service(http: httpx.AsyncClient) -> None:
+async def ask_target(url: str, api_key: str | None) -> BatchTarget:
+    """Which model a running service has."""
+    async with _client(url, api_key) as http:
+        models, status = await _get(http, "/v1/models"), await _get(http, "/v1/speculation")
+    return BatchTarget.from_service(models["data"], status["replicas"])
+
+
+async def _get(http: httpx.AsyncClient, route: str) -> dict[str, Any]:
     try:
-        response = await http.get("/v1/models", timeout=CONNECT_TIMEOUT_S)
+        response = await http.get(route, timeout=CONNECT_TIMEOUT_S)
     except httpx.HTTPError as error:
         raise Unavailable(f"no HTTP answer from {http.base_url} ({error}); is `specdec serve` running there?") from None
     if response.status_code in (401, 403):
         raise ConfigError(f"{http.base_url} needs its API key in SPECDEC_API_KEY")
-    if response.is_client_error:
+    if response.is_server_error:
+        raise Unavailable(f"{http.base_url} is starting or restarting; try again in a moment")
+    if not response.is_success or (body := _api_body(response)) is None:
         raise ConfigError(f"{http.base_url} does not answer as a specdec service does (HTTP {response.status_code})")
+    return body
 
 
 async def _send(http: httpx.AsyncClient, request: Request) -> tuple[httpx.Response, dict[str, Any]]:

@@ -1,6 +1,5 @@
 """specdec batch"""
 
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -37,7 +36,9 @@ def command(
 
     from deployments.batch.requests import BadLine, Request, read_requests
     from deployments.batch.results import Results
-    from deployments.batch.send import send_all
+    from deployments.batch.send import ask_target, send_all
+    from deployments.batch.target import BatchTarget
+    from deployments.settings.api import api_keys_from_environment
     from deployments.settings.config import load_config
 
     if url and (config or target or draft or quantization or served_model_name):
@@ -46,14 +47,15 @@ def command(
     flags |= {"served_model_name": served_model_name or None, "host": "127.0.0.1", "http_port": 0, "grpc_port": 0}
     settings = None if url else load_config(config, flags)
     lines = read_requests(file)
-    with Results(out, lines) as results, ExitStack() as stack:
+    key = settings.client_key if settings else next(iter(api_keys_from_environment()), None)
+    answering = BatchTarget.from_config(settings) if settings else asyncio.run(ask_target(str(url), key))
+    with Results(out, lines, answering) as results, ExitStack() as stack:
         num_kept = len(results)
         for line in lines:
             if isinstance(line, BadLine):
                 results.add_bad_line(line)
         if pending := [line for line in lines if isinstance(line, Request) and line not in results]:
             address = stack.enter_context(started_service(settings)).http_url if settings else str(url)
-            key = settings.api_key if settings else os.environ.get("SPECDEC_API_KEY")
             with _progress(results, len(lines)) as show:
                 sent = send_all(pending, results, url=address, api_key=key, concurrency=concurrency, on_result=show)
                 asyncio.run(sent)

@@ -39,10 +39,12 @@ def command(
     from deployments.settings.config import load_config
     from deployments.settings.preflight import check_link_files, listen
 
-    settings = load_config(config, {"draft.model": model, "draft.quantization": quantization})
+    # A file that is shared with the service may name a public `host`, for an API that is not served here.
+    flags = {"draft.model": model, "draft.quantization": quantization, "host": "127.0.0.1"}
+    settings = load_config(config, flags)
     if settings.draft.model in ("auto", "none"):
         raise ConfigError("name the draft model with --model; `specdec check --target MODEL` suggests one")
-    if not (token := os.environ.get("SPECDEC_LINK_TOKEN")):
+    if not (token := os.environ.get("SPECDEC_LINK_TOKEN", "").strip()):
         raise ConfigError("set SPECDEC_LINK_TOKEN to a secret of your choice, here and for `specdec serve`")
     check_link_files(settings.link)
     listen(host, port, "--port").close()

@@ -57,7 +57,7 @@ def command(
             _check_request(config.target.settings(), prompt, options)
             os.environ.update(no_grpc_proxy=config.host)  # a proxy that is set for the model hub cannot reach it
             server = stack.enter_context(started_service(config)).grpc_address
-        client = stack.enter_context(Client(server, api_key=config.api_key))
+        client = stack.enter_context(Client(server, api_key=config.client_key))
         _show(_replies(client, prompt, options))
 
 

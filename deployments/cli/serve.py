@@ -19,6 +19,12 @@ def command(
         str | None, Option(metavar="HOST:PORT", help="Draft on a running `specdec draft` instead.")
     ] = None,
     host: Annotated[str | None, Option(help="The address to serve on.", show_default="127.0.0.1")] = None,
+    no_auth: Annotated[
+        bool, Option("--no-auth", help="Serve other machines without a key, because something else guards the service.")
+    ] = False,
+    allow_host: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A name by which callers with no key may address it. Repeatable.")
+    ] = None,
     http_port: Annotated[int | None, Option(min=0, max=65535, help="0 picks one.", show_default="8000")] = None,
     grpc_port: Annotated[int | None, Option(min=0, max=65535, help="0 picks one.", show_default="9000")] = None,
     state_dir: Annotated[
@@ -32,7 +38,7 @@ def command(
     ] = None,
     sampling_defaults: Annotated[
         Literal["openai", "model"] | None,
-        Option(help="Whose temperature, top_p and so on fill what a request leaves out.", show_default="openai"),
+        Option(help="Whose temperature, top_p and so on fill what a request leaves out.", show_default="model"),
     ] = None,
     otlp_endpoint: Annotated[
         str | None, Option(metavar="URL", help="Send a trace of each request to this OpenTelemetry collector.")
@@ -52,6 +58,8 @@ def command(
         "draft.model": draft,
         "draft.address": draft_address,
         "host": host,
+        "no_auth": no_auth or None,
+        "allow_host": allow_host or None,
         "http_port": http_port,
         "grpc_port": grpc_port,
         "state_dir": state_dir,
@@ -61,9 +69,9 @@ def command(
         "otlp_endpoint": otlp_endpoint,
     }
     settings = load_config(config, flags)
-    if not settings.is_loopback and settings.api_key is None:
-        console.print(f"Warning: anyone who reaches {settings.host} can use the service. Set SPECDEC_API_KEY.")
-    if "*" in settings.allow_origin and settings.api_key is None:
+    if settings.no_auth and not settings.api_key and not settings.is_loopback:
+        console.print(f"Warning: anyone who reaches {settings.host} can use the service, because of --no-auth.")
+    if "*" in settings.allow_origin and not settings.api_key:
         console.print("Warning: any web page that you open can use the service. Set SPECDEC_API_KEY.")
     with started_service(settings, ray_address) as service:
         console.print(f"Serving {settings.target.model}. Ctrl-C stops it.", style="bold")

@@ -1,7 +1,6 @@
 """specdec status"""
 
 import json
-import os
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
@@ -26,7 +25,9 @@ def command(
     as_json: Annotated[bool, Option("--json", help="Print every figure as JSON.")] = False,
 ) -> None:
     """Show what a running service has measured, and why it chose its depth."""
-    status = fetch(url, os.environ.get("SPECDEC_API_KEY"))
+    from deployments.settings.api import api_keys_from_environment
+
+    status = fetch(url, next(iter(api_keys_from_environment()), None))
     if as_json:
         print(json.dumps(status, indent=2))
         return

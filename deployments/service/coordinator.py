@@ -10,12 +10,12 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from importlib.metadata import version
 from typing import Any, Self
 
 import ray
 from ray.exceptions import RayError
 
+from deployments.service import versions
 from deployments.service.placement import ON_HEAD
 from deployments.settings.config import change_speculation
 from specdec_core.control import store
@@ -140,19 +140,19 @@ class Coordinator:
             self._save_error = error.strerror
 
 
-def actor_address(app_name: str, state_dir: str) -> dict[str, str]:
+def actor_address(app_name: str, state_dir: str, code_hash: str | None = None) -> dict[str, str]:
     """As `ray.get_actor` takes it. The default namespace would be that of whichever job started Serve.
 
-    The actor outlives a redeployment, so its name holds what a running one cannot change.
+    The actor outlives a redeployment, so its name holds what a running one cannot change: new code gets a new one.
     """
-    return {"name": f"{app_name}:coordinator:{version('specdec')}:{state_dir}", "namespace": "specdec"}
+    return {"name": f"{app_name}:coordinator:{code_hash or versions.code_hash()}:{state_dir}", "namespace": "specdec"}
 
 
 class CoordinatorClient:
     """Finds the application's coordinator, or starts it. It outlives its starter."""
 
-    def __init__(self, app_name: str, state_dir: str, settings: LiveSettings, silent_after_s: float) -> None:
-        self._address = actor_address(app_name, state_dir)
+    def __init__(self, address: dict[str, str], state_dir: str, settings: LiveSettings, silent_after_s: float) -> None:
+        self._address = address
         self._arguments = (state_dir, settings, silent_after_s)
         self._timeout_s = 2 * silent_after_s + CHECK_IN_PERIOD_S  # beyond the longest wait inside it
         self._actor: Any = None

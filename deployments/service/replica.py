@@ -15,7 +15,7 @@ import psutil
 import ray
 from ray import serve
 
-from deployments.service.coordinator import CHECK_IN_PERIOD_S, CoordinatorClient, LiveSettings
+from deployments.service.coordinator import CHECK_IN_PERIOD_S, CoordinatorClient, LiveSettings, actor_address
 from deployments.settings.config import ServiceConfig
 from specdec_core.errors import Unavailable
 from specdec_core.settings import ModelSettings
@@ -34,6 +34,7 @@ class Blueprint:
     config: ServiceConfig
     settings: LiveSettings
     compatibility_hash: str
+    code_hash: str
     link_token: str | None = field(repr=False)  # None: each draft replica draws its own
     card_share: float | None = None  # of the one GPU that the two divide by their needs
 
@@ -47,7 +48,8 @@ class Blueprint:
 
     def coordinator(self) -> CoordinatorClient:
         app_name = serve.get_replica_context().app_name
-        return CoordinatorClient(app_name, self.config.state_dir, self.settings, self.config.health.silent_after_s)
+        address = actor_address(app_name, self.config.state_dir, self.code_hash)
+        return CoordinatorClient(address, self.config.state_dir, self.settings, self.config.health.silent_after_s)
 
     def link_tls(self) -> "LinkTls | None":
         from specdec_core.link.transport import LinkTls

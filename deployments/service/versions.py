@@ -23,7 +23,7 @@ OUTPUT_KEYS = ("model", "revision", "trust_remote_code", "context_length", "dtyp
 
 def compatibility_hash(config: ServiceConfig) -> str:
     """A gateway works only with targets of the same hash: the same code, and the same model."""
-    return _digest(_code(), [getattr(config.target, key) for key in OUTPUT_KEYS])
+    return _digest(code_hash(), [getattr(config.target, key) for key in OUTPUT_KEYS])
 
 
 def of_gateway(config: ServiceConfig) -> str:
@@ -66,11 +66,12 @@ class _PinnedConfig(DeploymentConfig):
 def _of_model(config: ServiceConfig, replica: ReplicaConfig, link_token: str | None) -> str:
     model = dataclasses.asdict(replica) | {"autoscaling": None}
     health = (config.health.stuck_after_s, config.health.silent_after_s)
-    return _digest(_code(), model, config.link, link_token, config.state_dir, health)
+    return _digest(code_hash(), model, config.link, link_token, config.state_dir, health)
 
 
 @functools.cache
-def _code() -> str:
+def code_hash() -> str:
+    """Changes with any source file, whatever the package's version says."""
     digest = hashlib.sha256()
     for package in (deployments, specdec_core):
         for path in sorted(Path(str(package.__file__)).parent.rglob("*")):

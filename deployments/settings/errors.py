@@ -30,14 +30,14 @@ def _message(fault: ErrorDetails, schema: type) -> str:
         return fault["msg"]
     if fault["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
         return _unknown_key(fault["loc"], schema)
+    message = re.sub(r"^\w+ (?=should)|, unable to .*", "", fault["msg"])
+    if fault["loc"][:1] in [("api_key",), ("admin_key",), ("metrics_key",)]:  # a secret is never shown
+        return message
     shown = "empty" if value is None else reprlib.repr(value)
     if fault["type"] in ("model_type", "dataclass_type", "dict_type"):
         return f"should be a section of `key: value` lines, not {shown}"
     if fault["type"] == "tuple_type":
         return f"should be a list in square brackets, not {shown}"
-    message = re.sub(r"^\w+ (?=should)|, unable to .*", "", fault["msg"])
-    if fault["loc"] in [("api_key",), ("admin_key",), ("metrics_key",)]:  # a secret is never shown
-        return message
     choices = re.findall(r"'(\w+)'", message) if fault["type"] == "literal_error" else []
     return f"{message}, not {shown}{_suggest(str(value), choices)}"
 

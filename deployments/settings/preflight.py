@@ -34,7 +34,7 @@ class NoProgress(Progress):
 
 def check_machine(config: ServiceConfig) -> ServiceConfig:
     """Check the ports, folders and files. The result has real ports in place of 0, and an absolute state folder."""
-    if config.draft.address and not os.environ.get("SPECDEC_LINK_TOKEN"):
+    if config.draft.address and not os.environ.get("SPECDEC_LINK_TOKEN", "").strip():
         raise ConfigError("a draft address needs SPECDEC_LINK_TOKEN, set to the token of that `specdec draft`")
     check_link_files(config.link)
     with ExitStack() as held:  # held together, so that two free ports differ
@@ -91,7 +91,7 @@ def _explained(host: str, port: int, flag: str) -> Iterator[None]:
 def _writable_folder(name: str) -> str:
     folder = Path(name).expanduser().absolute()
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise ConfigError(f"cannot make the state folder {folder}: {error.strerror}") from None
     if not os.access(folder, os.W_OK):

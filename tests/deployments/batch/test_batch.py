@@ -1,8 +1,10 @@
 """`specdec batch`, against a service that follows a script."""
 
 import json
+import shutil
 import signal
 import socket
+from pathlib import Path
 
 import pytest
 from openai.types.chat import ChatCompletion
@@ -10,12 +12,15 @@ from openai.types.chat import ChatCompletion
 from deployments.batch import send
 from deployments.batch.requests import read_requests
 from deployments.batch.results import Results
+from deployments.batch.target import BatchTarget
 from deployments.cli import batch
+from deployments.settings.config import load_config
 from specdec_core.errors import ConfigError, Overloaded, RequestFailed, Unavailable
 from tests.deployments.api.harness import ScriptedBackend, serving_backend
 from tests.deployments.cli.process import run, running
 
 KEY = "sesame"
+RELEASE = Path(__file__).parents[2] / "release/930c063"
 
 
 @pytest.fixture(scope="module")
@@ -185,8 +190,47 @@ def test_a_file_that_is_not_this_batchs_output_is_left_alone(files):
 
 @pytest.mark.parametrize("name", ["missing/out.jsonl", "."])
 def test_an_output_that_cannot_be_written_is_named(tmp_path, name):
-    with pytest.raises(ConfigError, match=str(tmp_path)), Results(tmp_path / name, []):
+    with pytest.raises(ConfigError, match=str(tmp_path)), Results(tmp_path / name, [], BatchTarget(model="m")):
         pass
+
+
+def test_only_the_user_can_read_the_output(files):
+    files.write(line("a"))
+    files.output.touch(0o644)
+    files.run()
+    assert files.output.stat().st_mode & 0o777 == 0o600
+
+
+def test_the_answers_of_another_target_are_refused_and_left_alone(files, tiny_target, tiny_draft, tmp_path):
+    files.write(line("a"))
+    target = BatchTarget.from_config(load_config(overrides={"target.model": tiny_target}))
+    (request,) = read_requests(files.input)
+    with Results(files.output, [request], target) as results:
+        results.add_response(request, 200, None, {"model": "alias"})
+    answered = files.output.read_bytes()
+    moved = shutil.copytree(tiny_target, tmp_path / "moved" / Path(tiny_target).name)
+    retrained = shutil.copytree(tiny_draft, tmp_path / "retrained" / Path(tiny_target).name)
+    for what, flags in {
+        "model": {"target": tiny_draft},
+        "revision": {"target": str(retrained)},
+        "quantization": {"target": tiny_target, "quantization": "int8"},
+    }.items():
+        with pytest.raises(ConfigError, match=f"out.jsonl:1: was answered by another target: its {what} was"):
+            files.run(url=None, **flags)
+    files.run(url=None, target=str(moved))
+    files.run()  # the running service has the same model
+    assert files.output.read_bytes() == answered
+
+
+def test_an_output_of_release_0_1_0_resumes_unchanged_and_only_with_its_model(files):
+    shutil.copy(RELEASE / "batch_in.jsonl", files.input)
+    shutil.copy(RELEASE / "batch_out.jsonl", files.output)
+    lines = read_requests(files.input)
+    with Results(files.output, lines, BatchTarget(model="HuggingFaceTB/SmolLM2-135M-Instruct")) as results:
+        assert all(each in results for each in lines)
+    with pytest.raises(ConfigError, match="another target: its model was 'HuggingFaceTB/SmolLM2-135M-Instruct'"):
+        files.run()
+    assert files.output.read_bytes() == (RELEASE / "batch_out.jsonl").read_bytes()
 
 
 def test_a_full_queue_is_waited_out(service, files, monkeypatch):

@@ -18,7 +18,7 @@ FREE_PORTS = ["--http-port", "0", "--grpc-port", "0"]
 @pytest.fixture
 def refusal(monkeypatch, capsys):
     """Run the command in this process, and return its message."""
-    monkeypatch.setattr(local, "_init_ray", lambda **options: pytest.fail("Ray was started"))
+    monkeypatch.setattr(local, "_own_ray", lambda *_: pytest.fail("Ray was started"))
     monkeypatch.setattr(signal, "signal", lambda number, handler: None)
     monkeypatch.delenv("SPECDEC_LINK_TOKEN", raising=False)
     for name in ("GOMP_SPINCOUNT", "TRANSFORMERS_VERBOSITY", "GRPC_VERBOSITY", "no_grpc_proxy"):
@@ -94,6 +94,16 @@ def test_a_server_that_is_not_there(refusal):
 def test_a_link_without_a_token(refusal, tiny_draft):
     assert "SPECDEC_LINK_TOKEN" in refusal("draft", "--model", tiny_draft)
     assert "SPECDEC_LINK_TOKEN" in refusal("serve", "--draft-address", "127.0.0.1:1")
+
+
+@pytest.mark.parametrize("key", [None, "", " , "])
+def test_a_public_host_with_no_key(refusal, monkeypatch, key):
+    monkeypatch.setenv("SPECDEC_API_KEY", key or "")
+    if key is None:
+        monkeypatch.delenv("SPECDEC_API_KEY")
+    assert "--no-auth" in refusal("serve", "--host", "0.0.0.0", *FREE_PORTS)
+    monkeypatch.setenv("SPECDEC_LINK_TOKEN", " ")
+    assert "SPECDEC_LINK_TOKEN" in refusal("draft", "--model", "any", "--host", "0.0.0.0")
 
 
 def test_a_bad_config_or_state_folder(refusal, tmp_path):

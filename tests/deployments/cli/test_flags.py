@@ -54,3 +54,10 @@ def test_repeated_flags_replace_the_files_lists(settings_of, tmp_path):
     names = ("--served-model-name", "b", "--served-model-name", "c")
     api = settings_of("serve", "--config", str(tmp_path / "c.yaml"), *names, "--sampling-defaults", "model").api
     assert (api.served_model_name, api.allow_origin, api.sampling_defaults) == (("b", "c"), ("http://a",), "model")
+
+
+def test_access_flags_and_several_keys(settings_of, monkeypatch):
+    api = settings_of("serve", "--host", "0.0.0.0", "--no-auth", "--allow-host", "llm.example.com").api
+    assert (api.no_auth, api.allow_host) == (True, ("llm.example.com",))
+    monkeypatch.setenv("SPECDEC_API_KEY", "first,second")
+    assert settings_of("serve", "--host", "0.0.0.0").api_key == ("first", "second")

@@ -5,6 +5,8 @@ import os
 import re
 import signal
 import socket
+import tempfile
+import time
 from pathlib import Path
 
 import grpc
@@ -12,6 +14,7 @@ import httpx
 import pytest
 
 from deployments.local.ray_environment import NO_OUTBOUND
+from deployments.settings.api import is_loopback
 from specdec_core.proto.inference_pb2 import GenerateRequest
 from specdec_core.proto.inference_pb2_grpc import InferenceStub
 from tests import tiny
@@ -23,9 +26,28 @@ pytestmark = pytest.mark.ray
 @pytest.fixture
 def users_env(tmp_path):
     """Where nothing but loopback can be reached, the command gets no help from the tests' own settings for Ray."""
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        return os.environ | {"XDG_STATE_HOME": str(tmp_path)}
-    return {name: value for name, value in os.environ.items() if not name.startswith("RAY_")} | {"HOME": str(tmp_path)}
+    env = dict(os.environ)
+    if [name for _, name in socket.if_nameindex()] == ["lo"]:
+        env = {name: value for name, value in env.items() if not name.startswith("RAY_")} | {"HOME": str(tmp_path)}
+    with tempfile.TemporaryDirectory() as short_path:
+        yield env | {"XDG_STATE_HOME": str(tmp_path), "TMPDIR": short_path}
+
+
+def assert_quiet_and_closed(serve, grpc_port):
+    """Ray runs nothing that Serve does not need, and its ports answer nobody who lacks the run's token."""
+    processes = {process: " ".join(process.cmdline()) for process in serve.survivors()}
+    pythons = [command for command in processes.values() if not command.startswith("sh ") and "raylet " not in command]
+    assert [command for command in pythons if re.search(r"dashboard|monitor\.py|DashboardAgent", command)] == []
+    (gcs,) = [process for process in processes if process.name() == "gcs_server"]
+    assert gcs.environ().items() >= (NO_OUTBOUND | {"RAY_AUTH_MODE": "token"}).items()
+    listening = [each.laddr for process in processes for each in process.net_connections() if each.status == "LISTEN"]
+    calls = {port: "/ray.serve.ASGIService/HandleRequest" for ip, port in listening if not is_loopback(ip)}
+    (gcs_port,) = [each.laddr.port for each in gcs.net_connections() if each.status == "LISTEN"]
+    calls[gcs_port] = "/ray.rpc.NodeInfoGcsService/GetAllNodeInfo"
+    for port in calls.keys() - {grpc_port}:
+        with grpc.insecure_channel(f"127.0.0.1:{port}") as channel, pytest.raises(grpc.RpcError) as refusal:
+            channel.unary_unary(calls[port])(b"", timeout=60)
+        assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
 
 
 @pytest.mark.smoke
@@ -42,14 +64,13 @@ def test_serve_answers_quietly_stays_local_and_leaves_nothing(tmp_path, users_en
         assert answer.stdout.splitlines() == f"{expected}\n".splitlines()
         assert all(figure in answer.stderr for figure in ("first token in", "tokens/s", "acceptance", "(at most 2)"))
 
-        (head,) = [process for process in serve.survivors() if "dashboard.py" in " ".join(process.cmdline())]
-        assert head.environ().items() >= (NO_OUTBOUND | {"RAY_AUTH_MODE": "token"}).items()
-        rays_home = Path(head.environ()["HOME"])
-        assert (rays_home / "ray_bootstrap_config.yaml").exists()
+        assert_quiet_and_closed(serve, int(grpc_address.rpartition(":")[2]))
+        log_dir = Path(serve.wait_for(r"Logs +(\S+)")[1])
+        assert [folder.stat().st_mode & 0o777 for folder in log_dir.parents[2:4]] == [0o700, 0o700]
 
         assert serve.stop(signal.SIGTERM) == 128 + signal.SIGTERM
         assert serve.survivors() == []
-        assert not rays_home.exists()
+        assert list(Path(users_env["TMPDIR"]).glob("specdec-*")) == []
         ours = (
             "Looking up",
             "Drafting with",
@@ -64,7 +85,7 @@ def test_serve_answers_quietly_stays_local_and_leaves_nothing(tmp_path, users_en
         assert [line for line in serve.stderr.splitlines() if not line.startswith(ours)] == []
 
 
-def test_serve_logs_each_call_without_a_traceback_and_starts_again_on_its_ports(tmp_path, users_env, tiny_target):
+def test_serve_logs_each_call_starts_again_on_its_ports_and_a_kill_leaves_nothing(tmp_path, users_env, tiny_target):
     def serving(http_port, grpc_port):
         flags = ["--target", tiny_target, "--draft", "none", "--http-port", http_port, "--grpc-port", grpc_port]
         return running(tmp_path, "serve", *flags, env=users_env)
@@ -101,6 +122,11 @@ def test_serve_logs_each_call_without_a_traceback_and_starts_again_on_its_ports(
             serve.stop(signal.SIGTERM)
     with serving(http_port, grpc_port) as again:
         assert again.wait_for(ready).group(1, 3) == (url, address)
+        again.process.kill()  # it alone, with no chance to clean up
+        deadline = time.monotonic() + 60
+        while left := again.survivors() or list(Path(users_env["TMPDIR"]).glob("specdec-*")):
+            assert time.monotonic() < deadline, left
+            time.sleep(0.05)
 
 
 def test_ctrl_c_while_ray_starts_leaves_nothing(tmp_path, users_env, tiny_target):

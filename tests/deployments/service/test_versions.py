@@ -1,5 +1,6 @@
 """Which deployments a change of config restarts, as Serve itself would decide it."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +11,7 @@ from ray.serve._private.deploy_utils import get_deploy_args
 from ray.serve._private.version import DeploymentVersion
 
 from deployments import app
-from deployments.service import versions
+from deployments.service import coordinator, versions
 from deployments.settings.config import load_config, parse_config
 
 BASE = {"target.model": "a/target", "draft.model": "a/draft"}
@@ -62,4 +63,21 @@ def test_what_running_gateways_take_up_is_a_config_with_no_key_in_it():
         overrides=BASE | {"api_key": "secret", "batch.max_queued": 3, "speculation.drafters": ["ngram"]}
     )
     live = parse_config(versions.live_config(config))
-    assert (live.batch, live.speculation, live.api_key) == (config.batch, config.speculation, None)
+    assert (live.batch, live.speculation, live.api_key) == (config.batch, config.speculation, ())
+
+
+def test_new_code_gets_a_new_coordinator(monkeypatch):
+    before = coordinator.actor_address(app.APP_NAME, "state")
+    monkeypatch.setattr(versions, "code_hash", lambda: "other code")
+    assert coordinator.actor_address(app.APP_NAME, "state") != before
+
+
+def test_building_pins_every_model_to_its_commit_and_says_that_there_is_no_key(monkeypatch):
+    target, draft = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+    built, warnings = [], []
+    monkeypatch.delenv("SPECDEC_API_KEY", raising=False)
+    monkeypatch.setattr(app, "build_from", built.append)
+    monkeypatch.setattr(app.logger, "warning", warnings.append)
+    app.build({"target": {"model": target}, "draft": {"model": draft}})
+    assert all(re.fullmatch("[0-9a-f]{40}", model.revision) for model in (built[0].target, built[0].draft))
+    assert warnings == [app.NO_KEY_WARNING]
