@@ -8,7 +8,6 @@ import argparse
 import asyncio
 import itertools
 import json
-import os
 import random
 import tempfile
 import time
@@ -262,7 +261,7 @@ def run(config: ServiceConfig, args: argparse.Namespace) -> Report:
         from deployments import app
 
         def update() -> None:
-            application = app.build_from(restarting_all(service.config), {"HOME": os.path.expanduser("~")})
+            application = app.build_from(restarting_all(service.config))
             serve.run_many([serve.RunTarget(application, name=app.APP_NAME)], wait_for_applications_running=False)
 
         async def soak() -> Report:
