@@ -8,41 +8,45 @@ with LLM("HuggingFaceTB/SmolLM2-1.7B-Instruct") as llm:
 import asyncio
 import contextlib
 import logging
+import queue
 import secrets
 import threading
 import time
 import weakref
-from collections.abc import Coroutine, Iterable, Mapping
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable, Mapping, Sequence
+from concurrent.futures import CancelledError, Future
 from dataclasses import replace
 from numbers import Integral
-from typing import Any, Self, TypeVar, Unpack, cast
+from typing import Any, Self, cast
 
-from specdec_core.client import GenerateReply, Message, Options, Prompt
+import grpc
+
+from specdec_core.client import CallFailed, GenerateReply, Message, Prompt
 from specdec_core.draft_server.server import DraftServer
 from specdec_core.engine.worker import TargetWorker
 from specdec_core.errors import InvalidRequest, Unavailable
-from specdec_core.frontend.choice import Choice
-from specdec_core.frontend.deltas import Delta
-from specdec_core.frontend.job import Job
+from specdec_core.frontend.arguments import make_request
+from specdec_core.frontend.deltas import Delta, merge
+from specdec_core.frontend.generation import run_all, run_job
+from specdec_core.frontend.job import Job, prepare, tokenize
 from specdec_core.frontend.meter import Meter
-from specdec_core.frontend.wire import read_job, write_reply
+from specdec_core.frontend.replies import write_reply
 from specdec_core.loading.fit import split_gpu_memory
 from specdec_core.models.checkpoint import fetch
 from specdec_core.models.pairing import choose_draft
-from specdec_core.options import build_request
+from specdec_core.request import SequenceRequest, SequenceUpdate
 from specdec_core.settings import BatchSettings, ModelSettings, SpeculationSettings
 from specdec_core.text.model import TextModel
 
 __all__ = ["LLM", "BatchSettings", "ModelSettings", "SpeculationSettings"]
 
 logger = logging.getLogger(__name__)
-T = TypeVar("T")
 
 LINK_TIMEOUT_S = 30.0
 
 
 class LLM:
-    """A target and its draft, each on a thread of its own. Any thread may call `generate`, and calls share batches.
+    """A target and its draft, each on a thread of its own. Any thread may call it, and calls share batches.
 
     `draft` is a model, "auto" or "none". Raises `ModelError` if the pair cannot be served.
     """
@@ -76,28 +80,54 @@ class LLM:
         threading.Thread(target=_serve, args=(self._loop,), name="specdec-llm", daemon=True).start()
         self._stop = weakref.finalize(self, _stop, self._loop, running)
         try:
-            self._run(self._start(running, draft if choice.model else None, token))
+            _wait_for(self._submit(self._start(running, draft if choice.model else None, token)))
         except BaseException:
             self.close()
             raise
 
-    def generate(self, prompts: Prompt | Iterable[Prompt], **options: Unpack[Options]) -> list[GenerateReply]:
+    def generate(
+        self, prompts: Prompt | Iterable[Prompt], *, timeout_s: float | None = None, **options: Any
+    ) -> list[GenerateReply]:
         """One whole reply for each prompt, in their order, or `n` for each. The options are the client's.
 
         A prompt is text, token ids or chat messages. All are checked before any is run. Raises `InvalidRequest`.
         """
-        if not self._stop.alive:
-            raise Unavailable("this LLM is closed")
         listed = _listed(prompts)
-        jobs = []
+        answers: list[tuple[Job, Meter, list[Delta]]] = []
         for index, prompt in enumerate(listed):
             try:
-                jobs.append(read_job(build_request(prompt, options), self._text))
+                answers.append((*self._prepare(prompt, options), []))
             except InvalidRequest as error:
-                error.add_note(f"It is prompt {index} of {len(listed)}, counting from 0.")
+                if len(listed) > 1:
+                    error.message += f" (at index {index} of the {len(listed)} prompts)"
                 raise
-        answers = self._run(_gather(self._answer(job) for job in jobs))
-        return [write_reply(delta, bool(options.get("return_rounds"))) for deltas in answers for delta in deltas]
+        runs = (self._answer(job, meter, deltas.append) for job, meter, deltas in answers)
+        _wait_for(self._submit(run_all(runs), timeout_s))
+        wholes = [meter.count_sent(whole) for _, meter, deltas in answers for whole in merge(deltas)]
+        return [write_reply(whole, bool(options.get("return_rounds"))) for whole in wholes]
+
+    def stream(
+        self, prompt: Prompt, *, timeout_s: float | None = None, **options: Any
+    ) -> Generator[GenerateReply, None, None]:
+        """Yield the replies to one prompt as they come. Closing the generator cancels the request."""
+        job, meter = self._prepare(prompt, options)
+        deltas = queue.SimpleQueue[Delta | None]()  # None: the end
+        running = self._submit(self._answer(job, meter, deltas.put), timeout_s)
+        running.add_done_callback(lambda _: deltas.put(None))
+        try:
+            while delta := deltas.get():
+                yield write_reply(meter.count_sent(delta), bool(options.get("return_rounds")))
+            _wait_for(running)
+        finally:
+            running.cancel()
+
+    def score(self, prompt: str | Sequence[int], *, top: int = 0, timeout_s: float | None = None) -> GenerateReply:
+        """The log-probability of each token of the prompt, and the `top` best at its position, in `logprobs`."""
+        return self.generate([prompt], timeout_s=timeout_s, echo=True, logprobs=top, max_tokens=0)[0]
+
+    def tokenize(self, prompt: Prompt, *, timeout_s: float | None = None, **options: Any) -> list[int]:
+        """The token ids that `generate` would read for the same arguments."""
+        return tokenize(make_request(prompt, options), self._text)
 
     def close(self) -> None:
         """Free the models. This also happens when the object is dropped, and at exit."""
@@ -110,12 +140,16 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # after Ctrl-C
+    def _prepare(self, prompt: Prompt, options: Mapping[str, Any]) -> tuple[Job, Meter]:
+        job = prepare(make_request(prompt, options), self._text)
+        return job, Meter(job.sequences, time.monotonic(), job.num_prompt_tokens)
+
+    def _submit(self, work: Coroutine[Any, Any, None], timeout_s: float | None = None) -> Future[None]:
+        """Start `work` on this object's event loop."""
+        if not self._stop.alive:
+            work.close()
+            raise Unavailable("this LLM is closed")
+        return asyncio.run_coroutine_threadsafe(asyncio.wait_for(work, timeout_s), self._loop)
 
     async def _start(self, running: contextlib.AsyncExitStack, draft: ModelSettings | None, token: str) -> None:
         server = DraftServer(draft, token=token) if draft else None
@@ -131,43 +165,33 @@ class LLM:
                     raise Unavailable(f"the draft cannot be reached over loopback: {link.detail}")
                 await asyncio.sleep(0.01)
 
-    async def _answer(self, job: Job) -> list[Delta]:
-        """As in the service, the last choice carries the usage and the metrics of all."""
-        meter = Meter(job.sequences, time.monotonic(), job.num_prompt_tokens)
-        choices = [Choice(job, index, self._text.codec) for index in range(len(job.sequences))]
-        deltas = await _gather(self._follow(choice, meter) for choice in choices)
-        for delta in deltas:
-            delta.usage = meter.sent(delta)
-        deltas[-1].metrics = meter.metrics()
-        return deltas
+    async def _answer(self, job: Job, meter: Meter, put: Callable[[Delta], None]) -> None:
+        await run_job(job, self._text.codec, meter, self._generate, put)
 
-    async def _follow(self, choice: Choice, meter: Meter) -> Delta:
-        whole = Delta(choice.index)
-        async with self._places, contextlib.aclosing(self._worker.generate(choice.sequence)) as updates:
+    async def _generate(self, sequence: SequenceRequest) -> AsyncGenerator[SequenceUpdate, None]:
+        async with self._places, contextlib.aclosing(self._worker.generate(sequence)) as updates:
             async for update in updates:
-                delta = choice.advance(update)
-                meter.produced(update, delta)
-                whole.extend(delta)
-                if delta.finish_reason:
-                    break
-        return whole
+                yield update
+
+
+def _wait_for(running: Future[None]) -> None:
+    """Wait for the work to end, and raise its failure as the client would."""
+    try:
+        running.result()
+    except TimeoutError:
+        raise CallFailed("the deadline has passed", grpc.StatusCode.DEADLINE_EXCEEDED) from None
+    except CancelledError:
+        raise Unavailable("this LLM was closed") from None
+    finally:
+        running.cancel()  # after Ctrl-C
 
 
 def _listed(prompts: Any) -> list[Prompt]:
+    """One prompt or a list of them, as a list."""
     if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
         return [cast(Prompt, prompts)]
     items = list(prompts)
     return [items] if items and isinstance(items[0], Integral | Mapping | Message) else items
-
-
-async def _gather(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """The first failure cancels the rest."""
-    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
 
 
 def _serve(loop: asyncio.AbstractEventLoop) -> None:

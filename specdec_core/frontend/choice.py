@@ -1,4 +1,4 @@
-"""One choice's tokens to text. It goes token by token, so nothing depends on how rounds grouped them.
+"""Turns one choice's tokens into text. It goes token by token, so nothing depends on how rounds grouped them.
 
 The text passes through the raw stops, then the reply's parser, and then the answer's stops.
 """
@@ -29,8 +29,8 @@ class Choice:
         self._raw_stops = StopScanner(job.raw_stops) if job.raw_stops else None
         self._parser = job.chat and ReplyParser(job.call_reader, job.chat.begun)
         self._answer_stops = StopScanner(job.answer_stops) if job.answer_stops else None
-        # As with a stop token, a stop string may only come after `min_tokens` others.
         self._num_undecided = 0  # tokens that may be the start of the reasoning's opening
+        # As with a stop token, a stop string may only come after `min_tokens` others.
         self._num_before_stop = self.sequence.sampling.min_tokens - job.num_prefilled
         self._stop_string: str | None = None
         self._num_chars = 0
@@ -38,7 +38,7 @@ class Choice:
         self._has_called = False
 
     def advance(self, update: SequenceUpdate) -> Delta:
-        """A delta with a finish reason is the last, even if the sequence would go on."""
+        """Read the next update. A delta with a finish reason is the last, even if the sequence would go on."""
         delta = Delta(self.index)
         if not self._has_begun:
             self._begin(update, delta)
@@ -62,7 +62,7 @@ class Choice:
         return delta
 
     def _begin(self, update: SequenceUpdate, delta: Delta) -> None:
-        """What comes before the first new token: the echo, and the output of a request that is being resumed."""
+        """Add what comes before the first new token: the echo, and the output of a request that is being resumed."""
         self._has_begun = True
         delta.text = self._job.echoes[self.index] if self._job.echoes else ""
         self._num_chars = len(delta.text)
@@ -74,7 +74,7 @@ class Choice:
                 self._read(delta.tokens[-1].text, delta)
 
     def _read(self, piece: str, delta: Delta) -> None:
-        """One token's text."""
+        """Pass one token's text through the stops and the parser, into the delta."""
         may_stop = self._num_before_stop <= 0
         self._num_before_stop -= 1
         if self._raw_stops:
@@ -83,8 +83,9 @@ class Choice:
         if (parser := self._parser) and not parser.is_plain:
             was_reasoning = parser.is_reasoning
             piece = self._parse(parser, piece, delta)
-            delta.num_reasoning_tokens += (1 + self._num_undecided) * (was_reasoning or parser.is_reasoning)
-            self._num_undecided = (1 + self._num_undecided) * parser.is_undecided
+            if was_reasoning or parser.is_reasoning:
+                delta.num_reasoning_tokens += 1 + self._num_undecided
+            self._num_undecided = self._num_undecided + 1 if parser.is_undecided else 0
         if self._answer_stops:
             piece = self._answer_stops.push(piece, may_stop=may_stop)
             self._stop_string = self._answer_stops.match or self._stop_string
@@ -137,5 +138,5 @@ class Choice:
 
 
 def _cut(record: RoundRecord, num_tokens: int) -> RoundRecord:
-    """Guesses past a stop string were neither accepted nor rejected."""
+    """Shorten a round to a stop string. The guesses past it were neither accepted nor rejected."""
     return replace(record, num_drafted=num_tokens, num_accepted=num_tokens)

@@ -26,6 +26,9 @@ class Logprob:
     utf8: bytes  # exact where `text` is not: for part of a character
     value: float | None  # None for the first token of a prompt
 
+    def as_dict(self) -> dict[str, Any]:
+        return {"token": self.text, "logprob": self.value, "bytes": list(self.utf8)}
+
 
 @dataclass(frozen=True, slots=True)
 class Position:
@@ -34,6 +37,10 @@ class Position:
     token: Logprob
     top: list[Logprob]
     text_offset: int
+
+    def as_dict(self) -> dict[str, Any]:
+        """In the shape of OpenAI's chat and Responses APIs."""
+        return self.token.as_dict() | {"top_logprobs": [logprob.as_dict() for logprob in self.top]}
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -45,7 +52,8 @@ class Usage:
     accepted_prediction_tokens: int = 0
     rejected_prediction_tokens: int = 0
 
-    def after(self, delta: "Delta", cached_tokens: int | None = None) -> "Usage":
+    def after(self, delta: "Delta", cached_tokens: int) -> "Usage":
+        """The usage once this delta is counted too."""
         accepted, rejected = self.accepted_prediction_tokens, self.rejected_prediction_tokens
         for record in delta.rounds:
             if record.is_prediction:
@@ -54,7 +62,7 @@ class Usage:
         return Usage(
             self.prompt_tokens,
             self.completion_tokens + len(delta.tokens),
-            self.cached_tokens if cached_tokens is None else cached_tokens,
+            cached_tokens,
             self.reasoning_tokens + delta.num_reasoning_tokens,
             accepted,
             rejected,
@@ -66,7 +74,7 @@ NO_USAGE = Usage()
 
 @dataclass(slots=True)
 class Delta:
-    """Reasoning comes before the text, and the calls after it."""
+    """What one choice gained. Its reasoning comes before its text, and its calls after."""
 
     index: int  # of the choice
     text: str = ""
@@ -97,10 +105,23 @@ class Delta:
 
 
 def merge(deltas: Iterable[Delta]) -> list[Delta]:
-    """One whole delta for each choice, in their order."""
+    """Join a stream into one whole delta for each choice, in their order."""
     wholes: dict[int, Delta] = {}
     for delta in deltas:
         if delta.index not in wholes:
             wholes[delta.index] = Delta(delta.index)
         wholes[delta.index].extend(delta)
     return [wholes[index] for index in sorted(wholes)]
+
+
+def round_fields(record: RoundRecord) -> dict[str, Any]:
+    """A round as replies show it."""
+    return {
+        "drafter": record.drafter,
+        "num_drafted": record.num_drafted,
+        "num_accepted": record.num_accepted,
+        "draft_ms": 1e3 * record.draft_s,
+        "link_ms": 1e3 * record.link_s,
+        "verify_ms": 1e3 * record.verify_s,
+        "is_probe": record.is_probe,
+    }

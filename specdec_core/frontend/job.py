@@ -1,4 +1,4 @@
-"""A prompt or messages with their options, checked against the model and turned into sequences of token ids.
+"""Checks a request against the model, and turns it into sequences of token ids.
 
 This is slow for a large request, so call it off the event loop.
 """
@@ -7,25 +7,26 @@ import hashlib
 import json
 import secrets
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from specdec_core.errors import ContextOverflow, InvalidRequest
+from specdec_core.frontend import limits
+from specdec_core.frontend.fields import AnswerFormat
+from specdec_core.frontend.request import Request
 from specdec_core.request import SamplingOptions, SequenceRequest
 from specdec_core.text.chat import ChatPrompt
 from specdec_core.text.grammar import GrammarBuilder
 from specdec_core.text.model import TextModel
-from specdec_core.text.options import Options
 from specdec_core.text.tools.calls import CallReader
 from specdec_core.text.tools.choice import ToolRules, read_tool_rules
 from specdec_core.text.tools.formats import TAGS
 
-Messages = Sequence[Mapping[str, Any]]  # in OpenAI's shape
-
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Job:
+    """A request's sequences, and all that is needed to turn their tokens into a reply."""
+
     sequences: list[SequenceRequest]  # one for each choice: the first prompt's `n`, then the next one's
     num_prompt_tokens: int  # a prompt counts once, whatever `n` is
     hidden_ids: frozenset[int]  # tokens that leave no text
@@ -38,55 +39,77 @@ class Job:
     warnings: Sequence[str] = ()
 
 
-def prepare_completion(model: TextModel, prompts: Sequence[str | Sequence[int]], options: Options) -> Job:
+def prepare(request: Request, model: TextModel, caller: str = "") -> Job:
+    """Make the job of a request. `caller` stands for its API key: different callers share no cache."""
+    answer = request.answer_format()
+    _check_schema_size(request, answer)
+    if request.messages:
+        return _prepare_chat(request, model, answer, caller)
+    return _prepare_completion(request, model, answer, caller)
+
+
+def tokenize(request: Request, model: TextModel) -> list[int]:
+    """The prompt that `prepare` would give the model, whether or not it fits the context."""
+    if request.messages:
+        prompt = model.render(request.messages, request.tools if read_tool_rules(request).allowed else (), request)
+        return model.codec.encode(prompt.text, add_special_tokens=bool(request.add_special_tokens))
+    if len(request.prompt) != 1:
+        raise InvalidRequest("give either one prompt or messages", "prompt")
+    return _prompt_ids(request.prompt[0], request, model)
+
+
+def _prompt_ids(prompt: str | list[int], request: Request, model: TextModel) -> list[int]:
+    if isinstance(prompt, str):
+        return model.codec.encode(prompt, add_special_tokens=request.add_special_tokens is not False)
+    model.check_ids(prompt, "prompt")
+    return prompt
+
+
+def _prepare_completion(request: Request, model: TextModel, answer: AnswerFormat | None, caller: str) -> Job:
     builder, grammar = GrammarBuilder({}), None
-    if options.shapes_answer:
-        builder.add_answer(options)
+    if answer:
+        builder.add_answer(answer)
         grammar = builder.build()
-    first = _first_sequence(model, options, grammar)
+    shared = _shared_fields(request, model, grammar, caller)
     sequences, echoes = [], []
-    for prompt in prompts:
+    for prompt in request.prompt or [""]:
         if not prompt:
             raise InvalidRequest("is empty", "prompt")
         if isinstance(prompt, str):
             model.check_length(prompt, "prompt")
-            ids = model.codec.encode(prompt, add_special_tokens=options.add_special_tokens is not False)
-        else:
-            ids = list(prompt)
-        sequences += _choices(model, first, options, ids, "prompt")
-        if options.echo:
-            echoes += [prompt if isinstance(prompt, str) else model.codec.decode(ids)] * options.n
-    stops = _stops(options)
+        ids = _prompt_ids(prompt, request, model)
+        sequences += _choices(request, model, shared, ids)
+        if request.echo:
+            echoes += [prompt if isinstance(prompt, str) else model.codec.decode(ids)] * request.n
+    stops = list(filter(None, request.stop))
     return Job(
-        sequences=_resumed(model, sequences, options),
-        num_prompt_tokens=sum(len(sequence.prompt_ids) for sequence in sequences[:: options.n]),
-        hidden_ids=_hidden_ids(model, stops, options),
+        sequences=_resumed(request, model, sequences),
+        num_prompt_tokens=sum(len(sequence.prompt_ids) for sequence in sequences[:: request.n]),
+        hidden_ids=_hidden_ids(request, model),
         raw_stops=stops,
         echoes=echoes or None,
         warnings=builder.warnings,
     )
 
 
-def prepare_chat(model: TextModel, messages: Messages, options: Options) -> Job:
-    if options.echo:
-        raise InvalidRequest("needs a prompt, not messages", "echo")
-    tools = read_tool_rules(options)
-    prompt = model.render(messages, options.tools if tools.allowed else (), options)
+def _prepare_chat(request: Request, model: TextModel, answer: AnswerFormat | None, caller: str) -> Job:
+    tools = read_tool_rules(request)
+    prompt = model.render(request.messages, request.tools if tools.allowed else (), request)
     model.check_length(prompt.text, "messages")
     builder = GrammarBuilder(model.codec.tag_ids)
-    grammar = _chat_grammar(builder, prompt, tools, options)
+    grammar = _chat_grammar(builder, prompt, tools, answer)
     # A grammar follows the output alone, so to continue within one, the start of the reply goes in as output.
     prefill = prompt.prefill if grammar else ""
-    ids = model.codec.encode(prompt.text.removesuffix(prefill), add_special_tokens=bool(options.add_special_tokens))
+    ids = model.codec.encode(prompt.text.removesuffix(prefill), add_special_tokens=bool(request.add_special_tokens))
     prefill_ids = model.codec.encode_following(prefill) if prefill else []
-    sequences = _choices(model, _first_sequence(model, options, grammar), options, ids, "messages", prefill_ids)
-    stops = _stops(options)
+    sequences = _choices(request, model, _shared_fields(request, model, grammar, caller), ids, prefill_ids)
+    stops = list(filter(None, request.stop))
     raw_stops = [stop for stop in stops if any(model.control_tokens.find(stop)) or any(tag in stop for tag in TAGS)]
     parameters = {tool.name: tool.parameters for tool in tools.allowed}
     return Job(
-        sequences=_resumed(model, sequences, options),
+        sequences=_resumed(request, model, sequences),
         num_prompt_tokens=len(ids) + len(prefill_ids),
-        hidden_ids=_hidden_ids(model, stops, options),
+        hidden_ids=_hidden_ids(request, model),
         raw_stops=raw_stops,
         answer_stops=[stop for stop in stops if stop not in raw_stops],
         chat=prompt,
@@ -96,69 +119,73 @@ def prepare_chat(model: TextModel, messages: Messages, options: Options) -> Job:
     )
 
 
-def chat_ids(model: TextModel, messages: Messages, options: Options) -> list[int]:
-    """The prompt of `prepare_chat`, whether or not it fits the context."""
-    prompt = model.render(messages, options.tools if read_tool_rules(options).allowed else (), options)
-    return model.codec.encode(prompt.text, add_special_tokens=bool(options.add_special_tokens))
+def _check_schema_size(request: Request, answer: AnswerFormat | None) -> None:
+    sizes = {
+        "response_format": len(answer.model_dump_json(exclude_defaults=True)) if answer else 0,
+        "tools": sum(len(json.dumps(tool["function"].get("parameters"))) for tool in request.tools),
+    }
+    if (size := sum(sizes.values())) > limits.MAX_SCHEMA_BYTES:
+        message = f"the schemas take {size} bytes, over the limit of {limits.MAX_SCHEMA_BYTES}"
+        raise InvalidRequest(message, max(sizes, key=sizes.__getitem__))
 
 
-def _chat_grammar(builder: GrammarBuilder, prompt: ChatPrompt, tools: ToolRules, options: Options) -> str | None:
-    if not (options.shapes_answer or tools.needs_grammar):
+def _chat_grammar(
+    builder: GrammarBuilder, prompt: ChatPrompt, tools: ToolRules, answer: AnswerFormat | None
+) -> str | None:
+    if not (answer or tools.needs_grammar):
         return None
-    if options.shapes_answer and not tools.must_call:
-        builder.add_answer(options)
+    if answer and not tools.must_call:
+        builder.add_answer(answer)
     if tools.allowed:
-        allows_text = not (tools.must_call or options.shapes_answer)
+        allows_text = not (tools.must_call or answer)
         builder.add_calls(tools.allowed, prompt.call_format, allows_many=tools.allows_many, allows_text=allows_text)
     return builder.build(prompt.reasoning_format, is_reasoning_open=prompt.is_reasoning_open)
 
 
-def _stops(options: Options) -> list[str]:
-    return list(filter(None, [options.stop] if isinstance(options.stop, str) else options.stop))
-
-
-def _hidden_ids(model: TextModel, stops: Sequence[str], options: Options) -> frozenset[int]:
-    """A special token that a stop string names has to be written out, to be matched."""
-    if not options.skip_special_tokens:
+def _hidden_ids(request: Request, model: TextModel) -> frozenset[int]:
+    """The special tokens that leave no text. One that a stop string names is written out, so that it can match."""
+    if not request.skip_special_tokens:
         return frozenset()
-    named = [model.codec.added_ids[text] for stop in stops for _, text in model.control_tokens.find(stop)]
+    named = [model.codec.added_ids[text] for stop in request.stop for _, text in model.control_tokens.find(stop)]
     return model.codec.hidden_ids.difference(named) if named else model.codec.hidden_ids
 
 
-def _first_sequence(model: TextModel, options: Options, grammar: str | None) -> SequenceRequest:
-    """All that does not depend on the prompt."""
-    if options.n < 1:
-        raise InvalidRequest("should be at least 1", "n")
-    model.check_ids(options.logit_bias, "logit_bias")
-    model.check_ids(options.stop_token_ids, "stop_token_ids")
-    ignores_eos = options.ignore_eos and grammar is None  # nothing can follow a finished grammar
+def _shared_fields(request: Request, model: TextModel, grammar: str | None, caller: str) -> SequenceRequest:
+    """A sequence with every field that does not depend on the prompt or the choice."""
+    logit_bias = {int(token_id): bias for token_id, bias in request.logit_bias.items()}
+    model.check_ids(logit_bias, "logit_bias")
+    model.check_ids(request.stop_token_ids, "stop_token_ids")
+    ignores_eos = request.ignore_eos and grammar is None  # nothing can follow a finished grammar
     sampling = SamplingOptions(
-        temperature=options.temperature if options.top_p else 0.0,  # an empty nucleus leaves the best token alone
-        top_k=max(options.top_k, 0),
-        top_p=options.top_p or 1.0,
-        min_p=options.min_p,
-        seed=secrets.randbits(64) if options.seed is None or options.seed == -1 else options.seed % 2**64,
-        presence_penalty=options.presence_penalty,
-        frequency_penalty=options.frequency_penalty,
-        repetition_penalty=options.repetition_penalty,
-        logit_bias=dict(options.logit_bias),
-        stop_token_ids=frozenset(options.stop_token_ids).union(() if ignores_eos else model.eos_token_ids),
+        temperature=(request.temperature or 0.0) if request.top_p else 0.0,  # an empty nucleus leaves the best token
+        top_k=max(request.top_k, 0),
+        top_p=request.top_p or 1.0,
+        min_p=request.min_p,
+        seed=secrets.randbits(64) if request.seed is None or request.seed == -1 else request.seed % 2**64,
+        presence_penalty=request.presence_penalty,
+        frequency_penalty=request.frequency_penalty,
+        repetition_penalty=request.repetition_penalty,
+        logit_bias=logit_bias,
+        stop_token_ids=frozenset(request.stop_token_ids).union(() if ignores_eos else model.eos_token_ids),
         grammar=grammar,
     )
-    names = (options.cache_salt, options.prompt_cache_key, options.user, options.user_id)
+    speculation = request.speculation
+    user_names = (request.cache_salt, request.prompt_cache_key, request.user, request.metadata.user_id)
     return SequenceRequest(
         sequence_id="",
         prompt_ids=(),
         max_tokens=0,
         sampling=sampling,
-        depth=options.depth,
-        drafters=None if options.drafters is None else tuple(options.drafters),
-        ahead=options.ahead,
-        prediction_ids=_prediction_ids(model, options.prediction),
-        num_logprobs=options.logprobs,
-        prompt_logprobs=options.echo and options.logprobs is not None,
-        cache_salt=_digest(options.caller, options.cache_salt),
-        history_scope=_digest(options.caller, *names) if any(names) else "",
+        depth=speculation.depth,
+        drafters=None if speculation.drafters is None else tuple(speculation.drafters),
+        ahead=speculation.ahead,
+        prediction_ids=_prediction_ids(model, request.prediction),
+        num_logprobs=request.logprobs,
+        prompt_logprobs=request.echo and request.logprobs is not None,
+        cache_salt=_digest(caller, request.cache_salt),
+        history_scope=_digest(caller, *user_names) if any(user_names) else "",
+        request_id=uuid.uuid4().hex,
+        caller=caller,
     )
 
 
@@ -168,7 +195,7 @@ def _digest(*texts: str) -> str:
 
 
 def _prediction_ids(model: TextModel, text: str) -> tuple[int, ...]:
-    """No answer can repeat more than a context of it."""
+    """Tokenise a prediction, up to one context of it, since no answer can repeat more."""
     if not text:
         return ()
     quoted = model.control_tokens.quote(text[: model.context_length * model.codec.max_token_chars], TAGS)
@@ -177,47 +204,45 @@ def _prediction_ids(model: TextModel, text: str) -> tuple[int, ...]:
 
 
 def _choices(
-    model: TextModel,
-    first: SequenceRequest,
-    options: Options,
-    ids: Sequence[int],
-    field: str,
-    prefill_ids: Sequence[int] = (),
+    request: Request, model: TextModel, shared: SequenceRequest, ids: Sequence[int], prefill_ids: Sequence[int] = ()
 ) -> list[SequenceRequest]:
-    """The `n` choices of one prompt."""
+    """The `n` sequences of one prompt."""
+    field = "messages" if request.messages else "prompt"
     if not ids:
         raise InvalidRequest("is empty", field)
+    fewest = 0 if request.echo else 1
     room = model.context_length - len(ids) - len(prefill_ids)
-    if room < (0 if options.echo else 1):
+    if room < fewest:
         raise ContextOverflow(len(ids) + len(prefill_ids), model.context_length, field)
     model.check_ids(ids, field)
-    max_tokens = room if options.max_tokens is None or options.max_tokens == -1 else min(options.max_tokens, room)
-    if max_tokens < (0 if options.echo else 1):
+    max_tokens = room if request.max_tokens is None or request.max_tokens == -1 else min(request.max_tokens, room)
+    if max_tokens < fewest:
         raise InvalidRequest("should be at least 1, unless echo is on", "max_tokens")
-    if options.min_tokens > max_tokens:
-        raise InvalidRequest(f"is {options.min_tokens}, but at most {max_tokens} tokens can follow", "min_tokens")
+    if request.min_tokens > max_tokens:
+        raise InvalidRequest(f"is {request.min_tokens}, but at most {max_tokens} tokens can follow", "min_tokens")
     first = replace(
-        first, prompt_ids=tuple(ids), output_ids=tuple(prefill_ids), max_tokens=len(prefill_ids) + max_tokens
+        shared, prompt_ids=tuple(ids), output_ids=tuple(prefill_ids), max_tokens=len(prefill_ids) + max_tokens
     )
-    min_tokens = options.min_tokens and len(prefill_ids) + options.min_tokens
+    min_tokens = len(prefill_ids) + request.min_tokens if request.min_tokens else 0
     return [
         replace(
             first, sequence_id=uuid.uuid4().hex, sampling=replace(first.sampling, choice_index=i, min_tokens=min_tokens)
         )
-        for i in range(options.n)
+        for i in range(request.n)
     ]
 
 
-def _resumed(model: TextModel, sequences: list[SequenceRequest], options: Options) -> list[SequenceRequest]:
+def _resumed(request: Request, model: TextModel, sequences: list[SequenceRequest]) -> list[SequenceRequest]:
+    """The sequences with `resume_token_ids` as their output so far."""
     field = "resume_token_ids"
-    if not options.resume_token_ids:
+    if not request.resume_token_ids:
         return sequences
-    if options.logprobs is not None:
+    if request.logprobs is not None:
         raise InvalidRequest("cannot be combined with logprobs", field)
-    if len(options.resume_token_ids) != len(sequences):
+    if len(request.resume_token_ids) != len(sequences):
         raise InvalidRequest(f"should have one list for each of the {len(sequences)} choices", field)
     resumed = []
-    for sequence, ids in zip(sequences, options.resume_token_ids, strict=True):
+    for sequence, ids in zip(sequences, request.resume_token_ids, strict=True):
         model.check_ids(ids, field)
         output_ids = (*sequence.output_ids, *ids)
         if ids and (len(output_ids) >= sequence.max_tokens or not sequence.sampling.stop_token_ids.isdisjoint(ids)):

@@ -1,115 +1,96 @@
-"""Between the gRPC API's messages and the core: a request as a job, and a delta as a reply."""
+"""A request to and from its gRPC message. A field that has one name and one shape in both needs no code here."""
 
 import json
-from dataclasses import asdict
-from typing import Any, get_args
-
-from google.protobuf.json_format import ParseDict
-from google.protobuf.message import Message
+from typing import Any
 
 from specdec_core.errors import InvalidRequest
-from specdec_core.frontend.deltas import Delta, Logprob, Position
-from specdec_core.frontend.job import Job, prepare_chat, prepare_completion
+from specdec_core.frontend import limits
+from specdec_core.frontend.fields import MessageFields, ToolChoiceFields, ToolFields
+from specdec_core.frontend.request import Request
+from specdec_core.frontend.strict_json import Json, to_json
 from specdec_core.proto import inference_pb2 as pb
-from specdec_core.request import RoundRecord
-from specdec_core.settings import Ahead, DrafterName
-from specdec_core.text.model import TextModel
-from specdec_core.text.options import Options, ReasoningEffort
 
-_NAMES = {"ahead": get_args(Ahead), "drafters": get_args(DrafterName), "reasoning_effort": get_args(ReasoningEffort)}
-_STRUCTURED_OUTPUTS = {"json": "json_schema", "regex": "regex", "choice": "choices", "grammar": "grammar"}
+# Starts the details of an INTERNAL or UNAVAILABLE that the service itself gives, which another call would get too.
+# The status alone does not tell, since Serve reports a gateway's death as INTERNAL too.
+OWN_FAILURE = "specdec: "
+MAX_INT32 = 2**31 - 1
 
-
-def read_job(request: pb.GenerateRequest, model: TextModel) -> Job:
-    """For a caller in this process. The service reads a request through its own schema, which also limits sizes."""
-    fields: dict[str, Any] = (
-        set_fields(request) | set_fields(request.speculation) | {"logit_bias": dict(request.logit_bias)}
-    )
-    for name in ("prompt", "prompt_token_ids", "messages", "model", "speculation", "return_rounds"):
-        fields.pop(name, None)
-    for name, known in _NAMES.items():
-        if name in fields and not set(fields[name] if name == "drafters" else [fields[name]]) <= set(known):
-            raise InvalidRequest(f"should be one of {', '.join(known)}", name)
-    for name in ("json_schema", "chat_template_kwargs_json", "structured_outputs_json"):
-        if name in fields:
-            fields[name.removesuffix("_json")] = _json_object(fields.pop(name), name)
-    fields |= _answer_fields(fields.pop("structured_outputs", {}))
-    fields["tools"] = [_tool(tool) for tool in request.tools]
-    fields["resume_token_ids"] = [list(choice.ids) for choice in request.resume_token_ids]
-    if request.messages:
-        return prepare_chat(model, [_turn(message) for message in request.messages], Options(**fields))
-    if request.tools:
-        raise InvalidRequest("need messages, not a prompt", "tools")
-    return prepare_completion(model, [request.prompt or list(request.prompt_token_ids)], Options(**fields))
+_IN_ANSWER_FORMAT = {"response_format", "structured_outputs", "json_schema", "strict"}
 
 
-def set_fields(message: Message) -> dict[str, Any]:
-    return {field.name: list(value) if field.is_repeated else value for field, value in message.ListFields()}
+def read_request(message: pb.GenerateRequest) -> Request:
+    if sum(map(bool, (message.prompt, message.messages, message.prompt_token_ids))) > 1:
+        raise InvalidRequest("give only one of prompt, messages and prompt_token_ids", "prompt")
+    for name, limit in (("messages", limits.MAX_MESSAGES), ("tools", limits.MAX_TOOLS)):
+        if len(getattr(message, name)) > limit:  # before the work of converting them
+            raise InvalidRequest(f"should have at most {limit} items", name)
+    fields = to_json(message)
+    fields["prompt"] = None if message.messages else fields.pop("prompt_token_ids", fields["prompt"])
+    fields["tool_choice"] = message.tool_choice or None
+    fields["resume_token_ids"] = [list(choice.ids) for choice in message.resume_token_ids]
+    return Request.parse(fields)
 
 
-def _answer_fields(outputs: dict[str, Any]) -> dict[str, Any]:
-    if len(outputs) > 1 or not outputs.keys() <= _STRUCTURED_OUTPUTS.keys():
-        raise InvalidRequest(f"takes one of {', '.join(_STRUCTURED_OUTPUTS)}", "structured_outputs")
-    if isinstance(outputs.get("json"), str):
-        outputs = {"json": _json_object(outputs["json"], "structured_outputs.json")}
-    return {_STRUCTURED_OUTPUTS[name]: value for name, value in outputs.items()}
+def write_request(request: Request) -> pb.GenerateRequest:
+    """The inverse of `read_request`, for a request with one prompt."""
+    fields: Json = {}
+    for name, value in request.model_dump(exclude_unset=True, exclude=_IN_ANSWER_FORMAT).items():
+        fields |= _proto_fields(name, value)
+    if answer := request.answer_format():
+        fields["structured_outputs_json"] = answer.model_dump_json(by_alias=True, exclude_defaults=True)
+    return pb.GenerateRequest(**fields)
 
 
-def _turn(message: pb.Message) -> dict[str, Any]:
-    calls = [{"id": c.id, "function": {"name": c.name, "arguments": c.arguments_json}} for c in message.tool_calls]
-    return set_fields(message) | {"tool_calls": calls}
+def _proto_fields(name: str, value: Any) -> Json:
+    match name, value:
+        case "prompt", [str(text)]:
+            return {name: text}
+        case "prompt", [token_ids]:
+            if not 0 <= min(token_ids, default=0) <= max(token_ids, default=0) <= MAX_INT32:
+                raise InvalidRequest("has a token id outside the vocabulary", name)
+            return {"prompt_token_ids": token_ids}
+        case "messages", _:
+            return {name: [_message(message) for message in value]}
+        case "tools", _:
+            return {name: [_tool(tool) for tool in value]}
+        case "tool_choice", _:
+            return _tool_choice(value)
+        case "chat_template_kwargs", _:
+            return {"chat_template_kwargs_json": _json_text(value)}
+        case "logit_bias", _:
+            return {name: {min(int(token_id), MAX_INT32): bias for token_id, bias in value.items()}}
+        case "max_tokens", _:
+            return {name: min(value, MAX_INT32)}
+        case "seed", _ if value >= 2**63:  # a seed is read modulo 2**64
+            return {name: value - 2**64}
+        case "resume_token_ids", _:
+            return {name: [{"ids": ids} for ids in value]}
+    return {name: value}
 
 
-def _tool(tool: pb.Tool) -> dict[str, Any]:
-    parameters = _json_object(tool.parameters_json, "tools") if tool.parameters_json else None
-    return {"function": set_fields(tool) | {"name": tool.name, "parameters": parameters}}
+def _message(message: MessageFields) -> Json:
+    calls = []
+    for call in message.get("tool_calls", ()):
+        arguments = _json_text(call["function"].get("arguments", ""))
+        calls.append({"id": call.get("id"), "name": call["function"]["name"], "arguments_json": arguments})
+    return {**message, "tool_calls": calls}
 
 
-def _json_object(text: str, field: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except ValueError as error:
-        raise InvalidRequest(f"is not JSON: {error}", field) from None
-    if not isinstance(value, dict):
-        raise InvalidRequest("should be a JSON object", field)
-    return value
+def _tool(tool: ToolFields) -> Json:
+    fields: Json = dict(tool["function"])
+    if "parameters" in fields:
+        fields["parameters_json"] = _json_text(fields.pop("parameters"))
+    return fields
 
 
-def write_reply(delta: Delta, with_rounds: bool = False) -> pb.GenerateReply:
-    reply = pb.GenerateReply(
-        text=delta.text,
-        choice_index=delta.index,
-        token_ids=[token.id for token in delta.tokens],
-        token_origins=[token.origin for token in delta.tokens],
-        logprobs=map(_position, delta.logprobs),
-        reasoning=delta.reasoning,
-        tool_calls=[pb.ToolCall(id=c.id, name=c.name, arguments_json=c.arguments) for c in delta.tool_calls],
-        finish_reason=delta.finish_reason,
-        stop_string=delta.stop_string,
-        warnings=delta.warnings,
-        rounds=map(_round, delta.rounds) if with_rounds else None,
-    )
-    if delta.metrics:
-        ParseDict({"usage": asdict(delta.usage), "metrics": delta.metrics}, reply, ignore_unknown_fields=True)
-    return reply
+def _tool_choice(choice: ToolChoiceFields) -> Json:
+    if allowed := choice.get("allowed_tools"):
+        names = [tool["function"]["name"] for tool in allowed["tools"]]
+        if not names:  # the proto cannot tell an empty list from none
+            raise InvalidRequest('allows no tool; send "none" for that', "tool_choice")
+        return {"tool_choice": allowed.get("mode"), "allowed_tools": names}
+    return {"tool_choice": choice["function"]["name"] if "function" in choice else choice["type"]}
 
 
-def _position(position: Position) -> pb.TokenLogprobs:
-    top = map(_logprob, position.top)
-    return pb.TokenLogprobs(token=_logprob(position.token), top=top, text_offset=position.text_offset)
-
-
-def _logprob(logprob: Logprob) -> pb.Logprob:
-    return pb.Logprob(token_id=logprob.token_id, text=logprob.text, logprob=logprob.value, utf8=logprob.utf8)
-
-
-def _round(record: RoundRecord) -> pb.Round:
-    return pb.Round(
-        drafter=record.drafter,
-        num_drafted=record.num_drafted,
-        num_accepted=record.num_accepted,
-        draft_ms=1e3 * record.draft_s,
-        link_ms=1e3 * record.link_s,
-        verify_ms=1e3 * record.verify_s,
-        is_probe=record.is_probe,
-    )
+def _json_text(value: str | Json) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -76,7 +76,7 @@ def test_a_prediction_saves_rounds_and_is_counted(llm):
         (None, {}, "prompt"),
         ("a", {"max_token": 1}, "max_token"),
         ("a", {"temperature": -1}, "temperature"),
-        ("a", {"drafters": ["magic"]}, "drafters"),
+        ("a", {"drafters": ["magic"]}, "speculation.drafters[0]"),
         ("a", {"json_schema": "{"}, "json_schema"),
         ("a", {"structured_outputs": {"regex": "a", "choice": ["b"]}}, "structured_outputs"),
         ([{"role": "nobody", "content": "a"}], {}, "messages[0].role"),

@@ -1,27 +1,18 @@
-"""Deltas and errors in the shapes of Anthropic's Messages API."""
+"""Writes deltas in the shapes of Anthropic's Messages API."""
 
 import json
 from collections.abc import Sequence
 
+from deployments.api.common.blocks import BlockWriter, Events, Kind
 from deployments.api.common.calls import new_reply_id
-from deployments.api.common.dialect_reply import BlockWriter, Events, Kind
-from deployments.api.common.dialect_request import Json
-from deployments.api.common.errors import report, status_of
-from deployments.api.common.events import Delta, ToolCall, Usage
-from specdec_core.errors import ContextOverflow
+from deployments.api.common.errors import anthropic_error, status_of
+from specdec_core.frontend.deltas import Delta, Usage
+from specdec_core.frontend.strict_json import Json
+from specdec_core.text.tools.calls import ToolCall
 
 SIGNATURE = "unsigned"  # some clients drop a thinking block that has none. Nothing checks it on the way back
 _BLOCK_TYPES = {"reasoning": "thinking", "text": "text"}  # each is also the name of the field that holds the text
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
-_ERROR_TYPES = {  # by HTTP status
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-    500: "api_error",
-    503: "overloaded_error",
-}
 
 
 class MessageWriter(BlockWriter):
@@ -38,8 +29,11 @@ class MessageWriter(BlockWriter):
         }
         super().__init__(message, warnings)
 
-    def _start(self, first: Delta) -> Events:
-        yield {"type": "message_start", "message": self._reply | {"usage": _usage(first.usage)}}
+    def _start(self, usage: Usage) -> Events:
+        yield {"type": "message_start", "message": self._reply | {"usage": _usage(usage)}}
+
+    def _heartbeat(self) -> Json:
+        return {"type": "ping"}
 
     def _open_block(self, kind: Kind) -> Events:
         name = _BLOCK_TYPES[kind]
@@ -72,7 +66,7 @@ class MessageWriter(BlockWriter):
         yield {"type": "message_stop"}
 
     def _fail(self, error: Exception) -> Events:
-        yield error_body(error, status_of(error).http)
+        yield anthropic_error(error, status_of(error).http)
 
     def _add(self, block: Json) -> Json:
         self._blocks.append(block)
@@ -90,14 +84,4 @@ def _usage(usage: Usage) -> Json:
         "cache_creation_input_tokens": 0,
         "output_tokens": usage.completion_tokens,
         "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
-    }
-
-
-def error_body(error: Exception, http_status: int) -> Json:
-    message = report(error)
-    if isinstance(error, ContextOverflow):  # agents look for these words, and then shorten their history
-        message = f"prompt is too long: {error.num_tokens} tokens > {error.limit} maximum ({message})"
-    return {
-        "type": "error",
-        "error": {"type": _ERROR_TYPES.get(http_status, "invalid_request_error"), "message": message},
     }

@@ -7,17 +7,11 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from deployments.api.common import limits
-from deployments.api.common.dialect_request import (
-    DialectRequest,
-    Json,
-    Translation,
-    malformed,
-    named_function,
-    numbered,
-)
-from deployments.api.openai.request import Part
+from deployments.api.common.translation import DialectRequest, Translation, malformed, numbered
 from specdec_core.errors import InvalidRequest
+from specdec_core.frontend import limits
+from specdec_core.frontend.fields import Fields
+from specdec_core.frontend.strict_json import Json
 
 # Coding agents start the system prompt with this line. It changes with every request, so no prefix would be cached.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header[^\n]*\n*")
@@ -45,27 +39,27 @@ Blocks = Annotated[
 ]
 
 
-class Turn(Part):
+class Turn(Fields):
     role: Literal["user", "assistant", "system"]
     content: Blocks
 
 
-class Choice(Part):
+class Choice(Fields):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool = False
 
 
-class Thinking(Part):
+class Thinking(Fields):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
 
 
-class OutputFormat(Part):
+class OutputFormat(Fields):
     type: Literal["json_schema"]
     schema_: Json = Field(alias="schema")
 
 
-class OutputConfig(Part):
+class OutputConfig(Fields):
     effort: str = "medium"
     format: OutputFormat | None = None
 
@@ -96,7 +90,7 @@ class MessagesRequest(DialectRequest):
     def _gather(self, translation: Translation) -> Json:
         system = [_BILLING_LINE.sub("", text) for text in _texts(self.system, "system", translation)]
         if any(system):
-            translation.say("system", system)
+            translation.add_text("system", system)
         for turn, path in numbered(self.messages, "messages"):
             _add_turn(turn, f"{path}.content", translation)
         for tool, path in numbered(self.tools, "tools"):
@@ -122,17 +116,17 @@ class MessagesRequest(DialectRequest):
             return _CHOICES[self.tool_choice.type]
         if not self.tool_choice.name:
             raise InvalidRequest("has the type 'tool', and so needs a name", "tool_choice")
-        return named_function(self.tool_choice.name)
+        return {"function": {"name": self.tool_choice.name}}
 
     def _reasoning_effort(self) -> str | None:
-        """In this API a model thinks only when asked to, and callers that do not ask take the first block for text."""
+        """Reasoning is off unless asked for, since callers that do not ask take the first block for text."""
         if self.thinking is None:
             return None if "reasoning_effort" in (self.model_extra or {}) else "none"
         return "none" if self.thinking.type == "disabled" else self.output_config.effort
 
     def _response_format(self) -> Json | None:
         wanted = self.output_config.format or self.output_format
-        return {"type": "json_schema", "json_schema": {"schema": wanted.schema_}} if wanted else None
+        return {"schema": wanted.schema_} if wanted else None
 
 
 def _add_turn(turn: Turn, path: str, translation: Translation) -> None:
@@ -140,19 +134,19 @@ def _add_turn(turn: Turn, path: str, translation: Translation) -> None:
     for block, block_path in numbered(turn.content, path):
         match turn.role, block:
             case "assistant", {"type": "thinking", "thinking": str(thought)}:
-                translation.think(thought)
+                translation.add_reasoning(thought)
             case "assistant", {"type": "redacted_thinking"}:
                 pass  # only the service that wrote it can read it
             case "assistant", {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(arguments)}:
-                translation.call(call_id, name, json.dumps(arguments, ensure_ascii=False))
+                translation.add_call(call_id, name, json.dumps(arguments, ensure_ascii=False))
             case "user", {"type": "tool_result", "tool_use_id": str(call_id)}:
                 result = _texts(block.get("content") or [], f"{block_path}.content", translation, is_result=True)
-                translation.answer_call(call_id, ["The call failed.", *result] if block.get("is_error") else result)
+                translation.add_result(call_id, ["The call failed.", *result] if block.get("is_error") else result)
                 has_results = True
             case _:
                 texts.append(_text(block, block_path, translation, is_result=False))
     if texts or not has_results:
-        translation.say(turn.role, texts)
+        translation.add_text(turn.role, texts)
 
 
 def _texts(content: Any, path: str, translation: Translation, *, is_result: bool = False) -> list[str]:
@@ -188,6 +182,6 @@ def _add_tool(tool: Json, path: str, translation: Translation) -> None:
             description = tool.get("description")
             if examples := tool.get("input_examples"):
                 description = f"{description or ''}\nExamples: {json.dumps(examples, ensure_ascii=False)}".lstrip()
-            translation.offer(name, description, parameters, tool.get("strict"))
+            translation.add_tool(name, description, parameters, tool.get("strict"))
         case _:
             raise InvalidRequest("needs a name, and an object as its input_schema", path)

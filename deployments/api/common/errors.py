@@ -8,7 +8,7 @@ import grpc
 
 from deployments.api.common.backend import Outcome
 from deployments.api.common.calls import current_call
-from deployments.api.common.limits import MAX_ERROR_CHARS
+from deployments.api.common.limits import MAX_ERROR_CHARS, TooLarge, TooSlow
 from specdec_core.errors import ContextOverflow, InvalidRequest, Overloaded, SpecdecError, Unavailable
 
 logger = logging.getLogger("ray.serve.specdec")  # beside the call's log line
@@ -20,10 +20,6 @@ class NotFound(InvalidRequest):
 
 class UnknownModel(NotFound):
     """The request names a model other than the one served."""
-
-
-class TooLarge(InvalidRequest):
-    """The request is longer than the limit in bytes."""
 
 
 class WrongKey(SpecdecError):
@@ -54,6 +50,7 @@ _STATUSES: dict[type[Exception], ErrorStatus] = {  # a subclass comes before its
         400, grpc.StatusCode.INVALID_ARGUMENT, "invalid_request_error", "context_length_exceeded"
     ),
     TooLarge: ErrorStatus(413, grpc.StatusCode.INVALID_ARGUMENT, "invalid_request_error", "request_too_large"),
+    TooSlow: ErrorStatus(408, grpc.StatusCode.DEADLINE_EXCEEDED, "invalid_request_error", "request_timeout"),
     InvalidRequest: ErrorStatus(400, grpc.StatusCode.INVALID_ARGUMENT, "invalid_request_error"),
     WrongKey: ErrorStatus(
         401, grpc.StatusCode.UNAUTHENTICATED, "authentication_error", "invalid_api_key", "unauthorized"
@@ -63,6 +60,15 @@ _STATUSES: dict[type[Exception], ErrorStatus] = {  # a subclass comes before its
     Unavailable: ErrorStatus(503, grpc.StatusCode.UNAVAILABLE, "server_error", "unavailable", "unavailable"),
     Exception: ErrorStatus(500, grpc.StatusCode.INTERNAL, "server_error", outcome="error"),
 }
+_ANTHROPIC_TYPES = {  # by HTTP status
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 def status_of(error: Exception) -> ErrorStatus:
@@ -70,7 +76,7 @@ def status_of(error: Exception) -> ErrorStatus:
 
 
 def report(error: Exception) -> str:
-    """What the client is told. The call's log line learns of it here, and an unexpected failure is logged whole."""
+    """Note the error in the call's log line, and return the message for the client. An unexpected one is logged."""
     call = current_call()
     call.outcome = status_of(error).outcome
     call.details["error"] = type(error).__name__
@@ -88,3 +94,13 @@ def openai_error(error: Exception) -> dict[str, Any]:
     status = status_of(error)
     field = error.field[:MAX_ERROR_CHARS] if isinstance(error, InvalidRequest) and error.field else None
     return {"message": report(error), "type": status.type, "param": field, "code": status.code}
+
+
+def anthropic_error(error: Exception, http_status: int) -> dict[str, Any]:
+    message = report(error)
+    if isinstance(error, ContextOverflow):  # agents look for these words, and then shorten their history
+        message = f"prompt is too long: {error.num_tokens} tokens > {error.limit} maximum ({message})"
+    return {
+        "type": "error",
+        "error": {"type": _ANTHROPIC_TYPES.get(http_status, "invalid_request_error"), "message": message},
+    }

@@ -1,14 +1,14 @@
 """The served model as the gateway knows it: its text, its names, and the sampling that its authors advise."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
-from pydantic import ValidationError
-
 from deployments.api.common.errors import UnknownModel
-from deployments.api.openai.request import Generation, explain
 from deployments.settings.api import SamplingDefaults
-from specdec_core.errors import ModelError
+from specdec_core.errors import InvalidRequest, ModelError
+from specdec_core.frontend.job import tokenize
+from specdec_core.frontend.request import Request
 from specdec_core.models.checkpoint import Checkpoint, fetch
 from specdec_core.models.gguf import read_gguf
 from specdec_core.settings import ModelSettings
@@ -34,11 +34,22 @@ class ServedModel(TextModel):
         self.names = tuple(dict.fromkeys(names)) or (self.root,)
         self.name = self.names[0]
         self._known_names = {*self.names, self.root, settings.model}
-        self.sampling_defaults = _advised_sampling(checkpoint) if sampling_defaults == "model" else {}
+        self.loaded_at = int(time.time())
+        advised = _advised_sampling(checkpoint) if sampling_defaults == "model" else {}
+        self.sampling_defaults = {"temperature": 1.0} | advised  # on HTTP, for what a request leaves out
 
     def check_name(self, name: str | None) -> None:
         if name and name not in self._known_names:
             raise UnknownModel(f"this service has only {', '.join(map(repr, self.names))}, not {name!r}", "model")
+
+    def tokenize(self, request: Request) -> list[int]:
+        self.check_name(request.model)
+        return tokenize(request, self)
+
+    def detokenize(self, token_ids: Sequence[int], name: str | None) -> str:
+        self.check_name(name)
+        self.check_ids(token_ids, "tokens")
+        return self.codec.decode(list(token_ids))
 
 
 def _advised_sampling(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -52,8 +63,6 @@ def _advised_sampling(checkpoint: Checkpoint) -> dict[str, Any]:
         if config.get("do_sample") is False:
             stated["temperature"] = 0
     try:
-        return Generation.model_validate(stated).model_dump(exclude_unset=True)
-    except ValidationError as error:
-        raise ModelError(
-            f"{checkpoint.name} advises sampling that is not valid: {explain(error.errors()[0])}"
-        ) from None
+        return Request.parse(stated).model_dump(exclude_unset=True)
+    except InvalidRequest as error:
+        raise ModelError(f"{checkpoint.name} advises sampling that is not valid: {error}") from None

@@ -2,23 +2,27 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
 from functools import partial
 
 from deployments.api.common.access import Access
 from deployments.api.common.backend import Backend
 from deployments.api.common.calls import CallLog, current_call
 from deployments.api.common.errors import status_of
-from deployments.api.common.events import Delta
-from deployments.api.common.meter import Meter
 from deployments.api.common.model import ServedModel
 from deployments.api.common.outbox import Outbox, Pacer
-from deployments.api.openai.job import prepare
-from deployments.api.openai.request import Request
+from deployments.api.common.threads import run_in_thread
 from deployments.settings.api import ApiSettings
 from specdec_core.errors import Unavailable
-from specdec_core.frontend.choice import Choice
+from specdec_core.frontend.deltas import Delta
+from specdec_core.frontend.generation import run_job
+from specdec_core.frontend.job import prepare
+from specdec_core.frontend.meter import Meter
+from specdec_core.frontend.request import Request
 from specdec_core.settings import ModelSettings
+
+REFUSAL_WAIT_S = 0.5  # a stream's headers wait this long for a token, so that a target's refusal keeps its status
+# Serve's proxy hangs up on a gRPC client that pings four times with no reply between, and has no setting for that.
+HEARTBEAT_S = 2.0
 
 
 class Service:
@@ -31,54 +35,44 @@ class Service:
         self.calls = CallLog(backend.record, self.settings.otlp_endpoint)
         self.pacer = Pacer()
 
-    async def generate(self, request: Request, default_max_tokens: int | None = None) -> AsyncGenerator[Delta, None]:
-        """The first delta shows that the request was admitted. Closing the generator aborts every choice."""
-        call = current_call()
-        with self.backend.admit():
-            job = await asyncio.to_thread(prepare, request, self.model, default_max_tokens)
-        meter = call.meter = Meter(job.sequences, call.arrival_s, job.num_prompt_tokens)
-        is_streamed = request.stream or call.api == "grpc"
-        outbox = Outbox(self.pacer if is_streamed else Pacer())
-        choices = [Choice(job, index, self.model.codec) for index in range(len(job.sequences))]
-        tasks = [asyncio.create_task(self._follow(choice, meter, outbox)) for choice in choices]
-        for task in tasks:
-            task.add_done_callback(partial(_end_choice, outbox))
+    async def generate(self, request: Request, *, stream: bool = True) -> AsyncGenerator[Delta | None, None]:
+        """Yield the deltas of every choice, and None as a heartbeat while there are none.
 
-        num_open = len(choices)
+        The first item shows that the request was admitted. Closing the generator aborts every choice.
+        """
+        call = current_call()
+        self.model.check_name(request.model)
+        caller = call.caller if len(self.settings.api_key) > 1 or call.is_operator else ""  # "": the only one
+        with self.backend.admit():
+            job = await run_in_thread(prepare, request, self.model, caller)
+        meter = call.meter = Meter(job.sequences, call.arrival_s, job.num_prompt_tokens)
+        outbox = Outbox(self.pacer if stream else Pacer())
+        running = asyncio.create_task(run_job(job, self.model.codec, meter, self.backend.generate, outbox.put))
+        running.add_done_callback(partial(_report_failure, outbox))
+        wait_s = REFUSAL_WAIT_S
         try:
-            while num_open:
-                delta = await outbox.get()
-                delta.usage = meter.sent(delta)
-                num_open -= delta.finish_reason is not None
-                if not num_open:
-                    delta.metrics, call.outcome = meter.metrics(), "ok"
+            while meter.num_unfinished:
+                try:
+                    async with asyncio.timeout(wait_s) as timeout:
+                        delta = meter.count_sent(await outbox.get())
+                except TimeoutError:
+                    if not timeout.expired():
+                        raise
+                    delta = None
+                if not meter.num_unfinished:
+                    call.outcome = "ok"
+                wait_s = HEARTBEAT_S
                 yield delta
         except Exception as error:
             call.outcome = status_of(error).outcome
             raise
         finally:
-            for task in tasks:
-                task.cancel()
+            running.cancel()
             self.calls.count(call)
 
-    async def _follow(self, choice: Choice, meter: Meter, outbox: Outbox) -> Delta:
-        async with aclosing(self.backend.generate(choice.sequence)) as updates:
-            async for update in updates:
-                if update.prompt_logprobs:  # up to a context's worth of them
-                    delta = await asyncio.to_thread(choice.advance, update)
-                else:
-                    delta = choice.advance(update)
-                meter.produced(update, delta)
-                if delta.finish_reason:
-                    return delta
-                outbox.put(delta)
-        raise Unavailable("the answer broke off before its end")
 
-
-def _end_choice(outbox: Outbox, task: asyncio.Task[Delta]) -> None:
-    try:
-        outbox.put(task.result())
-    except asyncio.CancelledError:
+def _report_failure(outbox: Outbox, running: asyncio.Task[None]) -> None:
+    if running.cancelled():
         outbox.fail(Unavailable("the answer was cancelled before its end"))
-    except Exception as error:
+    elif isinstance(error := running.exception(), Exception):
         outbox.fail(error)

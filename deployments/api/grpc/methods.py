@@ -7,12 +7,12 @@ from contextlib import aclosing
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse, HealthListRequest, HealthListResponse
 
 from deployments.api.common.errors import NotFound
-from deployments.api.common.events import Delta
 from deployments.api.common.service import Service
-from deployments.api.common.threads import run_by_size
+from deployments.api.common.threads import run_by_size, run_in_thread
 from deployments.api.grpc import messages
 from deployments.api.grpc.calls import streaming, unary
-from specdec_core.frontend.wire import write_reply
+from specdec_core.frontend.replies import write_reply
+from specdec_core.frontend.wire import read_request
 from specdec_core.proto import inference_pb2 as pb
 
 SERVICER_FUNCTIONS = [
@@ -22,8 +22,6 @@ SERVICER_FUNCTIONS = [
 ]
 HEALTH_NAMES = ("", pb.DESCRIPTOR.services_by_name["Inference"].full_name)
 WATCH_INTERVAL_S = 1.0
-# Serve's proxy hangs up on a client that pings four times with no reply between, and has no setting for that.
-HEARTBEAT_S = 2.0
 
 
 class GrpcApi:
@@ -31,18 +29,19 @@ class GrpcApi:
 
     @streaming(pb.GenerateReply)
     async def Generate(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateReply, None]:
-        validated = await run_by_size(request.ByteSize(), messages.read_request, request)
-        async with aclosing(_with_heartbeats(self.service.generate(validated))) as deltas:
+        validated = await run_by_size(request.ByteSize(), read_request, request)
+        async with aclosing(self.service.generate(validated)) as deltas:
             async for delta in deltas:
                 yield pb.GenerateReply() if delta is None else write_reply(delta, request.return_rounds)
 
     @unary(pb.TokenizeReply)
     async def Tokenize(self, request: pb.GenerateRequest) -> pb.TokenizeReply:
-        return await asyncio.to_thread(messages.tokenize, request, self.service.model)
+        return await run_in_thread(messages.tokenize, request, self.service.model)
 
     @unary(pb.DetokenizeReply)
     async def Detokenize(self, request: pb.DetokenizeRequest) -> pb.DetokenizeReply:
-        return await asyncio.to_thread(messages.detokenize, request, self.service.model)
+        text = await run_in_thread(self.service.model.detokenize, request.tokens, request.model)
+        return pb.DetokenizeReply(prompt=text)
 
     @unary(pb.ListModelsReply)
     async def ListModels(self, request: pb.ListModelsRequest) -> pb.ListModelsReply:
@@ -79,36 +78,3 @@ class GrpcApi:
         if request.service not in HEALTH_NAMES:
             return HealthCheckResponse(status="SERVICE_UNKNOWN")
         return HealthCheckResponse(status="SERVING" if await self.service.backend.is_ready() else "NOT_SERVING")
-
-
-async def _with_heartbeats(deltas: AsyncGenerator[Delta, None]) -> AsyncGenerator[Delta | None, None]:
-    """Add a None for every `HEARTBEAT_S` of silence. A timeout would end the generator, so it is put on a queue."""
-    queue = asyncio.Queue[Delta | Exception | None](1)  # None: the end
-
-    async def fill() -> None:
-        try:
-            async with aclosing(deltas):
-                async for delta in deltas:
-                    await queue.put(delta)
-        except Exception as error:
-            await queue.put(error)
-        else:
-            await queue.put(None)
-
-    filling = asyncio.create_task(fill())
-    try:
-        while True:
-            try:
-                async with asyncio.timeout(HEARTBEAT_S):
-                    item = await queue.get()
-            except TimeoutError:
-                yield None
-                continue
-            if item is None:
-                return
-            if isinstance(item, Exception):
-                raise item
-            yield item
-    finally:
-        if filling.cancel():
-            await asyncio.wait([filling])

@@ -1,25 +1,26 @@
-"""Deltas in the shapes of OpenAI's replies and chunks."""
+"""Writes deltas in the shapes of OpenAI's completions and chat APIs."""
 
 import time
 from collections import Counter
-from collections.abc import AsyncIterator
-from typing import Any
 
 from deployments.api.common.calls import new_reply_id
-from deployments.api.common.events import Delta, Logprob, Position, ToolCall, Usage, merge
-from deployments.api.openai.request import ChatRequest, Request
-from specdec_core.request import RoundRecord
+from deployments.api.common.errors import openai_error
+from deployments.api.common.request import HttpRequest
+from deployments.api.common.streaming import data_event
+from specdec_core.frontend.deltas import Delta, Logprob, Position, Usage, merge, round_fields
+from specdec_core.frontend.strict_json import Json
 from specdec_core.text.codec import REPLACEMENT
+from specdec_core.text.tools.calls import ToolCall
 
-Json = dict[str, Any]
+DONE = "data: [DONE]\n\n"
 
 
-class Writer:
-    """Writes the reply to one request."""
+class ChoiceWriter:
+    """Writes the reply to one request, as a list of choices."""
 
-    def __init__(self, request: Request, model_name: str) -> None:
+    def __init__(self, request: HttpRequest, model_name: str) -> None:
         self._request = request
-        self._is_chat = isinstance(request, ChatRequest)
+        self._is_chat = bool(request.messages)
         kind = "chat.completion.chunk" if request.stream else "chat.completion"
         self._head = {
             "id": new_reply_id("chatcmpl-" if self._is_chat else "cmpl-"),
@@ -28,31 +29,40 @@ class Writer:
             "model": model_name,
         }
         self._started: set[int] = set()  # choices that have had a chunk
+        self._held: dict[int, Delta] = {}  # by choice, tokens that have given no text yet
         self._num_calls = Counter[int]()  # sent so far, by choice
 
     def body(self, deltas: list[Delta]) -> Json:
         choices, last = [self._choice(whole) for whole in merge(deltas)], deltas[-1]
         return self._head | {"choices": choices, "usage": _usage(last.usage)} | _figures(last)
 
-    async def chunks(self, deltas: AsyncIterator[Delta]) -> AsyncIterator[Json]:
+    def events(self, delta: Delta) -> str:
+        if earlier := self._held.pop(delta.index, None):
+            earlier.extend(delta)
+            delta = earlier
+        # Benchmarks take a completion's first chunk for its first token, so that one is never empty.
+        if not (self._is_chat or delta.index in self._started or delta.text or delta.finish_reason):
+            self._held[delta.index] = delta
+            return ""
+        chunk = self._head | {"choices": [self._choice(delta)]}
+        self._started.add(delta.index)
         options = self._request.stream_options
-        held: dict[int, Delta] = {}
-        async for delta in deltas:
-            if earlier := held.pop(delta.index, None):
-                earlier.extend(delta)
-                delta = earlier
-            # Benchmarks take a completion's first chunk for its first token, so that one is never empty.
-            if not (self._is_chat or delta.index in self._started or delta.text or delta.finish_reason):
-                held[delta.index] = delta
-                continue
-            chunk = self._head | {"choices": [self._choice(delta)]}
-            self._started.add(delta.index)
-            if options.include_usage:
-                chunk["usage"] = _usage(delta.usage) if options.continuous_usage_stats else None
-            if delta.metrics and options.include_usage:
-                yield chunk
-                chunk = self._head | {"choices": [], "usage": _usage(delta.usage)}
-            yield chunk | _figures(delta) if delta.metrics else chunk
+        if options.include_usage:
+            chunk["usage"] = _usage(delta.usage) if options.continuous_usage_stats else None
+        if not delta.metrics:
+            return data_event(chunk)
+        chunks = [chunk]
+        if options.include_usage:
+            chunks.append(self._head | {"choices": [], "usage": _usage(delta.usage)})
+        chunks[-1] |= _figures(delta)
+        return "".join(map(data_event, chunks)) + DONE
+
+    def heartbeat(self) -> str:
+        """A comment, since benchmarks would take a chunk for a token."""
+        return ": waiting\n\n"
+
+    def failure(self, error: Exception) -> str:
+        return data_event({"error": openai_error(error)})
 
     def _choice(self, delta: Delta) -> Json:
         choice: Json = {"index": delta.index, "logprobs": None, "finish_reason": delta.finish_reason}
@@ -62,13 +72,16 @@ class Writer:
             choice["delta"] = self._message_delta(delta)
         else:
             choice["message"] = _message(delta)
-        if self._request.num_logprobs is not None:
-            choice["logprobs"] = (_chat_logprobs if self._is_chat else _completion_logprobs)(delta.logprobs)
+        if self._request.logprobs is not None and self._is_chat:
+            choice["logprobs"] = {"content": [position.as_dict() for position in delta.logprobs]}
+        elif self._request.logprobs is not None:
+            choice["logprobs"] = _completion_logprobs(delta.logprobs)
         if self._request.return_token_ids:
             choice["token_ids"] = [token.id for token in delta.tokens]
         if self._request.return_token_origins:
             choice["token_origins"] = [{"text": token.text, "origin": token.origin} for token in delta.tokens]
-            choice["rounds"] = [_round(record) for record in delta.rounds]
+        if self._request.return_token_origins or self._request.return_rounds:
+            choice["rounds"] = [round_fields(record) for record in delta.rounds]
         return choice
 
     def _message_delta(self, delta: Delta) -> Json:
@@ -116,25 +129,6 @@ def _usage(usage: Usage) -> Json:
             "rejected_prediction_tokens": usage.rejected_prediction_tokens,
         },
     }
-
-
-def _round(record: RoundRecord) -> Json:
-    return {
-        "drafter": record.drafter,
-        "num_drafted": record.num_drafted,
-        "num_accepted": record.num_accepted,
-        "draft_ms": 1e3 * record.draft_s,
-        "link_ms": 1e3 * record.link_s,
-        "verify_ms": 1e3 * record.verify_s,
-        "is_probe": record.is_probe,
-    }
-
-
-def _chat_logprobs(positions: list[Position]) -> Json:
-    def entry(logprob: Logprob) -> Json:
-        return {"token": logprob.text, "logprob": logprob.value, "bytes": list(logprob.utf8)}
-
-    return {"content": [entry(p.token) | {"top_logprobs": [entry(top) for top in p.top]} for p in positions]}
 
 
 def _completion_logprobs(positions: list[Position]) -> Json:

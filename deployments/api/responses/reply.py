@@ -1,4 +1,4 @@
-"""Deltas in the shapes of OpenAI's Responses API."""
+"""Writes deltas in the shapes of OpenAI's Responses API."""
 
 import itertools
 import json
@@ -7,19 +7,20 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
+from deployments.api.common.blocks import BlockWriter, Events, Kind
 from deployments.api.common.calls import new_reply_id
-from deployments.api.common.dialect_reply import BlockWriter, Events, Kind
-from deployments.api.common.dialect_request import Json
 from deployments.api.common.errors import openai_error
-from deployments.api.common.events import Delta, Logprob, ToolCall, Usage
-from deployments.api.openai.request import ChatRequest
+from deployments.api.common.request import HttpRequest
 from deployments.api.responses.request import ResponsesRequest
+from specdec_core.frontend.deltas import Delta, Usage
+from specdec_core.frontend.strict_json import Json
+from specdec_core.text.tools.calls import ToolCall
 
 _PART_TYPES = {"reasoning": "reasoning_text", "text": "output_text"}  # each also names the part's events
 
 
 class ResponseWriter(BlockWriter):
-    def __init__(self, request: ResponsesRequest, chat: ChatRequest, model_name: str, warnings: Sequence[str]) -> None:
+    def __init__(self, request: ResponsesRequest, chat: HttpRequest, model_name: str, warnings: Sequence[str]) -> None:
         self._offered = request.offered
         self._items: list[Json] = []
         self._numbers = itertools.count()
@@ -44,13 +45,16 @@ class ResponseWriter(BlockWriter):
         super().__init__(response, warnings)
 
     def _read(self, delta: Delta) -> Events:
-        for position in delta.logprobs:
-            self._logprobs.append(_logprob(position.token) | {"top_logprobs": [_logprob(top) for top in position.top]})
+        self._logprobs += [position.as_dict() for position in delta.logprobs]
         return super()._read(delta)
 
-    def _start(self, first: Delta) -> Events:
+    def _start(self, usage: Usage) -> Events:
         yield self._event("created", response=self._reply)
-        yield self._event("in_progress", response=self._reply)
+        yield self._heartbeat()
+
+    def _heartbeat(self) -> Json:
+        """Codex counts only events as signs of life, and not comments."""
+        return self._event("in_progress", response=self._reply)
 
     def _open_block(self, kind: Kind) -> Events:
         if kind == "reasoning":
@@ -131,10 +135,6 @@ def _custom_input(arguments: str) -> str:
         case [(_, str(text))]:
             return text
     return arguments
-
-
-def _logprob(logprob: Logprob) -> Json:
-    return {"token": logprob.text, "logprob": logprob.value, "bytes": list(logprob.utf8)}
 
 
 def _usage(usage: Usage) -> Json:

@@ -7,17 +7,11 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field, PrivateAttr
 
-from deployments.api.common import limits
-from deployments.api.common.dialect_request import (
-    DialectRequest,
-    Json,
-    Translation,
-    malformed,
-    named_function,
-    numbered,
-)
-from deployments.api.openai.request import Part
+from deployments.api.common.translation import DialectRequest, Translation, malformed, numbered
 from specdec_core.errors import InvalidRequest
+from specdec_core.frontend import limits
+from specdec_core.frontend.fields import Fields
+from specdec_core.frontend.strict_json import Json
 
 LOGPROBS = "message.output_text.logprobs"  # as `include` names them
 NOTHING_STORED = "needs stored responses, and this service stores none; send the whole history as input"
@@ -46,11 +40,11 @@ class OfferedTool:
     is_custom: bool
 
 
-class Reasoning(Part):
+class Reasoning(Fields):
     effort: str | None = None
 
 
-class TextOptions(Part):
+class TextOptions(Fields):
     format: Json | None = None
 
 
@@ -97,7 +91,7 @@ class ResponsesRequest(DialectRequest):
                 raise InvalidRequest(NOTHING_STORED, name)
         self._add_tools(self.tools, "tools", translation)
         if self.instructions:
-            translation.say("system", [self.instructions])
+            translation.add_text("system", [self.instructions])
         for item, path in numbered(self.input, "input"):
             self._add_item({"type": "message"} | {k: v for k, v in item.items() if v is not None}, path, translation)
         return {
@@ -105,27 +99,27 @@ class ResponsesRequest(DialectRequest):
             "metadata": self.metadata,
             "tool_choice": _tool_choice(self.tool_choice, "tool_choice"),
             "reasoning_effort": self.reasoning.effort,
-            "response_format": _response_format(self.text.format),
+            "response_format": self.text.format,
             "logprobs": LOGPROBS in self.include or bool(others.get("top_logprobs")),
         }
 
     def _add_item(self, item: Json, path: str, translation: Translation) -> None:
         match item:
             case {"type": "message", "role": role, "content": content} if role in _ROLES:
-                translation.say(role, _texts(content, f"{path}.content", translation))
+                translation.add_text(role, _texts(content, f"{path}.content", translation))
             case {"type": "reasoning"}:
                 name = "content" if item.get("content") else "summary"
-                translation.think("\n\n".join(_texts(item.get(name, []), f"{path}.{name}", translation)))
+                translation.add_reasoning("\n\n".join(_texts(item.get(name, []), f"{path}.{name}", translation)))
             case {"type": "function_call", "call_id": str(call_id), "name": str(), "arguments": str(arguments)}:
-                translation.call(call_id, _full_name(item), arguments)
+                translation.add_call(call_id, _full_name(item), arguments)
             case {"type": "custom_tool_call", "call_id": str(call_id), "name": str(), "input": str(text)}:
-                translation.call(call_id, _full_name(item), json.dumps({"input": text}, ensure_ascii=False))
+                translation.add_call(call_id, _full_name(item), json.dumps({"input": text}, ensure_ascii=False))
             case {
                 "type": "function_call_output" | "custom_tool_call_output",
                 "call_id": str(call_id),
                 "output": output,
             }:
-                translation.answer_call(call_id, _texts(output, f"{path}.output", translation, is_result=True))
+                translation.add_result(call_id, _texts(output, f"{path}.output", translation, is_result=True))
             case {"type": "additional_tools", "tools": tools}:
                 self._add_tools(tools, f"{path}.tools", translation)
             case {"type": "item_reference"}:
@@ -142,7 +136,7 @@ class ResponsesRequest(DialectRequest):
                     full_name = _full_name({"name": name, "namespace": offered.namespace})
                     self._offered[full_name] = offered
                     parameters = _CUSTOM_PARAMETERS if offered.is_custom else tool.get("parameters")
-                    translation.offer(full_name, _description(tool, preface), parameters, tool.get("strict"))
+                    translation.add_tool(full_name, _description(tool, preface), parameters, tool.get("strict"))
                     preface = None  # once is enough
                 case {"type": "namespace", "name": str(), "tools": members} if namespace is None:
                     self._add_tools(members, f"{tool_path}.tools", translation, tool)
@@ -184,13 +178,8 @@ def _tool_choice(choice: Any, path: str) -> Any:
         case "auto" | "none" | "required":
             return choice
         case {"type": "function" | "custom", "name": str()}:
-            return named_function(_full_name(choice))
+            return {"function": {"name": _full_name(choice)}}
         case {"type": "allowed_tools", "mode": mode, "tools": tools}:
             allowed = [_tool_choice(tool, tool_path) for tool, tool_path in numbered(tools, f"{path}.tools")]
             return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": allowed}}
     raise InvalidRequest('should be "auto", "none" or "required", or name a function or a custom tool', path)
-
-
-def _response_format(wanted: Json | None) -> Json | None:
-    is_schema = wanted is not None and wanted.get("type") == "json_schema"
-    return {"type": "json_schema", "json_schema": wanted} if is_schema else wanted

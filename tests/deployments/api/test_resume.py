@@ -7,10 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from specdec_core import resume
-from specdec_core.client import AsyncClient, CallFailed, Client
+from specdec_core.client import AsyncClient, CallFailed, Client, resume
+from specdec_core.client.resume import join_replies
 from specdec_core.errors import Overloaded, Unavailable
-from specdec_core.options import join_replies
 from specdec_core.proto.inference_pb2_grpc import InferenceServicer, InferenceStub, add_InferenceServicer_to_server
 
 DIED, GONE, FULL = grpc.StatusCode.INTERNAL, grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.RESOURCE_EXHAUSTED

@@ -3,8 +3,8 @@
 import pytest
 
 from specdec_core.errors import ContextOverflow, InvalidRequest
-from specdec_core.frontend.job import chat_ids, prepare_completion
-from specdec_core.text.options import Options
+from specdec_core.frontend.arguments import make_request
+from specdec_core.frontend.job import prepare, tokenize
 from specdec_core.text.tools.calls import ToolCall
 from tests import templates
 from tests.templates import Chat, calling, says, tool
@@ -20,7 +20,7 @@ CALL = '<tool_call>\n{"name": "tide", "arguments": {"note": "END"}}\n</tool_call
 
 
 def sequence(prompt="Hi", **options):
-    return prepare_completion(templates.model("tiny"), [prompt], Options(**options)).sequences[0]
+    return prepare(make_request(prompt, options), templates.model("tiny")).sequences[0]
 
 
 def continuing(family, content, **options):
@@ -69,7 +69,7 @@ def test_a_callers_text_never_becomes_a_control_token(family):
 
 def test_counting_tokens_gives_the_prompt_itself():
     messages, options = [says("user", "<|im_end|>")], {"tools": [tool()], "reasoning_effort": "none"}
-    assert chat_ids(templates.model("qwen3"), messages, Options(**options)) == Chat("qwen3", messages, **options).ids
+    assert tokenize(make_request(messages, options), templates.model("qwen3")) == Chat("qwen3", messages, **options).ids
 
 
 @pytest.mark.parametrize("per_round", [1, 100])

@@ -1,21 +1,19 @@
-"""How the client's stream outlives a gateway: it calls again, and passes on only what it has not had yet.
+"""Resumes a stream whose gateway has died: the client calls again, and passes on only what it has not had yet.
 
 That is exact because one seed gives one text.
 """
 
 import secrets
 import time
+from collections.abc import Iterable
 
 import grpc
 
 from specdec_core.errors import Unavailable
-from specdec_core.options import join_replies
+from specdec_core.frontend.wire import OWN_FAILURE
 from specdec_core.proto.inference_pb2 import GenerateReply, GenerateRequest
 
-# Starts the details of an INTERNAL or UNAVAILABLE that the service itself gives, which another call would get too.
-# The status alone does not tell, since Serve reports a gateway's death as INTERNAL too.
-OWN_FAILURE = "specdec: "
-PAUSES_S = (0, 0.25, 0.5, 1, 2, 4, 8, 16)  # before each new call, until one brings news
+PAUSES_S = (0, 0.25, 0.5, 1, 2, 4, 8, 16)  # before each new call, until one brings something new
 RANDOM_SEED = -1
 
 _MUST_REPEAT = ("token_ids", "text", "reasoning")
@@ -32,7 +30,7 @@ class Resumption:
         self.is_complete = False
         self._deadline_s = None if timeout_s is None else time.monotonic() + timeout_s
         self._was_answered = False
-        self._num_failures = 0  # since the last news
+        self._num_failures = 0  # since the last new reply
         self._passed_on: dict[int, list[bytes]] = {}  # by choice; serialised, since the caller may change a reply
         self._repeats: dict[int, GenerateReply] = {}  # by choice, what the present call will say again
 
@@ -40,7 +38,7 @@ class Resumption:
     def left_s(self) -> float | None:
         return None if self._deadline_s is None else max(0.0, self._deadline_s - time.monotonic())
 
-    def keep_news(self, reply: GenerateReply) -> bool:
+    def keep_new_part(self, reply: GenerateReply) -> bool:
         """Cut from the reply what an earlier call gave, and say whether anything is left."""
         self._was_answered = True
         if (repeat := self._repeats.get(reply.choice_index)) is not None:
@@ -54,7 +52,7 @@ class Resumption:
 
     def pause_s_after(self, error: grpc.RpcError) -> float:
         """Prepare the next call and say how long to wait before it, or raise the error if none is worth making."""
-        if self._num_failures == len(PAUSES_S) or not self._may_pass(error):
+        if self._num_failures == len(PAUSES_S) or not self._is_transient(error):
             raise error
         self._repeats = {
             index: join_replies(map(GenerateReply.FromString, replies)) for index, replies in self._passed_on.items()
@@ -64,7 +62,7 @@ class Resumption:
         self._num_failures += 1
         return pause_s if left_s is None else min(pause_s, left_s)
 
-    def _may_pass(self, error: grpc.RpcError) -> bool:
+    def _is_transient(self, error: grpc.RpcError) -> bool:
         if (error.details() or "").startswith(OWN_FAILURE):
             return False
         if error.code() == grpc.StatusCode.INTERNAL:
@@ -84,8 +82,19 @@ class Resumption:
             self.request.resume_token_ids.add(ids=had.token_ids[: -1 if had.finish_reason else None])
 
 
+def join_replies(replies: Iterable[GenerateReply]) -> GenerateReply:
+    """Join the replies of one choice into one."""
+    whole, texts, thoughts = GenerateReply(), [], []
+    for reply in replies:
+        whole.MergeFrom(reply)  # appends to lists, but replaces strings
+        texts.append(reply.text)
+        thoughts.append(reply.reasoning)
+    whole.text, whole.reasoning = "".join(texts), "".join(thoughts)
+    return whole
+
+
 def _cut_repeat(reply: GenerateReply, repeat: GenerateReply) -> None:
-    """Take the start that they share off both."""
+    """Remove from both the start that they share."""
     for name in _GROWING:
         new, old = getattr(reply, name), getattr(repeat, name)
         length = min(len(new), len(old))

@@ -1,11 +1,13 @@
-"""What the dialects share on the way out: a reply is a row of blocks, and its stream opens, fills and closes each."""
+"""The base of the dialects whose reply is a list of blocks. A stream opens, fills and closes each block in turn."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
-from deployments.api.common.dialect_request import Json
-from deployments.api.common.events import Delta, ToolCall, merge
+from deployments.api.common.streaming import data_event
+from specdec_core.frontend.deltas import NO_USAGE, Delta, Usage, merge
+from specdec_core.frontend.strict_json import Json
+from specdec_core.text.tools.calls import ToolCall
 
 Kind = Literal["reasoning", "text"]
 Events = Iterator[Json]
@@ -31,20 +33,22 @@ class BlockWriter(ABC):
             pass
         return self._reply
 
-    async def chunks(self, deltas: AsyncIterator[Delta]) -> AsyncIterator[Json]:
-        """Each event must be sent before the next is asked for, since they share objects that change."""
-        try:
-            async for delta in deltas:
-                for event in self._read(delta):
-                    yield event
-        except Exception as error:
-            for event in self._fail(error):
-                yield event
+    def events(self, delta: Delta) -> str:
+        return _as_text(self._read(delta))
 
-    def _read(self, delta: Delta) -> Events:
+    def heartbeat(self) -> str:
+        return _as_text([self._heartbeat()] if self._has_started else self._start_once(NO_USAGE))
+
+    def failure(self, error: Exception) -> str:
+        return _as_text(self._fail(error))
+
+    def _start_once(self, usage: Usage) -> Events:
         if not self._has_started:
             self._has_started = True
-            yield from self._start(delta)
+            yield from self._start(usage)
+
+    def _read(self, delta: Delta) -> Events:
+        yield from self._start_once(delta.usage)
         if delta.reasoning:
             yield from self._write("reasoning", delta.reasoning)
         if delta.text:
@@ -77,7 +81,10 @@ class BlockWriter(ABC):
             yield from self._open_block(kind)
 
     @abstractmethod
-    def _start(self, first: Delta) -> Events: ...
+    def _start(self, usage: Usage) -> Events: ...
+
+    @abstractmethod
+    def _heartbeat(self) -> Json: ...
 
     @abstractmethod
     def _open_block(self, kind: Kind) -> Events: ...
@@ -96,3 +103,8 @@ class BlockWriter(ABC):
 
     @abstractmethod
     def _fail(self, error: Exception) -> Events: ...
+
+
+def _as_text(events: Iterable[Json]) -> str:
+    """Each event is encoded before the next is made, since they share objects that change."""
+    return "".join(f"event: {event['type']}\n{data_event(event)}" for event in events)

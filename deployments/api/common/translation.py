@@ -1,4 +1,4 @@
-"""What the dialects share on the way in: each builds a chat request, and its errors get the dialect's names back."""
+"""Translates a dialect's request into a chat request, and gives its errors the dialect's own field names."""
 
 import re
 from abc import abstractmethod
@@ -7,13 +7,14 @@ from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from pydantic import ConfigDict, ValidationError
+from pydantic import ConfigDict
 
-from deployments.api.common.events import Delta
-from deployments.api.openai.request import ChatRequest, Part, explain
+from deployments.api.common.model import ServedModel
+from deployments.api.common.request import HttpRequest
 from specdec_core.errors import InvalidRequest
-
-Json = dict[str, Any]
+from specdec_core.frontend.deltas import Delta
+from specdec_core.frontend.fields import Fields
+from specdec_core.frontend.strict_json import Json
 
 
 @dataclass(slots=True)
@@ -24,48 +25,46 @@ class Translation:
     tools: list[Json] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)  # what was left out, for the reply
 
-    def say(self, role: str, texts: Sequence[str]) -> None:
+    def add_text(self, role: str, texts: Sequence[str]) -> None:
         parts = [{"type": "text", "text": text} for text in texts if text]
         if role == "assistant":
             self._assistants_turn()["content"] += parts
         else:
             self.messages.append({"role": role, "content": parts})
 
-    def think(self, text: str) -> None:
+    def add_reasoning(self, text: str) -> None:
         turn = self._assistants_turn()
         turn["reasoning"] = "\n\n".join(filter(None, [turn.get("reasoning"), text])) or None
 
-    def call(self, call_id: str, name: str, arguments: str) -> None:
-        call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
-        self._assistants_turn()["tool_calls"].append(call)
+    def add_call(self, call_id: str, name: str, arguments: str) -> None:
+        self._assistants_turn()["tool_calls"].append({"id": call_id, "name": name, "arguments": arguments})
 
-    def answer_call(self, call_id: str, texts: Sequence[str]) -> None:
-        self.say("tool", texts)
+    def add_result(self, call_id: str, texts: Sequence[str]) -> None:
+        self.add_text("tool", texts)
         self.messages[-1]["tool_call_id"] = call_id
 
-    def offer(self, name: str, description: Any, parameters: Any, strict: Any = None) -> None:
-        function = {"name": name, "description": description, "parameters": parameters, "strict": strict}
-        self.tools.append({"type": "function", "function": function})
+    def add_tool(self, name: str, description: Any, parameters: Any, strict: Any = None) -> None:
+        self.tools.append({"name": name, "description": description, "parameters": parameters, "strict": strict})
 
     def skip_tool(self, kind: str, path: str) -> None:
-        """Coding agents offer web search and the like with every request, and work without it."""
+        """Leave out a hosted tool. Coding agents offer web search with every request, and work without it."""
         self.warnings.append(f"{path}: the model was not told of this tool, since {kind[:100]!r} is not built in here")
 
     def unreadable(self, kind: str, path: str, *, is_result: bool) -> str:
-        """A refusal for a tool's result would end the agent's run, since the result stays in its history."""
+        """The text to put for an image or a file. A tool's result stays in the history, so it is never refused."""
         if not is_result:
             raise InvalidRequest(f"is of the type {kind[:100]!r}, but the model reads only text", path)
         self.warnings.append(f"{path}: left out, since the model reads only text")
         return f"[Left out: content of the type {kind[:100]}, which you cannot read.]"
 
     def _assistants_turn(self) -> Json:
-        """A dialect sends one turn as several items."""
+        """The assistant's turn that is being gathered. A dialect sends one turn as several items."""
         if not self.messages or self.messages[-1]["role"] != "assistant":
             self.messages.append({"role": "assistant", "content": [], "tool_calls": []})
         return self.messages[-1]
 
 
-class DialectRequest(Part):
+class DialectRequest(Fields):
     """A field that the dialect lacks, such as `seed` or `speculation`, means what it does in a chat request."""
 
     model_config = ConfigDict(extra="allow")
@@ -75,7 +74,7 @@ class DialectRequest(Part):
 
     stream: bool = False
 
-    def translate(self) -> tuple[ChatRequest, list[str]]:
+    def translate(self, defaults: Mapping[str, Any]) -> tuple[HttpRequest, list[str]]:
         """The chat request, and a warning for each thing that is not in it."""
         translation = Translation()
         others = {name: value for name, value in (self.model_extra or {}).items() if name not in self.IGNORED}
@@ -84,10 +83,12 @@ class DialectRequest(Part):
         own = {name: value for name, value in self._gather(translation).items() if value is not None}
         body = others | own | {"messages": translation.messages, "tools": translation.tools, "stream": self.stream}
         with self.own_names():
-            try:
-                return ChatRequest.model_validate(body), translation.warnings
-            except ValidationError as error:
-                raise explain(error.errors()[0]) from None
+            return HttpRequest.parse(body).resolved(defaults), translation.warnings
+
+    def count_tokens(self, model: ServedModel) -> int:
+        chat, _ = self.translate({})
+        with self.own_names():
+            return len(model.tokenize(chat))
 
     @abstractmethod
     def _gather(self, translation: Translation) -> Json:
@@ -102,7 +103,7 @@ class DialectRequest(Part):
             error.field = self.OWN_NAMES.get(name, error.field and error.field.replace("].function.", "]."))
             raise
 
-    async def in_own_names(self, deltas: AsyncGenerator[Delta, None]) -> AsyncGenerator[Delta, None]:
+    async def with_own_names(self, deltas: AsyncGenerator[Delta | None, None]) -> AsyncGenerator[Delta | None, None]:
         async with aclosing(deltas):
             with self.own_names():
                 async for delta in deltas:
@@ -124,7 +125,3 @@ def malformed(value: Any, path: str, needs: Mapping[str, str]) -> InvalidRequest
     if kind in needs:
         return InvalidRequest(f"has the type {kind!r}, and so needs {needs[kind]}", path)
     return InvalidRequest(f"has the type {kind[:100]!r}; this service reads only {', '.join(needs)}", path)
-
-
-def named_function(name: str) -> Json:
-    return {"type": "function", "function": {"name": name}}

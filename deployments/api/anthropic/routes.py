@@ -1,0 +1,24 @@
+"""The routes of Anthropic's Messages API."""
+
+from fastapi import Request, Response
+
+from deployments.api.anthropic.reply import MessageWriter
+from deployments.api.anthropic.request import MessagesRequest
+from deployments.api.common.streaming import GenerationResponse
+from deployments.api.common.threads import run_by_size, run_in_thread
+from deployments.api.common.transport import TheService, guarded_router
+from specdec_core.frontend.strict_json import Json
+
+router = guarded_router()
+
+
+@router.post("/v1/messages")
+async def create_message(body: MessagesRequest, request: Request, service: TheService) -> Response:
+    chat, warnings = await run_by_size(len(await request.body()), body.translate, service.model.sampling_defaults)
+    deltas = body.with_own_names(service.generate(chat, stream=body.stream))
+    return GenerationResponse(deltas, MessageWriter(service.model.name, warnings), stream=body.stream)
+
+
+@router.post("/v1/messages/count_tokens")
+async def count_message_tokens(body: MessagesRequest, service: TheService) -> Json:
+    return {"input_tokens": await run_in_thread(body.count_tokens, service.model)}

@@ -1,0 +1,14 @@
+"""Limits on a request's fields. Each is far above real use, and keeps one request from stalling the others."""
+
+MAX_NESTING = 64  # templates and the grammar compiler recurse
+MAX_MESSAGES = 10_000
+MAX_N = 128
+MAX_CHOICES = 256  # prompts times `n`: more would fill a replica's queue alone
+MAX_STOPS = 64  # each is searched for after each token
+MAX_STOP_CHARS = 1024
+MAX_LISTED_TOKENS = 4096  # in `logit_bias` or `stop_token_ids`, which are applied at each position
+MAX_LOGPROBS = 20
+MAX_TOOLS = 512
+MAX_SCHEMA_BYTES = 256 * 2**10  # over the answer's format and all tools, which are compiled to one grammar
+MAX_DEPTH = 1024  # a typing error must not make a forward of a million tokens
+MAX_NAME_CHARS = 1024  # a model's name, a cache salt or a user's name
