@@ -11,15 +11,15 @@ from types import SimpleNamespace
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
+from specdec_core.frontend.arguments import make_request
 from specdec_core.frontend.choice import Choice
 from specdec_core.frontend.deltas import merge
-from specdec_core.frontend.job import prepare_chat
+from specdec_core.frontend.job import prepare
 from specdec_core.models.checkpoint import fetch
 from specdec_core.models.tokenizer import ModelTokenizer
 from specdec_core.request import SequenceUpdate
 from specdec_core.settings import ModelSettings
 from specdec_core.text.model import TextModel
-from specdec_core.text.options import Options
 from specdec_core.text.tools.formats import TAGS
 from tests import tiny
 
@@ -104,7 +104,7 @@ class Chat:
 
     def __init__(self, family, messages=({"role": "user", "content": "Hi"},), **options):
         self.model = model(family) if isinstance(family, str) else family
-        self.job = prepare_chat(self.model, messages, Options(**options))
+        self.job = prepare(make_request(messages, options), self.model)
         self.sequence = self.job.sequences[0]
         self.ids = [*self.sequence.prompt_ids, *self.sequence.output_ids]
         self.prompt = self.model.codec.decode(self.ids)

@@ -69,18 +69,11 @@ def _depth(text: str) -> int | None:
 
 def _check_request(target: "ModelSettings", prompt: str, options: "Options") -> None:
     """The gateway's own checks, made before the models take their time to load."""
-    from pydantic import ValidationError
-
     from deployments.api.common.model import ServedModel
-    from deployments.api.openai.job import prepare
-    from deployments.api.openai.request import ChatRequest, CompletionRequest, explain
+    from specdec_core.frontend.arguments import make_request
+    from specdec_core.frontend.job import prepare
 
-    fields = {**options, "speculation": {"depth": options["depth"]}}
-    del fields["depth"]
-    try:
-        chat = ChatRequest.model_validate(fields | {"messages": _as_chat(prompt)})
-    except ValidationError as error:
-        raise explain(error.errors()[0]) from None
+    chat = make_request(_as_chat(prompt), options)
     with TerminalProgress() as progress:
         progress.step("Checking the prompt")
         model = ServedModel(target)
@@ -88,7 +81,7 @@ def _check_request(target: "ModelSettings", prompt: str, options: "Options") -> 
         prepare(chat, model)
     except InvalidRequest as error:
         _reraise_unless_no_template(error)
-        prepare(CompletionRequest.model_validate(fields | {"prompt": prompt}), model)
+        prepare(make_request(prompt, options), model)
 
 
 def _as_chat(prompt: str) -> list[dict[str, str]]:

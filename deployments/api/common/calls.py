@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from deployments.api.common.backend import FinishedRequest, Outcome
-from deployments.api.common.meter import Meter
+from specdec_core.frontend.meter import Meter
 
 MAX_FIELD_CHARS = 200  # a caller chooses the id, the path and the name of a bad field
 
@@ -92,7 +92,16 @@ class CallLog:
     def count(self, call: Call) -> None:
         """Once, though both the generation and the call around it end here, in either order."""
         if call.counted is None:
-            call.counted = (call.meter or Meter([], call.arrival_s)).finished(call.ending())
+            meter = call.meter or Meter([], call.arrival_s)
+            call.counted = FinishedRequest(
+                outcome=call.ending(),
+                num_prompt_tokens=meter.usage.prompt_tokens,
+                num_cached_tokens=meter.usage.cached_tokens,
+                num_output_tokens=meter.usage.completion_tokens,
+                total_s=time.monotonic() - call.arrival_s,
+                time_to_first_token_s=meter.time_to_first_token_s,
+                time_per_token_s=meter.time_per_token_s,
+            )
             self._record(call.counted)
 
     async def close(self) -> None:

@@ -6,7 +6,7 @@ import math
 import time
 from collections import deque
 
-from deployments.api.common.events import Delta
+from specdec_core.frontend.deltas import Delta
 
 BURST_S = 0.25  # a round's chunks come all at once, so this much of the allowance may be saved up
 TICK_S = 0.01

@@ -1,31 +1,25 @@
 """HTTP's plumbing: bounded bodies, each dialect's errors and event streams, and noticing a client that has left."""
 
-import asyncio
-import json
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Mapping
-from contextlib import aclosing
-from typing import Annotated, Any, Protocol
+from collections.abc import Callable, Coroutine
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import JSONResponse
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
 
-from deployments.api.anthropic import reply as anthropic_reply
 from deployments.api.common import limits
 from deployments.api.common.access import http_need
 from deployments.api.common.calls import current_call
-from deployments.api.common.errors import TooLarge, openai_error, status_of
-from deployments.api.common.events import Delta
+from deployments.api.common.errors import TooLarge, anthropic_error, openai_error, status_of
 from deployments.api.common.service import Service
-from deployments.api.common.strict_json import parse_json
 from deployments.api.common.threads import run_by_size
-from deployments.api.openai.request import explain
 from specdec_core.errors import InvalidRequest
+from specdec_core.frontend.fields import explain
+from specdec_core.frontend.strict_json import parse_json
 
 RETRY_AFTER_S = 1  # a place in the queue opens whenever any sequence ends
 CLIENT_LEFT = 499  # only logs see it
@@ -117,84 +111,4 @@ async def routing_error_response(request: Request, error: HTTPException) -> Resp
 
 
 def _error_body(error: Exception, status: int, request: Request) -> dict[str, Any]:
-    return anthropic_reply.error_body(error, status) if speaks_anthropic(request) else {"error": openai_error(error)}
-
-
-class Writer(Protocol):
-    """Writes the reply to one request, in one dialect."""
-
-    def body(self, deltas: list[Delta]) -> dict[str, Any]: ...
-
-    def chunks(self, deltas: AsyncIterator[Delta]) -> AsyncIterator[Any]: ...
-
-
-class GenerationResponse(Response):
-    """Sends nothing until the request is admitted, so that a refusal keeps its status, streamed or not."""
-
-    def __init__(self, deltas: AsyncGenerator[Delta, None], writer: Writer, *, stream: bool) -> None:
-        super().__init__()
-        self._deltas = deltas
-        self._writer = writer
-        self._stream = stream
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await _until_disconnect(self._respond(scope, receive, send), receive)
-
-    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._deltas):
-            try:
-                if self._stream:
-                    events = self._events(self._writer.chunks(self._with_first(await anext(self._deltas))))
-                else:
-                    deltas = [delta async for delta in self._deltas]
-                    whole = await asyncio.to_thread(lambda: JSONResponse(self._writer.body(deltas)))
-            except Exception as error:
-                return await error_response(error, Request(scope))(scope, receive, send)
-            if not self._stream:
-                return await whole(scope, receive, send)
-            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # or nginx in front holds chunks back
-            await StreamingResponse(events, headers=headers, media_type="text/event-stream").stream_response(send)
-
-    async def _with_first(self, first: Delta) -> AsyncIterator[Delta]:
-        yield first
-        async for delta in self._deltas:
-            yield delta
-
-    async def _events(self, chunks: AsyncIterator[Any]) -> AsyncIterator[str]:
-        try:
-            async for chunk in chunks:
-                yield _event(chunk)
-        except Exception as error:
-            yield _event({"error": openai_error(error)})
-        else:
-            yield "data: [DONE]\n\n"
-
-
-class TypedEventsResponse(GenerationResponse):
-    """For a dialect that names each event, and has events of its own for the end and for a failure."""
-
-    async def _events(self, chunks: AsyncIterator[Any]) -> AsyncIterator[str]:
-        async for chunk in chunks:
-            yield f"event: {chunk['type']}\n{_event(chunk)}"
-
-
-def _event(data: Mapping[str, Any] | str) -> str:
-    """A `str` is JSON already."""
-    # ASCII only, since some clients also end a line at U+2028 or U+0085.
-    text = data if isinstance(data, str) else json.dumps(data, separators=(",", ":"))
-    return f"data: {text}\n\n"
-
-
-async def _until_disconnect(work: Awaitable[None], receive: Receive) -> None:
-    async def disconnect() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-
-    working, watching = asyncio.ensure_future(work), asyncio.ensure_future(disconnect())
-    try:
-        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
-        if working.done():
-            working.result()
-    finally:
-        working.cancel()
-        watching.cancel()
+    return anthropic_error(error, status) if speaks_anthropic(request) else {"error": openai_error(error)}

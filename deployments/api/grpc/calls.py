@@ -15,7 +15,7 @@ from deployments.api.common.calls import Call, current_call
 from deployments.api.common.errors import report, status_of
 from deployments.api.common.service import Service
 from deployments.api.grpc.deadlines import DEADLINE_KEY
-from specdec_core.resume import OWN_FAILURE
+from specdec_core.frontend.wire import OWN_FAILURE
 
 ID_KEY = "request_id"  # Serve's proxy makes one for a call that has none, and returns it in the trailing metadata
 SERVES_CODES = ("INTERNAL", "UNAVAILABLE")  # also those of a gateway that died, which a client must tell apart

@@ -123,7 +123,7 @@ class ScriptedBackend(LocalBackend):
         return self._tokenizer.decode(self.requests[-1].prompt_ids)
 
     def assert_same_requests(self):
-        first, *others = (dataclasses.replace(request, sequence_id="") for request in self.requests)
+        first, *others = (dataclasses.replace(request, sequence_id="", request_id="") for request in self.requests)
         assert others and others == [first] * len(others)
 
     async def generate(self, request):

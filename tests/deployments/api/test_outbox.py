@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from deployments.api.common.events import Delta
 from deployments.api.common.outbox import BURST_S, MAX_UNREAD, Outbox, Pacer
 from specdec_core.errors import Unavailable
+from specdec_core.frontend.deltas import Delta
 
 
 async def texts(outbox):

@@ -13,6 +13,7 @@ from deployments.api.common.access import Access
 from deployments.api.common.errors import WrongPeer
 from deployments.settings.api import ApiSettings
 from specdec_core.errors import InvalidRequest, Overloaded, Unavailable
+from specdec_core.frontend.limits import MAX_SCHEMA_BYTES
 from tests.deployments.api.harness import ScriptedBackend, serving_backend, wait_until
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -76,7 +77,7 @@ def refusal(served, path, content, status=400):
         ({"speculation": {"dept": 1}}, "speculation.dept", "not permitted"),
         ({"response_format": {"type": "json_schema"}}, "response_format", "needs"),
         (schema({"type": "nope"}), "response_format", "nope"),
-        (schema({"const": "a" * limits.MAX_SCHEMA_BYTES}), "response_format", str(limits.MAX_SCHEMA_BYTES)),
+        (schema({"const": "a" * MAX_SCHEMA_BYTES}), "response_format", str(MAX_SCHEMA_BYTES)),
         (schema(nested(100)), "response_format", "64"),
         ({"best_of": 2}, "best_of", "not supported"),
         ({"suffix": "end"}, "suffix", "not supported"),
@@ -99,7 +100,7 @@ def test_a_bad_completion_names_its_field_and_cause(scripted, change, field, cau
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "king", "content": "x"}]}, "messages[0].role"),
         ({"messages": [{"role": "user"}]}, "messages[0]"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": [tool()], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "tool_choice"),
