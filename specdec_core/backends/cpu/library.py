@@ -43,13 +43,31 @@ def address(buffer: Buffer | None) -> int | None:
 
 
 def call(name: str, num_threads: int, *arguments: Buffer | int | None) -> None:
-    """Run an entry point of kernels.c, with the GIL released."""
+    """Run an entry point of kernels.c, with the GIL released. 0 threads means as many as this thread last used."""
     words = [ctypes.c_void_p(each if isinstance(each, int) else address(each)) for each in (num_threads, *arguments)]
     getattr(load(), name)(*words)
 
 
+def wake() -> None:
+    """Wake the calling thread's workers ahead of a forward. They poll for a millisecond, as they do after any call."""
+    if library := load():
+        library.wake_workers()
+
+
+def rest() -> None:
+    """Put the calling thread's workers to sleep at once, so that another model has the cores."""
+    if library := load():
+        library.rest_workers()
+
+
 def is_available() -> bool:
     return load() is not None
+
+
+def build_id() -> str:
+    """Changes with the kernels' source, the compiler's command and the processor. Empty if there are no kernels."""
+    library = load()
+    return Path(library._name).stem if library else ""
 
 
 def instruction_set() -> str:

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "kv_cache.h"
-#include "team.h"
+#include "thread_pool.h"
 
 // As Paging and ForwardBatch in interface.py.
 typedef struct {
@@ -36,14 +36,14 @@ typedef struct {
     long head, num_pages, num_keys, num_queries;
     long length;    // num_keys, rounded up to an even number of pages
     float *scores;  // [num_queries, length]
-} Block;
+} QueryBlock;
 
-INLINE long page_index(const Block *b, long page) {
+INLINE long page_index(const QueryBlock *b, long page) {
     return b->pages[MIN(page, b->num_pages - 1)] * b->kv->num_heads + b->head;
 }
 
 // Pages lie anywhere, so the processor cannot guess the next. After the last keys come the first values.
-INLINE const char *fetch_page(const Block *b, const char *pool, long page) {
+INLINE const char *prefetch_and_get_page(const QueryBlock *b, const char *pool, long page) {
     long size = page_bytes(b->kv), ahead = page + 2;
     const char *next = ahead < b->num_pages ? pool + page_index(b, ahead) * size
                                             : b->kv->values + page_index(b, ahead - b->num_pages) * size;
@@ -51,7 +51,7 @@ INLINE const char *fetch_page(const Block *b, const char *pool, long page) {
     return pool + page_index(b, page) * size;
 }
 
-static void scale_scores(const Block *b, const float *scales) {
+static void scale_scores(const QueryBlock *b, const float *scales) {
     for (long page = 0; scales && page < b->num_pages; page++)
         for (long query = 0; query < b->num_queries; query++)
             for (long i = 0; i < PAGE; i += LANES)
@@ -59,13 +59,13 @@ static void scale_scores(const Block *b, const float *scales) {
 }
 
 // Two pages at a time: one for each vector of the tile.
-static void score_keys(const Block *b, const float *queries) {
+static void score_keys(const QueryBlock *b, const float *queries) {
     const KvLayer *kv = b->kv;
     long dim = kv->head_dim, size = decoded_bytes(kv);
     _Alignas(CACHE_LINE) float decoded[2][PAGE * MAX_HEAD_DIM];
     for (long page = 0; page < b->num_pages; page += 2) {
-        const char *low = decode(kv, fetch_page(b, kv->keys, page), PAGE * dim, decoded[0]);
-        const char *high = decode(kv, fetch_page(b, kv->keys, page + 1), PAGE * dim, decoded[1]);
+        const char *low = decode(kv, prefetch_and_get_page(b, kv->keys, page), PAGE * dim, decoded[0]);
+        const char *high = decode(kv, prefetch_and_get_page(b, kv->keys, page + 1), PAGE * dim, decoded[1]);
         for (long token = 0; token < PAGE; token += LANES)
             for (long first = 0; first < b->num_queries; first += TILE_ROWS) {
                 long count = MIN(TILE_ROWS, b->num_queries - first);
@@ -81,11 +81,11 @@ static void score_keys(const Block *b, const float *queries) {
 }
 
 // Turn scores[begin:end] into weights and the rest into zeros. Returns the weights' sum.
-static float weigh(float *scores, long length, long begin, long end, float scale) {
+static float softmax_numerators(float *scores, long length, long begin, long end, float scale) {
     for (long i = 0; i < begin; i++) scores[i] = -INFINITY;
     for (long i = end; i < length; i++) scores[i] = -INFINITY;
     Vec tops = splat(-INFINITY), sums = {0};
-    for (long i = 0; i < length; i += LANES) tops = pick(VEC(scores + i) > tops, VEC(scores + i), tops);
+    for (long i = 0; i < length; i += LANES) tops = blend(VEC(scores + i) > tops, VEC(scores + i), tops);
     float top = -INFINITY;
     for (int i = 0; i < LANES; i++) top = MAX(top, tops[i]);
     for (long i = 0; i < length; i += LANES) sums += VEC(scores + i) = exp_lanes((VEC(scores + i) - top) * scale);
@@ -93,13 +93,13 @@ static float weigh(float *scores, long length, long begin, long end, float scale
 }
 
 // sums[strip, BLOCK_QUERIES] holds 2 * LANES channels each. A last strip of one vector takes it twice.
-static void sum_values(const Block *b, Sums *sums) {
+static void sum_values(const QueryBlock *b, Sums *sums) {
     const KvLayer *kv = b->kv;
     long dim = kv->head_dim, size = decoded_bytes(kv);
     _Alignas(CACHE_LINE) float decoded[PAGE * MAX_HEAD_DIM];
     scale_scores(b, kv->value_scales);
     for (long page = 0; page < b->num_pages; page++) {
-        const char *data = decode(kv, fetch_page(b, kv->values, page), dim, decoded);
+        const char *data = decode(kv, prefetch_and_get_page(b, kv->values, page), dim, decoded);
         long depth = MIN(PAGE, b->num_keys - page * PAGE);  // the rest of a page is left over from others
         for (long channel = 0; channel < dim; channel += 2 * LANES) {
             Columns values = {data + channel * size, data + MIN(channel + LANES, dim - LANES) * size, depth, dim * size, data, 0};
@@ -117,13 +117,13 @@ typedef struct {
     const float *qkv;  // [num_tokens, query heads + 2 * KV heads, head_dim]
     float *out;        // [num_tokens, query heads, head_dim]
     long *first_items; // [num_sequences + 1], filled in by `attend`
-} Attending;
+} AttentionTask;
 
 INLINE long qkv_stride(const Attention *a, const KvLayer *kv) { return (a->num_heads + 2 * kv->num_heads) * kv->head_dim; }
-INLINE long group_size(const Attending *t) { return t->attention->num_heads / t->kv->num_heads; }
+INLINE long group_size(const AttentionTask *t) { return t->attention->num_heads / t->kv->num_heads; }
 
 // Where in its sequence's pages a token lies. That is its position, unless it is a leaf.
-INLINE long place_of(const Batch *batch, long sequence, long token) {
+INLINE long cache_position(const Batch *batch, long sequence, long token) {
     return batch->positions[batch->starts[sequence]] + token - batch->starts[sequence];
 }
 
@@ -133,7 +133,7 @@ INLINE void swap(float *a, float *b) {
 }
 
 // Queries first..last of one KV head, where query n is head n % group of that head's group, at token n / group.
-static void attend_block(const Attending *t, long sequence, long head, long first, long last) {
+static void attend_block(const AttentionTask *t, long sequence, long head, long first, long last) {
     const Attention *a = t->attention;
     const KvLayer *kv = t->kv;
     const int64_t *positions = t->batch->positions;
@@ -141,10 +141,10 @@ static void attend_block(const Attending *t, long sequence, long head, long firs
     long earliest = INT32_MAX;
     for (long token = first / group; token <= last / group; token++) earliest = MIN(earliest, positions[token]);
     long first_page = MAX(0, earliest + 1 - window) / PAGE, skipped = first_page * PAGE;
-    long num_keys = place_of(t->batch, sequence, last / group) + 1 - skipped, length = CEIL_DIV(num_keys, 2 * PAGE) * 2 * PAGE;
+    long num_keys = cache_position(t->batch, sequence, last / group) + 1 - skipped, length = CEIL_DIV(num_keys, 2 * PAGE) * 2 * PAGE;
     const Paging *paging = t->batch->pagings + kv->group;
     long table_row = t->batch->table_rows ? t->batch->table_rows[sequence] : sequence;
-    Block b = {kv, paging->table + table_row * paging->table_stride + first_page, head, CEIL_DIV(num_keys, PAGE),
+    QueryBlock b = {kv, paging->table + table_row * paging->table_stride + first_page, head, CEIL_DIV(num_keys, PAGE),
                num_keys, last + 1 - first, length, allocate_floats((last + 1 - first) * length)};
     _Alignas(CACHE_LINE) float queries[BLOCK_QUERIES * MAX_HEAD_DIM], mixed[MAX_HEAD_DIM], totals[BLOCK_QUERIES];
     _Alignas(CACHE_LINE) Sums sums[MAX_HEAD_DIM / (2 * LANES)][BLOCK_QUERIES];
@@ -156,9 +156,9 @@ static void attend_block(const Attending *t, long sequence, long head, long firs
     score_keys(&b, queries);
     for (long n = first; n <= last; n++) {
         long end = positions[n / group] + 1 - skipped;
-        float *scores = b.scores + (n - first) * length, *own = scores + place_of(t->batch, sequence, n / group) - skipped;
+        float *scores = b.scores + (n - first) * length, *own = scores + cache_position(t->batch, sequence, n / group) - skipped;
         swap(own, scores + end - 1);  // a leaf's weights are summed as if it lay at its position
-        totals[n - first] = weigh(scores, length, MAX(0, end - window), end, a->scale);
+        totals[n - first] = softmax_numerators(scores, length, MAX(0, end - window), end, a->scale);
         swap(own, scores + end - 1);
     }
     sum_values(&b, sums[0]);
@@ -172,13 +172,13 @@ static void attend_block(const Attending *t, long sequence, long head, long firs
     free(b.scores);
 }
 
-INLINE long count_blocks(const Attending *t, long sequence) {
+INLINE long count_blocks(const AttentionTask *t, long sequence) {
     return CEIL_DIV((t->batch->starts[sequence + 1] - t->batch->starts[sequence]) * group_size(t), BLOCK_QUERIES);
 }
 
 // Items run through the sequences, in each through the KV heads, and in each through its blocks.
 static void attend_item(const void *context, long item) {
-    const Attending *t = context;
+    const AttentionTask *t = context;
     long sequence = 0;
     for (long after = t->batch->num_sequences, middle; (middle = (sequence + after) / 2) > sequence;)
         if (item < t->first_items[middle]) after = middle;
@@ -190,7 +190,7 @@ static void attend_item(const void *context, long item) {
 }
 
 static void store_head(const void *context, long head) {
-    const Attending *t = context;
+    const AttentionTask *t = context;
     const KvLayer *kv = t->kv;
     for (long token = 0; token < t->batch->num_tokens; token++) {
         const float *key = t->qkv + token * qkv_stride(t->attention, kv) + (t->attention->num_heads + head) * kv->head_dim;
@@ -198,11 +198,11 @@ static void store_head(const void *context, long head) {
     }
 }
 
-static void attend(Team *team, Attending *t) {
+static void attend(ThreadPool *pool, AttentionTask *t) {
     long num_sequences = t->batch->num_sequences, *firsts = t->first_items = allocate((num_sequences + 1) * sizeof(long));
     firsts[0] = 0;
     for (long i = 0; i < num_sequences; i++) firsts[i + 1] = firsts[i] + count_blocks(t, i) * t->kv->num_heads;
-    if (!t->attention->only_reads) share_loop(team, t->kv->num_heads, store_head, t);
-    share_loop(team, firsts[num_sequences], attend_item, t);
+    if (!t->attention->only_reads) parallel_for(pool, t->kv->num_heads, store_head, t);
+    parallel_for(pool, firsts[num_sequences], attend_item, t);
     free(firsts);
 }

@@ -5,7 +5,7 @@
 
 enum { TILE_ROWS = 6, CODE_VECS = 1, BYTE_BIAS = 0 };
 
-INLINE void relax(void) { _mm_pause(); }
+INLINE void spin_pause(void) { _mm_pause(); }
 INLINE Vec fused(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Vec widen_float16(const void *source) { return _mm256_cvtph_ps(_mm_loadu_si128(source)); }
 

@@ -5,7 +5,7 @@
 
 enum { TILE_ROWS = 12, CODE_VECS = 2, BYTE_BIAS = 0 };
 
-INLINE void relax(void) { _mm_pause(); }
+INLINE void spin_pause(void) { _mm_pause(); }
 INLINE Vec fused(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Vec widen_float16(const void *source) { return _mm512_cvtph_ps(_mm256_loadu_si256(source)); }
 

@@ -29,41 +29,41 @@ typedef struct {
 
 // One call's pass through some layers.
 typedef struct {
-    Team *team;
+    ThreadPool *pool;
     const Batch *batch;
     float *hidden;  // [num_tokens, hidden_size]: the residual stream
     float *x;       // the same shape: a block's input, and then its output
-    float *turns;   // [num_tokens, MAX_HEAD_DIM]: the cosines, then the sines, of `rope`
+    float *cos_sin;   // [num_tokens, MAX_HEAD_DIM]: the cosines, then the sines, of `rope`
     const Rope *rope;
-} Pass;
+} Forward;
 
-static void fill_turns(const void *context, long token) {
-    const Pass *p = context;
+static void compute_cos_sin(const void *context, long token) {
+    const Forward *p = context;
     long count = p->rope->num_frequencies;
     for (long i = 0; i < count; i++) {
         float angle = (p->batch->positions[token] + p->rope->shift) * p->rope->frequencies[i];
-        p->turns[token * MAX_HEAD_DIM + i] = cosf(angle) * (float)p->rope->scale;
-        p->turns[token * MAX_HEAD_DIM + count + i] = sinf(angle) * (float)p->rope->scale;
+        p->cos_sin[token * MAX_HEAD_DIM + i] = cosf(angle) * (float)p->rope->scale;
+        p->cos_sin[token * MAX_HEAD_DIM + count + i] = sinf(angle) * (float)p->rope->scale;
     }
 }
 
 typedef struct {
     const Layer *layer;
     const KvLayer *kv;
-    const float *turns;
+    const float *cos_sin;
     float *qkv;
-} Turning;
+} RopeTask;
 
-INLINE void turn(float *restrict first, float *restrict second, const float *restrict turns, long count) {
+INLINE void rotate_pairs(float *restrict first, float *restrict second, const float *restrict cos_sin, long count) {
     for (long i = 0; i < count; i++) {
         float a = first[i], b = second[i];
-        first[i] = a * turns[i] - b * turns[count + i];
-        second[i] = b * turns[i] + a * turns[count + i];
+        first[i] = a * cos_sin[i] - b * cos_sin[count + i];
+        second[i] = b * cos_sin[i] + a * cos_sin[count + i];
     }
 }
 
 static void apply_rope(const void *context, long token) {
-    const Turning *t = context;
+    const RopeTask *t = context;
     const Layer *layer = t->layer;
     long count = layer->rope.num_frequencies, num_heads = layer->attention.num_heads;
     long num_kv_heads = layer->attention.only_reads ? 0 : t->kv->num_heads;
@@ -72,7 +72,7 @@ static void apply_rope(const void *context, long token) {
         float *value = x + num_kv_heads * t->kv->head_dim;
         if (layer->value_norm.weight && head >= num_heads) normalise(&layer->value_norm, value, value);
         if (layer->query_norm.weight) normalise(head < num_heads ? &layer->query_norm : &layer->key_norm, x, x);
-        turn(x, x + count, t->turns + token * MAX_HEAD_DIM, count);
+        rotate_pairs(x, x + count, t->cos_sin + token * MAX_HEAD_DIM, count);
     }
 }
 
@@ -80,77 +80,77 @@ typedef struct {
     const Layer *layer;
     const float *gates;
     float *heads;
-} Gating;
+} GateTask;
 
 static void gate_heads(const void *context, long row) {
-    const Gating *g = context;
+    const GateTask *g = context;
     long size = g->layer->output_gate.num_outputs;
     for (long i = row * size; i < (row + 1) * size; i += LANES)
         VEC(g->heads + i) *= g->layer->delta_net.conv ? silu(VEC(g->gates + i)) : sigmoid(VEC(g->gates + i));
 }
 
-static void add_to_hidden(const Pass *p, const Layer *layer, const Norm *post_norm) {
-    Residual residual = {post_norm, p->x, p->hidden, layer->mlp_norm.size, layer->residual_scale};
-    share_loop(p->team, p->batch->num_tokens, add_residual, &residual);
+static void add_to_hidden(const Forward *p, const Layer *layer, const Norm *post_norm) {
+    ResidualTask residual = {post_norm, p->x, p->hidden, layer->mlp_norm.size, layer->residual_scale};
+    parallel_for(p->pool, p->batch->num_tokens, add_residual, &residual);
 }
 
 // The end of attention and of a delta net alike. p->x still holds the normalised input.
-static void project_heads(const Pass *p, const Layer *layer, float *heads) {
+static void project_output(const Forward *p, const Layer *layer, float *heads) {
     long num_rows = p->batch->num_tokens;
     if (layer->output_gate.panels) {
         float *gates = allocate_floats(num_rows * layer->output_gate.num_outputs);
-        multiply(p->team, &layer->output_gate, p->x, gates, num_rows);
-        share_loop(p->team, num_rows, gate_heads, &(Gating){layer, gates, heads});
+        multiply(p->pool, &layer->output_gate, p->x, gates, num_rows);
+        parallel_for(p->pool, num_rows, gate_heads, &(GateTask){layer, gates, heads});
         free(gates);
     }
     long size = layer->output.num_inputs / (layer->output.ranks ? layer->output.ranks->size : 1);
-    multiply_out(p->team, &layer->output, (Rows){heads, size}, p->x, num_rows);
+    multiply_and_gather(p->pool, &layer->output, (Rows){heads, size}, p->x, num_rows);
     add_to_hidden(p, layer, &layer->attention_post_norm);
 }
 
 // x times three matrices, whose outputs lie side by side in y.
-static void multiply_three(Team *team, const Matrix *w, float *x, float *y, long num_rows) {
+static void multiply_three(ThreadPool *pool, const Matrix *w, float *x, float *y, long num_rows) {
     long second = w[0].num_outputs, third = second + w[1].num_outputs, stride = third + w[2].num_outputs;
     Product products[] = {{w, {y, stride}}, {w + 1, {y + second, stride}}, {w + 2, {y + third, stride}}};
-    multiply_all(team, (Rows){x, w->num_inputs}, num_rows, products, 3);
+    multiply_all(pool, (Rows){x, w->num_inputs}, num_rows, products, 3);
 }
 
 // It reads `input`, or with none the normalised hidden state.
-static void run_attention(Pass *p, const Layer *layer, const KvLayer *kv, float *input) {
+static void run_attention(Forward *p, const Layer *layer, const KvLayer *kv, float *input) {
     long num_rows = p->batch->num_tokens, stride = qkv_stride(&layer->attention, kv);
     float *qkv = allocate_floats(num_rows * (stride + layer->output.num_inputs)), *heads = qkv + num_rows * stride;
     if (layer->rope.frequencies && !(p->rope && p->rope->frequencies == layer->rope.frequencies)) {
         p->rope = &layer->rope;
-        share_loop(p->team, num_rows, fill_turns, p);
+        parallel_for(p->pool, num_rows, compute_cos_sin, p);
     }
-    if (!input) normalise_rows(p->team, &layer->attention_norm, p->hidden, input = p->x, num_rows);
-    if (!layer->attention.only_reads) multiply_three(p->team, layer->projections, input, qkv, num_rows);
-    else multiply_all(p->team, (Rows){input, layer->mlp_norm.size}, num_rows, &(Product){layer->projections, {qkv, stride}}, 1);
-    share_loop(p->team, num_rows, apply_rope, &(Turning){layer, kv, p->turns, qkv});
-    attend(p->team, &(Attending){&layer->attention, kv, p->batch, qkv, heads});
-    project_heads(p, layer, heads);
+    if (!input) normalise_rows(p->pool, &layer->attention_norm, p->hidden, input = p->x, num_rows);
+    if (!layer->attention.only_reads) multiply_three(p->pool, layer->projections, input, qkv, num_rows);
+    else multiply_all(p->pool, (Rows){input, layer->mlp_norm.size}, num_rows, &(Product){layer->projections, {qkv, stride}}, 1);
+    parallel_for(p->pool, num_rows, apply_rope, &(RopeTask){layer, kv, p->cos_sin, qkv});
+    attend(p->pool, &(AttentionTask){&layer->attention, kv, p->batch, qkv, heads});
+    project_output(p, layer, heads);
     free(qkv);
 }
 
-static void run_feed_forward(const Pass *p, const Layer *layer) {
+static void run_feed_forward(const Forward *p, const Layer *layer) {
     long num_rows = p->batch->num_tokens;
-    normalise_rows(p->team, &layer->mlp_norm, p->hidden, p->x, num_rows);
-    if (layer->routing.experts) run_experts(p->team, &layer->routing, &layer->mlp, p->hidden, p->x, num_rows);
-    else run_mlp(p->team, &layer->mlp, p->x, num_rows);
+    normalise_rows(p->pool, &layer->mlp_norm, p->hidden, p->x, num_rows);
+    if (layer->routing.experts) run_experts(p->pool, &layer->routing, &layer->mlp, p->hidden, p->x, num_rows);
+    else run_mlp(p->pool, &layer->mlp, p->x, num_rows);
     add_to_hidden(p, layer, &layer->mlp_post_norm);
 }
 
 // What Gemma 4 does at the end of layer `index`.
-static void finish_layer(const Pass *p, const Layer *layer, long index) {
+static void finish_layer(const Forward *p, const Layer *layer, long index) {
     long num_rows = p->batch->num_tokens, size = layer->input_gate.num_outputs;
     if (size) {
         float *gates = allocate_floats(num_rows * size);
-        multiply(p->team, &layer->input_gate, p->hidden, gates, num_rows);
+        multiply(p->pool, &layer->input_gate, p->hidden, gates, num_rows);
         for (long row = 0; row < num_rows; row++) {
             const float *input = p->batch->layer_inputs + row * p->batch->num_layer_inputs + index * size;
             for (long i = 0; i < size; i += LANES) VEC(gates + row * size + i) = gelu_tanh(VEC(gates + row * size + i)) * VEC(input + i);
         }
-        multiply(p->team, &layer->input_down, gates, p->x, num_rows);
+        multiply(p->pool, &layer->input_down, gates, p->x, num_rows);
         add_to_hidden(p, layer, &layer->input_norm);
         free(gates);
     }

@@ -4,7 +4,7 @@
 #include "floats.h"
 #include "integers.h"
 #include "streaming.h"
-#include "team.h"
+#include "thread_pool.h"
 
 enum { BLOCK_ROWS = 48 };  // of x, which stay in the cache while the weights stream past
 
@@ -19,7 +19,7 @@ typedef struct {
     Rows x;
     long first_row, num_rows;
     void *prepared;  // Rounded[chunk, row], or float[row, staged_stride]
-} Multiplication;
+} MatmulTask;
 
 INLINE long num_panels(const Matrix *w) { return CEIL_DIV(w->num_outputs, PANEL); }
 
@@ -33,7 +33,7 @@ INLINE int takes_same_inputs(const Matrix *a, const Matrix *b) {
 }
 
 static void prepare_row(const void *context, long row) {
-    const Multiplication *m = context;
+    const MatmulTask *m = context;
     const Matrix *w = m->products->w;
     const float *x = row_of(m->x, m->first_row + row);
     if (w->format == INTEGER) round_row(w, x, (Rounded *)m->prepared + row, m->num_rows);
@@ -41,7 +41,7 @@ static void prepare_row(const void *context, long row) {
 }
 
 static void multiply_panel(const void *context, long panel) {
-    const Multiplication *m = context;
+    const MatmulTask *m = context;
     const Product *product = m->products;
     for (; panel >= num_panels(product->w); product++) panel -= num_panels(product->w);
     const Matrix *w = product->w;
@@ -63,18 +63,18 @@ static void multiply_panel(const void *context, long panel) {
 }
 
 // y = xW + bias for each product. Those of one x share a loop, because a small model's matrices take microseconds.
-static void multiply_all(Team *team, Rows x, long num_rows, const Product *products, long num_products) {
+static void multiply_all(ThreadPool *pool, Rows x, long num_rows, const Product *products, long num_products) {
     long num_blocks = CEIL_DIV(num_rows, BLOCK_ROWS);
     for (const Product *first = products, *next = first; first < products + num_products; first = next) {
         long total_panels = 0;
         for (; next < products + num_products && takes_same_inputs(first->w, next->w); next++)
             total_panels += num_panels(next->w);
-        Multiplication m = {first, x, .prepared = allocate(MIN(num_rows, BLOCK_ROWS) * prepared_bytes(first->w))};
+        MatmulTask m = {first, x, .prepared = allocate(MIN(num_rows, BLOCK_ROWS) * prepared_bytes(first->w))};
         for (long block = 0; block < num_blocks; block++) {
             m.first_row = num_rows * block / num_blocks;
             m.num_rows = num_rows * (block + 1) / num_blocks - m.first_row;
-            share_loop(team, m.num_rows, prepare_row, &m);
-            share_loop(team, total_panels, multiply_panel, &m);
+            parallel_for(pool, m.num_rows, prepare_row, &m);
+            parallel_for(pool, total_panels, multiply_panel, &m);
             for (const Product *each = first; each < next; each++)
                 if (each->w->is_unread) ((Matrix *)each->w)->is_unread = 0;
         }
@@ -83,16 +83,16 @@ static void multiply_all(Team *team, Rows x, long num_rows, const Product *produ
 }
 
 // Both x and y are contiguous.
-static void multiply(Team *team, const Matrix *w, const float *x, float *y, long num_rows) {
-    multiply_all(team, (Rows){(float *)x, w->num_inputs}, num_rows, &(Product){w, {y, w->num_outputs}}, 1);
+static void multiply(ThreadPool *pool, const Matrix *w, const float *x, float *y, long num_rows) {
+    multiply_all(pool, (Rows){(float *)x, w->num_inputs}, num_rows, &(Product){w, {y, w->num_outputs}}, 1);
 }
 
 // The product that ends a block, into contiguous rows. Among ranks, x is this one's part, and y is whole.
-static void multiply_out(Team *team, const Matrix *w, Rows x, float *y, long num_rows) {
-    if (!w->ranks) return multiply_all(team, x, num_rows, &(Product){w, {y, w->num_outputs}}, 1);
+static void multiply_and_gather(ThreadPool *pool, const Matrix *w, Rows x, float *y, long num_rows) {
+    if (!w->ranks) return multiply_all(pool, x, num_rows, &(Product){w, {y, w->num_outputs}}, 1);
     float *whole = allocate_floats(num_rows * (w->num_inputs + w->num_outputs)), *part = whole + num_rows * w->num_inputs;
     w->ranks->gather(x.data, x.stride, whole, num_rows, w->num_inputs / w->ranks->size);
-    multiply(team, w, whole, part, num_rows);
+    multiply(pool, w, whole, part, num_rows);
     w->ranks->gather(part, w->num_outputs, y, num_rows, w->num_outputs);
     free(whole);
 }

@@ -1,7 +1,7 @@
 // Norms, and the residual stream that they read.
 #pragma once
 
-#include "team.h"
+#include "thread_pool.h"
 
 typedef struct {
     const float *weight, *bias;  // no weight: there is no such norm
@@ -36,15 +36,15 @@ typedef struct {
     const Norm *norm;
     const float *x;
     float *y;
-} Normalising;
+} NormTask;
 
 static void normalise_row(const void *context, long row) {
-    const Normalising *n = context;
+    const NormTask *n = context;
     normalise(n->norm, n->x + row * n->norm->size, n->y + row * n->norm->size);
 }
 
-static void normalise_rows(Team *team, const Norm *norm, const float *x, float *y, long num_rows) {
-    share_loop(team, num_rows, normalise_row, &(Normalising){norm, x, y});
+static void normalise_rows(ThreadPool *pool, const Norm *norm, const float *x, float *y, long num_rows) {
+    parallel_for(pool, num_rows, normalise_row, &(NormTask){norm, x, y});
 }
 
 typedef struct {
@@ -52,11 +52,11 @@ typedef struct {
     float *update, *hidden;
     long size;
     float scale;
-} Residual;
+} ResidualTask;
 
 // hidden += scale * post_norm(update)
 static void add_residual(const void *context, long row) {
-    const Residual *r = context;
+    const ResidualTask *r = context;
     float *update = r->update + row * r->size;
     if (r->post_norm->weight) normalise(r->post_norm, update, update);
     add_scaled(r->hidden + row * r->size, update, r->scale, r->size);

@@ -7,7 +7,7 @@ enum { TILE_ROWS = 4 };  // rows whose sums, two vectors each, fit in the regist
 enum { CODE_VECS = 1 };  // vectors of outputs whose codes, eight vectors each, fit in the registers
 enum { BYTE_BIAS = 0 };  // `dot` counts each code of 8 bits as this much less
 
-INLINE void relax(void) {}  // one turn of a busy wait
+INLINE void spin_pause(void) {}  // one turn of a busy wait
 INLINE Vec fused(Vec a, Vec b, Vec c) { return a * b + c; }
 
 #define EACH_LANE(type, value) ({ type lanes; for (int i = 0; i < LANES; i++) lanes[i] = (value); lanes; })

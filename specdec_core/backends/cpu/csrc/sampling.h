@@ -4,7 +4,7 @@
 // unsure and torch decides, so a seed gives the same text with these kernels and without them.
 #pragma once
 
-#include "team.h"
+#include "thread_pool.h"
 
 #define MIN_LEAD 1e-4f      // in units of the temperature; rounding moves a noisy score by under a tenth of this
 #define TOP_P_MARGIN 1e-3f  // as a share of the nucleus; more than float32 loses in summing a vocabulary
@@ -18,22 +18,22 @@ typedef struct {
     int32_t *token_ids;   // [num_rows, num_ranks], best first; the first is -1 in an unsure row
     float *confidences;   // the same shape, or null
     long vocab_size, num_ranks;
-} Sampling;
+} SampleTask;
 
-INLINE Ints lane_numbers(void) {
+INLINE Ints lane_indices(void) {
     Ints numbers;
     for (int i = 0; i < LANES; i++) numbers[i] = i;
     return numbers;
 }
 
 // The first index of the greatest value. Here and below, `size` is a whole number of vectors.
-static long find_best(const float *x, long size) {
+static long argmax(const float *x, long size) {
     Vec tops = splat(-INFINITY);
-    Ints places = {0}, here = lane_numbers();
+    Ints places = {0}, here = lane_indices();
     for (long i = 0; i < size; i += LANES, here += LANES) {
         Ints is_better = VEC(x + i) > tops;
-        tops = pick(is_better, VEC(x + i), tops);
-        places = (Ints)pick(is_better, (Vec)here, (Vec)places);
+        tops = blend(is_better, VEC(x + i), tops);
+        places = (Ints)blend(is_better, (Vec)here, (Vec)places);
     }
     int best = 0;
     for (int i = 1; i < LANES; i++)
@@ -42,18 +42,18 @@ static long find_best(const float *x, long size) {
 }
 
 // The sum of the weights (1 each, if there are none) of the values from `floor` up.
-static float weight_from(float floor, const float *x, const float *weights, long size) {
+static float mass_at_least(float floor, const float *x, const float *weights, long size) {
     Vec sums = {0};
-    for (long i = 0; i < size; i += LANES) sums += pick(VEC(x + i) >= floor, weights ? VEC(weights + i) : splat(1), splat(0));
+    for (long i = 0; i < size; i += LANES) sums += blend(VEC(x + i) >= floor, weights ? VEC(weights + i) : splat(1), splat(0));
     return sum_lanes(sums);
 }
 
 // The highest floor that keeps this much weight, of values that are at most 0. It bisects the bits of a float.
-static float find_floor(float weight, const float *x, const float *weights, long size) {
+static float find_threshold(float weight, const float *x, const float *weights, long size) {
     uint32_t near = 0, far = bits_of(INFINITY);
     while (near < far) {
         uint32_t middle = (near + far) / 2;
-        if (weight_from(-from_bits(middle), x, weights, size) >= weight) far = middle;
+        if (mass_at_least(-from_bits(middle), x, weights, size) >= weight) far = middle;
         else near = middle + 1;
     }
     return -from_bits(far);
@@ -68,7 +68,7 @@ INLINE Vec log_lanes(Vec x) {
     return fused(to_floats(n), splat(0.69314718f), series * s);
 }
 
-INLINE Words mix(Words bits) {
+INLINE Words hash(Words bits) {
     bits = (bits ^ bits >> 16) * 0x85ebca6b;
     bits = (bits ^ bits >> 13) * 0xc2b2ae35;
     return bits ^ bits >> 16;
@@ -76,7 +76,7 @@ INLINE Words mix(Words bits) {
 
 // As in noise.py.
 INLINE Vec gumbel(Ints tokens, uint32_t offset, uint32_t multiplier) {
-    Words bits = mix((mix((Words)tokens) ^ offset) * multiplier);
+    Words bits = hash((hash((Words)tokens) ^ offset) * multiplier);
     return -log_lanes(-log_lanes((to_floats((Ints)(bits >> 9)) + 0.5f) * 0x1p-23f));
 }
 
@@ -85,23 +85,23 @@ INLINE Vec gumbel(Ints tokens, uint32_t offset, uint32_t multiplier) {
 static long draw(const Draw *d, float *x, long size, float top) {
     float *tempered = x + size, *weights = x + 2 * size, floor = -INFINITY, nucleus = 0;
     for (long i = 0; i < size; i += LANES) VEC(tempered + i) = (VEC(x + i) - top) / (float)d->temperature;
-    if (d->top_k) floor = find_floor(d->top_k, tempered, NULL, size);
+    if (d->top_k) floor = find_threshold(d->top_k, tempered, NULL, size);
     if (d->top_p < 1) {
         for (long i = 0; i < size; i += LANES) VEC(weights + i) = exp_lanes(VEC(tempered + i));
-        nucleus = d->top_p * weight_from(floor, tempered, weights, size);
-        floor = fmaxf(floor, find_floor(nucleus * (1 + TOP_P_MARGIN), tempered, weights, size));
+        nucleus = d->top_p * mass_at_least(floor, tempered, weights, size);
+        floor = fmaxf(floor, find_threshold(nucleus * (1 + TOP_P_MARGIN), tempered, weights, size));
     }
     floor = fmaxf(floor, d->log_min_p);
 
-    Ints tokens = lane_numbers();
+    Ints tokens = lane_indices();
     for (long i = 0; i < size; i += LANES, tokens += LANES) {
         Vec noise = gumbel(tokens, (int32_t)d->offset, (int32_t)d->multiplier);
-        VEC(x + i) = pick(VEC(tempered + i) >= floor, VEC(tempered + i) + noise, splat(-INFINITY));
+        VEC(x + i) = blend(VEC(tempered + i) >= floor, VEC(tempered + i) + noise, splat(-INFINITY));
     }
-    long winner = find_best(x, size);
-    if (weight_from(x[winner] - MIN_LEAD, x, NULL, size) > 1) return -1;
+    long winner = argmax(x, size);
+    if (mass_at_least(x[winner] - MIN_LEAD, x, NULL, size) > 1) return -1;
     float just_above = tempered[winner] ? nextafterf(tempered[winner], 0) : 1;
-    return d->top_p < 1 && weight_from(just_above, tempered, weights, size) >= nucleus * (1 - TOP_P_MARGIN) ? -1 : winner;
+    return d->top_p < 1 && mass_at_least(just_above, tempered, weights, size) >= nucleus * (1 - TOP_P_MARGIN) ? -1 : winner;
 }
 
 // The softmax of x times `scale`, at its best few places. Overwrites those.
@@ -110,23 +110,23 @@ static void rank(float *x, long size, float scale, long num_ranks, int32_t *toke
     Vec sums = {0};
     for (long i = 0; i < size; i += LANES) sums += exp_lanes((VEC(x + i) - top) * scale);
     for (long i = 0; i < num_ranks; i++) {
-        if (i) token_ids[i] = find_best(x, size);
+        if (i) token_ids[i] = argmax(x, size);
         confidences[i] = expf((x[token_ids[i]] - top) * scale) / sum_lanes(sums);
         x[token_ids[i]] = -INFINITY;
     }
 }
 
 static void sample_row(const void *context, long row) {
-    const Sampling *s = context;
+    const SampleTask *s = context;
     const Draw *d = s->draws && s->draws[row].temperature ? s->draws + row : NULL;
     long size = CEIL_DIV(s->vocab_size, LANES) * LANES;
     float *x = memcpy(allocate_floats(d ? 3 * size : size), s->scores + row * s->vocab_size, s->vocab_size * sizeof(float));
     for (long i = s->vocab_size; i < size; i++) x[i] = -INFINITY;
 
     int32_t *token_ids = s->token_ids + row * s->num_ranks;
-    long best = find_best(x, size);
-    int is_sound = isfinite(x[best]) && weight_from(-INFINITY, x, NULL, size) == size;  // a NaN is not counted
-    token_ids[0] = !is_sound ? -1 : d ? draw(d, x, size, x[best]) : best;
+    long best = argmax(x, size);
+    int is_finite = isfinite(x[best]) && mass_at_least(-INFINITY, x, NULL, size) == size;  // a NaN is not counted
+    token_ids[0] = !is_finite ? -1 : d ? draw(d, x, size, x[best]) : best;
     if (s->confidences && token_ids[0] >= 0)
         rank(x, size, d ? d->temperature : 1, s->num_ranks, token_ids, s->confidences + row * s->num_ranks);
     free(x);

@@ -41,12 +41,12 @@ enum { CACHE_LINE = 64 };
 INLINE Vec splat(float x) { return x - (Vec){0}; }
 INLINE Ints splat_int(int32_t x) { return x + (Ints){0}; }
 INLINE Vec to_floats(Ints x) { return __builtin_convertvector(x, Vec); }
-INLINE Vec pick(Ints mask, Vec yes, Vec no) { return (Vec)((mask & (Ints)yes) | (~mask & (Ints)no)); }
+INLINE Vec blend(Ints mask, Vec yes, Vec no) { return (Vec)((mask & (Ints)yes) | (~mask & (Ints)no)); }
 INLINE uint32_t bits_of(float x) { return (union { float f; uint32_t u; }){.f = x}.u; }
 INLINE float from_bits(uint32_t x) { return (union { float f; uint32_t u; }){.u = x}.f; }
 
 // Each instruction set defines these. portable.h says in plain C what they do.
-//   TILE_ROWS, CODE_VECS, BYTE_BIAS, relax, fused, widen_{float16,bfloat16,fp8,int8}, narrow_float16, look_up, dot
+//   TILE_ROWS, CODE_VECS, BYTE_BIAS, spin_pause, fused, widen_{float16,bfloat16,fp8,int8}, narrow_float16, look_up, dot
 #include INSTRUCTION_SET
 
 INLINE uint16_t narrow_bfloat16(float x) {  // to the nearest, ties to even
@@ -62,13 +62,13 @@ INLINE float sum_lanes(Vec v) {
 // e^x = 2^n e^r with |r| <= ln(2)/2, where seven Taylor terms reach float32's precision.
 INLINE Vec exp_lanes(Vec x) {
     Ints underflows = x < -80.0f;  // flushed to 0, since subnormal numbers are slow
-    x = pick(x > 80.0f, splat(80.0f), x);
+    x = blend(x > 80.0f, splat(80.0f), x);
     Vec n = fused(x, splat(1.44269504f), splat(0x1.8p23f)) - 0x1.8p23f;  // rounds to a whole number
     Vec r = fused(n, splat(2.12194440e-4f), fused(n, splat(-0.693359375f), x));
     Vec series = splat(1.0f / 5040);
     const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
     UNROLL for (int i = 0; i < 7; i++) series = fused(series, r, splat(terms[i]));
-    return pick(underflows, splat(0), series * (Vec)((__builtin_convertvector(n, Ints) + 127) << 23));
+    return blend(underflows, splat(0), series * (Vec)((__builtin_convertvector(n, Ints) + 127) << 23));
 }
 
 INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp_lanes(-x)); }

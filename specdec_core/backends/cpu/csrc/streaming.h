@@ -34,7 +34,7 @@ INLINE void transpose_tile(const char *from, long from_stride, char *to) {
 }
 
 // Unless the start of a matrix is in the page cache, have the system read all of it meanwhile, many blocks at once.
-static void announce(const Matrix *w) {
+static void read_ahead(const Matrix *w) {
 #ifdef __linux__
     char byte;
     if (w->is_unread && preadv2(w->file, &(struct iovec){&byte, 1}, 1, w->file_offset, RWF_NOWAIT) != 1)
