@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from specdec_core.control.arrays import Vector
 from specdec_core.control.interface import DraftTokens, Outcome
 
 CONFIDENCE_EDGES = np.array([0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.97])
@@ -23,11 +24,11 @@ def sigmoid(log_odds: np.ndarray) -> np.ndarray:
 
 @dataclass
 class RateTable:
-    """Rates by position, match length or confidence. One with few trials follows the others, through `shift`."""
+    """Acceptance rates by position, match length or confidence. A cell with few trials stays near the shifted prior."""
 
-    prior: np.ndarray  # log-odds
-    hits: np.ndarray
-    trials: np.ndarray
+    prior: Vector  # log-odds
+    hits: Vector
+    trials: Vector
     shift: float = 0.0  # of the whole prior, fitted to all trials
 
     @classmethod
@@ -92,7 +93,7 @@ class Acceptance:
                 self.second_choices.add([int(CONFIDENCE_EDGES.searchsorted(part))], outcome.is_second_right)
 
     def chances(self, depth: int, match_length: int = 0) -> np.ndarray:
-        """For each position of a draft that is yet to be made."""
+        """The acceptance rate at each position of a draft that is yet to be made."""
         return self.by_position.rates().take(max(match_length - 1, 0) + np.arange(depth), mode="clip")
 
     def gains_of(self, draft: DraftTokens) -> tuple[np.ndarray, np.ndarray]:

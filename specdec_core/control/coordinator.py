@@ -5,7 +5,7 @@ from typing import Any
 
 from specdec_core.control.estimates import Estimates, Source
 from specdec_core.control.messages import PairKey, Policy, Report
-from specdec_core.control.policy import issue, rule_now
+from specdec_core.control.policy import compute_policy, rule_now
 from specdec_core.control.status import describe
 
 TARGET_SILENT_AFTER_S = 30.0  # a target that dies cannot say so, and must not keep its share for ever
@@ -31,9 +31,9 @@ class CoordinatorState:
         return {target.key: self.learnt[target.key] for target in self._targets.values()}
 
     def report(self, now_s: float, target_id: str, key: PairKey, report: Report) -> Policy:
-        estimates, situation, last = report.estimates, report.situation, self._targets.pop(target_id, None)
+        estimates, state, last = report.estimates, report.state, self._targets.pop(target_id, None)
         is_busy = not last or estimates.verify.num_samples != last.report.estimates.verify.num_samples
-        # Release 0.1.0 did not record the draft's hardware.
+        # A stored key may name no hardware for the draft.
         if learnt := self.learnt.get(key) or self.learnt.get(replace(key, draft_hardware=None)):
             estimates.inherit(learnt)
         if is_busy or key not in self.learnt:
@@ -42,13 +42,11 @@ class CoordinatorState:
         self._targets = {
             name: each for name, each in self._targets.items() if now_s - each.reported_s < TARGET_SILENT_AFTER_S
         }
-        sources: list[Source] = ["model", "ahead"] if "ahead" in situation.sources else ["model"]
-        speedup = max(rule_now(estimates, situation, source).speedup for source in sources)
-        claim = max(is_busy * situation.num_sequences * (speedup - 1), MIN_CLAIM)
-        rivals = [
-            each for each in self._targets.values() if situation.link and each.report.situation.link == situation.link
-        ]
-        policy = issue(estimates, situation, share=claim / (claim + sum(each.claim for each in rivals)))
+        sources: list[Source] = ["model"] if state.settings.ahead == "off" else ["model", "ahead"]
+        speedup = max(rule_now(estimates, state, source).speedup for source in sources)
+        claim = max(state.num_sequences * (speedup - 1), MIN_CLAIM) if is_busy else MIN_CLAIM
+        rivals = [each for each in self._targets.values() if state.link and each.report.state.link == state.link]
+        policy = compute_policy(estimates, state, share=claim / (claim + sum(each.claim for each in rivals)))
         policy = replace(policy, version=report.policy_version + 1, learnt=estimates)
         self._targets[target_id] = _Target(key, report, now_s, claim, policy)
         return policy

@@ -1,10 +1,12 @@
-"""What a forward and a trip over the link cost, learnt from noisy timings."""
+"""Estimates of the time that a forward and a trip over the link take, learnt from noisy timings."""
 
 import math
 from dataclasses import dataclass, field
 from statistics import fmean, median_low
 
 import numpy as np
+
+from specdec_core.control.arrays import Matrix, Vector
 
 # What a target times at load. The passes change direction so that a drift of the machine does not look like a slope.
 _PASS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
@@ -35,15 +37,15 @@ class CostCurve:
     size that was last timed while the machine was slow does not look expensive now.
     """
 
-    state: np.ndarray
-    covariance: np.ndarray
+    state: Vector
+    covariance: Matrix
     noise: float = 0.1**2
     num_samples: int = 0
     num_stalls: int = 0  # in a row
 
     @classmethod
     def guess(cls, seconds: float, per_token: float) -> "CostCurve":
-        """A curve that gives way to its first sample. `per_token` is a share of `seconds`, the cost of size 1."""
+        """A first guess, which the first sample outweighs. `per_token` is a share of `seconds`, the cost of size 1."""
         curve = cls(np.append(np.log([seconds, per_token]), np.log1p((KNOTS - 1) / 16)), _PRIOR_COVARIANCE.copy())
         curve.covariance[_LEVEL, _LEVEL] = 9.0
         return curve
@@ -64,6 +66,7 @@ class CostCurve:
         self.covariance[_LEVEL, _LEVEL] += LEVEL_VARIANCE_PER_S * elapsed_s
 
     def add(self, size: int, num_tokens: float, seconds: float) -> None:
+        """Update the filter with one timing."""
         expected_s = float(self.seconds(size, num_tokens))
         error = math.log(max(seconds, 1e-6) / expected_s)
         # How the logarithm of this prediction moves with each term of the state.
@@ -102,7 +105,7 @@ class LinkTime:
 
 @dataclass
 class AheadCosts:
-    """What running ahead does to one pair of replicas. On shared cores it slows the target's forwards.
+    """How often guesses that run ahead are ready, and how much they slow a target that shares their cores.
 
     Only a switch tells that from a drift of the machine. So the rounds after each switch are compared with the cost
     curve, and kept out of it.

@@ -20,7 +20,9 @@ def source_of(drafter: DrafterName, guess: Offer | Outcome) -> Source:
 
 
 def drafter_of(source: Source) -> DrafterName:
-    return "model" if source == "ahead" else "ngram" if source == "prediction" else source
+    if source == "ahead":
+        return "model"
+    return "ngram" if source == "prediction" else source
 
 
 @dataclass
@@ -41,7 +43,7 @@ class Estimates:
         if source in LOOKUPS:
             return 0.0
         step, link_s = self.step(source), self.link.seconds if drafter_of(source) == "model" else 0.0
-        return link_s + num_behind * step.per_token_s + (num_steps and num_steps * float(step.seconds(num_sequences)))
+        return link_s + num_behind * step.per_token_s + num_steps * float(step.seconds(num_sequences))
 
     def acceptance(self, source: Source) -> Acceptance:
         source = "model" if source == "ahead" else source
@@ -64,7 +66,7 @@ class Estimates:
             self.acceptance(source_of(outcome.drafter, outcome)).add(outcome)
 
     def refit(self, elapsed_s: float) -> None:
-        """Samples fade with decoding time, so that an idle night forgets nothing."""
+        """Let old samples fade. `elapsed_s` is decoding time, so that an idle night forgets nothing."""
         self.since_remote_s += elapsed_s
         self.ahead.hits *= math.exp(-elapsed_s / TRIAL_DECAY_S)
         self.ahead.trials *= math.exp(-elapsed_s / TRIAL_DECAY_S)

@@ -1,4 +1,4 @@
-"""What the round loop and a depth controller say to each other."""
+"""The data that passes between the round loop and the depth controller: offers in, orders out, measurements back."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +14,6 @@ class Offer:
     num_behind: int = 0  # committed tokens that the drafter has yet to compute, beyond the last
     match_length: int = 0  # n-gram lookup only: how many tokens of the suffix matched
     is_prediction: bool = False  # n-gram lookup only: the match lies in the request's `prediction`
-    can_run_ahead: bool = False
     ready: Sequence[float] = ()  # the confidences of guesses that ran ahead and are here already
 
 

@@ -1,4 +1,4 @@
-"""What a target and the coordinator say to each other."""
+"""The report that a target sends the coordinator, and the policy that it gets back."""
 
 import math
 from collections import defaultdict
@@ -16,7 +16,7 @@ NUM_BRANCHES = 6  # rows in a step of a draft that runs ahead, over all sequence
 
 @dataclass(frozen=True, kw_only=True)
 class PairKey:
-    """A new replica starts from what others with the same key have learnt."""
+    """Names a pair of models on their hardware. A new replica starts from what others with its key have learnt."""
 
     target_model: str
     target_revision: str
@@ -31,23 +31,24 @@ class PairKey:
 
 
 @dataclass
-class Probe:
+class ProbeTimer:
     """When to try a choice that the policy passes over. Time here is decoding time, so idling earns no probes."""
 
     waited_s: float = 0.0
     interval_s: float = 1.0
 
     def is_due(self, cost_s: float, max_interval_s: float = math.inf) -> bool:
-        """If so, the wait starts again."""
+        """Whether enough time has passed to pay for a probe of this cost. If so, the wait starts again."""
         self.interval_s = min(max(cost_s / PROBE_SHARE, 1.0), max_interval_s)
-        is_due = self.waited_s >= self.interval_s
-        self.waited_s *= not is_due
-        return is_due
+        if self.waited_s < self.interval_s:
+            return False
+        self.waited_s = 0.0
+        return True
 
 
 @dataclass(kw_only=True)
 class TargetState:
-    """What a target faces at present."""
+    """A target's settings, link and batch at present."""
 
     settings: SpeculationSettings
     link: str | None = None  # the draft replica that it is bound to
@@ -56,20 +57,20 @@ class TargetState:
     num_sequences: int = 1  # in the last round at automatic depth, as are the next two
     context_length: int = 0
     ladder_depth: int = 0
-    probes: defaultdict[str, Probe] = field(default_factory=lambda: defaultdict(Probe))
+    probes: defaultdict[str, ProbeTimer] = field(default_factory=lambda: defaultdict(ProbeTimer))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """It stands alone, so a lost report or a new coordinator loses nothing."""
+    """All that a target knows. Each report is whole, so a lost one or a new coordinator loses nothing."""
 
     estimates: Estimates
-    situation: TargetState
+    state: TargetState
     policy_version: int  # the last that it applied, so that versions keep rising when the coordinator restarts
 
 
 class Rule(NamedTuple):
-    """For one source at one batch size."""
+    """How deep to draft from one source at one batch size."""
 
     depth: int  # the most that may be drafted; 0 where drafting does not pay
     best_depth: int  # for a typical sequence, whether it pays or not
@@ -78,6 +79,8 @@ class Rule(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
+    """The limits within which a target drafts."""
+
     rules: Mapping[Source, list[Rule]]  # by batch size from 1
     ahead_tokens: int  # how far past a commit the draft may run
     is_ahead_timed: bool  # until then, running ahead is only tried

@@ -1,4 +1,4 @@
-"""One round at automatic depth. Within the policy, a guess is made and verified if its chance is worth its time."""
+"""Plans one round at automatic depth: a token is drafted and verified if its expected gain exceeds its time."""
 
 from collections.abc import Mapping
 
@@ -13,21 +13,23 @@ PAYBACK_TOKENS = 128
 
 
 class RoundPlanner:
+    """Compares gains and costs in tokens: a second costs the `tokens_per_s` that the batch would make in it."""
+
     def __init__(
         self,
         estimates: Estimates,
         policy: Policy,
-        situation: TargetState,
+        state: TargetState,
         sources: set[Source],
         num_prefill_tokens: int,
     ) -> None:
-        self._estimates, self._situation, self._size = estimates, situation, situation.num_sequences
+        self._estimates, self._state, self._size = estimates, state, state.num_sequences
         self._width = self._size + num_prefill_tokens
         self._rules = {source: policy.rule(source, self._size) for source in sources}
         models = [rule for source, rule in self._rules.items() if rule.depth and source not in LOOKUPS]
         best = max(models, key=lambda rule: rule.speedup, default=Rule(0, 1, 1.0))
         self.speedup = max(best.speedup, 1.0)
-        self.plain_s = float(estimates.verify.seconds(self._size, self._size * situation.context_length))
+        self.plain_s = float(estimates.verify.seconds(self._size, self._size * state.context_length))
         self.tokens_per_s = self.speedup * self._size / self.plain_s  # what a second is worth
         # Averages, since a jump in the cost of width is paid once. One at the first guess is paid whatever follows.
         by_depth = self._width_s(self._size * best.best_depth)[:: self._size] / self._size
@@ -36,7 +38,7 @@ class RoundPlanner:
         self._gains: dict[str, np.ndarray] = {}  # of each order
 
     def order(self, name: str, offers: Mapping[Source, Offer], num_remaining: int, min_depth: int) -> Order | None:
-        """From the source that gains most for this sequence, if any repays the link and its catching up."""
+        """An order for the source that gains most for this sequence, if any repays the link and its catching up."""
         best_value, best = -np.inf if min_depth else 0.0, None
         for source, offer in offers.items():
             if not (depth := min(self._rules[source].depth, offer.max_depth)) or depth < min_depth:
@@ -60,8 +62,8 @@ class RoundPlanner:
 
     def probe(self, source: Source, offer: Offer, *, is_deeper: bool = False) -> tuple[Order, float]:
         """An order that the policy passes over, and what it costs if every guess is wrong."""
-        depth, most = self._rules[source].best_depth, self._situation.settings.max_depth or offer.max_depth
-        depth = min(depth + 3 * is_deeper, offer.max_depth, most)
+        depth, most = self._rules[source].best_depth, self._state.settings.max_depth or offer.max_depth
+        depth = min(depth + 3 if is_deeper else depth, offer.max_depth, most)
         cost_s = float(self._width_s(depth)[-1]) + self._estimates.call_s(source, 1, depth, offer.num_behind)
         return Order(drafter=drafter_of(source), depth=depth), cost_s
 
@@ -90,7 +92,7 @@ class RoundPlanner:
     def _width_s(self, num_tokens: int) -> np.ndarray:
         """What 0 to `num_tokens` guesses add to the forward."""
         added = np.arange(num_tokens + 1)
-        seconds = self._estimates.verify.seconds(self._width + added, added * self._situation.context_length)
+        seconds = self._estimates.verify.seconds(self._width + added, added * self._state.context_length)
         return np.maximum(seconds - seconds[0], 0)
 
     def _forecast(self, source: Source, match_length: int) -> tuple[np.ndarray, float, float]:

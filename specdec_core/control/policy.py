@@ -1,4 +1,4 @@
-"""The policy for a pair, from its estimates. The coordinator runs this, and so does a target that has none."""
+"""Computes a pair's policy from its estimates. The coordinator runs this, and so does a target that has none."""
 
 import math
 from dataclasses import replace
@@ -17,14 +17,14 @@ CONFIDENT_DISCOUNT = 0.4  # off the logarithm of a confident draft's chances; at
 REMEASURE_DRAFT_AFTER_S = 600.0  # of decoding without the draft, or one at zero replicas is never timed again
 
 
-def issue(estimates: Estimates, situation: TargetState, share: float = 1.0) -> Policy:
-    settings, sizes = situation.settings, np.arange(1, max(32, 2 * situation.num_sequences) + 1)
-    rules = {source: rules_for(estimates, situation, source, sizes) for source in get_args(Source)}
+def compute_policy(estimates: Estimates, state: TargetState, share: float = 1.0) -> Policy:
+    settings, sizes = state.settings, np.arange(1, max(32, 2 * state.num_sequences) + 1)
+    rules = {source: rules_for(estimates, state, source, sizes) for source in get_args(Source)}
     # The guesses must outlast the tokens that the target commits during a round trip and the two rounds around it.
-    num_rounds = estimates.link.seconds / float(estimates.verify.seconds(situation.num_sequences)) + 2
-    ahead_tokens = math.ceil(num_rounds * (rules["ahead"][situation.num_sequences - 1].best_depth + 1))
+    num_rounds = estimates.link.seconds / float(estimates.verify.seconds(state.num_sequences)) + 2
+    ahead_tokens = math.ceil(num_rounds * (rules["ahead"][state.num_sequences - 1].best_depth + 1))
     # A slow link is no reason to let the draft go: only its heartbeats can show that it has recovered.
-    nearby = rule_now(replace(estimates, link=LinkTime()), situation, "model")
+    nearby = rule_now(replace(estimates, link=LinkTime()), state, "model")
     is_wanted = settings.policy != "auto" or nearby.depth > 0 or estimates.since_remote_s > REMEASURE_DRAFT_AFTER_S
     is_off = clamp(settings, settings.fixed_depth if settings.policy == "fixed" else 1) == 0
     return Policy(
@@ -64,20 +64,21 @@ def speedups(
     return np.maximum(waiting, going_on) * plain_s
 
 
-def rules_for(estimates: Estimates, situation: TargetState, source: Source, sizes: np.ndarray) -> list[Rule]:
-    settings = situation.settings
+def rules_for(estimates: Estimates, state: TargetState, source: Source, sizes: np.ndarray) -> list[Rule]:
+    """For each batch size, the depth with the most expected tokens a second."""
+    settings = state.settings
     allowed = DEPTHS[min(max(settings.min_depth, 1), DEPTHS[-1]) : (settings.max_depth or DEPTHS[-1]) + 1]
     # A confident draft may go deeper, since it stops once it is unsure. But a batch waits for its longest draft.
     powers = np.stack([np.ones(len(sizes)), 1 - CONFIDENT_DISCOUNT / sizes])[..., None]
-    table = speedups(estimates, source, sizes, situation.context_length, powers)[..., allowed]
+    table = speedups(estimates, source, sizes, state.context_length, powers)[..., allowed]
     (best_depths, limits), best_speedups = allowed[table.argmax(-1)], table[0].max(-1)
     pays = best_speedups > (1.0 if source in LOOKUPS else MIN_SPEEDUP)
-    limits = np.maximum(limits * pays * (settings.max_depth != 0), settings.min_depth)
+    limits = np.maximum(np.where(pays & (settings.max_depth != 0), limits, 0), settings.min_depth)
     return list(map(Rule, limits.tolist(), best_depths.tolist(), best_speedups.tolist()))
 
 
-def rule_now(estimates: Estimates, situation: TargetState, source: Source) -> Rule:
-    return rules_for(estimates, situation, source, np.array([situation.num_sequences]))[0]
+def rule_now(estimates: Estimates, state: TargetState, source: Source) -> Rule:
+    return rules_for(estimates, state, source, np.array([state.num_sequences]))[0]
 
 
 def allows(settings: SpeculationSettings, drafter: str) -> bool:

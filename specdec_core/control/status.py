@@ -21,16 +21,16 @@ NAMES = {
 
 
 def describe(target_id: str, key: PairKey, report: Report, policy: Policy) -> dict[str, Any]:
-    estimates, situation = report.estimates, report.situation
-    settings, size, context_length = situation.settings, situation.num_sequences, situation.context_length
-    known: set[Source] = {"ngram", "model", *map(drafter_of, situation.sources)}
-    drafters = sorted(name for name in known if allows(settings, name) and (name != "model" or situation.link))
-    is_ahead = "model" in drafters and "ahead" in situation.sources and settings.ahead != "off"
-    is_ahead &= settings.ahead == "on" or (settings.policy == "auto" and policy.prefers_ahead(size))
+    estimates, state = report.estimates, report.state
+    settings, size, context_length = state.settings, state.num_sequences, state.context_length
+    known: set[Source] = {"ngram", "model", *map(drafter_of, state.sources)}
+    drafters = sorted(name for name in known if allows(settings, name) and (name != "model" or state.link))
+    is_preferred = settings.ahead == "auto" and settings.policy == "auto" and policy.prefers_ahead(size)
+    is_ahead = "model" in drafters and (settings.ahead == "on" or is_preferred)
     sources: dict[Source, Source] = {name: "ahead" if name == "model" and is_ahead else name for name in drafters}
     # N-gram lookup has a draft only now and then, so it speaks for the pair only where there is nothing else.
     drafter = max(drafters, key=lambda name: (name != "ngram", policy.rule(sources[name], size).speedup), default=None)
-    depth, reason = _decide(estimates, situation, policy, sources[drafter] if drafter else None)
+    depth, reason = _decide(estimates, state, policy, sources[drafter] if drafter else None)
     depths = [
         policy.rule(sources[drafter], each).depth if drafter and settings.policy == "auto" else depth
         for each in range(1, max(size, NUM_SHOWN) + 1)
@@ -40,7 +40,7 @@ def describe(target_id: str, key: PairKey, report: Report, policy: Policy) -> di
     plain_speed = size / float(estimates.verify.seconds(size, size * context_length))
     return {
         "target_id": target_id,
-        "link": situation.link,
+        "link": state.link,
         "key": asdict(key),
         "policy_version": policy.version,
         "policy": {
@@ -59,61 +59,63 @@ def describe(target_id: str, key: PairKey, report: Report, policy: Policy) -> di
         "cost_by_width": [{"width": int(w), "verify_ms": float(ms)} for w, ms in zip(widths, costs_ms, strict=True)],
         "drafters": {
             name: {
-                "step_ms": 1e3 * float(estimates.step(name).seconds(size)) * (name != "ngram"),
-                "catch_up_ms": 1e3 * estimates.step(name).per_token_s * (name != "ngram"),
+                "step_ms": 0.0 if name == "ngram" else 1e3 * float(estimates.step(name).seconds(size)),
+                "catch_up_ms": 0.0 if name == "ngram" else 1e3 * estimates.step(name).per_token_s,
                 "acceptance_by_position": estimates.acceptance(name).by_position.rates().tolist(),
                 "tokens_per_s_by_depth": (
                     plain_speed * speedups(estimates, source, np.array([size]), context_length)[0, : NUM_SHOWN + 1]
                 ).tolist(),
-                "probe_interval_s": situation.probes[name].interval_s,
+                "probe_interval_s": state.probes[name].interval_s,
             }
             for name, source in sources.items()
         },
     }
 
 
-def _decide(estimates: Estimates, situation: TargetState, policy: Policy, source: Source | None) -> tuple[int, str]:
+def _decide(estimates: Estimates, state: TargetState, policy: Policy, source: Source | None) -> tuple[int, str]:
     """A typical sequence's depth, and why."""
-    settings = situation.settings
+    settings = state.settings
     if settings.max_depth == 0:
         return 0, "Depth 0, because max_depth is 0."
     if source is None:
         return 0, "Depth 0, because no drafter that the settings allow is available."
-    name, rule = NAMES.get(source, "n-gram lookup"), policy.rule(source, situation.num_sequences)
+    name, rule = NAMES.get(source, "n-gram lookup"), policy.rule(source, state.num_sequences)
     depth = rule.best_depth if rule.depth else 0
-    free = rule_now(estimates, replace(situation, settings=replace(settings, min_depth=0, max_depth=None)), source)
-    if source in ("model", "ahead") and situation.is_draft_silent:
+    free = rule_now(estimates, replace(state, settings=replace(settings, min_depth=0, max_depth=None)), source)
+    if source in ("model", "ahead") and state.is_draft_silent:
         return 0, f"Depth 0 with {name}, because it does not answer."
     if settings.policy == "fixed":
         depth, cause = clamp(settings, settings.fixed_depth), "the policy is a fixed depth"
     elif settings.policy == "ladder":
-        depth, cause = situation.ladder_depth, "the policy is the ladder, which follows acceptance alone"
+        depth, cause = state.ladder_depth, "the policy is the ladder, which follows acceptance alone"
     elif source == "ngram":
         absence = "no draft model is linked" if allows(settings, "model") else "the settings leave the draft model out"
         cause = f"{absence}. It drafts only where the text repeats, and that deep only after a long match"
     elif not depth:
-        probe = situation.probes[drafter_of(source)]
-        cause = f"{_obstacle(estimates, situation, source, free.speedup)}: it would run at {rule.speedup:.2f} times"
+        probe = state.probes[drafter_of(source)]
+        cause = f"{_obstacle(estimates, state, source, free.speedup)}: it would run at {rule.speedup:.2f} times"
         wait_s = max(probe.interval_s - probe.waited_s, 1)
         cause += f" plain decoding at best. The next try comes after {wait_s:.0f} s of decoding"
     else:
-        is_bound = depth < free.best_depth, depth > (free.best_depth if free.depth else 0)
-        cause = (
-            "max_depth allows no more" if is_bound[0] else "min_depth demands it" if is_bound[1] else "that pays best"
-        )
+        if depth < free.best_depth:
+            cause = "max_depth allows no more"
+        elif depth > free.best_depth or not free.depth:
+            cause = "min_depth demands it"
+        else:
+            cause = "that pays best"
         cause += f": {rule.speedup:.2f} times plain decoding is expected"
     return depth, f"Depth {depth} with {name}, because {cause}."
 
 
-def _obstacle(estimates: Estimates, situation: TargetState, source: Source, unbounded_speedup: float) -> str:
+def _obstacle(estimates: Estimates, state: TargetState, source: Source, unbounded_speedup: float) -> str:
     """The first thing which, taken away, would make drafting pay clearly."""
-    nearby = rule_now(replace(estimates, link=LinkTime()), situation, source).speedup
-    alone = rule_now(estimates, replace(situation, num_sequences=1), source).speedup
-    least = max(rule_now(estimates, situation, source).speedup, 1) + MIN_BLAME
+    nearby = rule_now(replace(estimates, link=LinkTime()), state, source).speedup
+    alone = rule_now(estimates, replace(state, num_sequences=1), source).speedup
+    least = max(rule_now(estimates, state, source).speedup, 1) + MIN_BLAME
     causes = {
-        f"max_depth is {situation.settings.max_depth}, and only a deeper draft would pay": unbounded_speedup,
+        f"max_depth is {state.settings.max_depth}, and only a deeper draft would pay": unbounded_speedup,
         f"a round trip of {1e3 * estimates.link.seconds:.0f} ms on the link costs more than drafting saves": nearby,
-        f"with {situation.num_sequences} sequences in the batch, more width costs more than it gains": alone,
+        f"with {state.num_sequences} sequences in the batch, more width costs more than it gains": alone,
     }
     chance = estimates.acceptance(source).chances(1)[0]
     otherwise = f"its guesses, right {chance:.0%} of the time, do not clearly repay their steps and their width"

@@ -2,23 +2,29 @@
 
 import contextlib
 import fcntl
-import json
 import logging
-import math
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, is_dataclass
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Literal
 
-import numpy as np
+from pydantic import BaseModel, ValidationError
 
 from specdec_core.control.estimates import Estimates
 from specdec_core.control.messages import PairKey
-
-VERSION = 1  # a field with a default may be added. Any other change needs a new version, and a way to read the old
+from specdec_core.files import write_atomically
 
 logger = logging.getLogger(__name__)
+
+
+class StoredPair(BaseModel, extra="forbid", allow_inf_nan=False):
+    key: PairKey
+    estimates: Estimates
+
+
+class StoredFile(BaseModel):
+    version: Literal[1]  # a field with a default may be added. Any other change needs a new one, and a migration
+    pairs: list[StoredPair]
 
 
 def path_in(state_dir: str) -> Path:
@@ -27,60 +33,28 @@ def path_in(state_dir: str) -> Path:
 
 def save(path: Path, learnt: Mapping[PairKey, Estimates]) -> None:
     """Put these pairs beside those of any service that shares the file. A crash leaves the old file or the new."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    folder, temporary = os.open(path.parent, os.O_RDONLY), path.with_name(f".{path.name}.new")
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder = os.open(path.parent, os.O_RDONLY)
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)
-        pairs = [{"key": asdict(key), "estimates": asdict(each)} for key, each in {**load(path), **learnt}.items()]
-        with temporary.open("w", encoding="utf-8") as file:
-            file.write(json.dumps({"version": VERSION, "pairs": pairs}, default=np.ndarray.tolist))
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
+        pairs = [StoredPair(key=key, estimates=each) for key, each in {**load(path), **learnt}.items()]
+        write_atomically(path, StoredFile(version=1, pairs=pairs).model_dump_json())
     finally:
-        temporary.unlink(missing_ok=True)
         os.close(folder)
 
 
 def load(path: Path, warn: Callable[[str], None] = logger.warning) -> dict[PairKey, Estimates]:
-    """Never raises: all that the file holds can be learnt again."""
+    """The stored estimates, or none if the file cannot be used: all that it holds can be learnt again."""
     try:
-        return _parse(json.loads(path.read_bytes()))
+        return {pair.key: pair.estimates for pair in StoredFile.model_validate_json(path.read_bytes()).pairs}
     except FileNotFoundError:
         pass
     except OSError as error:
         warn(f"Cannot read {path} ({error.strerror}). Depth control starts afresh.")
-    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
-        aside = path.with_name(f"{path.name}.damaged")
+    except ValidationError as error:
+        aside, first = path.with_name(f"{path.name}.damaged"), error.errors()[0]
         with contextlib.suppress(OSError):
             path.replace(aside)
-        warn(f"Cannot use {path} ({error!r}). It is set aside as {aside}, and depth control starts afresh.")
+        cause = f"{'.'.join(map(str, first['loc'])) or 'the file'}: {first['msg']}"
+        warn(f"Cannot use {path} ({cause}). It is set aside as {aside}, and depth control starts afresh.")
     return {}
-
-
-def _parse(document: Any) -> dict[PairKey, Estimates]:
-    if document["version"] != VERSION:
-        raise ValueError(f"it has version {document['version']}, not {VERSION}")
-    return {_build(PairKey, pair["key"]): _build(Estimates, pair["estimates"]) for pair in document["pairs"]}
-
-
-def _build(kind: Any, value: Any) -> Any:
-    """Undo `asdict`, checking each value against its annotation."""
-    origin, arguments = get_origin(kind), get_args(kind)
-    if isinstance(kind, type) and is_dataclass(kind):
-        hints = get_type_hints(kind)
-        return kind(**{name: _build(hints[name], item) for name, item in dict(value).items()})
-    if origin is dict:
-        return {_build(arguments[0], name): _build(arguments[1], item) for name, item in dict(value).items()}
-    if origin is list:
-        return [_build(arguments[0], item) for item in value]
-    if kind is np.ndarray:
-        value = np.array(value, dtype=float)
-        is_valid = bool(np.isfinite(value).all())
-    elif kind is float:
-        is_valid = math.isfinite(value)
-    else:
-        is_valid = value in arguments if origin is Literal else isinstance(value, kind)
-    if not is_valid:
-        raise ValueError(f"a value is not a proper {getattr(kind, '__name__', kind)}")
-    return value

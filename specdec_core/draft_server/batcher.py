@@ -12,10 +12,11 @@ import torch
 
 from specdec_core.draft_server.peer import Peer, divide_rows
 from specdec_core.draft_server.sequence import DraftSequence
-from specdec_core.drafters.tree import Choice, Path, best_ids, columns
+from specdec_core.drafters.tree import Path, ScoredToken, best_ids, columns
 from specdec_core.errors import InvalidRequest
 from specdec_core.link import messages
 from specdec_core.link.transport import MAX_BRANCHES, MAX_TOKENS_AHEAD
+from specdec_core.loading.selftest import describe, lasting_fault
 from specdec_core.proto import draft_link_pb2 as wire
 from specdec_core.runner.interface import ForwardInput, Runner
 from specdec_core.sampling.grammar import GrammarCompiler
@@ -31,24 +32,25 @@ PREFILL_CHUNK = 128
 # Only a sequence unused for this long gives up its KV to another. Busy ones would evict each other every round.
 EVICTABLE_AFTER_S = 5.0
 NUM_CHOICES = 5  # in each node. The target's token is among the default draft's best 1, 2 and 4 in 75, 86 and 93%
-TRIAL_KEY = "trial"
 
 
 @dataclass(eq=False, slots=True)
-class Round:
+class PendingReply:
+    """The reply to one request, which goes out once all its orders are answered."""
+
     reply: wire.RoundReply
     num_open: int  # orders
     arrived_s: float
 
 
 @dataclass(eq=False, slots=True)
-class Job:
+class DraftTask:
     """A sequence's latest order. It lasts until it is answered, or for as long as the draft runs ahead on it."""
 
     peer: Peer
     sequence: DraftSequence
     order: wire.Order
-    round: Round | None  # None once it is answered
+    pending: PendingReply | None  # None once it is answered
     num_steps: int = 0
 
     @property
@@ -57,13 +59,13 @@ class Job:
 
     @property
     def is_awaited(self) -> bool:
-        return self.round is not None and self.order.depth > 0
+        return self.pending is not None and self.order.depth > 0
 
     @property
     def num_branches(self) -> int:
         return max(1, min(self.order.ahead.num_branches, MAX_BRANCHES))
 
-    def chain(self) -> tuple[list[Sequence[Choice]], bool]:
+    def chain(self) -> tuple[list[Sequence[ScoredToken]], bool]:
         """Its guesses so far, and whether it needs no more."""
         return self.sequence.tree.follow((), self.order.depth, self.order.min_confidence)
 
@@ -71,7 +73,7 @@ class Job:
         """Where to guess in this step: where a reply needs it, then wherever the target is likeliest to go."""
         tree, room = self.sequence.tree, context_length - len(self.sequence.token_ids)
         tips = []
-        if self.round or (self.is_ahead and not tree.nodes):
+        if self.pending or (self.is_ahead and not tree.nodes):
             tips.append(best_ids(self.chain()[0]))
         num_tokens = min(self.order.ahead.num_tokens, MAX_TOKENS_AHEAD)
         if tree.nodes and len(tree.nodes) < num_tokens * self.num_branches:
@@ -81,13 +83,13 @@ class Job:
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    job: Job
+    task: DraftTask
     path: Path
-    feed: ForwardInput
+    input: ForwardInput
 
 
 class DraftBatcher:
-    """Not thread-safe: it lives on the runner's thread."""
+    """Batches the orders of all targets into forwards of the draft model, on the runner's thread."""
 
     def __init__(self, runner: Runner, grammars: GrammarCompiler) -> None:
         self.runner = runner
@@ -95,7 +97,7 @@ class DraftBatcher:
         self.fault: str | None = None  # why the model can no longer take any forward
         self.sequences: set[DraftSequence] = set()
         self._grammars = grammars
-        self._jobs: dict[DraftSequence, Job] = {}  # those that may have work, the longest unserved first
+        self._tasks: dict[DraftSequence, DraftTask] = {}  # those that may have work, the longest unserved first
 
     def submit(self, peer: Peer, request: wire.RoundRequest, arrived_s: float) -> None:
         """Raises `InvalidRequest` if the target has broken the protocol."""
@@ -104,16 +106,16 @@ class DraftBatcher:
         if not 0 <= request.share <= 1:
             raise InvalidRequest("must be between 0 and 1", "share")
         peer.share = request.share or 1.0
-        round_ = Round(wire.RoundReply(round_id=request.round_id), len(request.orders), arrived_s)
+        pending = PendingReply(wire.RoundReply(round_id=request.round_id), len(request.orders), arrived_s)
         for order in request.orders:
             sequence = self._advance(peer, order)
-            self._jobs[sequence] = job = Job(peer, sequence, order, round_)
-            self._answer_if_done(job)
+            self._tasks[sequence] = task = DraftTask(peer, sequence, order, pending)
+            self._answer_if_done(task)
 
     def close(self, peer: Peer, handle: int) -> None:
         if sequence := peer.sequences.pop(handle, None):
-            if job := self._jobs.pop(sequence, None):
-                self._answer(job)
+            if task := self._tasks.pop(sequence, None):
+                self._answer(task)
             sequence.drop_kv()
             self.sequences.remove(sequence)
 
@@ -130,12 +132,13 @@ class DraftBatcher:
                 self._push(self._forward(rows), monotonic() - started_s)
         except Exception:
             logger.exception("A draft step failed, so its sequences get no guesses this round")
-            for job in work:
-                self._give_up(job)
-            self.fault = self._try_model()
-        for job in work:
-            self._answer_if_done(job)
-        return bool(self._jobs)
+            for task in work:
+                self._give_up(task)
+            fault = lasting_fault(self.runner)
+            self.fault = describe(fault) if fault else None
+        for task in work:
+            self._answer_if_done(task)
+        return bool(self._tasks)
 
     def _advance(self, peer: Peer, order: wire.Order) -> DraftSequence:
         new_ids = list(order.new_ids)
@@ -147,7 +150,7 @@ class DraftBatcher:
             new_ids = new_ids[num_prompt_tokens:]
         elif order.handle in peer.sequences and order.base_length == len(peer.sequences[order.handle].token_ids):
             sequence = peer.sequences[order.handle]
-            if earlier := self._jobs.get(sequence):
+            if earlier := self._tasks.get(sequence):
                 self._answer(earlier)  # the target no longer waits for it
         else:
             raise InvalidRequest("the order does not build on what the draft holds", "base_length")
@@ -164,54 +167,54 @@ class DraftBatcher:
         self.sequences.add(sequence)
         return sequence
 
-    def _schedule(self) -> dict[Job, list[Path]]:
+    def _schedule(self) -> dict[DraftTask, list[Path]]:
         """The tips of this step. An order always has its row, and rows that run ahead go by each target's share."""
-        is_any_awaited = any(job.is_awaited for job in self._jobs.values())
-        wanted: defaultdict[Peer, list[tuple[int, Job, Path]]] = defaultdict(list)
-        for job in list(self._jobs.values()):
-            has_prompt_to_read = job.sequence.num_pending_tokens > (MAX_TOKENS_AHEAD if job.is_ahead else 0)
-            if is_any_awaited and has_prompt_to_read and not job.is_awaited:
+        is_any_awaited = any(task.is_awaited for task in self._tasks.values())
+        wanted: defaultdict[Peer, list[tuple[int, DraftTask, Path]]] = defaultdict(list)
+        for task in list(self._tasks.values()):
+            has_prompt_to_read = task.sequence.num_pending_tokens > (MAX_TOKENS_AHEAD if task.is_ahead else 0)
+            if is_any_awaited and has_prompt_to_read and not task.is_awaited:
                 continue
-            if not (tips := job.tips(self.runner.info.context_length)):
-                del self._jobs[job.sequence]
+            if not (tips := task.tips(self.runner.info.context_length)):
+                del self._tasks[task.sequence]
             for rank, tip in enumerate(tips):
-                wanted[job.peer].append((-1 if job.round and not rank else rank, job, tip))
-        work: defaultdict[Job, list[Path]] = defaultdict(list)
+                wanted[task.peer].append((-1 if task.pending and not rank else rank, task, tip))
+        work: defaultdict[DraftTask, list[Path]] = defaultdict(list)
         for peer, num_rows in divide_rows({peer: len(rows) for peer, rows in wanted.items()}).items():
-            for index, (rank, job, tip) in enumerate(sorted(wanted[peer], key=lambda row: row[0])):
+            for index, (rank, task, tip) in enumerate(sorted(wanted[peer], key=lambda row: row[0])):
                 if rank < 0 or index < num_rows:
-                    work[job].append(tip)
-        for job in work:
-            self._jobs[job.sequence] = self._jobs.pop(job.sequence)
+                    work[task].append(tip)
+        for task in work:
+            self._tasks[task.sequence] = self._tasks.pop(task.sequence)
         return work
 
-    def _rows(self, work: dict[Job, list[Path]]) -> list[Row]:
+    def _rows(self, work: dict[DraftTask, list[Path]]) -> list[Row]:
         rows: list[Row] = []
         room = PREFILL_CHUNK
-        for job, tips in work.items():
-            while not (feeds := self._feeds(job, tips, room + 1)):
-                if not self._free_some_kv(job, {row.job.sequence for row in rows}):
-                    self._give_up(job)
+        for task, tips in work.items():
+            while not (inputs := self._inputs(task, tips, room + 1)):
+                if not self._free_some_kv(task, {row.task.sequence for row in rows}):
+                    self._give_up(task)
                     break
-            rows += (Row(job, path, feed) for path, feed in feeds.items())
-            room = max(0, room - sum(len(feed.token_ids) - 1 for feed in feeds.values()))
+            rows += (Row(task, path, each) for path, each in inputs.items())
+            room = max(0, room - sum(len(each.token_ids) - 1 for each in inputs.values()))
         return rows
 
-    def _feeds(self, job: Job, tips: list[Path], max_tokens: int) -> dict[Path, ForwardInput]:
-        sequence = job.sequence
+    def _inputs(self, task: DraftTask, tips: list[Path], max_tokens: int) -> dict[Path, ForwardInput]:
+        sequence = task.sequence
         if len(sequence.token_ids) + len(tips[0]) > self.runner.info.context_length:
             return {}
         if sequence.tree.nodes:
-            return sequence.grow(tips, job.num_branches)
-        return {(): feed} if (feed := sequence.read(max_tokens)) else {}
+            return sequence.grow(tips, task.num_branches)
+        return {(): each} if (each := sequence.read(max_tokens)) else {}
 
-    def _free_some_kv(self, job: Job, in_step: set[DraftSequence]) -> bool:
-        """Side branches go first, then the sequence that has been idle longest."""
-        if len(job.sequence.token_ids) + len(job.chain()[0]) > self.runner.info.context_length:
+    def _free_some_kv(self, task: DraftTask, in_step: set[DraftSequence]) -> bool:
+        """Free side branches, or else the sequence that has been idle longest. False if there is nothing to free."""
+        if len(task.sequence.token_ids) + len(task.chain()[0]) > self.runner.info.context_length:
             return False
         if any(other.prune() for other in self.sequences - in_step):
             return True
-        idle = [other for other in self.sequences if other.has_kv and other not in self._jobs]
+        idle = [other for other in self.sequences if other.has_kv and other not in self._tasks]
         oldest = min(idle, key=lambda other: other.used_s, default=None)
         if oldest is None or monotonic() - oldest.used_s < EVICTABLE_AFTER_S:
             return False
@@ -220,81 +223,69 @@ class DraftBatcher:
 
     def _forward(self, rows: list[Row]) -> list[Row]:
         """Add a node to the tree for each row that reaches its tip, and return those rows."""
-        logits = self.runner.forward([row.feed for row in rows]).logits
-        ready = {index: row for index, row in enumerate(rows) if not row.job.sequence.num_pending_tokens}
+        logits = self.runner.forward([row.input for row in rows]).logits
+        ready = {index: row for index, row in enumerate(rows) if not row.task.sequence.num_pending_tokens}
         if not ready:
             return []
         if len(ready) < len(rows):
             logits = logits[upload(list(ready), torch.long, logits.device)]
         rows = list(ready.values())
-        limits = [[row.job.peer.vocab_size] for row in rows]
+        limits = [[row.task.peer.vocab_size] for row in rows]
         if min(limits)[0] < logits.shape[1]:  # the draft's head has padding that a target lacks
             token_ids = torch.arange(logits.shape[1], device=logits.device)
             logits = logits.masked_fill(token_ids >= upload(limits, torch.long, logits.device), -math.inf)
-        queries = [Query(row.job.sequence.sampling, row.path) for row in rows]
+        queries = [Query(row.task.sequence.sampling, row.path) for row in rows]
         picked = pick(logits, queries, with_confidence=True, num_alternatives=NUM_CHOICES - 1)
         for row, picks in zip(rows, picked, strict=True):
-            best = Choice(picks.token_ids[0], picks.confidences[0])
-            row.job.sequence.tree.add(row.path, [best, *map(Choice._make, picks.alternatives[0])])
-        for job in {row.job for row in rows}:
-            job.num_steps += 1
+            best = ScoredToken(picks.token_ids[0], picks.confidences[0])
+            row.task.sequence.tree.add(row.path, [best, *map(ScoredToken._make, picks.alternatives[0])])
+        for task in {row.task for row in rows}:
+            task.num_steps += 1
         self.num_drafted_tokens += len(rows)
         return rows
 
-    def _try_model(self) -> str | None:
-        """After a failure: why a forward of a made-up token fails too. If it does not, a request was to blame."""
-        try:
-            self.runner.open(TRIAL_KEY)
-            if self.runner.reserve(TRIAL_KEY, 1):
-                self.runner.forward([ForwardInput(TRIAL_KEY, [0])]).logits.cpu()
-        except Exception as error:
-            return f"{type(error).__name__}: {error}"
-        finally:
-            self.runner.close(TRIAL_KEY)
-        return None
-
     def _push(self, rows: list[Row], step_s: float) -> None:
         pushes: defaultdict[Peer, wire.Push] = defaultdict(lambda: wire.Push(step_s=step_s))
-        growths: dict[Job, wire.Growth] = {}
+        growths: dict[DraftTask, wire.Growth] = {}
         for row in rows:
-            if (job := row.job).is_ahead:
-                if job not in growths:
-                    growths[job] = pushes[job.peer].growths.add(
-                        handle=job.order.handle, base_length=len(job.sequence.token_ids)
+            if (task := row.task).is_ahead:
+                if task not in growths:
+                    growths[task] = pushes[task.peer].growths.add(
+                        handle=task.order.handle, base_length=len(task.sequence.token_ids)
                     )
-                token_ids, confidences = zip(*job.sequence.tree.nodes[row.path], strict=True)
-                growths[job].nodes.add(path=row.path, token_ids=token_ids, confidences=confidences)
+                token_ids, confidences = zip(*task.sequence.tree.nodes[row.path], strict=True)
+                growths[task].nodes.add(path=row.path, token_ids=token_ids, confidences=confidences)
         for peer, push in pushes.items():
             peer.send(wire.DraftMessage(push=push))
 
-    def _give_up(self, job: Job) -> None:
+    def _give_up(self, task: DraftTask) -> None:
         """Free the sequence's KV, and tell its target. The guesses made so far still count."""
-        if not self._jobs.pop(job.sequence, None):
+        if not self._tasks.pop(task.sequence, None):
             return
-        chain = job.chain()[0]
-        job.sequence.drop_kv()
-        if job.is_ahead:
-            growth = wire.Growth(handle=job.order.handle, base_length=len(job.sequence.token_ids))
-            job.peer.send(wire.DraftMessage(push=wire.Push(growths=[growth])))
-        self._answer(job, chain)
+        chain = task.chain()[0]
+        task.sequence.drop_kv()
+        if task.is_ahead:
+            growth = wire.Growth(handle=task.order.handle, base_length=len(task.sequence.token_ids))
+            task.peer.send(wire.DraftMessage(push=wire.Push(growths=[growth])))
+        self._answer(task, chain)
 
-    def _answer_if_done(self, job: Job) -> None:
-        if job.chain()[1] and (job.is_ahead or job.sequence.tree.nodes):
-            self._answer(job)
+    def _answer_if_done(self, task: DraftTask) -> None:
+        if task.chain()[1] and (task.is_ahead or task.sequence.tree.nodes):
+            self._answer(task)
 
-    def _answer(self, job: Job, chain: Sequence[Sequence[Choice]] | None = None) -> None:
+    def _answer(self, task: DraftTask, chain: Sequence[Sequence[ScoredToken]] | None = None) -> None:
         """Answer the order, unless that is done, with the guesses that it has so far."""
-        round_, job.round = job.round, None
-        if round_ is None:
+        pending, task.pending = task.pending, None
+        if pending is None:
             return
-        reply, sequence = round_.reply, job.sequence
-        if job.order.depth or not job.is_ahead:
-            guesses = columns(job.chain()[0] if chain is None else chain)
+        reply, sequence = pending.reply, task.sequence
+        if task.order.depth or not task.is_ahead:
+            guesses = columns(task.chain()[0] if chain is None else chain)
             reply.guesses.add(
-                handle=job.order.handle, base_length=len(sequence.token_ids), num_read=sequence.num_read, **guesses
+                handle=task.order.handle, base_length=len(sequence.token_ids), num_read=sequence.num_read, **guesses
             )
-            reply.num_steps = max(reply.num_steps, job.num_steps if job.order.depth else 0)
-        round_.num_open -= 1
-        if not round_.num_open:
-            reply.elapsed_s = monotonic() - round_.arrived_s
-            job.peer.send(wire.DraftMessage(round=reply))
+            reply.num_steps = max(reply.num_steps, task.num_steps if task.order.depth else 0)
+        pending.num_open -= 1
+        if not pending.num_open:
+            reply.elapsed_s = monotonic() - pending.arrived_s
+            task.peer.send(wire.DraftMessage(round=reply))

@@ -27,7 +27,7 @@ class Branch:
 
 
 class DraftSequence:
-    """Its KV can be dropped at any time, and is rebuilt from the tokens when it is next needed.
+    """A sequence and its branches in the runner. Its KV can be dropped at any time, and is rebuilt when needed.
 
     While the tree is empty there is at most one branch, which has committed tokens to read. Otherwise every branch
     holds them all.
@@ -87,7 +87,7 @@ class DraftSequence:
         return ForwardInput(key, self.token_ids[start : start + max_tokens]) if has_room else None
 
     def grow(self, tips: Sequence[Path], num_branches: int) -> dict[Path, ForwardInput]:
-        """A feed for each tip that there is room for, on a branch of its own. They must be fed, or the KV dropped."""
+        """An input for each tip that there is room for, on a branch of its own. They must be fed, or the KV dropped."""
         growing: dict[Branch, Path] = {}
         for tip in tips:
             nearest = self._nearest(tip[:-1])
@@ -103,13 +103,13 @@ class DraftSequence:
                 growing[branch] = tip
             elif branch is not nearest:
                 self._keep(self._branches[:-1])
-        feeds = {}
+        inputs = {}
         for branch, tip in growing.items():
             new_ids, branch.path = tip[len(branch.path) :], tip
-            feeds[tip] = ForwardInput(branch.key, new_ids, num_guesses=len(new_ids))
+            inputs[tip] = ForwardInput(branch.key, new_ids, num_guesses=len(new_ids))
         resting = [branch for branch in self._branches if branch not in growing]
         self._keep([*resting, *reversed(growing)][-KEPT_BRANCHES_PER_ROW * num_branches :])
-        return feeds
+        return inputs
 
     def prune(self) -> bool:
         """Free every branch but the last to be fed, and say whether there was any."""

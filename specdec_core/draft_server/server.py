@@ -16,7 +16,6 @@ from specdec_core.link import messages, transport
 from specdec_core.loading.load import load_runner
 from specdec_core.loading.selftest import self_test
 from specdec_core.model_thread import ModelThread
-from specdec_core.models import vocabulary
 from specdec_core.models.checkpoint import fetch
 from specdec_core.proto import draft_link_pb2 as wire
 from specdec_core.proto.draft_link_pb2_grpc import add_DraftLinkServicer_to_server
@@ -25,8 +24,8 @@ from specdec_core.sampling.grammar import GrammarCompiler
 from specdec_core.settings import ModelSettings
 
 
-class Outbox:
-    """What one stream has yet to send: messages, then an error that ends it, or None if the target has hung up."""
+class SendQueue:
+    """Holds a stream's unsent messages, then the error that ends it, or None if the target has hung up."""
 
     def __init__(self) -> None:
         self.has_room = asyncio.Event()
@@ -113,17 +112,17 @@ class DraftServer:
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the link's token is wrong (SPECDEC_LINK_TOKEN)")
         incoming = aiter(incoming)
         hello = (await anext(incoming, wire.TargetMessage())).hello
-        if refusal := self._refusal(hello):
+        if refusal := messages.mismatch(hello, self._hello):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, refusal)
 
-        outbox = Outbox()
+        send_queue = SendQueue()
         loop = asyncio.get_running_loop()
-        peer = Peer(hello.vocab_size, send=lambda message: loop.call_soon_threadsafe(outbox.put, message))
-        reader = asyncio.create_task(self._read(incoming, peer, outbox))
+        peer = Peer(hello.vocab_size, send=lambda message: loop.call_soon_threadsafe(send_queue.put, message))
+        reader = asyncio.create_task(self._read(incoming, peer, send_queue))
         self._num_links += 1
         try:
             await context.write(wire.DraftMessage(welcome=messages.welcome(self.info)))
-            while isinstance(item := await outbox.get(), wire.DraftMessage):
+            while isinstance(item := await send_queue.get(), wire.DraftMessage):
                 await context.write(item)
             if item:
                 is_theirs = isinstance(item, InvalidRequest)
@@ -135,14 +134,7 @@ class DraftServer:
             self._num_links -= 1
             self._thread.submit(partial(self._batcher.close_all, peer))
 
-    def _refusal(self, hello: wire.Hello) -> str | None:
-        if hello.protocol_version != transport.PROTOCOL_VERSION:
-            return f"the target speaks link version {hello.protocol_version}, the draft {transport.PROTOCOL_VERSION}"
-        if hello.tokenizer_fingerprint != self._fingerprint and hello.text_fingerprint != self._text_fingerprint:
-            return f"the tokenizer of the draft {self.info.model} is not the target's; `specdec check` shows how"
-        return None
-
-    async def _read(self, incoming: AsyncIterator[wire.TargetMessage], peer: Peer, outbox: Outbox) -> None:
+    async def _read(self, incoming: AsyncIterator[wire.TargetMessage], peer: Peer, send_queue: SendQueue) -> None:
         loop = asyncio.get_running_loop()
 
         def handle(message: wire.TargetMessage, arrived_s: float) -> None:
@@ -152,17 +144,17 @@ class DraftServer:
                 elif message.HasField("close"):
                     self._batcher.close(peer, message.close.handle)
             except Exception as error:
-                loop.call_soon_threadsafe(outbox.put, error)
+                loop.call_soon_threadsafe(send_queue.put, error)
 
         try:
             async for message in incoming:
                 if message.HasField("heartbeat"):
-                    outbox.put(wire.DraftMessage(heartbeat=message.heartbeat))
+                    send_queue.put(wire.DraftMessage(heartbeat=message.heartbeat))
                 else:
                     self._thread.submit(partial(handle, message, monotonic()))
-                await outbox.has_room.wait()
+                await send_queue.has_room.wait()
         finally:
-            outbox.put(None)
+            send_queue.put(None)
 
     def _load(self) -> None:
         runner = load_runner(self._model, is_draft=True)
@@ -170,8 +162,7 @@ class DraftServer:
             raise ModelError(f"{runner.info.model} cannot be a draft: {reason}")
         checkpoint = fetch(self._model, weights=False)
         tokenizer = checkpoint.tokenizer
-        self._fingerprint = vocabulary.fingerprint(tokenizer)
-        self._text_fingerprint = vocabulary.text_fingerprint(tokenizer)
+        self._hello = messages.hello(tokenizer, runner.info.vocab_size)
         self._batcher = DraftBatcher(
             runner, GrammarCompiler(tokenizer, runner.info.vocab_size, checkpoint.eos_token_ids)
         )

@@ -29,21 +29,21 @@ MAX_GAP = 32
 
 
 @dataclass
-class Stage:
-    """One sequence in one layer."""
+class LayerQueue:
+    """The inputs that one layer has yet to read for one sequence."""
 
     start: int  # the entry whose input is first in the backlog
     backlog: list[torch.Tensor] = field(default_factory=list)  # inputs that no guess went into, not yet read
 
 
 @dataclass
-class Track:
+class HeadSequence:
     sequence: SequenceView
-    stages: list[Stage] = field(default_factory=list)  # none until the first hidden state comes
+    queues: list[LayerQueue] = field(default_factory=list)  # none until the first hidden state comes
 
 
 @dataclass
-class Guesses:
+class PartialDraft:
     """One draft in the making."""
 
     order: Order
@@ -53,7 +53,7 @@ class Guesses:
     seconds: list[tuple[int, float]] = field(default_factory=list)
 
     def add(self, picks: Picks, stop_token_ids: frozenset[int]) -> bool:
-        """Whether to go on."""
+        """Append a guess, and say whether to draft another."""
         self.token_ids += picks.token_ids
         self.confidences += picks.confidences
         self.seconds.append(next(iter(picks.alternatives[0]), (0, 0.0)))
@@ -66,46 +66,48 @@ class HeadDrafter(Drafter):
 
     def __init__(self, name: DrafterName, layers: Sequence[HeadLayer]) -> None:
         self.name, self.layers = name, layers
-        self._tracks: dict[str, Track] = {}
+        self._sequences: dict[str, HeadSequence] = {}
 
     def reusable_length(self, sequence: SequenceView, length: int) -> int:
         own = self._num_cached(sequence, length)
         return own if length - own <= MAX_GAP else length
 
     def open(self, sequence: SequenceView) -> None:
-        self._tracks[sequence.request.sequence_id] = Track(sequence)
+        self._sequences[sequence.request.sequence_id] = HeadSequence(sequence)
 
     def close(self, sequence_id: str) -> None:
-        if track := self._tracks.pop(sequence_id, None):
+        if head := self._sequences.pop(sequence_id, None):
             try:
                 if self.layers[0].has_kv:
-                    self._catch_up(track, num_kept=0)  # so that the next turn finds it in the head's cache too
+                    self._catch_up(head, num_kept=0)  # so that the next turn finds it in the head's cache too
             finally:
-                self._give_up(track)
+                self._drop_kv(head)
 
     def read_hidden(self, sequence_id: str, start: int, hidden: torch.Tensor) -> None:
-        track = self._tracks[sequence_id]
+        head = self._sequences[sequence_id]
         if not self.layers[0].has_kv:
-            track.stages = [Stage(start + len(hidden) - 1, [hidden[-1].clone()])]
+            head.queues = [LayerQueue(start + len(hidden) - 1, [hidden[-1].clone()])]
             return
-        if not track.stages:
-            self._begin(track, start, hidden)
-        track.stages[0].backlog.extend(hidden.clone())  # a view would keep the whole batch's states alive
-        if any(len(stage.backlog) > MAX_BACKLOG for stage in track.stages):
-            self._catch_up(track, num_kept=1)  # a draft starts from the logits of the last entry
+        if not head.queues:
+            self._begin(head, start, hidden)
+        head.queues[0].backlog.extend(hidden.clone())  # a view would keep the whole batch's states alive
+        if any(len(queue.backlog) > MAX_BACKLOG for queue in head.queues):
+            self._catch_up(head, num_kept=1)  # a draft starts from the logits of the last entry
 
     def offer(self, sequence_id: str, max_depth: int) -> Offer | None:
-        stages = self._tracks[sequence_id].stages
+        queues = self._sequences[sequence_id].queues
         return (
-            Offer(max_depth=max_depth, num_behind=len(stages[0].backlog) - 1) if stages and stages[0].backlog else None
+            Offer(max_depth=max_depth, num_behind=len(queues[0].backlog) - 1) if queues and queues[0].backlog else None
         )
 
     def draft(self, orders: Mapping[str, Order], deadline_s: float) -> Drafted:
         started_s = time.perf_counter()
         guesses = {
-            key: Guesses(order) for key, order in orders.items() if self._reserve(self._tracks[key], order.depth)
+            key: PartialDraft(order)
+            for key, order in orders.items()
+            if self._reserve(self._sequences[key], order.depth)
         }
-        num_caught_up = sum(len(self._tracks[key].stages[0].backlog) - 1 for key in guesses)
+        num_caught_up = sum(len(self._sequences[key].queues[0].backlog) - 1 for key in guesses)
         final_lengths: dict[tuple[int, str], int] = {}
         going, num_steps = list(guesses), 0
         while going:
@@ -118,82 +120,84 @@ class HeadDrafter(Drafter):
         drafts = {
             key: DraftTokens(
                 drafter=self.name,
-                token_ids=made.token_ids,
-                confidences=made.confidences,
-                second_ids=[token_id for token_id, _ in made.seconds],
-                second_confidences=[confidence for _, confidence in made.seconds],
+                token_ids=draft.token_ids,
+                confidences=draft.confidences,
+                second_ids=[token_id for token_id, _ in draft.seconds],
+                second_confidences=[confidence for _, confidence in draft.seconds],
             )
-            for key, made in guesses.items()
+            for key, draft in guesses.items()
         }
         counts = {"num_sequences": len(guesses), "num_steps": num_steps, "num_caught_up": num_caught_up}
         return Drafted(
             drafts, DraftTiming(drafter=self.name, draft_s=time.perf_counter() - started_s, is_late=False, **counts)
         )
 
-    def _step(self, step: int, guesses: Mapping[str, Guesses], final_lengths: dict[tuple[int, str], int]) -> list[str]:
+    def _step(
+        self, step: int, guesses: Mapping[str, PartialDraft], final_lengths: dict[tuple[int, str], int]
+    ) -> list[str]:
         """Guess one more token for each sequence. Returns those that go on."""
         index = min(step, len(self.layers) - 1)
-        layer, tracks = self.layers[index], [self._tracks[key] for key in guesses]
-        feeds = [self._feed(track, step, made) for track, made in zip(tracks, guesses.values(), strict=True)]
-        for feed in feeds if step == index else ():
-            final_lengths[index, feed.sequence_id] = (
-                layer.length(feed.sequence_id) + len(feed.token_ids) - feed.num_guesses
+        layer, heads = self.layers[index], [self._sequences[key] for key in guesses]
+        inputs = [self._input(head, step, draft) for head, draft in zip(heads, guesses.values(), strict=True)]
+        for tokens in inputs if step == index else ():
+            final_lengths[index, tokens.sequence_id] = (
+                layer.length(tokens.sequence_id) + len(tokens.token_ids) - tokens.num_guesses
             )
-        output = layer.forward(feeds, keep_hidden=True)
+        output = layer.forward(inputs, keep_hidden=True)
         assert output.hidden is not None
         queries = [
-            Query(track.sequence.sampling, made.token_ids) for track, made in zip(tracks, guesses.values(), strict=True)
+            Query(head.sequence.sampling, draft.token_ids) for head, draft in zip(heads, guesses.values(), strict=True)
         ]
         picks = pick(output.logits, queries, with_confidence=True, num_alternatives=1)
 
         going = []
-        states = output.hidden.split([len(feed.token_ids) for feed in feeds])
-        for track, feed, picked, own in zip(tracks, feeds, picks, states, strict=True):
-            made, num_final = guesses[feed.sequence_id], len(own) - feed.num_guesses
-            made.states = list(own[num_final:] if step + 1 < len(self.layers) else own[-1:])
-            self._pass_on(track, index, own[:num_final])
-            if made.add(picked, track.sequence.sampling.options.stop_token_ids):
-                going.append(feed.sequence_id)
+        states = output.hidden.split([len(tokens.token_ids) for tokens in inputs])
+        for head, tokens, picked, own in zip(heads, inputs, picks, states, strict=True):
+            draft, num_final = guesses[tokens.sequence_id], len(own) - tokens.num_guesses
+            draft.states = list(own[num_final:] if step + 1 < len(self.layers) else own[-1:])
+            self._pass_on(head, index, own[:num_final])
+            if draft.add(picked, head.sequence.sampling.options.stop_token_ids):
+                going.append(tokens.sequence_id)
         return going
 
-    def _feed(self, track: Track, step: int, made: Guesses) -> ForwardInput:
-        key = track.sequence.request.sequence_id
+    def _input(self, head: HeadSequence, step: int, draft: PartialDraft) -> ForwardInput:
+        key = head.sequence.request.sequence_id
         if step >= len(self.layers):
-            return ForwardInput(key, made.token_ids[-1:], num_guesses=1, hidden=made.states[-1][None])
-        stage, committed = track.stages[step], track.sequence.token_ids
-        states = stage.backlog + made.states
-        token_ids = (committed[-len(states) :] + made.token_ids)[-len(states) :]
+            return ForwardInput(key, draft.token_ids[-1:], num_guesses=1, hidden=draft.states[-1][None])
+        queue, committed = head.queues[step], head.sequence.token_ids
+        states = queue.backlog + draft.states
+        token_ids = (committed[-len(states) :] + draft.token_ids)[-len(states) :]
         return ForwardInput(key, token_ids, num_guesses=min(step, len(states)), hidden=torch.stack(states))
 
-    def _pass_on(self, track: Track, index: int, outputs: torch.Tensor) -> None:
-        """Layer `index` has read these entries for good."""
-        stage = track.stages[index]
-        stage.backlog = [state.clone() for state in stage.backlog[len(outputs) :]]
-        stage.start += len(outputs)
+    def _pass_on(self, head: HeadSequence, index: int, outputs: torch.Tensor) -> None:
+        """Move the entries that layer `index` has read for good from its queue to that of the next."""
+        queue = head.queues[index]
+        queue.backlog = [state.clone() for state in queue.backlog[len(outputs) :]]
+        queue.start += len(outputs)
         if index + 1 < len(self.layers):
-            track.stages[index + 1].backlog.extend(outputs.clone())
+            head.queues[index + 1].backlog.extend(outputs.clone())
 
-    def _catch_up(self, track: Track, num_kept: int) -> None:
-        key, committed = track.sequence.request.sequence_id, track.sequence.token_ids
-        for index, stage in enumerate(track.stages if self._reserve(track, depth=0) else ()):
-            first = stage.start + 1 + index
-            if token_ids := committed[first : first + len(stage.backlog) - (0 if index else num_kept)]:
-                feed = ForwardInput(key, token_ids, num_logits=0, hidden=torch.stack(stage.backlog[: len(token_ids)]))
-                outputs = self.layers[index].forward([feed], keep_hidden=True).hidden
+    def _catch_up(self, head: HeadSequence, num_kept: int) -> None:
+        key, committed = head.sequence.request.sequence_id, head.sequence.token_ids
+        for index, queue in enumerate(head.queues if self._reserve(head, depth=0) else ()):
+            first = queue.start + 1 + index
+            if token_ids := committed[first : first + len(queue.backlog) - (0 if index else num_kept)]:
+                tokens = ForwardInput(key, token_ids, num_logits=0, hidden=torch.stack(queue.backlog[: len(token_ids)]))
+                outputs = self.layers[index].forward([tokens], keep_hidden=True).hidden
                 assert outputs is not None
-                self._pass_on(track, index, outputs)
+                self._pass_on(head, index, outputs)
 
-    def _begin(self, track: Track, start: int, hidden: torch.Tensor) -> None:
+    def _begin(self, head: HeadSequence, start: int, hidden: torch.Tensor) -> None:
         """Open a sequence whose first known hidden state is that of token `start`."""
-        num_cached = self._num_cached(track.sequence, start)
+        num_cached = self._num_cached(head.sequence, start)
         is_far = start - num_cached > MAX_GAP
         for index, layer in enumerate(self.layers):
             if is_far:  # go without the prefix: RoPE sees only distances, so a sequence may begin anywhere
-                layer.open(track.sequence.request.sequence_id, (), secrets.token_hex(16))
+                layer.open(head.sequence.request.sequence_id, (), secrets.token_hex(16))
             else:
-                self._open(track.sequence, index, num_cached)
-            track.stages.append(Stage(start if is_far else num_cached))
-        track.stages[0].backlog = list(hidden.new_zeros(start - track.stages[0].start, hidden.shape[1]))
+                self._open(head.sequence, index, num_cached)
+            head.queues.append(LayerQueue(start if is_far else num_cached))
+        head.queues[0].backlog = list(hidden.new_zeros(start - head.queues[0].start, hidden.shape[1]))
 
     def _num_cached(self, sequence: SequenceView, most: int) -> int:
         for index, layer in enumerate(self.layers if most else ()):
@@ -202,22 +206,22 @@ class HeadDrafter(Drafter):
         return most
 
     def _open(self, sequence: SequenceView, index: int, most: int) -> int:
-        """The first tokens shape every hidden state, yet are in no entry, so they go into the salt."""
+        """Open a layer at its cached prefix. The first tokens are in no entry yet shape all, so they join the salt."""
         request, token_ids = sequence.request, sequence.token_ids
         salt = f"{token_ids[: index + 1]}{request.cache_salt}"
         return self.layers[index].open(request.sequence_id, token_ids[index + 1 : index + 1 + most], salt)
 
-    def _reserve(self, track: Track, depth: int) -> bool:
+    def _reserve(self, head: HeadSequence, depth: int) -> bool:
         """Make room for the backlogs and a draft. Failing that, give all up, and begin again after the next forward."""
-        key, stages = track.sequence.request.sequence_id, track.stages
-        end = stages[0].start + len(stages[0].backlog) + max(depth - 1, 0) if stages else 0
-        pairs = zip(self.layers, stages, strict=False)
-        if all(layer.reserve(key, layer.length(key) + end - stage.start) for layer, stage in pairs):
+        key, queues = head.sequence.request.sequence_id, head.queues
+        end = queues[0].start + len(queues[0].backlog) + max(depth - 1, 0) if queues else 0
+        pairs = zip(self.layers, queues, strict=False)
+        if all(layer.reserve(key, layer.length(key) + end - queue.start) for layer, queue in pairs):
             return True
-        self._give_up(track)
+        self._drop_kv(head)
         return False
 
-    def _give_up(self, track: Track) -> None:
-        for layer in self.layers if track.stages else ():
-            layer.close(track.sequence.request.sequence_id)
-        track.stages = []
+    def _drop_kv(self, head: HeadSequence) -> None:
+        for layer in self.layers if head.queues else ():
+            layer.close(head.sequence.request.sequence_id)
+        head.queues = []

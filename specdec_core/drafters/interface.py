@@ -1,4 +1,4 @@
-"""What the round loop asks of a drafter. Every call comes on the engine's thread."""
+"""The interface of a drafter. Every call comes on the engine's thread."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence

@@ -22,7 +22,10 @@ Ordered = Mapping[RemoteSequence, Order]
 
 
 class RemoteDrafter(Drafter):
-    """Offers nothing while a reply is overdue, so that a frozen draft costs one deadline and not one a round."""
+    """Sends orders to a draft server, and collects its guesses.
+
+    It offers nothing while a reply is overdue, so that a frozen draft costs one deadline and not one a round.
+    """
 
     name = "model"
 
@@ -58,7 +61,7 @@ class RemoteDrafter(Drafter):
             for remote in list(self._remotes.values()):
                 self.open(remote.sequence)
         if connection:
-            self._send_commits([remote for remote in self._running_ahead if remote.has_news])
+            self._send_commits([remote for remote in self._running_ahead if remote.has_unsent_tokens])
             self._receive(timeout_s=0)
             while connection.round_trips_s:
                 self._note_round_trip(connection.round_trips_s.popleft())
@@ -69,12 +72,12 @@ class RemoteDrafter(Drafter):
         self._remotes[sequence.request.sequence_id] = RemoteSequence(sequence, next(self._numbers), self._vocab_size)
 
     def prefill(self, sequence_id: str) -> None:
-        if not (offer := self.offer(sequence_id, 1)):
+        if not self.offer(sequence_id, 1):
             return
         remote = self._remotes[sequence_id]
         request = remote.sequence.request
         is_likely = request.ahead == "on" or (request.ahead != "off" and request.depth is None)
-        if offer.can_run_ahead and is_likely and self._first_lookahead:
+        if is_likely and self._first_lookahead:
             self._set_lookahead(remote, self._first_lookahead)
             self._send_commits([remote])
         else:
@@ -89,16 +92,13 @@ class RemoteDrafter(Drafter):
             return None
         ready = remote.ready(max_depth)[0] if remote.lookahead else ()
         return Offer(
-            max_depth=max_depth,
-            num_behind=remote.num_behind,
-            can_run_ahead=self._connection.can_run_ahead,
-            ready=[choices[0].confidence for choices in ready],
+            max_depth=max_depth, num_behind=remote.num_behind, ready=[choices[0].confidence for choices in ready]
         )
 
     def follow(self, plan: Plan) -> None:
         """Start and stop running ahead. A lookahead that only changes goes out with the next commit."""
         self._plan = plan
-        if not (self._connection and self._connection.can_run_ahead):
+        if not self._connection:
             return
         wanted = {self._remotes[key]: lookahead for key, lookahead in plan.ahead.items() if key in self._remotes}
         stopped = [each for each in self._running_ahead if each not in wanted and each.is_planned]
@@ -165,10 +165,13 @@ class RemoteDrafter(Drafter):
 
     def _set_lookahead(self, remote: RemoteSequence, lookahead: Lookahead | None) -> None:
         remote.lookahead = lookahead
-        (self._running_ahead.add if lookahead else self._running_ahead.discard)(remote)
+        if lookahead:
+            self._running_ahead.add(remote)
+        else:
+            self._running_ahead.discard(remote)
 
     def _send_commits(self, remotes: Sequence[RemoteSequence]) -> None:
-        """Those that are held back go out as one, with the first commit after the backlog has cleared."""
+        """Send these sequences' new tokens without waiting. Past the backlog's limit they go with a later commit."""
         if remotes and not self.is_late and len(self._unanswered) < MAX_BACKLOG:
             sent_s = monotonic()
             self._unanswered[self._send(dict.fromkeys(remotes))] = sent_s

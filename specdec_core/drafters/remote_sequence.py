@@ -1,4 +1,4 @@
-"""What a target knows of the draft's work on one sequence."""
+"""The target's copy of the draft's work on one sequence."""
 
 import math
 from collections import deque
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from specdec_core.control.interface import Lookahead, Order
 from specdec_core.drafters.interface import SequenceView
-from specdec_core.drafters.tree import Choice, GuessTree, Path, best_ids
+from specdec_core.drafters.tree import GuessTree, Path, ScoredToken, best_ids
 from specdec_core.drafters.waiting import ANY_CHOICE_CHANCE, Arrival, Prospect
 from specdec_core.link import messages
 from specdec_core.link.transport import MAX_BACKLOG, MAX_BRANCHES, MAX_TOKENS_AHEAD
@@ -18,7 +18,7 @@ MAX_NODES = (MAX_TOKENS_AHEAD + 1) * MAX_BRANCHES  # more than a sound draft eve
 
 
 class RemoteSequence:
-    """Lives as long as one connection. Its tree starts where the draft's does, which is a round trip behind."""
+    """Tracks what was sent and guessed on one connection. Its tree is a round trip behind the draft's."""
 
     def __init__(self, sequence: SequenceView, handle: int, vocab_size: int) -> None:
         self.sequence = sequence
@@ -52,7 +52,7 @@ class RemoteSequence:
         return self.length < self._paused_until_length
 
     @property
-    def has_news(self) -> bool:
+    def has_unsent_tokens(self) -> bool:
         return self._num_sent < self.length and not self.is_paused
 
     @property
@@ -65,12 +65,12 @@ class RemoteSequence:
             num_read += 1
         return max(0, self.length - 1 - num_read)
 
-    def ready(self, depth: int, min_confidence: float = 0.0) -> tuple[list[Sequence[Choice]], bool]:
+    def ready(self, depth: int, min_confidence: float = 0.0) -> tuple[list[Sequence[ScoredToken]], bool]:
         """The guesses for what follows the committed tokens, and whether an order could get no more."""
-        return self._tree.follow(self._unheard(), depth, min_confidence)
+        return self._tree.follow(self._committed_since_root(), depth, min_confidence)
 
     def message(self, order: Order | None, now_s: float) -> wire.Order:
-        """What brings the draft up to date. It counts as sent."""
+        """The order that brings the draft up to date. Its tokens now count as sent."""
         base_length, self._num_sent = self._num_sent, self.length
         ahead = None
         if self.lookahead:
@@ -87,18 +87,18 @@ class RemoteSequence:
         )
 
     def take_guess(self, guess: wire.Guess) -> None:
-        """Even a stale reply says how far the draft has read."""
+        """Add a reply's guesses to the tree. Even a stale reply says how far the draft has read."""
         if not self._rebase(guess.base_length, guess.num_read):
             return
-        seconds = list(map(Choice, guess.second_ids, guess.second_confidences))
-        for index, best in enumerate(map(Choice, guess.token_ids, guess.confidences)):
+        seconds = list(map(ScoredToken, guess.second_ids, guess.second_confidences))
+        for index, best in enumerate(map(ScoredToken, guess.token_ids, guess.confidences)):
             self._add(tuple(guess.token_ids[:index]), [best, *seconds[index : index + 1]])
 
     def take_growth(self, growth: wire.Growth, arrived_s: float) -> None:
         if self._rebase(growth.base_length, growth.base_length if growth.nodes else 0):
             self._grown_s = arrived_s
             for node in growth.nodes:
-                self._add(tuple(node.path), list(map(Choice, node.token_ids, node.confidences)))
+                self._add(tuple(node.path), list(map(ScoredToken, node.token_ids, node.confidences)))
 
     def prospect(self, order: Order, now_s: float, round_trip_s: float, step_s: float) -> Prospect | None:
         """What waiting could bring. Nothing is expected of a draft that still has a prompt to read."""
@@ -116,7 +116,7 @@ class RemoteSequence:
     def _next_guess_times(self, guesses: Path, round_trip_s: float, step_s: float) -> Iterator[tuple[float, float]]:
         """When the guess after `guesses` may arrive, and with what chance."""
         assert self.lookahead
-        wanted = self._unheard() + guesses
+        wanted = self._committed_since_root() + guesses
         # From a branch that the draft is growing now, which must yet guess the committed tokens past its tip.
         for tip in self._tree.likeliest_tips(self.lookahead.num_branches, self._num_tokens_ahead()):
             if wanted[: len(tip)] == tip:
@@ -131,7 +131,7 @@ class RemoteSequence:
         assert self.lookahead
         return min(self.lookahead.num_tokens, self.num_remaining, MAX_TOKENS_AHEAD)
 
-    def _unheard(self) -> Path:
+    def _committed_since_root(self) -> Path:
         """The tokens committed since the tree's start."""
         return tuple(self.sequence.token_ids[self._base_length :])
 
@@ -149,8 +149,8 @@ class RemoteSequence:
                 self._paused_until_length = self.length + NUM_TOKENS_AFTER_REFUSAL
         return True
 
-    def _add(self, path: Path, choices: Sequence[Choice]) -> None:
-        """The other end is another program, and an id that the target lacks would fail the whole forward."""
+    def _add(self, path: Path, choices: Sequence[ScoredToken]) -> None:
+        """Add a node if it is valid: an id that the target lacks would fail the whole forward."""
         is_sound = choices and all(token_id < self._vocab_size and 0 <= belief <= 1 for token_id, belief in choices)
         if is_sound and path not in self._tree.nodes and len(self._tree.nodes) < MAX_NODES:
             self._tree.add(path, choices)

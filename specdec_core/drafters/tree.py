@@ -7,7 +7,7 @@ from typing import NamedTuple
 Path = tuple[int, ...]  # guessed tokens, after the committed ones
 
 
-class Choice(NamedTuple):
+class ScoredToken(NamedTuple):
     token_id: int
     confidence: float
 
@@ -16,11 +16,11 @@ class GuessTree:
     """A node is the draft's choices, best first, for the token after a path. A tip is a path with no node yet."""
 
     def __init__(self, stop_ids: Container[int]) -> None:
-        self.nodes: dict[Path, Sequence[Choice]] = {}  # each after its parent
+        self.nodes: dict[Path, Sequence[ScoredToken]] = {}  # each after its parent
         self.tips: dict[Path, float] = {(): 1.0}  # with the chance that the target takes each
         self._stop_ids = stop_ids
 
-    def add(self, path: Path, choices: Sequence[Choice]) -> None:
+    def add(self, path: Path, choices: Sequence[ScoredToken]) -> None:
         self.nodes[path] = choices
         if (chance := self.tips.pop(path, None)) is not None:
             for token_id, confidence in choices:
@@ -39,9 +39,9 @@ class GuessTree:
     def clear(self) -> None:
         self.nodes, self.tips = {}, {(): 1.0}
 
-    def follow(self, start: Path, depth: int, min_confidence: float = 0.0) -> tuple[list[Sequence[Choice]], bool]:
+    def follow(self, start: Path, depth: int, min_confidence: float = 0.0) -> tuple[list[Sequence[ScoredToken]], bool]:
         """The nodes along the best choices after `start`, and whether they are all that such an order could get."""
-        chain: list[Sequence[Choice]] = []
+        chain: list[Sequence[ScoredToken]] = []
         path, belief = start, 1.0
         while len(chain) < depth and belief >= min_confidence:
             if (choices := self.nodes.get(path)) is None:
@@ -57,13 +57,13 @@ class GuessTree:
         return heapq.nlargest(count, (path for path in self.tips if len(path) < max_length), key=self.tips.__getitem__)
 
 
-def best_ids(chain: Sequence[Sequence[Choice]]) -> Path:
+def best_ids(chain: Sequence[Sequence[ScoredToken]]) -> Path:
     return tuple(choices[0].token_id for choices in chain)
 
 
-def columns(chain: Sequence[Sequence[Choice]]) -> dict[str, list]:
+def columns(chain: Sequence[Sequence[ScoredToken]]) -> dict[str, list]:
     """A chain as the fields that `DraftTokens` and the link's `Guess` have in common."""
-    seconds = [choices[1] if len(choices) > 1 else Choice(choices[0].token_id, 0.0) for choices in chain]
+    seconds = [choices[1] if len(choices) > 1 else ScoredToken(choices[0].token_id, 0.0) for choices in chain]
     return {
         "token_ids": list(best_ids(chain)),
         "confidences": [choices[0].confidence for choices in chain],

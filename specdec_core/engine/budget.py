@@ -1,4 +1,4 @@
-"""What a forward has room for. Guesses give way to everything else: none is worth a preemption or a crash."""
+"""Cuts guesses to fit a forward's width and the KV cache. No sequence is ever preempted for a guess."""
 
 from collections.abc import Mapping
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""All of a target's drafters as one: who may draft for which sequence, and what happens when one fails."""
+"""Runs a target's drafters: opens them for each sequence, collects offers and drafts, and contains their failures."""
 
 import contextlib
 import logging
@@ -76,7 +76,7 @@ class Drafting:
                 drafter.close(sequence.id)
 
     def candidates(self, now_s: float, sequences: Sequence[LiveSequence]) -> list[Candidate]:
-        """All of them, or none if the round is plain. Asking for offers is most of a fast target's cost."""
+        """The sequences with their offers, or none if the round is plain, which saves asking for offers."""
         depths = {sequence.request.depth for sequence in sequences}
         wants_offers = None in depths and self._controller.wants_offers(now_s, len(sequences))
         if not (wants_offers or any(depths)):
@@ -137,7 +137,7 @@ class Drafting:
 
     @contextlib.contextmanager
     def _guarded(self, drafter: Drafter, sequence_ids: Iterable[str]) -> Iterator[None]:
-        """A drafter that fails loses these sequences, and nothing else happens."""
+        """Catch a drafter's failure, and go on without it for these sequences."""
         try:
             yield
         except Exception:

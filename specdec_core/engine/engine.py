@@ -27,7 +27,7 @@ PLAIN = Plan(orders={})
 
 
 class Engine:
-    """Synchronous, and confined to the runner's thread. Only `prepare` and `grammars` may be used from another."""
+    """Runs rounds, on the runner's thread. Only `prepare` and `grammars` may be used from another."""
 
     def __init__(
         self,
@@ -125,7 +125,7 @@ class Engine:
         self.drafting.open(sequence, num_sequences, num_pending_tokens)
 
     def _commit(self, slot: Slot, proposal: Proposal, record: RoundRecord) -> None:
-        """Tokens and their update are made together, so whatever fails afterwards loses neither."""
+        """Append a sequence's new tokens and queue its update together, so that a later failure loses neither."""
         sequence = slot.sequence
         sequence.num_computed_tokens = slot.final_length
         if slot.is_due:
@@ -136,7 +136,8 @@ class Engine:
                 return
             self._events.append(reporting.update(slot, proposal, record))
             sequence.is_decoding = sequence.has_reported = True
-            sequence.is_suspect &= not slot.is_decoding
+            if slot.is_decoding:
+                sequence.is_suspect = False
         if slot.hidden is not None and not sequence.finish_reason:
             self.drafting.read_hidden(sequence, slot.start, slot.hidden)
 

@@ -1,4 +1,4 @@
-"""What a round tells its callers and its controller, once its tokens are committed."""
+"""Builds a finished round's updates for the callers, and its measurement for the controller."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ class SequenceFailure:
 
 
 def update(slot: Slot, proposal: Proposal, plain: RoundRecord) -> SequenceUpdate:
-    """`plain` is the round's record for a sequence with no order. All of those share it."""
+    """A sequence's update. `plain` is the round's record for all sequences with no order."""
     sequence = slot.sequence
     result = SequenceUpdate(
         sequence_id=sequence.id,
@@ -55,7 +55,7 @@ def measurement(slots: Sequence[Slot], proposal: Proposal, unused: Sequence[Outc
 
 
 def _num_checked(slot: Slot) -> int:
-    """Guesses after a stop token lie past the end of the request, and are not rejections."""
+    """The guesses that count. Those after a stop token lie past the end of the request, and are not rejections."""
     if not slot.sequence.finish_reason or slot.leaf or slot.num_accepted == len(slot.guesses):
         return len(slot.guesses)
     return slot.num_accepted + (slot.guesses[slot.num_accepted] != slot.token_ids[-1])

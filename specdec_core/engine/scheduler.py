@@ -45,7 +45,7 @@ def refuse_if_full(num_sequences: int, settings: BatchSettings) -> None:
 
 
 class Scheduler:
-    """The older of two sequences has the right to KV, and the younger may use what the older cannot use yet.
+    """First come, first served, except that a younger sequence may use KV that an older one cannot use yet.
 
     So a small request passes a large one that does not fit, and is preempted if that would let the large one start.
     A preempted sequence is recomputed later.
@@ -95,7 +95,7 @@ class Scheduler:
         self._short_of_kv.clear()
 
     def schedule(self) -> ScheduledBatch:
-        """Every sequence in the batch has room for its committed tokens."""
+        """The next batch. Each of its sequences has room for its committed tokens."""
         batch = ScheduledBatch()
         self._grow(batch)
         if batch.too_large:
@@ -134,7 +134,8 @@ class Scheduler:
             is_passing = num_pending_tokens >= chunk
             if sequence in self._short_of_kv or (is_passing and length > room_to_pass):
                 continue
-            room_to_pass -= length * is_passing
+            if is_passing:
+                room_to_pass -= length
             if self._start(sequence, batch):
                 num_pending_tokens += sequence.num_pending_tokens
 
@@ -179,7 +180,7 @@ class Scheduler:
         return True
 
     def _open_at_prefix(self, sequence: LiveSequence, reusable_ids: Sequence[int]) -> int:
-        """A head may want the target to start a little earlier, which not every model can."""
+        """Open at the longest cached prefix, or a little earlier if a head needs that and the model allows it."""
         length = self._runner.open(sequence.id, reusable_ids, sequence.request.cache_salt)
         wanted = length and self._reusable_length(sequence, length)
         for token_ids in (reusable_ids[:wanted], reusable_ids) if wanted < length else ():

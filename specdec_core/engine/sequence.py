@@ -12,7 +12,7 @@ from specdec_core.sampling.validation import check_options, check_token_ids
 
 
 class LiveSequence:
-    """Its tokens and sampling state follow from the request alone, which is why it can be resumed anywhere."""
+    """A request's tokens and sampling state. Both follow from the request alone, so it can be resumed anywhere."""
 
     def __init__(self, request: SequenceRequest, info: RunnerInfo, grammars: GrammarCompiler) -> None:
         _check(request, info)

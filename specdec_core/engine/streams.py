@@ -10,15 +10,12 @@ from specdec_core.engine.sequence import LiveSequence
 from specdec_core.errors import SpecdecError
 from specdec_core.request import SequenceUpdate
 
-# A sequence whose reader is this many updates behind is paused, so that it holds neither KV nor a place in the batch.
-MAX_BACKLOG = 256
-
-Item = SequenceUpdate | SpecdecError | None  # None: paused
+Item = SequenceUpdate | SpecdecError
 Stream = asyncio.Queue[Item]
 
 
 class Streams:
-    """All methods but `_hand_over` run on the engine's thread."""
+    """Holds a queue for each sequence. All methods but `_hand_over` run on the engine's thread."""
 
     def __init__(self, engine: Engine, loop: asyncio.AbstractEventLoop) -> None:
         self.unfinished: set[Stream] = set()  # belongs to the event loop, which counts it to refuse without waiting
@@ -48,9 +45,6 @@ class Streams:
             items.append((stream, item))
             if _is_last(item):
                 self.abort(event.sequence_id, stream)
-            elif stream.qsize() >= MAX_BACKLOG:
-                self.abort(event.sequence_id, stream)
-                items.append((stream, None))
         self._send(items)
 
     def fail_all(self, error: SpecdecError) -> None:

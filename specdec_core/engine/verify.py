@@ -1,4 +1,4 @@
-"""The target's one forward of a round, and the tokens that it settles. No sequence's tokens change here."""
+"""Runs the target's one forward of a round, samples, and accepts guesses. The engine commits the result."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -29,13 +29,13 @@ class Slot:
     """One sequence's part of the forward."""
 
     sequence: LiveSequence
-    feed: ForwardInput
-    start: int  # the position of the feed's first token
-    is_due: bool  # the feed reaches the end of the committed tokens, so an update follows
+    input: ForwardInput
+    start: int  # the position of the input's first token
+    is_due: bool  # the input reaches the end of the committed tokens, so an update follows
     is_decoding: bool = False
     guesses: Sequence[int] = ()
     # Filled in by `verify`:
-    leaf_row: int = 0  # of the logits: the one after those of the feed's tokens
+    leaf_row: int = 0  # of the logits: the one after those of the input's tokens
     token_ids: Sequence[int] = ()  # to commit
     logprobs: Sequence[TokenLogprobs] = ()
     leaf: Leaf | None = None  # the one that was right
@@ -43,7 +43,7 @@ class Slot:
 
     @property
     def width(self) -> int:
-        return len(self.feed.token_ids) + len(self.feed.leaves)
+        return len(self.input.token_ids) + len(self.input.leaves)
 
     @property
     def num_accepted(self) -> int:
@@ -53,14 +53,14 @@ class Slot:
     @property
     def final_length(self) -> int:
         """Tokens in the KV cache once the rejected guesses are cut off."""
-        return self.start + len(self.feed.token_ids) - len(self.guesses) + self.num_accepted
+        return self.start + len(self.input.token_ids) - len(self.guesses) + self.num_accepted
 
 
 def verify(runner: Runner, batch: ScheduledBatch, guesses: Mapping[str, Guesses], keep_hidden: bool) -> list[Slot]:
     slots = [_decode_slot(sequence, *guesses.get(sequence.id, NO_GUESSES)) for sequence in batch.decoding]
     slots += [_prefill_slot(sequence, num_tokens) for sequence, num_tokens in batch.prefilling]
-    output = runner.forward([slot.feed for slot in slots], keep_hidden=keep_hidden)
-    _settle(slots, output.logits)
+    output = runner.forward([slot.input for slot in slots], keep_hidden=keep_hidden)
+    _sample_and_accept(slots, output.logits)
     for slot in slots:
         if slot.guesses:
             _try_leaves(slot, output.logits)
@@ -72,32 +72,34 @@ def verify(runner: Runner, batch: ScheduledBatch, guesses: Mapping[str, Guesses]
 
 
 def _decode_slot(sequence: LiveSequence, guesses: Sequence[int], leaves: Sequence[Leaf]) -> Slot:
-    feed = ForwardInput(sequence.id, [sequence.token_ids[-1], *guesses], 1 + len(guesses), len(guesses), leaves=leaves)
-    return Slot(sequence, feed, sequence.num_computed_tokens, is_due=True, is_decoding=True, guesses=guesses)
+    tokens = ForwardInput(
+        sequence.id, [sequence.token_ids[-1], *guesses], 1 + len(guesses), len(guesses), leaves=leaves
+    )
+    return Slot(sequence, tokens, sequence.num_computed_tokens, is_due=True, is_decoding=True, guesses=guesses)
 
 
 def _prefill_slot(sequence: LiveSequence, num_tokens: int) -> Slot:
     start, end = sequence.num_computed_tokens, sequence.num_computed_tokens + num_tokens
-    feed = ForwardInput(
+    tokens = ForwardInput(
         sequence.id, sequence.token_ids[start:end], num_logits=num_tokens if sequence.scores_prompt else 1
     )
-    return Slot(sequence, feed, start, is_due=end == len(sequence.token_ids))
+    return Slot(sequence, tokens, start, is_due=end == len(sequence.token_ids))
 
 
-def _settle(slots: list[Slot], logits: torch.Tensor) -> None:
+def _sample_and_accept(slots: list[Slot], logits: torch.Tensor) -> None:
     """Pick at every position that may be committed, for all sequences at once, and keep the picks that are valid."""
     picking, queries, start = [], [], 0
     rows: list[int] = []
     for slot in slots:
         sequence, num_rows = slot.sequence, len(slot.guesses) + 1
-        slot.leaf_row = end = start + slot.feed.num_logits
+        slot.leaf_row = end = start + slot.input.num_logits
         if not slot.is_decoding and sequence.scores_prompt:
             _score_prompt(slot, logits[start:end])
         if slot.is_due and not sequence.finish_reason:
             picking.append(slot)
             queries.append(Query(sequence.sampling, slot.guesses, num_rows, sequence.request.num_logprobs))
             rows += range(end - num_rows, end)
-        start = end + len(slot.feed.leaves)
+        start = end + len(slot.input.leaves)
     if len(rows) < len(logits):
         logits = logits.index_select(0, upload(rows, torch.long, logits.device))
     for slot, picks in zip(picking, pick(logits, queries), strict=True):
@@ -107,8 +109,8 @@ def _settle(slots: list[Slot], logits: torch.Tensor) -> None:
 
 
 def _try_leaves(slot: Slot, logits: torch.Tensor) -> None:
-    """If the target's own token was fed as a leaf, the token after it is known too."""
-    request, leaves = slot.sequence.request, slot.feed.leaves
+    """Take one more token if the target's own was fed as a leaf, since the logits after it are then known."""
+    request, leaves = slot.sequence.request, slot.input.leaves
     leaf = Leaf(slot.num_accepted, slot.token_ids[-1])
     if leaf in leaves and leaf.token_id not in request.sampling.stop_token_ids:
         row = slot.leaf_row + leaves.index(leaf)
@@ -122,7 +124,7 @@ def _final_hidden(slot: Slot, hidden: torch.Tensor) -> torch.Tensor:
     num_final = slot.final_length - slot.start
     if slot.leaf is None:
         return hidden[:num_final]
-    return hidden[[*range(num_final - 1), len(slot.feed.token_ids) + slot.feed.leaves.index(slot.leaf)]]
+    return hidden[[*range(num_final - 1), len(slot.input.token_ids) + slot.input.leaves.index(slot.leaf)]]
 
 
 def _score_prompt(slot: Slot, logits: torch.Tensor) -> None:

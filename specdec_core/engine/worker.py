@@ -1,4 +1,4 @@
-"""A target for asyncio: it loads the model and runs the engine on a thread of their own."""
+"""The target's asyncio interface. It loads the model and runs the engine on a thread of their own."""
 
 import asyncio
 import contextlib
@@ -19,18 +19,18 @@ from specdec_core.drafters.remote import RemoteDrafter
 from specdec_core.engine.calibration import calibrate
 from specdec_core.engine.engine import Engine
 from specdec_core.engine.scheduler import refuse_if_full
+from specdec_core.engine.sequence import LiveSequence
 from specdec_core.engine.snapshot import TargetSnapshot
 from specdec_core.engine.streams import Stream, Streams
-from specdec_core.errors import SpecdecError, Unavailable
+from specdec_core.errors import Unavailable
+from specdec_core.link import messages
 from specdec_core.link.client import LinkClient, LinkStatus
-from specdec_core.link.transport import PROTOCOL_VERSION, LinkTls
+from specdec_core.link.transport import LinkTls
 from specdec_core.loading.parallel.leader import Followers, Launch
 from specdec_core.loading.selftest import self_test
 from specdec_core.loading.target import load_target
 from specdec_core.model_thread import ModelThread
-from specdec_core.models import vocabulary
 from specdec_core.models.checkpoint import fetch
-from specdec_core.proto import draft_link_pb2 as wire
 from specdec_core.request import SequenceRequest, SequenceUpdate
 from specdec_core.runner.interface import RunnerInfo
 from specdec_core.sampling import fused
@@ -85,17 +85,22 @@ class TargetWorker:
     async def generate(self, request: SequenceRequest) -> AsyncGenerator[SequenceUpdate, None]:
         """Closing the iterator aborts the sequence. Raises `InvalidRequest`, `Overloaded` or `Unavailable`."""
         refuse_if_full(len(self._streams.unfinished), self._batch)
-        output_ids = list(request.output_ids)
-        is_resumed = False
-        while True:
-            async with contextlib.aclosing(self._generate_until_paused(request)) as updates:
-                async for update in updates:
-                    output_ids += update.token_ids
-                    yield replace(update, num_cached_tokens=0, queue_s=0.0, prefill_s=0.0) if is_resumed else update
-                    if update.finish_reason:
-                        return
-            request = replace(request, output_ids=tuple(output_ids), prompt_logprobs=False)
-            is_resumed = True
+        sequence = await self._prepare(request)
+        if not self._thread.is_alive:
+            raise Unavailable("the replica has stopped")
+        stream: Stream = asyncio.Queue()
+        self._streams.unfinished.add(stream)
+        self._thread.submit(partial(self._streams.add, sequence, stream))
+        try:
+            while isinstance(item := await stream.get(), SequenceUpdate):
+                yield item
+                if item.finish_reason:
+                    return
+            raise item
+        finally:
+            if stream in self._streams.unfinished:
+                self._streams.unfinished.remove(stream)
+                self._thread.submit(partial(self._streams.abort, request.sequence_id, stream))
 
     async def call(self, function: Callable[[Engine], T]) -> T:
         """Run `function` on the engine's thread, between two rounds."""
@@ -111,7 +116,7 @@ class TargetWorker:
             token=token or self._link_token,
             tls=self._link_tls,
             added_delay_s=lambda: self._engine.speculation.added_link_delay_ms / 1000,
-            on_news=self._thread.wake,
+            on_change=self._thread.wake,
         )
         self._set_link(link)
 
@@ -128,28 +133,13 @@ class TargetWorker:
         stalled_s, is_alive = self._thread.stalled_s, self._thread.is_alive
         return replace(self._snapshot, link=link, fault=fault, stalled_s=stalled_s, is_alive=is_alive)
 
-    async def _generate_until_paused(self, request: SequenceRequest) -> AsyncGenerator[SequenceUpdate, None]:
-        if request.sampling.grammar:
-            compiled = self._engine.grammars.submit(request.sampling.grammar)
-            with contextlib.suppress(Exception):  # `prepare` reports it
-                await asyncio.wrap_future(compiled)
-            sequence = await asyncio.to_thread(self._engine.prepare, request)
-        else:
-            sequence = self._engine.prepare(request)
-        if not self._thread.is_alive:
-            raise Unavailable("the replica has stopped")
-        stream: Stream = asyncio.Queue()
-        self._streams.unfinished.add(stream)
-        self._thread.submit(partial(self._streams.add, sequence, stream))
-        try:
-            while item := await stream.get():
-                if isinstance(item, SpecdecError):
-                    raise item
-                yield item
-        finally:
-            if stream in self._streams.unfinished:
-                self._streams.unfinished.remove(stream)
-                self._thread.submit(partial(self._streams.abort, request.sequence_id, stream))
+    async def _prepare(self, request: SequenceRequest) -> LiveSequence:
+        if not request.sampling.grammar:
+            return self._engine.prepare(request)
+        compiled = self._engine.grammars.submit(request.sampling.grammar)
+        with contextlib.suppress(Exception):  # `prepare` reports it
+            await asyncio.wrap_future(compiled)
+        return await asyncio.to_thread(self._engine.prepare, request)
 
     def _set_link(self, link: LinkClient | None) -> None:
         self._thread.submit(lambda: self._engine.controller.set_link(link.address if link else None))
@@ -185,12 +175,7 @@ class TargetWorker:
         for measurement in calibrate(runner) if drafters else ():
             controller.observe(monotonic(), measurement)
         self._streams = Streams(self._engine, loop)
-        self._hello = wire.Hello(
-            protocol_version=PROTOCOL_VERSION,
-            tokenizer_fingerprint=vocabulary.fingerprint(tokenizer),
-            text_fingerprint=vocabulary.text_fingerprint(tokenizer),
-            vocab_size=info.vocab_size,
-        )
+        self._hello = messages.hello(tokenizer, info.vocab_size)
         self.info = info
         self._publish()
 

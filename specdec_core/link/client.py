@@ -38,13 +38,13 @@ class LinkClient:
         token: str,
         tls: transport.LinkTls | None,
         added_delay_s: Callable[[], float],
-        on_news: Callable[[], None],
+        on_change: Callable[[], None],
     ) -> None:
         self.address = address
         self._hello = hello
         self._authorization = transport.authorization(token)
         self._added_delay_s = added_delay_s
-        self._on_news = on_news
+        self._on_change = on_change
         self._connection = Connection(hello, added_delay_s)
         self._failure: tuple[grpc.StatusCode, str] | None = None
         self._closed = threading.Event()
@@ -71,7 +71,7 @@ class LinkClient:
         pause_s = MIN_RETRY_S
         while True:
             self._stream()
-            self._on_news()
+            self._on_change()
             pause_s = MIN_RETRY_S if self._connection.was_up else min(2 * pause_s, MAX_RETRY_S)
             if self._closed.wait(pause_s):
                 return
@@ -79,7 +79,7 @@ class LinkClient:
 
     def _stream(self) -> None:
         try:
-            self._connection.run(self._channel, self._authorization, self._on_news)
+            self._connection.run(self._channel, self._authorization, self._on_change)
         except grpc.RpcError as error:
             is_new_failure = self._connection.was_up or not self._failure or self._failure[0] != error.code()
             self._failure = (error.code(), error.details() or "")

@@ -27,7 +27,6 @@ class Reply:
 class Connection:
     def __init__(self, hello: wire.Hello, added_delay_s: Callable[[], float]) -> None:
         self.draft: RunnerInfo | None = None  # known between the handshake and the end
-        self.can_run_ahead = False
         self.was_up = False
         self.round_trips_s: collections.deque[float] = collections.deque(maxlen=16)  # of heartbeats
         self._added_delay_s = added_delay_s
@@ -47,21 +46,20 @@ class Connection:
         except queue.Empty:
             return None
 
-    def run(self, channel: grpc.Channel, authorization: tuple[str, str], on_news: Callable[[], None]) -> None:
-        """Read the stream until it ends, calling `on_news` for all but the guesses that a round takes in."""
+    def run(self, channel: grpc.Channel, authorization: tuple[str, str], on_change: Callable[[], None]) -> None:
+        """Read the stream until it ends, calling `on_change` for all but the guesses that a round takes in."""
         try:
             for message in DraftLinkStub(channel).Connect(self._outgoing(), metadata=[authorization]):
                 if (kind := message.WhichOneof("kind")) in ("round", "push"):
                     self._replies.put(Reply(getattr(message, kind), monotonic()))
                     continue
                 if kind == "welcome":
-                    self.can_run_ahead = message.welcome.can_run_ahead
                     self.draft, self.was_up = messages.runner_info(message.welcome), True
                     self._send_heartbeat()
                 elif self._heartbeat_sent_s is not None:
                     self.round_trips_s.append(monotonic() - self._heartbeat_sent_s)
                     self._heartbeat_sent_s = None
-                on_news()
+                on_change()
         finally:
             self.draft = None
             self._ended.set()

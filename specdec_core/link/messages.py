@@ -1,14 +1,39 @@
 """Translations between the link's messages and the types on either side of it."""
 
 import dataclasses
+from importlib.metadata import version
 
+from specdec_core.link.transport import PROTOCOL_VERSION
+from specdec_core.models.tokenizer import ModelTokenizer
+from specdec_core.models.vocabulary import text_fingerprint
 from specdec_core.proto import draft_link_pb2 as wire
 from specdec_core.request import SamplingOptions, SequenceRequest
 from specdec_core.runner.interface import RunnerInfo
 
 # The messages name their fields as these classes do, so an option that the proto lacks fails at once.
 _OPTIONS = [field.name for field in dataclasses.fields(SamplingOptions)]
-_INFO = [field.name for field in wire.Welcome.DESCRIPTOR.fields if field.name != "can_run_ahead"]
+_INFO = [field.name for field in wire.Welcome.DESCRIPTOR.fields]
+
+
+def hello(tokenizer: ModelTokenizer, vocab_size: int) -> wire.Hello:
+    return wire.Hello(
+        protocol_version=PROTOCOL_VERSION,
+        release=version("specdec"),
+        tokenizer_fingerprint=text_fingerprint(tokenizer),
+        vocab_size=vocab_size,
+    )
+
+
+def mismatch(target: wire.Hello, draft: wire.Hello) -> str | None:
+    """Why these two cannot work together, if they cannot."""
+    if (target.release, target.protocol_version) != (draft.release, draft.protocol_version):
+        return (
+            f"the target runs specdec {target.release or 'of another release'} (link version {target.protocol_version})"
+            f" and the draft {draft.release} (link version {draft.protocol_version}); install the same on both"
+        )
+    if target.tokenizer_fingerprint != draft.tokenizer_fingerprint:
+        return "the draft's tokenizer is not the target's; `specdec check` shows how they differ"
+    return None
 
 
 def opening(request: SequenceRequest) -> wire.Opening:
@@ -25,7 +50,7 @@ def sampling_options(message: wire.Opening) -> SamplingOptions:
 
 
 def welcome(info: RunnerInfo) -> wire.Welcome:
-    return wire.Welcome(can_run_ahead=True, **{name: getattr(info, name) for name in _INFO})
+    return wire.Welcome(**{name: getattr(info, name) for name in _INFO})
 
 
 def runner_info(message: wire.Welcome) -> RunnerInfo:

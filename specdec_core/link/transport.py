@@ -1,4 +1,4 @@
-"""What both ends of the link must agree on: limits, keep-alive, the token and TLS."""
+"""The link's gRPC settings, for both ends: limits, keep-alive, the token and TLS."""
 
 import hmac
 import re
@@ -10,7 +10,7 @@ import grpc
 from specdec_core.errors import ConfigError
 
 # Covers the meaning of the messages and the sampling noise.
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 # gRPC's own 4 MB would break the stream when a full batch of long prompts is opened after a reconnection.
 MAX_MESSAGE_BYTES = 128 * 2**20
 # A peer that vanishes without closing its socket is dropped after two of these, and its sequences are freed.

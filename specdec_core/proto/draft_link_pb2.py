@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#specdec_core/proto/draft_link.proto\x12\x0fspecdec.link.v1\"\xca\x01\n\rTargetMessage\x12\'\n\x05hello\x18\x01 \x01(\x0b\x32\x16.specdec.link.v1.HelloH\x00\x12.\n\x05round\x18\x02 \x01(\x0b\x32\x1d.specdec.link.v1.RoundRequestH\x00\x12\'\n\x05\x63lose\x18\x03 \x01(\x0b\x32\x16.specdec.link.v1.CloseH\x00\x12/\n\theartbeat\x18\x04 \x01(\x0b\x32\x1a.specdec.link.v1.HeartbeatH\x00\x42\x06\n\x04kind\"\xc9\x01\n\x0c\x44raftMessage\x12+\n\x07welcome\x18\x01 \x01(\x0b\x32\x18.specdec.link.v1.WelcomeH\x00\x12,\n\x05round\x18\x02 \x01(\x0b\x32\x1b.specdec.link.v1.RoundReplyH\x00\x12/\n\theartbeat\x18\x03 \x01(\x0b\x32\x1a.specdec.link.v1.HeartbeatH\x00\x12%\n\x04push\x18\x04 \x01(\x0b\x32\x15.specdec.link.v1.PushH\x00\x42\x06\n\x04kind\"n\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x1d\n\x15tokenizer_fingerprint\x18\x02 \x01(\t\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x18\n\x10text_fingerprint\x18\x04 \x01(\t\"\xc3\x01\n\x07Welcome\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\t\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x16\n\x0e\x63ontext_length\x18\x04 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\r\n\x05\x64type\x18\x06 \x01(\t\x12\x10\n\x08kv_dtype\x18\x07 \x01(\t\x12\x0e\n\x06kernel\x18\x08 \x01(\t\x12\x13\n\x0bnum_threads\x18\t \x01(\r\x12\x15\n\rcan_run_ahead\x18\n \x01(\x08\"\x0b\n\tHeartbeat\"W\n\x0cRoundRequest\x12\x10\n\x08round_id\x18\x01 \x01(\x04\x12&\n\x06orders\x18\x02 \x03(\x0b\x32\x16.specdec.link.v1.Order\x12\r\n\x05share\x18\x03 \x01(\x02\"\xba\x01\n\x05Order\x12\x0e\n\x06handle\x18\x01 \x01(\x04\x12)\n\x07opening\x18\x02 \x01(\x0b\x32\x18.specdec.link.v1.Opening\x12\x13\n\x0b\x62\x61se_length\x18\x03 \x01(\r\x12\x0f\n\x07new_ids\x18\x04 \x03(\r\x12\r\n\x05\x64\x65pth\x18\x05 \x01(\r\x12\x16\n\x0emin_confidence\x18\x06 \x01(\x02\x12)\n\x05\x61head\x18\x07 \x01(\x0b\x32\x1a.specdec.link.v1.Lookahead\"5\n\tLookahead\x12\x12\n\nnum_tokens\x18\x01 \x01(\r\x12\x14\n\x0cnum_branches\x18\x02 \x01(\r\"\xac\x03\n\x07Opening\x12\x19\n\x11num_prompt_tokens\x18\x01 \x01(\r\x12\x12\n\ncache_salt\x18\x02 \x01(\t\x12\x13\n\x0btemperature\x18\x03 \x01(\x01\x12\r\n\x05top_k\x18\x04 \x01(\x04\x12\r\n\x05top_p\x18\x05 \x01(\x01\x12\r\n\x05min_p\x18\x06 \x01(\x01\x12\x0c\n\x04seed\x18\x07 \x01(\x04\x12\x14\n\x0c\x63hoice_index\x18\x08 \x01(\r\x12\x18\n\x10presence_penalty\x18\t \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\n \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x0b \x01(\x01\x12;\n\nlogit_bias\x18\x0c \x03(\x0b\x32\'.specdec.link.v1.Opening.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\r \x01(\r\x12\x16\n\x0estop_token_ids\x18\x0e \x03(\r\x12\x14\n\x07grammar\x18\x0f \x01(\tH\x00\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\n\n\x08_grammar\"m\n\nRoundReply\x12\x10\n\x08round_id\x18\x01 \x01(\x04\x12\'\n\x07guesses\x18\x02 \x03(\x0b\x32\x16.specdec.link.v1.Guess\x12\x11\n\telapsed_s\x18\x03 \x01(\x01\x12\x11\n\tnum_steps\x18\x04 \x01(\r\"\x96\x01\n\x05Guess\x12\x0e\n\x06handle\x18\x01 \x01(\x04\x12\x13\n\x0b\x62\x61se_length\x18\x02 \x01(\r\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x13\n\x0b\x63onfidences\x18\x04 \x03(\x02\x12\x10\n\x08num_read\x18\x05 \x01(\r\x12\x12\n\nsecond_ids\x18\x06 \x03(\r\x12\x1a\n\x12second_confidences\x18\x07 \x03(\x02\"@\n\x04Push\x12(\n\x07growths\x18\x01 \x03(\x0b\x32\x17.specdec.link.v1.Growth\x12\x0e\n\x06step_s\x18\x02 \x01(\x01\"S\n\x06Growth\x12\x0e\n\x06handle\x18\x01 \x01(\x04\x12\x13\n\x0b\x62\x61se_length\x18\x02 \x01(\r\x12$\n\x05nodes\x18\x03 \x03(\x0b\x32\x15.specdec.link.v1.Node\"<\n\x04Node\x12\x0c\n\x04path\x18\x01 \x03(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x13\n\x0b\x63onfidences\x18\x03 \x03(\x02\"\x17\n\x05\x43lose\x12\x0e\n\x06handle\x18\x01 \x01(\x04\x32Y\n\tDraftLink\x12L\n\x07\x43onnect\x12\x1e.specdec.link.v1.TargetMessage\x1a\x1d.specdec.link.v1.DraftMessage(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#specdec_core/proto/draft_link.proto\x12\x0fspecdec.link.v1\"\xca\x01\n\rTargetMessage\x12\'\n\x05hello\x18\x01 \x01(\x0b\x32\x16.specdec.link.v1.HelloH\x00\x12.\n\x05round\x18\x02 \x01(\x0b\x32\x1d.specdec.link.v1.RoundRequestH\x00\x12\'\n\x05\x63lose\x18\x03 \x01(\x0b\x32\x16.specdec.link.v1.CloseH\x00\x12/\n\theartbeat\x18\x04 \x01(\x0b\x32\x1a.specdec.link.v1.HeartbeatH\x00\x42\x06\n\x04kind\"\xc9\x01\n\x0c\x44raftMessage\x12+\n\x07welcome\x18\x01 \x01(\x0b\x32\x18.specdec.link.v1.WelcomeH\x00\x12,\n\x05round\x18\x02 \x01(\x0b\x32\x1b.specdec.link.v1.RoundReplyH\x00\x12/\n\theartbeat\x18\x03 \x01(\x0b\x32\x1a.specdec.link.v1.HeartbeatH\x00\x12%\n\x04push\x18\x04 \x01(\x0b\x32\x15.specdec.link.v1.PushH\x00\x42\x06\n\x04kind\"k\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x1d\n\x15tokenizer_fingerprint\x18\x02 \x01(\t\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x0f\n\x07release\x18\x05 \x01(\tJ\x04\x08\x04\x10\x05\"\xb2\x01\n\x07Welcome\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\t\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x16\n\x0e\x63ontext_length\x18\x04 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\r\n\x05\x64type\x18\x06 \x01(\t\x12\x10\n\x08kv_dtype\x18\x07 \x01(\t\x12\x0e\n\x06kernel\x18\x08 \x01(\t\x12\x13\n\x0bnum_threads\x18\t \x01(\rJ\x04\x08\n\x10\x0b\"\x0b\n\tHeartbeat\"W\n\x0cRoundRequest\x12\x10\n\x08round_id\x18\x01 \x01(\x04\x12&\n\x06orders\x18\x02 \x03(\x0b\x32\x16.specdec.link.v1.Order\x12\r\n\x05share\x18\x03 \x01(\x02\"\xba\x01\n\x05Order\x12\x0e\n\x06handle\x18\x01 \x01(\x04\x12)\n\x07opening\x18\x02 \x01(\x0b\x32\x18.specdec.link.v1.Opening\x12\x13\n\x0b\x62\x61se_length\x18\x03 \x01(\r\x12\x0f\n\x07new_ids\x18\x04 \x03(\r\x12\r\n\x05\x64\x65pth\x18\x05 \x01(\r\x12\x16\n\x0emin_confidence\x18\x06 \x01(\x02\x12)\n\x05\x61head\x18\x07 \x01(\x0b\x32\x1a.specdec.link.v1.Lookahead\"5\n\tLookahead\x12\x12\n\nnum_tokens\x18\x01 \x01(\r\x12\x14\n\x0cnum_branches\x18\x02 \x01(\r\"\xac\x03\n\x07Opening\x12\x19\n\x11num_prompt_tokens\x18\x01 \x01(\r\x12\x12\n\ncache_salt\x18\x02 \x01(\t\x12\x13\n\x0btemperature\x18\x03 \x01(\x01\x12\r\n\x05top_k\x18\x04 \x01(\x04\x12\r\n\x05top_p\x18\x05 \x01(\x01\x12\r\n\x05min_p\x18\x06 \x01(\x01\x12\x0c\n\x04seed\x18\x07 \x01(\x04\x12\x14\n\x0c\x63hoice_index\x18\x08 \x01(\r\x12\x18\n\x10presence_penalty\x18\t \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\n \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x0b \x01(\x01\x12;\n\nlogit_bias\x18\x0c \x03(\x0b\x32\'.specdec.link.v1.Opening.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\r \x01(\r\x12\x16\n\x0estop_token_ids\x18\x0e \x03(\r\x12\x14\n\x07grammar\x18\x0f \x01(\tH\x00\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\n\n\x08_grammar\"m\n\nRoundReply\x12\x10\n\x08round_id\x18\x01 \x01(\x04\x12\'\n\x07guesses\x18\x02 \x03(\x0b\x32\x16.specdec.link.v1.Guess\x12\x11\n\telapsed_s\x18\x03 \x01(\x01\x12\x11\n\tnum_steps\x18\x04 \x01(\r\"\x96\x01\n\x05Guess\x12\x0e\n\x06handle\x18\x01 \x01(\x04\x12\x13\n\x0b\x62\x61se_length\x18\x02 \x01(\r\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x13\n\x0b\x63onfidences\x18\x04 \x03(\x02\x12\x10\n\x08num_read\x18\x05 \x01(\r\x12\x12\n\nsecond_ids\x18\x06 \x03(\r\x12\x1a\n\x12second_confidences\x18\x07 \x03(\x02\"@\n\x04Push\x12(\n\x07growths\x18\x01 \x03(\x0b\x32\x17.specdec.link.v1.Growth\x12\x0e\n\x06step_s\x18\x02 \x01(\x01\"S\n\x06Growth\x12\x0e\n\x06handle\x18\x01 \x01(\x04\x12\x13\n\x0b\x62\x61se_length\x18\x02 \x01(\r\x12$\n\x05nodes\x18\x03 \x03(\x0b\x32\x15.specdec.link.v1.Node\"<\n\x04Node\x12\x0c\n\x04path\x18\x01 \x03(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x13\n\x0b\x63onfidences\x18\x03 \x03(\x02\"\x17\n\x05\x43lose\x12\x0e\n\x06handle\x18\x01 \x01(\x04\x32Y\n\tDraftLink\x12L\n\x07\x43onnect\x12\x1e.specdec.link.v1.TargetMessage\x1a\x1d.specdec.link.v1.DraftMessage(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -29,33 +29,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DRAFTMESSAGE']._serialized_start=262
   _globals['_DRAFTMESSAGE']._serialized_end=463
   _globals['_HELLO']._serialized_start=465
-  _globals['_HELLO']._serialized_end=575
-  _globals['_WELCOME']._serialized_start=578
-  _globals['_WELCOME']._serialized_end=773
-  _globals['_HEARTBEAT']._serialized_start=775
-  _globals['_HEARTBEAT']._serialized_end=786
-  _globals['_ROUNDREQUEST']._serialized_start=788
-  _globals['_ROUNDREQUEST']._serialized_end=875
-  _globals['_ORDER']._serialized_start=878
-  _globals['_ORDER']._serialized_end=1064
-  _globals['_LOOKAHEAD']._serialized_start=1066
-  _globals['_LOOKAHEAD']._serialized_end=1119
-  _globals['_OPENING']._serialized_start=1122
-  _globals['_OPENING']._serialized_end=1550
-  _globals['_OPENING_LOGITBIASENTRY']._serialized_start=1490
-  _globals['_OPENING_LOGITBIASENTRY']._serialized_end=1538
-  _globals['_ROUNDREPLY']._serialized_start=1552
-  _globals['_ROUNDREPLY']._serialized_end=1661
-  _globals['_GUESS']._serialized_start=1664
-  _globals['_GUESS']._serialized_end=1814
-  _globals['_PUSH']._serialized_start=1816
-  _globals['_PUSH']._serialized_end=1880
-  _globals['_GROWTH']._serialized_start=1882
-  _globals['_GROWTH']._serialized_end=1965
-  _globals['_NODE']._serialized_start=1967
-  _globals['_NODE']._serialized_end=2027
-  _globals['_CLOSE']._serialized_start=2029
-  _globals['_CLOSE']._serialized_end=2052
-  _globals['_DRAFTLINK']._serialized_start=2054
-  _globals['_DRAFTLINK']._serialized_end=2143
+  _globals['_HELLO']._serialized_end=572
+  _globals['_WELCOME']._serialized_start=575
+  _globals['_WELCOME']._serialized_end=753
+  _globals['_HEARTBEAT']._serialized_start=755
+  _globals['_HEARTBEAT']._serialized_end=766
+  _globals['_ROUNDREQUEST']._serialized_start=768
+  _globals['_ROUNDREQUEST']._serialized_end=855
+  _globals['_ORDER']._serialized_start=858
+  _globals['_ORDER']._serialized_end=1044
+  _globals['_LOOKAHEAD']._serialized_start=1046
+  _globals['_LOOKAHEAD']._serialized_end=1099
+  _globals['_OPENING']._serialized_start=1102
+  _globals['_OPENING']._serialized_end=1530
+  _globals['_OPENING_LOGITBIASENTRY']._serialized_start=1470
+  _globals['_OPENING_LOGITBIASENTRY']._serialized_end=1518
+  _globals['_ROUNDREPLY']._serialized_start=1532
+  _globals['_ROUNDREPLY']._serialized_end=1641
+  _globals['_GUESS']._serialized_start=1644
+  _globals['_GUESS']._serialized_end=1794
+  _globals['_PUSH']._serialized_start=1796
+  _globals['_PUSH']._serialized_end=1860
+  _globals['_GROWTH']._serialized_start=1862
+  _globals['_GROWTH']._serialized_end=1945
+  _globals['_NODE']._serialized_start=1947
+  _globals['_NODE']._serialized_end=2007
+  _globals['_CLOSE']._serialized_start=2009
+  _globals['_CLOSE']._serialized_end=2032
+  _globals['_DRAFTLINK']._serialized_start=2034
+  _globals['_DRAFTLINK']._serialized_end=2123
 # @@protoc_insertion_point(module_scope)

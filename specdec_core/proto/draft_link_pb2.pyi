@@ -31,19 +31,19 @@ class DraftMessage(_message.Message):
     def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., round: _Optional[_Union[RoundReply, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., push: _Optional[_Union[Push, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol_version", "tokenizer_fingerprint", "vocab_size", "text_fingerprint")
+    __slots__ = ("protocol_version", "tokenizer_fingerprint", "vocab_size", "release")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
-    TEXT_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     tokenizer_fingerprint: str
     vocab_size: int
-    text_fingerprint: str
-    def __init__(self, protocol_version: _Optional[int] = ..., tokenizer_fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., text_fingerprint: _Optional[str] = ...) -> None: ...
+    release: str
+    def __init__(self, protocol_version: _Optional[int] = ..., tokenizer_fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., release: _Optional[str] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("model", "revision", "vocab_size", "context_length", "device", "dtype", "kv_dtype", "kernel", "num_threads", "can_run_ahead")
+    __slots__ = ("model", "revision", "vocab_size", "context_length", "device", "dtype", "kv_dtype", "kernel", "num_threads")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -53,7 +53,6 @@ class Welcome(_message.Message):
     KV_DTYPE_FIELD_NUMBER: _ClassVar[int]
     KERNEL_FIELD_NUMBER: _ClassVar[int]
     NUM_THREADS_FIELD_NUMBER: _ClassVar[int]
-    CAN_RUN_AHEAD_FIELD_NUMBER: _ClassVar[int]
     model: str
     revision: str
     vocab_size: int
@@ -63,8 +62,7 @@ class Welcome(_message.Message):
     kv_dtype: str
     kernel: str
     num_threads: int
-    can_run_ahead: bool
-    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kv_dtype: _Optional[str] = ..., kernel: _Optional[str] = ..., num_threads: _Optional[int] = ..., can_run_ahead: _Optional[bool] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kv_dtype: _Optional[str] = ..., kernel: _Optional[str] = ..., num_threads: _Optional[int] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
     __slots__ = ()

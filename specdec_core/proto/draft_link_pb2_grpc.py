@@ -30,7 +30,7 @@ class DraftLinkServicer:
         """One stream carries all of a target's sequences, which the draft frees when it ends. It needs the metadata
         "authorization: Bearer TOKEN", and starts with a Hello and a Welcome.
 
-        UNAUTHENTICATED: the token is wrong. FAILED_PRECONDITION: the tokenizers or the protocol versions differ.
+        UNAUTHENTICATED: the token is wrong. FAILED_PRECONDITION: the releases, protocols or tokenizers differ.
         INVALID_ARGUMENT: a message is out of order or out of range.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -15,7 +15,7 @@ MIN_TEMPERATURE = 1e-5
 
 
 class SamplingState:
-    """Ids from `vocab_size` up are ignored: a draft meets them when only the target's head is padded."""
+    """A sequence's bias, penalties and grammar. Ids from `vocab_size` up, from a padded target's head, are ignored."""
 
     def __init__(
         self, options: SamplingOptions, prompt_ids: Sequence[int], vocab_size: int, grammar: Grammar | None = None

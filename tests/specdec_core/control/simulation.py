@@ -77,7 +77,7 @@ class World:
     spread: float = 0.0  # requests lie this far to either side of `acceptance`
     drafters: tuple[str, ...] = ("model",)
     has_leaves: bool = False
-    ahead_slowdown: float | None = None  # of the target while the draft runs ahead; None: the draft cannot
+    ahead_slowdown: float | None = None  # of the target while the draft runs ahead; None: it is set not to
     hit_rate: float = 0.7
     num_streams: int = 1
     prompt_length: int = 60
@@ -148,6 +148,7 @@ class Target:
     @classmethod
     def start(cls, world, coordinator=None, *, seed=0, name="target", key=KEY, link="draft", **settings):
         """The production path: controller, report, coordinator, policy, plan."""
+        settings.setdefault("ahead", "auto" if world.ahead_slowdown else "off")
         controller = DepthController(SpeculationSettings(**settings))
         target = cls(controller, coordinator or CoordinatorState(), seed=seed, name=name, key=key)
         for width in CALIBRATION_WIDTHS:
@@ -228,8 +229,7 @@ class Target:
     def _candidate(self, world, stream, fixed_depth):
         room, match_length, offers = len(stream.tokens) - 1, stream.tokens[0].match_length, {}
         if "model" in world.drafters and self.now_s >= self._draft_free_s:
-            can_run_ahead = world.ahead_slowdown is not None
-            offers["model"] = Offer(max_depth=max(room, 1), num_behind=stream.num_behind, can_run_ahead=can_run_ahead)
+            offers["model"] = Offer(max_depth=max(room, 1), num_behind=stream.num_behind)
         if "ngram" in world.drafters and match_length:
             offers["ngram"] = Offer(max_depth=max(room, 1), match_length=match_length)
         return Candidate(

@@ -109,9 +109,9 @@ def test_a_prediction_is_trusted_deeply_at_once():
 
 def test_a_request_says_whether_its_own_draft_runs_ahead():
     def ahead(setting):
-        able = {"model": Offer(max_depth=9, can_run_ahead=True)}
+        able = {"model": Offer(max_depth=9)}
         batch = [replace(candidate(str(mode), fixed_depth=2, **able), ahead=mode) for mode in ("on", "off", None)]
-        batch += [candidate("plain", fixed_depth=0, **able), replace(candidate("old draft"), ahead="on")]
+        batch += [candidate("plain", fixed_depth=0, **able)]
         return set(calibrated(ahead=setting).plan(0.0, batch, 0).ahead)
 
     assert ahead("on") == {"on", "None"}
@@ -202,7 +202,7 @@ def test_new_settings_hold_from_the_next_round():
 
 
 def test_a_prompt_is_prefilled_only_where_the_draft_would_be_used():
-    controller = calibrated()
+    controller = calibrated(ahead="off")
 
     def reads(num_sequences=1, num_pending_tokens=60, num_remaining=100):
         return controller.should_prefill("model", num_sequences, num_pending_tokens, num_remaining)

@@ -241,7 +241,7 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(tmp_path, learnt, mo
 def test_a_damaged_file_is_set_aside_with_a_warning(tmp_path, learnt, caplog, damage):
     path = tmp_path / "state.json"
     store.save(path, learnt)
-    damaged = damage(path.read_bytes())
+    damaged = damage(json.dumps(json.loads(path.read_bytes())).encode())
     path.write_bytes(damaged)
     assert store.load(path) == {}
     assert not path.exists()

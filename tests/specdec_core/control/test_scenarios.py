@@ -142,7 +142,7 @@ def test_the_draft_runs_ahead_only_for_a_sequence_that_repays_its_catching_up():
     target.run(own, 30)
 
     def ahead(name, num_behind, num_prefill_tokens=0):
-        offers = {"model": Offer(max_depth=20, num_behind=num_behind, can_run_ahead=True)}
+        offers = {"model": Offer(max_depth=20, num_behind=num_behind)}
         batch = [Candidate(sequence_id=name, context_length=num_behind, num_remaining=20, offers=offers)]
         return name in target.controller.plan(target.now_s, batch, num_prefill_tokens).ahead
 

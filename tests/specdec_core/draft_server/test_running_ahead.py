@@ -8,7 +8,7 @@ import pytest
 from specdec_core.draft_server.batcher import NUM_CHOICES, DraftBatcher
 from specdec_core.draft_server.peer import Peer
 from specdec_core.draft_server.sequence import KEPT_BRANCHES_PER_ROW
-from specdec_core.draft_server.server import Outbox
+from specdec_core.draft_server.server import SendQueue
 from specdec_core.errors import InvalidRequest
 from specdec_core.link.transport import MAX_BACKLOG, MAX_BRANCHES, MAX_TOKENS_AHEAD
 from specdec_core.loading.load import load_runner
@@ -154,7 +154,7 @@ def test_only_a_model_that_fails_on_any_token_is_a_fault(batcher, monkeypatch):
 
 
 async def test_a_stream_that_nobody_reads_drops_pushes_and_keeps_replies():
-    outbox = Outbox()
+    outbox = SendQueue()
     for _ in range(10 * MAX_BACKLOG):
         outbox.put(wire.DraftMessage(push=wire.Push()))
     outbox.put(wire.DraftMessage(round=wire.RoundReply()))

@@ -60,7 +60,7 @@ async def watch(worker):
 
     def watched(orders, deadline_s):
         drafted = draft(orders, deadline_s)
-        seen.extend((list(drafter._tracks[key].sequence.token_ids), made) for key, made in drafted.drafts.items())
+        seen.extend((list(drafter._sequences[key].sequence.token_ids), made) for key, made in drafted.drafts.items())
         return drafted
 
     drafter.draft = watched

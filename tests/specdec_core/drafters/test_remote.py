@@ -20,7 +20,6 @@ class Link:
     """A draft that answers each commit after a round trip, and then pushes its best branch, a node a step."""
 
     draft = SimpleNamespace(context_length=1000)
-    can_run_ahead = True
 
     def __init__(self, round_trip_s):
         self.round_trip_s, self.now_s, self.is_stuck = round_trip_s, 0.0, False

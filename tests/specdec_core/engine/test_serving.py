@@ -6,7 +6,6 @@ import threading
 
 import pytest
 
-from specdec_core.engine import streams
 from specdec_core.errors import InvalidRequest, ModelError, Overloaded, Unavailable
 from specdec_core.settings import BatchSettings, SpeculationSettings
 from tests import pair, tiny
@@ -166,19 +165,6 @@ async def test_a_disconnect_frees_both_models(tiny_target, tiny_draft, phase):
         await pair.until_empty(worker, server)
         assert worker.snapshot().num_queued == server.snapshot().num_sequences == 0
         assert worker.snapshot().num_forwards <= 17
-
-
-async def test_a_reader_that_stalls_holds_no_memory_and_loses_nothing(tiny_target, tiny_draft, monkeypatch):
-    monkeypatch.setattr(streams, "MAX_BACKLOG", 4)
-    async with pair.linked(tiny_target, tiny_draft) as (worker, server):
-        asked = request(max_tokens=300, depth=1, temperature=1.0, seed=1, presence_penalty=0.5)
-        updates = worker.generate(asked)
-        first = await anext(updates)
-        await pair.until_empty(worker, server)
-        assert worker.snapshot().num_forwards < 150  # so it was paused, and did not finish
-        result = pair.Result([first, *[update async for update in updates]])
-        assert result.token_ids == (await run(worker, again(asked, depth=0))).token_ids
-        assert sum(update.prefill_s > 0 for update in result.updates) == 1
 
 
 async def test_stopping_fails_requests_rather_than_shortening_them(tiny_target):

@@ -5,19 +5,18 @@ import contextlib
 import grpc
 
 from specdec_core.link import messages, transport
-from specdec_core.models import vocabulary
 from specdec_core.proto import draft_link_pb2 as wire
 from specdec_core.proto.draft_link_pb2_grpc import DraftLinkStub
 from tests import pair, tiny
 
 
 @contextlib.asynccontextmanager
-async def raw_stream(server, version=transport.PROTOCOL_VERSION):
+async def raw_stream(server, **changes):
     """Speak the protocol by hand. The Hello has been sent."""
     async with grpc.aio.insecure_channel(f"127.0.0.1:{server.port}") as channel:
         call = DraftLinkStub(channel).Connect(metadata=[transport.authorization(pair.TOKEN)])
-        fingerprint = vocabulary.fingerprint(tiny.byte_tokenizer())
-        hello = wire.Hello(protocol_version=version, tokenizer_fingerprint=fingerprint, vocab_size=tiny.VOCAB_SIZE)
+        hello = messages.hello(tiny.byte_tokenizer(), tiny.VOCAB_SIZE)
+        hello.MergeFrom(wire.Hello(**changes))
         await call.write(wire.TargetMessage(hello=hello))
         yield call
 

@@ -42,7 +42,7 @@ class Pace:
     def __call__(self, measurement):
         self.timings += measurement.timings
         end_s = time.monotonic() + 60
-        while self.server and self.server._thread.submit(lambda: bool(self.server._batcher._jobs)).result():
+        while self.server and self.server._thread.submit(lambda: bool(self.server._batcher._tasks)).result():
             assert time.monotonic() < end_s, "the draft never stops"
 
     @property

@@ -136,9 +136,10 @@ async def test_a_wrong_token_tokenizer_or_version_is_refused_by_name(tiny_target
             await pair.until(lambda worker=worker: worker.snapshot().link.state == "refused")
             assert cause in worker.snapshot().link.detail
             assert (await run(worker, request(depth=4))).num_drafted == 0
-            async with raw_stream(server, version=99) as call:
-                with pytest.raises(grpc.aio.AioRpcError, match="version 99"):
-                    await call.read()
+            for change, message in [({"protocol_version": 99}, "version 99"), ({"release": "7.0"}, "specdec 7.0")]:
+                async with raw_stream(server, **change) as call:
+                    with pytest.raises(grpc.aio.AioRpcError, match=message):
+                        await call.read()
 
 
 def self_signed(folder):
