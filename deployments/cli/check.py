@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from deployments.cli.draft import SPIN_COUNT
-from deployments.cli.flags import Draft, Target, TargetQuantization, TensorParallel
+from deployments.cli.flags import Target, TargetQuantization, TensorParallel
 from deployments.cli.terminal import TerminalProgress
 from specdec_core.errors import ConfigError
 
@@ -20,14 +20,17 @@ if TYPE_CHECKING:
 
 NUM_BUILT_IN_PROMPTS = 5  # one of each category
 ROLES = ("target", "draft")
-DRAFTER_TITLES = {"model": "Draft model", "mtp": "MTP head", "head": "Head"}
+DRAFTER_TITLES = {"model": "Draft model", "mtp": "MTP head", "head": "Head", "ngram": "N-gram lookup"}
 
 Row = tuple[str, str]
 
 
 def command(
     target: Target = None,
-    draft: Draft = None,
+    draft: Annotated[
+        list[str] | None,
+        Option(metavar="MODEL|auto|self|none", help="A draft to rank. Repeatable.", show_default="those on this disk"),
+    ] = None,
     quantization: TargetQuantization = None,
     tensor_parallel: TensorParallel = None,
     config: Annotated[Path | None, Option(metavar="FILE", help="Its `target` and `draft` sections apply.")] = None,
@@ -36,45 +39,39 @@ def command(
     ] = None,
     max_tokens: Annotated[int, Option(metavar="N", min=8, help="New tokens for each prompt.")] = 48,
 ) -> None:
-    """Judge a pair before deploying it: whether it can work, and what speed-up to expect. Starts no Ray."""
+    """Find the draft that pays best for a target, on your hardware and prompts. Starts no Ray."""
     os.environ.setdefault("GOMP_SPINCOUNT", SPIN_COUNT)
-    import asyncio
-
+    from deployments.profile.candidates import Comparison, drafts_on_disk
     from deployments.profile.prompts import BUILT_IN, read_prompts
+    from deployments.profile.ranking import rank, verdict
     from deployments.settings.config import load_config
     from specdec_core.models.checkpoint import fetch, pinned
-    from specdec_core.models.pairing import choose_draft
+    from specdec_core.models.files import format_bytes
 
-    settings = load_config(
-        config,
-        {
-            "target.model": target,
-            "target.quantization": quantization,
-            "target.tensor_parallel": tensor_parallel,
-            "draft.model": draft,
-        },
-    )
+    flags = {"target.model": target, "target.quantization": quantization, "target.tensor_parallel": tensor_parallel}
+    settings = load_config(config, flags)
     texts = read_prompts(prompts) if prompts else read_prompts(BUILT_IN)[:NUM_BUILT_IN_PROMPTS]
     with TerminalProgress() as progress:
         progress.step(f"Looking up {settings.target.model}")
-        checkpoints = [fetch(settings.target.settings(), weights=False)]
-        choice = choose_draft(checkpoints[0], settings.draft.settings())
-        target_settings, chosen = choice.with_head(pinned(settings.target.settings(), checkpoints[0])), None
-        if choice.checkpoint:
-            chosen = pinned(settings.draft.settings(), choice.checkpoint)
-            checkpoints.append(choice.checkpoint)
-        tokenizer = checkpoints[0].tokenizer
-        prompt_ids = [_encode(tokenizer, text, checkpoints[0].context_length - max_tokens) for text in texts]
+        checkpoint = fetch(settings.target.settings(), weights=False)
+        tokenizer = checkpoint.tokenizer
+        prompt_ids = [_encode(tokenizer, text, checkpoint.context_length - max_tokens) for text in texts]
+        comparison = Comparison(pinned(settings.target.settings(), checkpoint), checkpoint, prompt_ids, max_tokens)
+        named = draft or ([] if settings.draft.model == "auto" else [settings.draft.model])
+        comparison.try_all(named or ["auto", *drafts_on_disk(checkpoint)], settings.draft.settings(), progress.step)
 
-        from deployments.profile.check import run_trial
-
-        stop_ids = checkpoints[0].eos_token_ids
-        trial = asyncio.run(run_trial(target_settings, chosen, prompt_ids, max_tokens, stop_ids, progress.step))
-
-    _print("Pair", _pair_rows(choice.reason, checkpoints, tokenizer.backend_tokenizer.get_vocab_size(), trial))
-    for drafter, result in trial.drafters.items():
-        _print(DRAFTER_TITLES[drafter], _drafter_rows(result))
-    print(verdict(trial))
+    for choice, trial in comparison.trials:
+        _print("Pair", _pair_rows(choice.reason, [checkpoint, *filter(None, [choice.checkpoint])], trial))
+        for drafter, result in trial.drafters.items():
+            _print(DRAFTER_TITLES[drafter], _drafter_rows(result))
+    rows = [
+        (f"{place}.", f"{entry.speedup} times plain, with {format_bytes(entry.num_bytes)} more memory: {entry.title}")
+        for place, entry in enumerate(rank(comparison.entries), 1)
+    ]
+    _print("Ranking", [*rows, *(("Left out", f"{name}: {why}") for name, why in comparison.failures.items())])
+    given = {"--config": config, "--target": target, "--quantization": quantization}
+    given["--tensor-parallel"] = tensor_parallel and str(tensor_parallel)
+    print(verdict(comparison.entries, [word for flag, value in given.items() if value for word in (flag, str(value))]))
 
 
 def _encode(tokenizer: "ModelTokenizer", prompt: "Prompt", max_length: int) -> list[int]:
@@ -88,9 +85,11 @@ def _encode(tokenizer: "ModelTokenizer", prompt: "Prompt", max_length: int) -> l
     return token_ids
 
 
-def _pair_rows(reason: str, checkpoints: Sequence["Checkpoint"], num_tokens: int, trial: "PairTrial") -> Iterator[Row]:
+def _pair_rows(reason: str, checkpoints: Sequence["Checkpoint"], trial: "PairTrial") -> Iterator[Row]:
+    from specdec_core.models import vocabulary
     from specdec_core.models.files import format_bytes
 
+    sizes = [checkpoint.tokenizer.backend_tokenizer.get_vocab_size() for checkpoint in checkpoints]
     models = list(zip(ROLES, checkpoints, trial.models, strict=False))
     for role, checkpoint, model in models:
         info = model.info
@@ -99,8 +98,10 @@ def _pair_rows(reason: str, checkpoints: Sequence["Checkpoint"], num_tokens: int
         yield from (("Note", note) for note in info.notes)
     yield "Choice", reason
     if len(models) > 1:
-        yield "Tokenizers", f"agree ({num_tokens} tokens)"
-    yield "Padding", ", ".join(f"{role} {max(m.info.vocab_size - num_tokens, 0)} rows" for role, _, m in models)
+        difference = vocabulary.difference(*(checkpoint.tokenizer for checkpoint in checkpoints))
+        yield "Tokenizers", "differ, so guesses are translated" if difference else f"agree ({sizes[0]} tokens)"
+    padding = (max(model.info.vocab_size - size, 0) for model, size in zip(trial.models, sizes, strict=True))
+    yield "Padding", ", ".join(f"{role} {num_rows} rows" for role, num_rows in zip(ROLES, padding, strict=False))
     lengths = [model.info.context_length for model in trial.models]
     past = f"; past {lengths[-1]} the draft model is left out" if lengths[-1] < lengths[0] else ""
     yield "Context", ", ".join(f"{role} {model.info.context_length}" for role, _, model in models) + past
@@ -115,7 +116,7 @@ def _pair_rows(reason: str, checkpoints: Sequence["Checkpoint"], num_tokens: int
 
 def _drafter_rows(result: "DrafterResult") -> Iterator[Row]:
     if not result.tallies:
-        yield "Acceptance", "not measured: the prompts exceed the draft's context, or the answers ended at once"
+        yield "Acceptance", "not measured: it made no guess. A draft makes none for a prompt past its context"
         return
     rates = (f"{accepted / tried:.0%} ({accepted}/{tried})" for accepted, tried in result.tallies)
     yield "Acceptance", "by position " + ", ".join(rates)
@@ -126,29 +127,6 @@ def _drafter_rows(result: "DrafterResult") -> Iterator[Row]:
         yield "", f"{result.measured} measured, in turns with plain decoding"
     if result.break_even_s is not None:
         yield "Round trip", f"taking turns with the draft stops paying at {1e3 * result.break_even_s:.0f} ms"
-
-
-def verdict(trial: "PairTrial") -> str:
-    if not trial.drafters:
-        return "The target works, with n-gram lookup as its only drafter. `specdec profile` measures what that gains."
-    ratios = [result.measured for result in trial.drafters.values() if result.tallies and result.measured]
-    if not ratios:
-        return "The pair works, but these prompts gave it nothing to draft."
-    if trial.noise:
-        return (
-            f"The pair works, but this machine is too noisy to tell its speed: {trial.noise}. "
-            "Run the check again when nothing else does."
-        )
-    best = max(ratios, key=lambda ratio: ratio.value)
-    if best.low is None or best.high is None:
-        return f"The pair works. One prompt ran at {best.value:.1f} times plain decoding; more would give an interval."
-    if best.high < 1:
-        return "The pair works, but showed no gain on these prompts and this hardware."
-    advice = "" if best.low > 1 else " That may be no gain: more --prompts would narrow it."
-    return (
-        f"The pair works. Expect {best.low:.1f} to {best.high:.1f} times plain decoding (95% interval), "
-        f"for one greedy stream.{advice}"
-    )
 
 
 def _print(title: str, rows: Iterable[Row]) -> None:

@@ -5,7 +5,7 @@ import contextlib
 import copy
 import itertools
 import secrets
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import mean, quantiles
 from time import monotonic
@@ -89,13 +89,14 @@ async def run_trial(
     max_tokens: int,
     stop_token_ids: frozenset[int],
     on_step: Callable[[str], None],
+    skipped: Collection[DrafterName] = (),
 ) -> PairTrial:
-    """Raises `ModelError` for a pair that cannot speculate."""
+    """Measure each drafter that the pair has, but the `skipped`. Raises `ModelError` if the pair cannot speculate."""
     timings: dict[DrafterName, _Timings] = {}
     context_length = round(mean(map(len, prompts)) + max_tokens / 2)
     async with _started(target, draft, on_step) as (worker, models):
         estimates = await _estimates(worker)
-        for drafter in [name for name in worker.drafters if name != "ngram"]:
+        for drafter in [name for name in worker.drafters if name not in skipped]:
             timings[drafter], depth = _Timings(), FIRST_DEPTH
             for index, prompt_ids in enumerate(prompts, 1):
                 on_step(f"Measuring the {drafter} drafter on prompt {index} of {len(prompts)}")
@@ -104,7 +105,7 @@ async def run_trial(
                     prompt_ids=tuple(prompt_ids),
                     max_tokens=max_tokens,
                     sampling=SamplingOptions(stop_token_ids=stop_token_ids),
-                    depth=depth,
+                    depth=None if drafter == "ngram" else depth,  # a lookup's depth goes by the length of its match
                     drafters=(drafter,),
                 )
                 await _compare(worker, request, timings[drafter])

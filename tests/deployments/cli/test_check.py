@@ -1,17 +1,18 @@
-import json
 import re
-import shutil
 import sys
 
+import huggingface_hub
 import pytest
 
 from deployments import cli
-from deployments.cli.check import verdict
-from deployments.profile import check
+from deployments.profile import candidates, check
+from deployments.profile.ranking import Entry, verdict
 from deployments.profile.ratios import Ratio
 from specdec_core.control.estimates import Estimates
 from specdec_core.control.interface import DraftTiming, Measurement, Outcome
-from tests import families, heads, tiny
+from specdec_core.models.checkpoint import fetch
+from specdec_core.settings import ModelSettings
+from tests import heads, tiny
 
 
 @pytest.fixture
@@ -49,7 +50,9 @@ def test_a_working_pair_gets_a_full_report(run, tiny_target, tmp_path):
         r"Acceptance +by position \d+% \(\d+/\d+\)",
         r"Speed-up +\d\.\d\d predicted",
         r"\d\.\d\d measured, in turns",
-        r"The pair works",
+        r"Ranking\n(  \d\. +\d\.\d\d times plain, with .* more memory: .*\n)+",
+        r"more memory: N-gram lookup alone",
+        r"\nspecdec serve --target \S+ --draft .+\n$",
     ]:
         assert re.search(line, report), line
 
@@ -61,14 +64,26 @@ def test_a_head_is_measured_without_a_draft_model(run, tmp_path):
     assert "Draft model" not in report
 
 
-def test_a_pair_with_different_tokenizers_exits_with_the_difference(run, tiny_target, tmp_path):
-    draft = shutil.copytree(tiny_target, tmp_path / "draft")
-    model = json.loads((draft / "tokenizer.json").read_text())["model"]
-    model["vocab"]["ab"] = model["vocab"].pop("a")
-    families.edit_json(draft / "tokenizer.json", model=model)
-    status, _, errors = run(tiny_target, draft)
-    assert status == 1
-    assert "is 'a' in the target and 'ab' in the draft" in errors
+@pytest.mark.slow
+def test_several_drafts_are_ranked_and_one_that_cannot_work_is_left_out(run, tiny_target, tiny_draft, tmp_path):
+    other = tiny.save(tiny.build(seed=5), tmp_path / "other")
+    status, report, _ = run(tiny_target, tiny_draft, "--draft", other, "--draft", tmp_path / "absent")
+    ranking = re.findall(r"\d\. +([\d.]+) times plain, .* memory: (.*)", report)
+    assert status == 0 and ranking == sorted(ranking, key=lambda row: -float(row[0]))
+    assert {tiny_draft, other, "N-gram lookup alone"} <= {title for _, title in ranking}
+    assert re.search(r"Left out +\S+absent: ", report)
+
+
+def test_the_drafts_on_this_disk_are_those_that_are_whole_and_small_enough(tiny_target, tmp_path, monkeypatch):
+    small = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    for name, model in {"small": tiny.build(**small), "partial": tiny.build(**small), "large": tiny.build()}.items():
+        repo = tmp_path / f"models--owner--{name}"
+        tiny.save(model, repo / "snapshots" / ("0" * 40))
+        (repo / "refs").mkdir()
+        (repo / "refs/main").write_text("0" * 40)
+    next(tmp_path.glob("*partial/snapshots/*/model.safetensors")).unlink()
+    monkeypatch.setattr(candidates, "scan_cache_dir", lambda: huggingface_hub.scan_cache_dir(tmp_path))
+    assert candidates.drafts_on_disk(fetch(ModelSettings(model=tiny_target))) == ["owner/small"]
 
 
 def test_a_draft_that_fails_its_self_test_exits_with_the_reason(run, tiny_target, tmp_path):
@@ -90,16 +105,20 @@ def test_a_prompt_that_leaves_no_room_is_refused(run, tiny_target):
     [
         (Ratio(value=2, low=1.7, high=2.3), [0.1, 0.11], 0.12, "Expect 1.7 to 2.3 times plain decoding (95% interval)"),
         (Ratio(value=1.2, low=0.9, high=1.6), [0.1, 0.11], 0.12, "more --prompts would narrow it"),
-        (Ratio(value=0.7, low=0.6, high=0.8), [0.1, 0.11], 0.12, "showed no gain"),
+        (Ratio(value=0.7, low=0.6, high=0.8), [0.1, 0.11], 0.12, "No drafter showed a gain"),
         (Ratio(value=2), [0.1, 0.11], 0.12, "more would give an interval"),
-        (Ratio(value=2, low=1.7, high=2.3), [0.1, 0.2] * 9, 0.12, "too noisy to tell its speed: the same forward took"),
-        (Ratio(value=2, low=1.7, high=2.3), [0.1, 0.11], 0.08, "too noisy to tell its speed: a forward of 4 tokens"),
+        (Ratio(value=1, low=0.04, high=21.9), [0.1, 0.11], 0.12, "too noisy for a figure"),
+        (Ratio(value=2, low=1.7, high=2.3), [0.1, 0.2] * 9, 0.12, "too noisy to tell the speed: the same forward took"),
+        (Ratio(value=2, low=1.7, high=2.3), [0.1, 0.11], 0.08, "too noisy to tell the speed: a forward of 4 tokens"),
     ],
 )
 def test_the_verdict_is_an_interval_or_says_why_there_is_none(ratio, plain_s, wide_s, words):
-    result = check.DrafterResult(tallies=[(3, 4)], step_s=0.01, depth=3, predicted=2, measured=ratio, break_even_s=None)
-    trial = check.PairTrial(models=[], verify_s={1: 0.1, 4: wide_s}, plain_s=plain_s, drafters={"model": result})
-    assert words in verdict(trial)
+    noise = check.PairTrial(models=[], verify_s={1: 0.1, 4: wide_s}, plain_s=plain_s, drafters={}).noise
+    slower = Entry(title="N-gram lookup alone", draft="none", speedup=Ratio(value=0.5), num_bytes=0)
+    entry = Entry(title="my draft", draft="my draft", speedup=ratio, num_bytes=1, noise=noise)
+    text, command = verdict([slower, entry], ["--target", "t"]).splitlines()
+    assert words in text
+    assert command == "specdec serve --target t --draft " + ("none" if "No drafter" in words else "'my draft'")
 
 
 def estimates_of(step_s):
