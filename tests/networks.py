@@ -1,4 +1,4 @@
-"""Holding a runner's logits to those of transformers."""
+"""BlockTable a runner's logits to those of transformers."""
 
 import random
 

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from specdec_core.models.spec import Attention, Mlp
+from specdec_core.models.layers import Attention, Mlp
 from specdec_core.weights.interface import read_float32, read_optional
 
 
@@ -57,9 +57,9 @@ class Reference:
         return F.layer_norm(x, x.shape[-1:], self.tensor(name), self.tensor(f"{name}.bias"), self.spec.norm_eps)
 
     def layer(self, prefix, layer, x):
-        attend = self.attention if isinstance(layer.attention, Attention) else self.delta_net
+        attend = self.attention if isinstance(layer.mixer, Attention) else self.delta_net
         mlp = self.mlp if isinstance(layer.mlp, Mlp) else self.experts
-        for name, block, part in (("attention", attend, layer.attention), ("mlp", mlp, layer.mlp)):
+        for name, block, part in (("attention", attend, layer.mixer), ("mlp", mlp, layer.mlp)):
             self.residual = x
             y = block(prefix, part, self.norm(f"{prefix}{name}_norm", x))
             x = x + self.spec.residual_scale * (

@@ -4,13 +4,14 @@ Each takes a token and the hidden state before it, and gives logits over the tar
 for the step after.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 
 from specdec_core.backends.interface import ForwardBatch
 from specdec_core.backends.kv_cache import KvCache, KvShape
-from specdec_core.backends.network import Parts, SpecNetwork, Transformer, named_layers
+from specdec_core.backends.network import Builder, SpecNetwork, Transformer
 from specdec_core.models.spec import Assistant, Eagle3
 from specdec_core.weights.interface import read_float32
 
@@ -18,15 +19,15 @@ UNLISTED_LOGIT = -1e4  # for a token that the head does not know; finite, since 
 
 
 class MtpLayer(SpecNetwork):
-    def __init__(self, target: Transformer, parts: Parts, index: int) -> None:
-        prefix, layer = f"mtp.{index}.", parts.spec.mtp_layers[index]
-        self.parts, self.kv_shapes, self.input_size = parts, KvShape.of([layer]), parts.spec.hidden_size
+    def __init__(self, target: Transformer, builder: Builder, index: int) -> None:
+        prefix, layer = f"mtp.{index}.", builder.spec.mtp_layers[index]
+        self.builder, self.kv_shapes, self.input_size = builder, KvShape.of([layer]), builder.spec.hidden_size
         self._target = target
         self._embedding_norm, self._hidden_norm, self._norm = (
-            parts.normaliser(prefix + name) for name in ("embedding_norm", "hidden_norm", "norm")
+            builder.norm(prefix + name) for name in ("embedding_norm", "hidden_norm", "norm")
         )
-        self._join = parts.linear(prefix + "join")
-        self._stack = parts.stack({prefix: layer})
+        self._join = builder.linear(prefix + "join")
+        self._stack = builder.stack({prefix: layer})
 
     def body(self, batch: ForwardBatch, cache: KvCache) -> tuple[torch.Tensor, torch.Tensor]:
         assert batch.hidden is not None
@@ -41,21 +42,21 @@ class MtpLayer(SpecNetwork):
 
 
 class Eagle3Head(SpecNetwork):
-    def __init__(self, target: Transformer, parts: Parts, head: Eagle3) -> None:
-        spec, weights = parts.spec, parts.weights
-        self.parts, self.kv_shapes, self.input_size = parts, KvShape.of(spec.layers), spec.hidden_size
+    def __init__(self, target: Transformer, builder: Builder, head: Eagle3) -> None:
+        spec, weights = builder.spec, builder.weights
+        self.builder, self.kv_shapes, self.input_size = builder, KvShape.of(spec.layers), spec.hidden_size
         self._head_spec = head
-        self._embed = parts.table("embedding").look_up if "embedding" in weights else target.embed
-        self._join_norms = [parts.normaliser(f"join_norm{index}") for index in range(head.num_join_norms)]
-        self._join, self._head = parts.linear("join"), parts.linear("head")
+        self._embed = builder.table("embedding").look_up if "embedding" in weights else target.embed
+        self._join_norms = [builder.norm(f"join_norm{index}") for index in range(head.num_join_norms)]
+        self._join, self._head = builder.linear("join"), builder.linear("head")
         self._embedding_norm, self._hidden_norm, self._norm = map(
-            parts.normaliser, ("layers.0.attention_norm", "layers.0.hidden_norm", "norm")
+            builder.norm, ("layers.0.attention_norm", "layers.0.hidden_norm", "norm")
         )
-        self._stack = parts.stack(named_layers(spec))
+        self._stack = builder.stack(spec.named_layers)
         self._token_ids = None
         if head.num_draft_tokens < spec.vocab_size:
-            token_ids = torch.arange(head.num_draft_tokens) + _indices(parts, "token_offsets")
-            self._token_ids = _within(token_ids, spec.vocab_size).to(parts.device)
+            token_ids = torch.arange(head.num_draft_tokens) + _indices(builder, "token_offsets")
+            self._token_ids = _within(token_ids, spec.vocab_size).to(builder.device)
 
     def prepare(self, batch: ForwardBatch) -> ForwardBatch:
         """The target's states are several side by side, and the head's own is one."""
@@ -80,23 +81,23 @@ class Eagle3Head(SpecNetwork):
         own = self._head(x).float()
         if self._token_ids is None:
             return own
-        return own.new_full((len(x), self.parts.spec.vocab_size), UNLISTED_LOGIT).index_copy_(1, self._token_ids, own)
+        return own.new_full((len(x), self.builder.spec.vocab_size), UNLISTED_LOGIT).index_copy_(1, self._token_ids, own)
 
 
 class AssistantHead(SpecNetwork):
     """It has no KV. Its cache and its batches are the target's, with one token at each sequence's last place."""
 
-    def __init__(self, target: Transformer, parts: Parts, head: Assistant) -> None:
-        self.parts, self.input_size = parts, head.target_hidden_size
+    def __init__(self, target: Transformer, builder: Builder, head: Assistant) -> None:
+        self.builder, self.input_size = builder, head.target_hidden_size
         self._target, self._head_spec = target, head
-        self._join, self._unjoin, self._norm = parts.linear("join"), parts.linear("unjoin"), parts.normaliser("norm")
-        self._stack = parts.stack(named_layers(parts.spec))
-        name = "head" if "head" in parts.weights else "embedding"
-        self._head = parts.linear("centroids" if head.num_clusters else name)
+        self._join, self._unjoin, self._norm = builder.linear("join"), builder.linear("unjoin"), builder.norm("norm")
+        self._stack = builder.stack(builder.spec.named_layers)
+        name = "head" if "head" in builder.weights else "embedding"
+        self._head = builder.linear("centroids" if head.num_clusters else name)
         if head.num_clusters:
-            order = _within(_indices(parts, "token_order"), parts.spec.vocab_size)
-            self._clusters = order.view(head.num_clusters, -1).to(parts.device)
-            self._rows = read_float32(parts.weights, name).to(parts.device)
+            order = _within(_indices(builder, "token_order"), builder.spec.vocab_size)
+            self._clusters = order.view(head.num_clusters, -1).to(builder.device)
+            self._rows = read_float32(builder.weights, name).to(builder.device)
 
     def body(self, batch: ForwardBatch, cache: KvCache) -> tuple[torch.Tensor, torch.Tensor]:
         assert batch.hidden is not None
@@ -115,8 +116,11 @@ class AssistantHead(SpecNetwork):
         return others.scatter(1, token_ids, chosen)
 
 
-def _indices(parts: Parts, name: str) -> torch.Tensor:
-    stored = parts.weights.read(name)
+HEADS: dict[type, Callable[..., SpecNetwork]] = {Eagle3: Eagle3Head, Assistant: AssistantHead}
+
+
+def _indices(builder: Builder, name: str) -> torch.Tensor:
+    stored = builder.weights.read(name)
     assert isinstance(stored, torch.Tensor)
     return stored.long()
 

@@ -1,15 +1,20 @@
 """The arithmetic of a model, apart from the bookkeeping of its sequences."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import torch
 
 from specdec_core.backends.kv_cache import KvCache, KvShape
-from specdec_core.backends.recurrent import RecurrentStep
 
 SUPPRESSED_LOGIT = -1e9  # finite, so that log-probabilities stay numbers, and far below what any bias can make up
+# The rows of `ForwardBatch.state_table`. Tensors are given by their addresses.
+STATE_FIELDS = tuple(
+    f"{state}_{name}"
+    for state in ("before", "after", "snapshot")
+    for name in ("matrix", "inputs", "num_rows", "length")
+)
 
 
 class Paging(NamedTuple):
@@ -17,6 +22,29 @@ class Paging(NamedTuple):
 
     slots: torch.Tensor  # [num_tokens]: where each token's KV goes, as page * PAGE_SIZE + offset
     table: torch.Tensor  # a row of pages for each sequence, on the device. Those that no token sees may be stale
+
+
+@dataclass(frozen=True, slots=True)
+class LayerState:
+    """One sequence's state in one recurrent layer. `backends/recurrent.py` says how it rolls back."""
+
+    length: int  # the tokens folded into `matrix`
+    matrix: torch.Tensor
+    inputs: torch.Tensor  # of the last conv_size - 1 of those tokens, then of the tokens that wait
+
+
+State = dict[int, LayerState]  # by layer index. Never changed once a forward has built it, so it can be shared.
+
+
+@dataclass(frozen=True, slots=True)
+class RecurrentStep:
+    """What one forward does to one sequence's state. The network fills in `after` and `snapshot`."""
+
+    before: State
+    final_length: int  # fold the tokens up to here
+    snapshot_length: int | None  # also keep the state at this length, for the prefix cache
+    after: State = field(default_factory=dict)
+    snapshot: State = field(default_factory=dict)
 
 
 @dataclass(kw_only=True, slots=True)
@@ -35,12 +63,12 @@ class ForwardBatch:
     table_rows: torch.Tensor | None = None  # [num_sequences]: each one's row of the tables; None if they are in order
     hidden: torch.Tensor | None = None  # [num_tokens, size], for a head
     recurrent: Sequence[RecurrentStep] = ()  # one for each sequence, in a hybrid model
-    state_table: torch.Tensor | None = None  # the same, as the GPU's kernel takes it
+    state_table: torch.Tensor | None = None  # the same for the GPU's kernels: `STATE_FIELDS` by sequence
 
 
 @dataclass(slots=True)
 class Output:
-    logits: torch.Tensor  # float32 [sum of num_logits, vocab_size], in the order of the feeds
+    logits: torch.Tensor  # float32 [sum of num_logits, vocab_size], in the order of the inputs
     hidden: torch.Tensor | None  # [all tokens fed, size], if asked for: what a head reads
 
 

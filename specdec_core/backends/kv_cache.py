@@ -13,7 +13,7 @@ import torch
 
 from specdec_core.backends.hardware import lazy_zeros
 from specdec_core.errors import ModelError
-from specdec_core.models.spec import Attention, Layer
+from specdec_core.models.layers import Attention, Layer
 
 PAGE_SIZE = 16  # tokens
 MAX_GROUPS = 2  # as Batch in attention.h
@@ -44,8 +44,8 @@ class KvShape:
         """The layers that see all tokens, then the sliding ones, as far as there are any."""
         groups: dict[tuple[int, int, int], list[int]] = {}
         for index, layer in enumerate(layers):
-            if isinstance(net := layer.attention, Attention) and net.kv_layer is None:
-                groups.setdefault((net.window, net.num_kv_heads, net.head_dim), []).append(index)
+            if isinstance(mixer := layer.mixer, Attention) and mixer.has_own_kv:
+                groups.setdefault((mixer.window, mixer.num_kv_heads, mixer.head_dim), []).append(index)
         if len(groups) > MAX_GROUPS:
             raise ModelError(
                 f"The model has {len(groups)} shapes of attention, and at most {MAX_GROUPS} are supported."

@@ -17,7 +17,7 @@ FLOAT16_STEP = 2.0**-24  # between its smallest numbers
 
 
 @dataclass(frozen=True, slots=True)
-class Kernel:
+class LinearKernel:
     name: str
     linear: Callable[[Any, torch.Tensor | None], Linear]  # from a matrix and its bias
     takes_stored: bool = False  # the matrix is a `Stored`, and not a tensor in the dtype of the arithmetic
@@ -40,12 +40,12 @@ def _fbgemm(weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
     return lambda x: torch.ops.quantized.linear_dynamic_fp16(x.contiguous(), packed)
 
 
-FBGEMM = Kernel("fbgemm", _fbgemm)
-ONEDNN = Kernel("onednn", _onednn)
-TORCH = Kernel("torch", _torch)
+FBGEMM = LinearKernel("fbgemm", _fbgemm)
+ONEDNN = LinearKernel("onednn", _onednn)
+TORCH = LinearKernel("torch", _torch)
 
 
-def works(kernel: Kernel) -> bool:
+def works(kernel: LinearKernel) -> bool:
     """Neither FBGEMM nor oneDNN is in every build of torch, or runs on every processor."""
     try:
         kernel.linear(torch.zeros(16, 16), None)(torch.zeros(1, 16))

@@ -10,22 +10,22 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from specdec_core.backends import recurrent
 from specdec_core.backends.interface import ForwardBatch, Output, TokenSuppressor
 from specdec_core.backends.kv_cache import KvCache, KvShape
 from specdec_core.backends.ranks import Ranks
-from specdec_core.models.spec import Layer, ModelSpec
+from specdec_core.models.layers import Layer
+from specdec_core.models.spec import ModelSpec
 from specdec_core.weights.interface import Weights
 
 Function = Callable[[torch.Tensor], torch.Tensor]  # of rows, and it leaves them as they are
 
 
-class Table(NamedTuple):
+class Embedding(NamedTuple):
     look_up: Function  # ids to rows
     project: Function  # rows to their products with all of the table's
 
 
-class Stack(Protocol):
+class DecoderStack(Protocol):
     def __call__(
         self,
         x: torch.Tensor,
@@ -42,7 +42,7 @@ class Stack(Protocol):
         """
 
 
-class Parts(Protocol):
+class Builder(Protocol):
     """Loads the tensors of one spec. With `ranks`, they are this rank's shard."""
 
     spec: ModelSpec
@@ -52,24 +52,24 @@ class Parts(Protocol):
 
     def linear(self, name: str) -> Function: ...
 
-    def normaliser(self, name: str) -> Function: ...
+    def norm(self, name: str) -> Function: ...
 
-    def table(self, name: str, *, is_head: bool = False) -> Table: ...
+    def table(self, name: str, *, is_head: bool = False) -> Embedding: ...
 
-    def stack(self, layers: Mapping[str, Layer]) -> Stack:
+    def stack(self, layers: Mapping[str, Layer]) -> DecoderStack:
         """Layers by the prefix of their tensors' names."""
 
     def place(self, batch: ForwardBatch) -> ForwardBatch:
         """As the stacks take it."""
 
-    def of(self, spec: ModelSpec, weights: Weights) -> "Parts":
+    def of(self, spec: ModelSpec, weights: Weights) -> "Builder":
         """The same back end, for a head."""
 
 
 class SpecNetwork(ABC):
     """A `Network` in three steps, so that a CUDA graph can hold the middle one."""
 
-    parts: Parts
+    builder: Builder
     kv_shapes: Sequence[KvShape] = ()
     state_bytes = 0
     input_size = 0  # of a row of `ForwardBatch.hidden`, once prepared
@@ -85,7 +85,7 @@ class SpecNetwork(ABC):
     def logits(self, x: torch.Tensor) -> torch.Tensor: ...
 
     def forward(self, batch: ForwardBatch, cache: KvCache) -> Output:
-        batch = self.parts.place(self.prepare(batch))
+        batch = self.builder.place(self.prepare(batch))
         x, hidden = self.body(batch, cache)
         return Output(self.logits(x.index_select(0, batch.logit_rows)), hidden)
 
@@ -93,22 +93,22 @@ class SpecNetwork(ABC):
 class Transformer(SpecNetwork):
     """Its hidden states are those after the last norm, or with `taps`, those that enter these layers, side by side."""
 
-    def __init__(self, parts: Parts, taps: Sequence[int] = (), suppressed_ids: Sequence[int] = ()) -> None:
-        self.parts = parts
-        self.spec = spec = parts.spec
+    def __init__(self, builder: Builder, taps: Sequence[int] = (), suppressed_ids: Sequence[int] = ()) -> None:
+        self.builder = builder
+        self.spec = spec = builder.spec
         self.kv_shapes = KvShape.of(spec.layers)
-        self.state_bytes = recurrent.state_bytes(spec)
+        self.state_bytes = spec.state_bytes
         self._taps = taps
-        self._suppress = TokenSuppressor(suppressed_ids, parts.device)
-        self._stack = parts.stack(named_layers(spec))
-        self._norm = parts.normaliser("norm")
+        self._suppress = TokenSuppressor(suppressed_ids, builder.device)
+        self._stack = builder.stack(spec.named_layers)
+        self._norm = builder.norm("norm")
         self._embedding = self._vocabulary("embedding", is_head=spec.is_tied)
-        self._head = self._embedding.project if spec.is_tied else self._whole_logits(parts.linear("head"))
-        self._positions = parts.table("positions") if spec.num_positions else None
+        self._head = self._embedding.project if spec.is_tied else self._whole_logits(builder.linear("head"))
+        self._positions = builder.table("positions") if spec.num_positions else None
         if spec.layer_input_size:
             self._layer_embedding = self._vocabulary("layer_embedding")
-            self._layer_projection = parts.linear("layer_projection")
-            self._layer_norm = parts.normaliser("layer_norm")
+            self._layer_projection = builder.linear("layer_projection")
+            self._layer_norm = builder.norm("layer_norm")
 
     def embed(self, token_ids: torch.Tensor) -> torch.Tensor:
         x = self._embedding.look_up(token_ids)
@@ -139,8 +139,8 @@ class Transformer(SpecNetwork):
         own = self._layer_embedding.look_up(token_ids).mul_(math.sqrt(size)).view(-1, size)
         return projected.add_(own).mul_(math.sqrt(0.5)).view(len(x), -1, size)
 
-    def _vocabulary(self, name: str, *, is_head: bool = False) -> Table:
-        table, ranks = self.parts.table(name, is_head=is_head), self.parts.ranks
+    def _vocabulary(self, name: str, *, is_head: bool = False) -> Embedding:
+        table, ranks = self.builder.table(name, is_head=is_head), self.builder.ranks
         if ranks is None:
             return table
         held = ranks.shard.of_table(self.spec.vocab_size)
@@ -149,10 +149,10 @@ class Transformer(SpecNetwork):
             rows = table.look_up((ids - held.start).clamp_(0, len(held) - 1))
             return ranks.sum(rows.masked_fill_((ids // len(held) != ranks.shard.rank)[:, None], 0))
 
-        return Table(look_up, self._whole_logits(table.project))
+        return Embedding(look_up, self._whole_logits(table.project))
 
     def _whole_logits(self, project: Function) -> Function:
-        if (ranks := self.parts.ranks) is None:
+        if (ranks := self.builder.ranks) is None:
             return project
         count = len(ranks.shard.of_table(self.spec.vocab_size))
 
@@ -162,7 +162,3 @@ class Transformer(SpecNetwork):
             return logits if is_even else torch.cat([logits[:, :before_last], logits[:, -count:]], dim=1)
 
         return whole
-
-
-def named_layers(spec: ModelSpec) -> dict[str, Layer]:
-    return {f"layers.{index}.": layer for index, layer in enumerate(spec.layers)}

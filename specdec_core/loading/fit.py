@@ -10,7 +10,6 @@ from specdec_core.errors import ConfigError, ModelError
 from specdec_core.loading.plan import LoadPlan, expert_sizes, make_plan, peak_bytes
 from specdec_core.models.checkpoint import Checkpoint, fetch
 from specdec_core.models.files import format_bytes
-from specdec_core.models.sharding import possible_sizes
 from specdec_core.settings import ModelSettings
 
 GPU_WORKSPACE_BYTES = 1 << 30  # left for activations and logits
@@ -76,5 +75,5 @@ def share_card(target: ModelSettings, draft: ModelSettings, card_bytes: int) -> 
 
 
 def _ranks_that_fit(checkpoint: Checkpoint, plan: LoadPlan, free: int) -> int | None:
-    sizes = possible_sizes(checkpoint.spec) if checkpoint.spec and plan.device.type == "cuda" else []
+    sizes = checkpoint.spec.possible_rank_counts() if checkpoint.spec and plan.device.type == "cuda" else []
     return next((size for size in sizes if peak_bytes(checkpoint, replace(plan, num_ranks=size)) <= free), None)

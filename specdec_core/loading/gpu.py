@@ -9,8 +9,8 @@ import torch
 
 from specdec_core.backends.cuda.graphs import GraphedNetwork, Record
 from specdec_core.backends.cuda.load import fast_paths
+from specdec_core.backends.eager.builder import EagerBuilder
 from specdec_core.backends.eager.kernels import Kernels
-from specdec_core.backends.eager.parts import EagerParts
 from specdec_core.backends.interface import Network
 from specdec_core.backends.kv_cache import PAGE_SIZE, KvCache
 from specdec_core.backends.network import Transformer
@@ -26,8 +26,8 @@ TRIAL_PAGES = 16
 
 def choose_kernels(network: Transformer, info: RunnerInfo) -> Iterator[str]:
     """Yields a note for each fast kernel that stays off."""
-    assert isinstance(network.parts, EagerParts)
-    kernels, device = network.parts.load.kernels, network.parts.device
+    assert isinstance(network.builder, EagerBuilder)
+    kernels, device = network.builder.load.kernels, network.builder.device
     page_bytes = sum(shape.page_bytes(info.kv_dtype) for shape in network.kv_shapes)
     runner = PagedRunner(network, info, device, TRIAL_PAGES * (page_bytes + network.state_bytes), prefix_cache=False)
     expected = trial_logits(runner)
@@ -43,11 +43,11 @@ def choose_kernels(network: Transformer, info: RunnerInfo) -> Iterator[str]:
 
 def can_graph(network: Network) -> bool:
     """A graph replays fixed kernels, so a forward must never look at its data on the host."""
-    parts = getattr(network, "parts", None)
-    if not isinstance(parts, EagerParts) or parts.has_separate_experts:
+    builder = getattr(network, "builder", None)
+    if not isinstance(builder, EagerBuilder) or builder.has_separate_experts:
         return False
-    fast, plain = parts.load.kernels, Kernels()
-    has_recurrence = fast.recurrence is not None or not network.state_bytes
+    fast, plain = builder.load.kernels, Kernels()
+    has_recurrence = type(fast.recurrence) is not type(plain.recurrence) or not network.state_bytes
     return fast.attend is not plain.attend and fast.multiply is not plain.multiply and has_recurrence
 
 

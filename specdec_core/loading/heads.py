@@ -15,7 +15,6 @@ from specdec_core.loading import gpu
 from specdec_core.loading.plan import BITS
 from specdec_core.loading.selftest import opened
 from specdec_core.models.checkpoint import Checkpoint, num_mtp_layers
-from specdec_core.models.spec import Assistant, Eagle3
 from specdec_core.runner.interface import ForwardInput
 from specdec_core.runner.paged import PagedRunner
 from specdec_core.settings import DrafterName
@@ -35,7 +34,7 @@ class HeadLayer(Protocol):
 
     def reserve(self, sequence_id: str, length: int) -> bool: ...
 
-    def forward(self, feeds: Sequence[ForwardInput], *, keep_hidden: bool = False) -> Output: ...
+    def forward(self, inputs: Sequence[ForwardInput], *, keep_hidden: bool = False) -> Output: ...
 
     def truncate(self, sequence_id: str, length: int) -> None: ...
 
@@ -60,8 +59,8 @@ class KvReader:
         return True
 
     @torch.inference_mode()
-    def forward(self, feeds: Sequence[ForwardInput], *, keep_hidden: bool = False) -> Output:
-        return self.network.forward(self._target.at_last_places(feeds), self._target.cache)
+    def forward(self, inputs: Sequence[ForwardInput], *, keep_hidden: bool = False) -> Output:
+        return self.network.forward(self._target.batch_for_kv_reader(inputs), self._target.cache)
 
     def truncate(self, sequence_id: str, length: int) -> None:
         pass
@@ -89,13 +88,10 @@ def load_heads(target: PagedRunner, model: Checkpoint, head: Checkpoint | None) 
 
 def _head_network(target: PagedRunner, head: Checkpoint) -> Network:
     model = _transformer(target)
-    parts = model.parts.of(
-        *open_shard(head, _quantization(target), model.parts.ranks.shard if model.parts.ranks else None)
+    builder = model.builder.of(
+        *open_shard(head, _quantization(target), model.builder.ranks.shard if model.builder.ranks else None)
     )
-    if isinstance(kind := parts.spec.drafts_as, Eagle3):
-        return heads.Eagle3Head(model, parts, kind)
-    assert isinstance(kind, Assistant)
-    return heads.AssistantHead(model, parts, kind)
+    return heads.HEADS[type(builder.spec.drafts_as)](model, builder, builder.spec.drafts_as)
 
 
 def _mtp_networks(target: PagedRunner, checkpoint: Checkpoint) -> Sequence[Network]:
@@ -104,8 +100,8 @@ def _mtp_networks(target: PagedRunner, checkpoint: Checkpoint) -> Sequence[Netwo
 
         return mtp_layers(target.network, num_mtp_layers(checkpoint.text_config))  # type: ignore[arg-type]
     model = _transformer(target)
-    parts = model.parts.of(model.spec, model.parts.weights)
-    return [heads.MtpLayer(model, parts, index) for index in range(len(model.spec.mtp_layers))]
+    builder = model.builder.of(model.spec, model.builder.weights)
+    return [heads.MtpLayer(model, builder, index) for index in range(len(model.spec.mtp_layers))]
 
 
 def _transformer(target: PagedRunner) -> Transformer:

@@ -8,16 +8,16 @@ import torch
 
 from specdec_core.backends import attention, hardware
 from specdec_core.backends.cpu import attention as native_attention
-from specdec_core.backends.cpu.loader import NativeParts
+from specdec_core.backends.cpu.loader import NativeBuilder
 from specdec_core.backends.cuda.graphs import GraphRecorder, Record
-from specdec_core.backends.cuda.load import stock_attention
+from specdec_core.backends.cuda.load import checked_attention
+from specdec_core.backends.eager.builder import EagerBuilder
 from specdec_core.backends.eager.kernels import Kernels
 from specdec_core.backends.eager.loader import Loader
-from specdec_core.backends.eager.parts import EagerParts
 from specdec_core.backends.expert_cache import ExpertCache
 from specdec_core.backends.interface import Network
 from specdec_core.backends.kv_cache import KvShape
-from specdec_core.backends.network import Parts, Transformer
+from specdec_core.backends.network import Builder, Transformer
 from specdec_core.backends.ranks import Ranks
 from specdec_core.errors import ModelError
 from specdec_core.loading import fit, gpu
@@ -72,12 +72,12 @@ def load_runner(settings: ModelSettings, *, is_draft: bool = False, ranks: Ranks
     experts = None if plan.expert_cache_bytes is None else ExpertCache(plan.expert_cache_bytes)
     network: Network
     if checkpoint.spec is None:
-        network, info = _build_stock(checkpoint, plan, info)
+        network, info = _build_from_transformers(checkpoint, plan, info)
     else:
         eagle = head.spec.drafts_as if head and head.spec else None
         taps = eagle.tapped_layers if isinstance(eagle, Eagle3) else ()
         network = Transformer(
-            _parts(checkpoint, plan, num_threads, ranks, experts), taps, checkpoint.suppressed_token_ids
+            _builder(checkpoint, plan, num_threads, ranks, experts), taps, checkpoint.suppressed_token_ids
         )
     with contextlib.suppress(AttributeError):  # glibc keeps what the load freed, unless it is asked
         ctypes.CDLL(None).malloc_trim(0)
@@ -94,8 +94,8 @@ def load_runner(settings: ModelSettings, *, is_draft: bool = False, ranks: Ranks
 
 def with_fast_kernels(network: Transformer, info: RunnerInfo) -> RunnerInfo:
     notes = tuple(gpu.choose_kernels(network, info))
-    assert isinstance(network.parts, EagerParts)
-    is_plain = network.parts.load.kernels.attend is attention.attend
+    assert isinstance(network.builder, EagerBuilder)
+    is_plain = network.builder.load.kernels.attend is attention.attend
     return replace(info, kernel="torch" if is_plain else "triton", notes=(*info.notes, *notes))
 
 
@@ -109,19 +109,21 @@ def capture_graphs(runner: PagedRunner, record: Record) -> None:
         runner.record, runner.info = record, replace(runner.info, kernel="triton+graphs")
 
 
-def _parts(
+def _builder(
     checkpoint: Checkpoint, plan: LoadPlan, num_threads: int, ranks: Ranks | None, experts: ExpertCache | None
-) -> Parts:
+) -> Builder:
     spec, weights = open_shard(checkpoint, plan.quantization, ranks.shard if ranks else None)
     if plan.is_native:
-        return NativeParts(spec, weights, plan.dtype, num_threads, ranks, experts)
+        return NativeBuilder(spec, weights, plan.dtype, num_threads, ranks, experts)
     is_gpu = plan.device.type == "cuda"
     kernels = Kernels() if is_gpu else Kernels(attend=_host_attend(plan, *KvShape.of(spec.layers)))
-    return EagerParts(Loader(spec, weights, plan.dtype, plan.device, plan.kernel, kernels, is_gpu, ranks, experts))
+    return EagerBuilder(Loader(spec, weights, plan.dtype, plan.device, plan.kernel, kernels, is_gpu, ranks, experts))
 
 
-def _build_stock(checkpoint: Checkpoint, plan: LoadPlan, info: RunnerInfo) -> tuple[Network, RunnerInfo]:
-    from specdec_core.backends.from_transformers import load as stock  # imports transformers, which takes seconds
+def _build_from_transformers(checkpoint: Checkpoint, plan: LoadPlan, info: RunnerInfo) -> tuple[Network, RunnerInfo]:
+    from specdec_core.backends.from_transformers import (
+        load as from_transformers,  # imports transformers, which takes seconds
+    )
     from specdec_core.backends.from_transformers.network import kv_shape_of
 
     config = checkpoint.text_config
@@ -129,12 +131,12 @@ def _build_stock(checkpoint: Checkpoint, plan: LoadPlan, info: RunnerInfo) -> tu
     attend = _host_attend(plan, shape)
     if plan.device.type == "cuda":
         try:
-            attend = stock_attention(shape, config.num_attention_heads, plan.dtype, info.kv_dtype, plan.device)
+            attend = checked_attention(shape, config.num_attention_heads, plan.dtype, info.kv_dtype, plan.device)
             info = replace(info, kernel="triton")
         except Exception as error:  # Triton has many kinds
             info = replace(info, notes=(*info.notes, gpu.off_note("fast kernel for attention is", error)))
     bits = BITS.get(plan.quantization)
-    return stock.build_network(checkpoint, plan.dtype, plan.device, plan.kernel, bits, attend), info
+    return from_transformers.build_network(checkpoint, plan.dtype, plan.device, plan.kernel, bits, attend), info
 
 
 def _host_attend(plan: LoadPlan, *shapes: KvShape) -> attention.Attend:

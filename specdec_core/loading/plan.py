@@ -10,18 +10,18 @@ from specdec_core.backends import linear
 from specdec_core.backends.cpu import library
 from specdec_core.backends.cpu import loader as native
 from specdec_core.backends.cpu.linear import NativeLinear
-from specdec_core.backends.linear import Kernel
+from specdec_core.backends.linear import LinearKernel
 from specdec_core.errors import ConfigError
 from specdec_core.models.checkpoint import Checkpoint, read_gguf
 from specdec_core.models.families.quantisation import scheme_of
+from specdec_core.models.layers import Experts
 from specdec_core.models.sharding import Shard
-from specdec_core.models.spec import Experts
 from specdec_core.settings import ModelSettings
 from specdec_core.weights import quantise
 
 LoadQuantization = Literal["none", "int8", "int4"]
 
-NATIVE = Kernel("native", NativeLinear, takes_stored=True)
+NATIVE = LinearKernel("native", NativeLinear, takes_stored=True)
 CPU_KERNELS = (NATIVE, linear.FBGEMM, linear.ONEDNN, linear.TORCH)  # fastest first
 
 BITS = {"int8": 8, "int4": 4}
@@ -34,7 +34,7 @@ WORKING_BYTES = 160 << 20  # as measured for any model: a slice of a matrix on i
 class LoadPlan:
     device: torch.device
     dtype: torch.dtype
-    kernel: Kernel  # of the linear layers
+    kernel: LinearKernel  # of the linear layers
     is_native: bool  # the whole forward is C
     quantization: LoadQuantization  # at load
     file_quantization: str
@@ -54,7 +54,7 @@ def make_plan(checkpoint: Checkpoint, settings: ModelSettings, *, is_draft: bool
     device = _choose_device(settings)
     dtype = _choose_dtype(settings, device)
     wants_native = device.type == "cpu" and dtype != torch.float16 and settings.kernel in ("auto", "native")
-    spec = checkpoint.spec and Shard(0, settings.tensor_parallel).spec(checkpoint.spec)
+    spec = checkpoint.spec and checkpoint.spec.sharded(Shard(0, settings.tensor_parallel))
     is_native = wants_native and spec is not None and native.supports(spec)
     file_quantization = _file_quantization(checkpoint)
     is_quantised = file_quantization != "none"
@@ -130,7 +130,7 @@ def expert_sizes(checkpoint: Checkpoint, plan: LoadPlan) -> ExpertSizes:
 
 
 def _routed_layers(checkpoint: Checkpoint) -> list[Experts]:
-    return [layer.mlp for layer in checkpoint.spec.layers if isinstance(layer.mlp, Experts)] if checkpoint.spec else []
+    return list(checkpoint.spec.blocks(Experts).values()) if checkpoint.spec else []
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -154,7 +154,7 @@ def _choose_dtype(settings: ModelSettings, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
-def _choose_kernel(wanted: str, *, is_16_bit: bool) -> Kernel:
+def _choose_kernel(wanted: str, *, is_16_bit: bool) -> LinearKernel:
     for kernel in CPU_KERNELS:
         is_wanted = wanted in ("auto", kernel.name) and (is_16_bit or kernel is not linear.FBGEMM)
         if is_wanted and (library.is_available() if kernel is NATIVE else linear.works(kernel)):

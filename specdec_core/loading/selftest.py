@@ -88,8 +88,8 @@ class SelfTest:
 
     def read(self, counts: Mapping[str, int], what: str, *, guess: bool = False) -> None:
         """Read the next tokens of each text in one forward. As guesses, they are followed by wrong ones."""
-        feeds = [self._feed(name, count, guess) for name, count in counts.items()]
-        logits = self.runner.forward(feeds).logits.split([feed.num_logits for feed in feeds])
+        inputs = [self._feed(name, count, guess) for name, count in counts.items()]
+        logits = self.runner.forward(inputs).logits.split([feed.num_logits for feed in inputs])
         for (name, count), rows in zip(counts.items(), logits, strict=True):
             start, end = self.num_read[name], self.num_read[name] + count
             error = relative_error(rows[:count], self.expected[name][start:end])

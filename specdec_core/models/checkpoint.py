@@ -1,7 +1,6 @@
 """A model that has been found and judged fit to serve, before any of it is loaded."""
 
 import functools
-import math
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,12 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from specdec_core.errors import ModelError
 from specdec_core.models import families, generation, gguf_names, support
 from specdec_core.models.context import limits_of
-from specdec_core.models.families import shapes
 from specdec_core.models.families.config import Config
 from specdec_core.models.families.quantisation import scheme_of
 from specdec_core.models.files import ModelFiles, locate
-from specdec_core.models.sharding import check_divides
-from specdec_core.models.spec import Experts, ModelSpec
+from specdec_core.models.spec import ModelSpec
 from specdec_core.models.tokenizer import ModelTokenizer, read_tokenizer
 from specdec_core.settings import ModelSettings
 
@@ -98,7 +95,7 @@ class Checkpoint:
     @functools.cached_property
     def config(self) -> Any:
         """transformers' config of the whole checkpoint. Importing that takes seconds."""
-        return support.read_stock_config(self.files, self.trust_remote_code)
+        return support.read_transformers_config(self.files, self.trust_remote_code)
 
     @property
     def text_config(self) -> Any:
@@ -116,7 +113,7 @@ def fetch(settings: ModelSettings, *, weights: bool = True) -> Checkpoint:
         files.download_weights()
     checkpoint = _from_gguf(files, settings) if files.gguf_parts else _from_config(files, settings)
     if settings.tensor_parallel > 1:
-        check_divides(checkpoint.name, checkpoint.spec, settings.tensor_parallel)
+        _check_rank_count(checkpoint, settings.tensor_parallel)
     if weights:
         files.download_weights()
     return checkpoint if checkpoint.is_gguf else _with_stored_mtp_head(checkpoint)
@@ -196,9 +193,9 @@ def _from_config(files: ModelFiles, settings: ModelSettings) -> Checkpoint:
         text = known[1]
         if spec.family not in ("gemma4_text", *families.HEADS):  # whose specs say what those fields mean
             support.refuse_by_fields(files.name, Config(raw_config), text)
-        vocab_size, num_parameters, has_mtp_head = spec.vocab_size, _count_parameters(spec), bool(spec.mtp_layers)
+        vocab_size, num_parameters, has_mtp_head = spec.vocab_size, spec.num_parameters, bool(spec.mtp_layers)
     else:
-        config = support.read_stock_config(files, settings.trust_remote_code)
+        config = support.read_transformers_config(files, settings.trust_remote_code)
         text_config = config.get_text_config()
         text = support.fields_of(text_config)
         support.refuse_by_fields(files.name, support.fields_of(config), text)
@@ -247,11 +244,11 @@ def _with_stored_mtp_head(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, has_mtp_head=False, spec=spec and replace(spec, mtp_layers=()))
 
 
-def _count_parameters(spec: ModelSpec) -> int:
-    outer = shapes.outer_shapes(spec)
-    total = sum(math.prod(shape) for name, shape in outer.items() if name != "head" or not spec.is_tied)
-    for layer in spec.layers:
-        num_experts = layer.mlp.num_experts if isinstance(layer.mlp, Experts) else 0
-        for name, shape in shapes.layer_shapes(spec, layer).items():
-            total += math.prod(shape) * (num_experts if name.startswith("experts.") else 1)
-    return total
+def _check_rank_count(checkpoint: Checkpoint, num_ranks: int) -> None:
+    if checkpoint.spec is None:
+        raise ModelError(f"{checkpoint.name} is not of a known family, so it cannot run with tensor_parallel.")
+    if obstacle := checkpoint.spec.sharding_obstacle(num_ranks):
+        raise ModelError(
+            f"{checkpoint.name} cannot be shared among {num_ranks} ranks: {obstacle}. "
+            f"tensor_parallel may be {', '.join(map(str, checkpoint.spec.possible_rank_counts()))}."
+        )

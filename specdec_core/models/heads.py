@@ -1,19 +1,17 @@
 """Fitting a head, which drafts from hidden states, to its target. Configs alone decide."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from specdec_core.errors import ModelError
 from specdec_core.models.checkpoint import Checkpoint, Settings, fetch, pin_revision
-from specdec_core.models.spec import Assistant, Attention, Eagle3, Layer, ModelSpec
+from specdec_core.models.layers import Attention
+from specdec_core.models.spec import Assistant, Eagle3, ModelSpec
 from specdec_core.settings import ModelSettings
-
-KINDS = {Eagle3: "an EAGLE-3 head", Assistant: "a Gemma 4 assistant"}
 
 
 def kind_of(head: Checkpoint) -> str:
     assert head.spec and head.spec.drafts_as
-    return KINDS[type(head.spec.drafts_as)]
+    return head.spec.drafts_as.title
 
 
 def pin_head(settings: Settings) -> Settings:
@@ -29,62 +27,56 @@ def fetch_head(target: Checkpoint, settings: ModelSettings, *, weights: bool = T
     if settings.head is None:
         return None
     own = ModelSettings(model=settings.head, revision=settings.head_revision, tensor_parallel=settings.tensor_parallel)
-    head = fitted(fetch(own, weights=False), target)
-    return fitted(fetch(own), target) if weights else head
+    head = fit_head(fetch(own, weights=False), target)
+    return fit_head(fetch(own), target) if weights else head
 
 
-def fitted(head: Checkpoint, target: Checkpoint) -> Checkpoint:
-    """With the target's layers that it reads. Raises `ModelError`."""
+def fit_head(head: Checkpoint, target: Checkpoint) -> Checkpoint:
+    """The head, with the numbers of the target's layers that it reads. Raises `ModelError` if it does not fit."""
     if not (head.spec and head.spec.drafts_as):
-        raise ModelError(f"{head.name} is neither {' nor '.join(KINDS.values())}. Name it as the draft model instead.")
+        titles = " nor ".join(kind.title for kind in _FITTERS)
+        raise ModelError(f"{head.name} is neither {titles}. Name it as the draft model instead.")
     if target.spec is None:
         raise ModelError(f"{head.name} is {kind_of(head)}, and needs a target of a known family.")
-    spec = _bound(head.spec, target.spec)
-    if differences := list(dict.fromkeys(_differences(spec, target.spec))):
+    spec, problems = _FITTERS[type(head.spec.drafts_as)](head.spec, target.spec)
+    differences = [
+        *_compare("a hidden size", head.spec.drafts_as.target_hidden_size, target.spec.hidden_size),
+        *_compare("a vocabulary", head.vocab_size, target.vocab_size),
+        *dict.fromkeys(problems),
+    ]
+    if differences:
         raise ModelError(f"{head.name} is {kind_of(head)} that does not fit {target.name}: {'; '.join(differences)}.")
     return replace(head, spec=spec)
 
 
-def _bound(head: ModelSpec, target: ModelSpec) -> ModelSpec:
-    if isinstance(head.drafts_as, Eagle3):
-        depth, taps = len(target.layers), head.drafts_as.tapped_layers
-        taps = (2, depth // 2, depth - 3) if min(taps) < 0 else taps
-        return replace(head, drafts_as=replace(head.drafts_as, tapped_layers=taps))
-    last = {
-        bool(layer.attention.window): index
-        for index, layer in enumerate(target.layers)
-        if isinstance(layer.attention, Attention) and layer.attention.kv_layer is None
-    }
-
-    def bind(layer: Layer) -> Layer:
-        """The token that a draft starts from has no KV yet, so it attends from the place before its own."""
-        own = layer.attention
-        assert isinstance(own, Attention) and own.rope
-        window, rope = own.window and own.window + 1, replace(own.rope, shift=1)
-        return replace(layer, attention=replace(own, kv_layer=last.get(bool(own.window)), window=window, rope=rope))
-
-    return replace(head, layers=tuple(map(bind, head.layers)))
+def _fit_eagle3(head: ModelSpec, target: ModelSpec) -> tuple[ModelSpec, list[str]]:
+    assert isinstance(head.drafts_as, Eagle3)
+    depth, taps, problems = len(target.layers), head.drafts_as.tapped_layers, []
+    if min(taps) < 0:
+        taps = (2, depth // 2, depth - 3)
+    if not all(0 <= index <= depth for index in taps):
+        problems.append(f"it reads layers {list(taps)}, and the target has {depth}")
+    return replace(head, drafts_as=replace(head.drafts_as, tapped_layers=taps)), problems
 
 
-def _differences(head: ModelSpec, target: ModelSpec) -> Iterator[str]:
-    def compare(what: str, ours: int, theirs: int) -> Iterator[str]:
-        if ours != theirs:
-            yield f"it expects {what} of {ours}, and the target's is {theirs}"
+def _fit_assistant(head: ModelSpec, target: ModelSpec) -> tuple[ModelSpec, list[str]]:
+    """Each layer reads the KV of the target's last layer of its own type: sliding or full."""
+    attentions, layers, problems = target.blocks(Attention), [], []
+    last = {bool(each.window): index for index, each in attentions.items() if each.has_own_kv}
+    for layer, own in zip(head.layers, head.blocks(Attention).values(), strict=True):
+        if target.family != "gemma4_text" or (index := last.get(bool(own.window))) is None:
+            return head, ["it reads the sliding and the full layers of a Gemma 4 model"]
+        problems += _compare("a number of KV heads", own.num_kv_heads, attentions[index].num_kv_heads)
+        problems += _compare("a head size", own.head_dim, attentions[index].head_dim)
+        problems += _compare("a window", own.window, attentions[index].window)
+        # The token that a draft starts from has no KV yet, so it attends from the position before its own.
+        window, rope = own.window + 1 if own.window else 0, own.rope and replace(own.rope, shift=1)
+        layers.append(replace(layer, mixer=replace(own, kv_layer=index, window=window, rope=rope)))
+    return replace(head, layers=tuple(layers)), problems
 
-    assert head.drafts_as
-    yield from compare("a hidden size", head.drafts_as.target_hidden_size, target.hidden_size)
-    yield from compare("a vocabulary", head.vocab_size, target.vocab_size)
-    if isinstance(head.drafts_as, Eagle3):
-        if not all(0 <= index <= len(target.layers) for index in head.drafts_as.tapped_layers):
-            yield f"it reads layers {list(head.drafts_as.tapped_layers)}, and the target has {len(target.layers)}"
-        return
-    for own in (layer.attention for layer in head.layers):
-        assert isinstance(own, Attention)
-        if target.family != "gemma4_text" or own.kv_layer is None:
-            yield "it reads the sliding and the full layers of a Gemma 4 model"
-            continue
-        theirs = target.layers[own.kv_layer].attention
-        assert isinstance(theirs, Attention)
-        yield from compare("a number of KV heads", own.num_kv_heads, theirs.num_kv_heads)
-        yield from compare("a head size", own.head_dim, theirs.head_dim)
-        yield from compare("a window", own.window and own.window - 1, theirs.window)
+
+def _compare(what: str, ours: int, theirs: int) -> list[str]:
+    return [] if ours == theirs else [f"it expects {what} of {ours}, and the target's is {theirs}"]
+
+
+_FITTERS = {Eagle3: _fit_eagle3, Assistant: _fit_assistant}

@@ -85,7 +85,7 @@ def choose_draft(target: ModelSettings | Checkpoint, draft: str | ModelSettings)
 
 def _beside(target: Checkpoint, head: Checkpoint) -> DraftChoice:
     reason = f"Drafting with {head.name}, {heads.kind_of(head)}, which runs beside the target and reads its states."
-    return DraftChoice(None, reason, heads.fitted(head, target))
+    return DraftChoice(None, reason, heads.fit_head(head, target))
 
 
 def _choose_from_table(target: Checkpoint) -> DraftChoice:

@@ -1,123 +1,23 @@
 """What a model computes, in plain data. With its weights, this is all that a back end needs.
 
     x = embedding[token] * embedding_scale + positions[position]
-    for each layer:
-        x += residual_scale * attention_post_norm(attention(attention_norm(x)))
-        x += residual_scale * mlp_post_norm(mlp(mlp_norm(x)))
+    for each layer: x = layer(x)
     logits = head(norm(x)) * logit_scale, and with a cap then logit_cap * tanh(logits / logit_cap)
 
-Each class lists its tensors under our own names. A layer's have the prefix `layers.N.`, and an MTP layer's `mtp.N.`.
-A matrix is [outputs, inputs]. A matrix or a norm `NAME` may have a `NAME.bias`. A norm's weight is the whole factor:
-the 1 that Gemma and Qwen3.5 leave out of their files has been added.
+Tensors have our own names, whatever the file's format. A layer's have the prefix `layers.N.`, and an MTP layer's
+`mtp.N.`. A norm's weight is the whole factor: the 1 that Gemma and Qwen3.5 leave out of their files has been added.
 """
 
-from dataclasses import dataclass
-from typing import Literal
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal, Self, TypeVar
 
-Activation = Literal["silu", "gelu_tanh"]
+from specdec_core.models.layers import Block, Layer, Recurrent
+from specdec_core.models.layers.base import Shape, Tensors, TensorSpec, vector
+from specdec_core.models.sharding import MAX_RANKS, Shard
 
-
-@dataclass(frozen=True, kw_only=True)
-class Rope:
-    """Channel i of a head turns with channel i + len(frequencies). Any channels past those stay as they are."""
-
-    frequencies: tuple[float, ...]  # radians for each position, each a float32
-    scale: float = 1.0  # of the cosines and sines
-    shift: int = 0  # added to each position
-
-
-@dataclass(frozen=True, kw_only=True)
-class Attention:
-    """`query`, `key`, `value` and `output`."""
-
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    scale: float  # of the dot products
-    window: int = 0  # a token sees this many, itself included; 0 for all
-    rope: Rope | None = None
-    has_head_norms: bool = False  # `query_norm` and `key_norm`, each [head_dim], before RoPE
-    has_output_gate: bool = False  # the heads' output is multiplied by sigmoid(`output_gate`(x))
-    has_value_norm: bool = False  # an RMS norm with no weight, on each head
-    values_are_keys: bool = False  # there is no `value`: `key` serves as it, before its norm and RoPE
-    kv_layer: int | None = None  # it reads that layer's keys and values, and has no `key`, `value` or `key_norm`
-    num_inputs: int | None = None  # of `query`, `key` and `value`, where that is not the hidden size
-
-    @property
-    def projections(self) -> tuple[str, ...]:
-        """The matrices for the queries, and for any keys and values."""
-        return ("query",) if self.kv_layer is not None else ("query", "key", "key" if self.values_are_keys else "value")
-
-
-@dataclass(frozen=True, kw_only=True)
-class DeltaNet:
-    """A gated delta net. Value head h reads key head h // (num_value_heads // num_key_heads).
-
-    Matrices: `delta_qkv` (all queries, then all keys, then all values), `delta_beta` and `delta_alpha` (a row for
-    each value head), `output_gate` and `output`. Besides: `delta_conv` [conv_dim, conv_size], `delta_norm`
-    [value_dim], and `delta_rate` and `delta_step` [num_value_heads]. At each token the state decays by
-    exp(delta_rate * softplus(delta_alpha(x) + delta_step)), so `delta_rate` is negative.
-    """
-
-    num_key_heads: int
-    num_value_heads: int
-    key_dim: int  # of one head, like value_dim
-    value_dim: int
-    conv_size: int
-
-    @property
-    def conv_dim(self) -> int:
-        return 2 * self.num_key_heads * self.key_dim + self.num_value_heads * self.value_dim
-
-
-@dataclass(frozen=True, kw_only=True)
-class Mlp:
-    """`down`(activation(`gate`(x)) * `up`(x)), or with no gate `down`(activation(`up`(x)))."""
-
-    size: int
-    activation: Activation = "silu"
-    is_gated: bool = True
-
-    @property
-    def matrices(self) -> tuple[str, ...]:
-        """In the order that they are used."""
-        return ("up", "gate", "down") if self.is_gated else ("up", "down")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Experts:
-    """Each token takes the experts with the highest softmax(`router`(x)). Their tensors are under `experts.E.`.
-
-    With `has_own_norms`, as in Gemma 4, there is no `shared_router`. For the residual stream r and x = mlp_norm(r):
-
-        shares = softmax(router(`router_norm`(r) / sqrt(hidden_size))), and after renormalising times `expert_scales`
-        result = `shared_post_norm`(shared(x)) + `experts_post_norm`(experts(`experts_norm`(r)))
-    """
-
-    expert: Mlp
-    num_experts: int
-    num_routed: int
-    renormalises: bool = True  # the shares of the routed experts are scaled to sum to 1
-    shared: Mlp | None = None  # under `shared.`; every token takes it, times sigmoid(`shared_router`(x))
-    has_own_norms: bool = False
-    held: range | None = None  # by this rank, in a shard
-
-    @property
-    def own(self) -> range:
-        return range(self.num_experts) if self.held is None else self.held
-
-
-@dataclass(frozen=True, kw_only=True)
-class Layer:
-    """`attention_norm` and `mlp_norm`.
-
-    In a model with inputs for each layer, x += `input_norm`(`input_down`(gelu_tanh(`input_gate`(x)) * input)) follows.
-    """
-
-    attention: Attention | DeltaNet
-    mlp: Mlp | Experts
-    has_post_norms: bool = False  # `attention_post_norm` and `mlp_post_norm`
-    has_output_scale: bool = False  # last of all, x *= `output_scale` [1]
+Kind = TypeVar("Kind", bound=Block)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,12 +28,26 @@ class Eagle3:
     hidden state. `embedding` may be left to the target. Row i of `head` is token i + `token_offsets`[i], if it has any.
     """
 
+    title: ClassVar = "an EAGLE-3 head"
+    optional_tensors: ClassVar = ("embedding", "token_offsets")
+
     tapped_layers: tuple[int, ...]  # each -1, where the config leaves them to the target's depth
     target_hidden_size: int
     num_draft_tokens: int  # rows of `head`
     num_join_norms: int = 0  # `join_norm0`, `join_norm1`...: each over an equal part of `join`'s input
     normalises_residual: bool = False  # attention adds to the hidden state after its norm
     passes_on_norm: bool = False  # the next step takes x after the last norm, not before
+
+    def tensors(self, hidden_size: int, vocab_size: int) -> Tensors:
+        width = self.target_hidden_size * len(self.tapped_layers)
+        tensors = {
+            "join": TensorSpec((hidden_size, width), "fc.weight"),
+            "head": TensorSpec((self.num_draft_tokens, hidden_size), "output.weight"),
+            "token_offsets": vector(self.num_draft_tokens, "d2t"),
+        }
+        for index in range(self.num_join_norms):
+            tensors[f"join_norm{index}"] = TensorSpec((width // self.num_join_norms,), "enc.output_norm.weight")
+        return tensors
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,9 +58,22 @@ class Assistant:
     highest get logits, where cluster c is the c-th equal run of `token_order`.
     """
 
+    title: ClassVar = "a Gemma 4 assistant"
+    optional_tensors: ClassVar = ()
+
     target_hidden_size: int
     num_clusters: int = 0
     num_chosen_clusters: int = 0
+
+    def tensors(self, hidden_size: int, vocab_size: int) -> Tensors:
+        tensors = {
+            "join": TensorSpec((hidden_size, 2 * self.target_hidden_size), "nextn.pre_projection.weight"),
+            "unjoin": TensorSpec((self.target_hidden_size, hidden_size), "nextn.post_projection.weight"),
+        }
+        if self.num_clusters:
+            tensors["centroids"] = TensorSpec((self.num_clusters, hidden_size), "masked_embd_centroids.weight")
+            tensors["token_order"] = vector(vocab_size, "masked_embd_ordering")
+        return tensors
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,3 +105,98 @@ class ModelSpec:
     layer_input_size: int = 0
     mtp_layers: tuple[Layer, ...] = ()
     drafts_as: Eagle3 | Assistant | None = None  # it is a head, and no model of its own
+
+    @property
+    def named_layers(self) -> dict[str, Layer]:
+        """By the prefix of their tensors' names."""
+        return {f"layers.{index}.": layer for index, layer in enumerate(self.layers)}
+
+    @property
+    def named_mtp_layers(self) -> dict[str, Layer]:
+        return {f"mtp.{index}.": layer for index, layer in enumerate(self.mtp_layers)}
+
+    def blocks(self, kind: type[Kind]) -> dict[int, Kind]:
+        """The mixers or MLPs of one kind, by the index of their layer."""
+        blocks = ((index, block) for index, layer in enumerate(self.layers) for block in (layer.mixer, layer.mlp))
+        return {index: block for index, block in blocks if isinstance(block, kind)}
+
+    @property
+    def recurrent_mixers(self) -> dict[int, Recurrent]:
+        return self.blocks(Recurrent)  # type: ignore[type-abstract]
+
+    @property
+    def state_bytes(self) -> int:
+        """Of one sequence's recurrent state."""
+        return sum(block.state_bytes for block in self.recurrent_mixers.values())
+
+    @property
+    def num_parameters(self) -> int:
+        """Without biases or MTP layers."""
+        tensors = [tensor for name, tensor in self.outer_tensors().items() if name != "head" or not self.is_tied]
+        tensors += [tensor for layer in self.layers for tensor in self.layer_tensors(layer).values()]
+        return sum(math.prod(tensor.shape) * (tensor.num_experts or 1) for tensor in tensors)
+
+    def outer_tensors(self) -> Tensors:
+        """Those outside the layers, with the `optional_tensors`."""
+        size, vocab_size = self.hidden_size, self.vocab_size
+        tensors = {
+            "embedding": TensorSpec((vocab_size, size), "token_embd.weight", may_have_bias=False),
+            "norm": TensorSpec((size,), "output_norm.weight"),
+            "head": TensorSpec((vocab_size, size), "output.weight"),
+        }
+        if self.num_positions:
+            tensors["positions"] = TensorSpec((self.num_positions, size), "position_embd.weight", may_have_bias=False)
+        if width := self.layer_input_size * len(self.layers):
+            tensors["layer_embedding"] = TensorSpec((vocab_size, width), "per_layer_token_embd.weight")
+            tensors["layer_projection"] = TensorSpec((width, size), "per_layer_model_proj.weight")
+            tensors["layer_norm"] = TensorSpec((self.layer_input_size,), "per_layer_proj_norm.weight")
+        return tensors | (self.drafts_as.tensors(size, vocab_size) if self.drafts_as else {})
+
+    @property
+    def optional_tensors(self) -> set[str]:
+        names = set(self.drafts_as.optional_tensors if self.drafts_as else ())
+        return names | {"head"} if self.is_tied else names
+
+    def layer_tensors(self, layer: Layer) -> Tensors:
+        return layer.tensors(self.hidden_size, self.layer_input_size)
+
+    def mtp_tensors(self) -> Tensors:
+        """What the MTP layers share. Each lists them under its own prefix."""
+        size = self.hidden_size
+        return {
+            "join": TensorSpec((size, 2 * size), "nextn.eh_proj.weight"),
+            "embedding_norm": TensorSpec((size,), "nextn.enorm.weight"),
+            "hidden_norm": TensorSpec((size,), "nextn.hnorm.weight"),
+            "norm": TensorSpec((size,), "nextn.shared_head_norm.weight"),
+        }
+
+    def shapes(self) -> Iterator[tuple[str, Shape]]:
+        """Of each tensor that the model itself needs. They come lazily, as a bad config may claim 10^9 experts."""
+        outer = {name: tensor for name, tensor in self.outer_tensors().items() if name not in self.optional_tensors}
+        yield from _shapes("", outer)
+        for prefix, layer in self.named_layers.items():
+            yield from _shapes(prefix, self.layer_tensors(layer))
+
+    def mtp_shapes(self) -> Iterator[tuple[str, Shape]]:
+        for prefix, layer in self.named_mtp_layers.items():
+            yield from _shapes(prefix, self.layer_tensors(layer) | self.mtp_tensors())
+
+    def sharded(self, shard: Shard) -> Self:
+        """The model with one rank's share of each layer."""
+        layers = tuple(layer.sharded(shard) for layer in self.layers)
+        return replace(self, layers=layers, mtp_layers=tuple(layer.sharded(shard) for layer in self.mtp_layers))
+
+    def sharding_obstacle(self, num_ranks: int) -> str | None:
+        """Why the model cannot be divided among so many ranks, if it cannot."""
+        for layer in dict.fromkeys((*self.layers, *self.mtp_layers)):
+            for split in (split for tensor in self.layer_tensors(layer).values() for split in tensor.splits):
+                if not split.divides_among(num_ranks):
+                    return f"it has {split.num_units} {split.units}"
+        return f"a replica has at most {MAX_RANKS}" if num_ranks > MAX_RANKS else None
+
+    def possible_rank_counts(self) -> list[int]:
+        return [count for count in range(1, MAX_RANKS + 1) if not self.sharding_obstacle(count)]
+
+
+def _shapes(prefix: str, tensors: Mapping[str, TensorSpec]) -> Iterator[tuple[str, Shape]]:
+    return ((prefix + each, tensor.shape) for name, tensor in tensors.items() for each in tensor.names(name))

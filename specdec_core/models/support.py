@@ -46,7 +46,7 @@ def refuse_by_format(name: str, raw_config: Mapping[str, Any], *, is_known: bool
                 )
 
 
-def read_stock_config(files: "ModelFiles", trust_remote_code: bool) -> Any:
+def read_transformers_config(files: "ModelFiles", trust_remote_code: bool) -> Any:
     import transformers  # takes seconds, which a known family should not have to wait for
 
     raw_config = files.read_json("config.json")
@@ -62,11 +62,11 @@ def read_stock_config(files: "ModelFiles", trust_remote_code: bool) -> Any:
         raise ModelError(f"{files.name}: config.json is not valid: {error}") from error
 
 
-def fields_of(stock_config: Any) -> Config:
+def fields_of(config: Any) -> Config:
     """Under their usual names too, where a family has its own."""
-    names = {*vars(stock_config), *stock_config.attribute_map, *UNSUPPORTED_FIELDS}
+    names = {*vars(config), *config.attribute_map, *UNSUPPORTED_FIELDS}
     names |= {"model_type", "layer_types", "max_position_embeddings", "sliding_window"}  # properties, in some
-    return Config({name: getattr(stock_config, name, None) for name in names})
+    return Config({name: getattr(config, name, None) for name in names})
 
 
 def refuse_by_fields(name: str, whole: Config, text: Config) -> None:
@@ -74,18 +74,18 @@ def refuse_by_fields(name: str, whole: Config, text: Config) -> None:
         raise ModelError(f"{name} ({whole.get('model_type')}) is not supported: it has {feature}.")
 
 
-def refuse_by_code(name: str, stock_config: Any) -> None:
+def refuse_by_code(name: str, config: Any) -> None:
     """Judge the code that transformers has for a checkpoint."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-    model_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(stock_config), None)
-    text_config = stock_config.get_text_config()
-    if model_class is None and text_config is not stock_config and type(text_config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    text_config = config.get_text_config()
+    if model_class is None and text_config is not config and type(text_config) in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ModelError(
-            f"{name} is a multimodal {stock_config.model_type} checkpoint, whose {text_config.model_type} text model "
+            f"{name} is a multimodal {config.model_type} checkpoint, whose {text_config.model_type} text model "
             "cannot be loaded alone. Name a text-only version of it, or a GGUF file of it."
         )
-    if model_class is None or not getattr(stock_config, "is_decoder", True):
+    if model_class is None or not getattr(config, "is_decoder", True):
         feature = "no causal language model"
     elif not model_class.is_backend_compatible():
         feature = "attention code that cannot be given a paged KV cache"
@@ -93,7 +93,7 @@ def refuse_by_code(name: str, stock_config: Any) -> None:
         feature = "attention that is not a plain scaled dot product, such as attention sinks"
     else:
         return
-    raise ModelError(f"{name} ({stock_config.model_type}) is not supported: it has {feature}.")
+    raise ModelError(f"{name} ({config.model_type}) is not supported: it has {feature}.")
 
 
 def _unsupported_features(whole: Config, text: Config) -> Iterator[str]:

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from specdec_core.backends.interface import ForwardBatch, Paging
+from specdec_core.backends.interface import ForwardBatch, Paging, RecurrentStep
 from specdec_core.backends.kv_cache import PAGE_SIZE
-from specdec_core.backends.recurrent import RecurrentStep
 from specdec_core.runner.interface import ForwardInput
 
 
@@ -22,18 +21,18 @@ def slot_of(pages: Sequence[int], place: int) -> int:
 
 
 def pack(
-    feeds: Sequence[ForwardInput],
+    inputs: Sequence[ForwardInput],
     lengths: Sequence[int],
     table_rows: Sequence[int],
     groups: Sequence[GroupPages],
     recurrent: Sequence[RecurrentStep] = (),
 ) -> ForwardBatch:
-    """Lay out feeds whose sequences hold `lengths` tokens so far."""
+    """Lay out inputs whose sequences hold `lengths` tokens so far."""
     token_ids: list[int] = []
     positions: list[int] = []
     logit_rows: list[int] = []
     starts, places = [0], []
-    for feed, length in zip(feeds, lengths, strict=True):
+    for feed, length in zip(inputs, lengths, strict=True):
         end = length + len(feed.token_ids)
         token_ids += feed.token_ids
         positions += range(length, end)
@@ -47,7 +46,7 @@ def pack(
         Paging(_tensor([slot_of(own, at) for own, span in zip(pages, places, strict=True) for at in span]), table)
         for pages, table in groups
     ]
-    hidden = [feed.hidden for feed in feeds if feed.hidden is not None]
+    hidden = [feed.hidden for feed in inputs if feed.hidden is not None]
     return ForwardBatch(
         token_ids=_tensor(token_ids),
         positions=_tensor(positions),

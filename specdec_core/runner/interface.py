@@ -99,8 +99,8 @@ class Runner(Protocol):
         room for only so many more tokens, so reserve again before each forward.
         """
 
-    def forward(self, feeds: Sequence[ForwardInput], *, keep_hidden: bool = False) -> Output:
-        """Append the feeds in one pass. Raises `Overloaded`, with nothing appended, if room runs out."""
+    def forward(self, inputs: Sequence[ForwardInput], *, keep_hidden: bool = False) -> Output:
+        """Append the inputs in one pass. Raises `Overloaded`, with nothing appended, if room runs out."""
 
     def begin_steps(self, sequence_ids: Sequence[str], max_steps: int) -> Steps:
         """Prepare up to `max_steps` steps. Call nothing else until they end. Raises `Overloaded` if room runs out."""

@@ -16,7 +16,7 @@ WINDOW_SEQUENCES, WINDOW_FEED = 64, 512
 
 
 @dataclass(slots=True)
-class Holding:
+class BlockTable:
     """One sequence's pages, by their place in it."""
 
     pages: "array[int]"
@@ -35,36 +35,36 @@ class PageGroup:
         """No rollback goes behind the final tokens. A Gemma 4 assistant looks two tokens further back than they do."""
         return max(0, num_final - self.window - 1) // PAGE_SIZE if self.window else 0
 
-    def share(self, pages: Sequence[int], first: int) -> Holding:
+    def share(self, pages: Sequence[int], first: int) -> BlockTable:
         for page in pages[first:]:
             self.pool.share(page)
-        return Holding(array("q", pages), first)
+        return BlockTable(array("q", pages), first)
 
-    def unwritable(self, holding: Holding, num_held: int, length: int) -> list[int]:
+    def unwritable(self, blocks: BlockTable, num_held: int, length: int) -> list[int]:
         """The places of the pages that growing from `num_held` tokens would write to, and that others can read."""
-        written = (
-            range(num_held // PAGE_SIZE, min(len(holding.pages), count_pages(length))) if length > num_held else ()
-        )
-        return [place for place in written if not self.pool.is_writable(holding.pages[place])]
+        written = range(num_held // PAGE_SIZE, min(len(blocks.pages), count_pages(length))) if length > num_held else ()
+        return [place for place in written if not self.pool.is_writable(blocks.pages[place])]
 
-    def grow(self, holding: Holding, to_copy: Sequence[int], length: int) -> None:
-        pages = holding.pages
+    def grow(self, blocks: BlockTable, to_copy: Sequence[int], length: int) -> None:
+        pages = blocks.pages
         for place in to_copy:
             shared, pages[place] = pages[place], self.pool.allocate()
             self.store.copy_page(shared, pages[place])
             self.pool.release([shared])
-            holding.num_listed = min(holding.num_listed, place)
+            blocks.num_listed = min(blocks.num_listed, place)
         pages.extend(self.pool.allocate() for _ in range(count_pages(length) - len(pages)))
 
-    def slide(self, holding: Holding, num_final: int) -> None:
+    def slide(self, blocks: BlockTable, num_final: int) -> None:
         """What falls behind the window stays in the prefix cache, until its room is needed."""
-        if (first := self.first_needed(num_final)) > holding.first:
-            self.pool.release(holding.pages[holding.first : first])
-            holding.first = first
+        if (first := self.first_needed(num_final)) > blocks.first:
+            self.pool.release(blocks.pages[blocks.first : first])
+            blocks.first = first
 
-    def table(self, rows: Sequence[int], holdings: Sequence[Holding]) -> torch.Tensor:
+    def table(self, rows: Sequence[int], block_tables: Sequence[BlockTable]) -> torch.Tensor:
         """With these rows up to date. Only new entries are written, so a step costs the same at any context."""
-        changed = [(row, each) for row, each in zip(rows, holdings, strict=True) if each.num_listed < len(each.pages)]
+        changed = [
+            (row, each) for row, each in zip(rows, block_tables, strict=True) if each.num_listed < len(each.pages)
+        ]
         if not changed:
             return self._table
         self._widen(max(row for row, _ in changed) + 1, max(len(each.pages) for _, each in changed))

@@ -7,13 +7,12 @@ import torch
 
 from specdec_core.backends.cuda.graphs import Record
 from specdec_core.backends.expert_cache import ExpertCache
-from specdec_core.backends.interface import ForwardBatch, Network, Output
+from specdec_core.backends.interface import ForwardBatch, Network, Output, RecurrentStep, State
 from specdec_core.backends.kv_cache import PAGE_SIZE
-from specdec_core.backends.recurrent import RecurrentStep, State
 from specdec_core.errors import Overloaded
 from specdec_core.runner.batch import GroupPages, pack, pack_steps, slot_of
 from specdec_core.runner.interface import ForwardInput, KvUsage, Leaf, RunnerInfo
-from specdec_core.runner.page_group import WINDOW_FEED, Holding, PageGroup, count_pages, divide_budget
+from specdec_core.runner.page_group import WINDOW_FEED, BlockTable, PageGroup, count_pages, divide_budget
 from specdec_core.runner.pages import page_key, root_key
 from specdec_core.runner.snapshots import Snapshots
 
@@ -24,7 +23,7 @@ STATES_PER_SEQUENCE = 2  # the current one, and that at the last page boundary
 class _Sequence:
     token_ids: list[int]
     num_final: int
-    holdings: list[Holding]  # one for each group of layers
+    block_tables: list[BlockTable]  # one for each group of layers
     row: int  # of the page tables
     keys: list[bytes]  # the salt's, then that of each published page
     state: State = field(default_factory=dict)
@@ -70,12 +69,12 @@ class PagedRunner:
         self._check_unused(sequence_id)
         keys, state = self._cached_prefix(reusable_ids, cache_salt)
         length = (len(keys) - 1) * PAGE_SIZE
-        holdings = [
+        block_tables = [
             group.share([group.pool.find(key) or 0 for key in keys[1:]], group.first_needed(length))
             for group in self._groups
         ]
         self._sequences[sequence_id] = _Sequence(
-            list(reusable_ids[:length]), length, holdings, self._row(), keys, state
+            list(reusable_ids[:length]), length, block_tables, self._row(), keys, state
         )
         return length
 
@@ -86,13 +85,13 @@ class PagedRunner:
         _check_cut(trunk, length)
         if not self._has_room_for_state():
             return False
-        pairs = zip(self._groups, trunk.holdings, strict=True)
-        holdings = [group.share(held.pages[: count_pages(length)], held.first) for group, held in pairs]
+        pairs = zip(self._groups, trunk.block_tables, strict=True)
+        block_tables = [group.share(held.pages[: count_pages(length)], held.first) for group, held in pairs]
         trunk.is_forked = True
         self._sequences[branch_id] = replace(
             trunk,
             token_ids=trunk.token_ids[:length],
-            holdings=holdings,
+            block_tables=block_tables,
             row=self._row(),
             keys=trunk.keys.copy(),
             leaves=(),
@@ -103,34 +102,37 @@ class PagedRunner:
         return len(self._sequences[sequence_id].token_ids)
 
     def num_reserved(self, sequence_id: str) -> int:
-        return len(self._sequences[sequence_id].holdings[0].pages) * PAGE_SIZE
+        return len(self._sequences[sequence_id].block_tables[0].pages) * PAGE_SIZE
 
     def reserve(self, sequence_id: str, length: int, max_feed: int | None = None) -> bool:
         sequence = self._sequences[sequence_id]
-        holdings, num_held = sequence.holdings, len(sequence.token_ids)
-        if not sequence.is_forked and 0 < length <= min(len(holdings[0].pages), len(holdings[-1].pages)) * PAGE_SIZE:
+        block_tables, num_held = sequence.block_tables, len(sequence.token_ids)
+        if (
+            not sequence.is_forked
+            and 0 < length <= min(len(block_tables[0].pages), len(block_tables[-1].pages)) * PAGE_SIZE
+        ):
             return True
         growths = []
-        for group, held in zip(self._groups, holdings, strict=True):
+        for group, held in zip(self._groups, block_tables, strict=True):
             own = min(length, num_held + max_feed) if group.window and max_feed else length
             to_copy = group.unwritable(held, num_held, own)
             if max(0, count_pages(own) - len(held.pages)) + len(to_copy) > group.pool.num_available:
                 return False
             growths.append((group, held, to_copy, own))
-        if not (holdings[0].pages or self._has_room_for_state()):
+        if not (block_tables[0].pages or self._has_room_for_state()):
             return False
         for group, held, to_copy, own in growths:
             group.grow(held, to_copy, own)
         return True
 
     @torch.inference_mode()
-    def forward(self, feeds: Sequence[ForwardInput], *, keep_hidden: bool = False) -> Output:
-        sequences = [self._sequences[feed.sequence_id] for feed in feeds]
-        pairs = list(zip(sequences, feeds, strict=True))
-        for feed in feeds:
+    def forward(self, inputs: Sequence[ForwardInput], *, keep_hidden: bool = False) -> Output:
+        sequences = [self._sequences[feed.sequence_id] for feed in inputs]
+        pairs = list(zip(sequences, inputs, strict=True))
+        for feed in inputs:
             self._make_room(feed.sequence_id, len(feed.token_ids), len(feed.leaves))
         steps = [self._recurrent_step(s, _final_length(s, feed)) for s, feed in pairs] if self._snapshots else []
-        batch = pack(feeds, [len(s.token_ids) for s in sequences], *self._page_tables(sequences), steps)
+        batch = pack(inputs, [len(s.token_ids) for s in sequences], *self._page_tables(sequences), steps)
         output = self.network.forward(batch, self.cache)
         for index, (sequence, feed) in enumerate(pairs):  # only now, so that a failed forward changes nothing
             num_final = _final_length(sequence, feed)
@@ -149,10 +151,10 @@ class PagedRunner:
         lengths = [len(sequence.token_ids) for sequence in sequences]
         return _Steps(self, sequences, iter(pack_steps(lengths, *self._page_tables(sequences), max_steps)))
 
-    def at_last_places(self, feeds: Sequence[ForwardInput]) -> ForwardBatch:
+    def batch_for_kv_reader(self, inputs: Sequence[ForwardInput]) -> ForwardBatch:
         """For a network that only reads this one's KV: each feed's one token sees all that its sequence holds."""
-        sequences = [self._sequences[feed.sequence_id] for feed in feeds]
-        return pack(feeds, [len(sequence.token_ids) - 1 for sequence in sequences], *self._page_tables(sequences))
+        sequences = [self._sequences[feed.sequence_id] for feed in inputs]
+        return pack(inputs, [len(sequence.token_ids) - 1 for sequence in sequences], *self._page_tables(sequences))
 
     def finalise(self, sequence_id: str, length: int) -> None:
         sequence = self._sequences[sequence_id]
@@ -167,7 +169,7 @@ class PagedRunner:
             if sequence.is_forked:
                 raise ValueError("a forked sequence cannot keep a leaf")
             place = len(sequence.token_ids) + sequence.leaves.index(leaf)
-            for group, held in zip(self._groups, sequence.holdings, strict=True):
+            for group, held in zip(self._groups, sequence.block_tables, strict=True):
                 group.store.copy_token(slot_of(held.pages, place), slot_of(held.pages, length - 1))
             sequence.token_ids[length - 1] = leaf.token_id
         del sequence.token_ids[length:]
@@ -176,7 +178,7 @@ class PagedRunner:
 
     def close(self, sequence_id: str) -> None:
         if sequence := self._sequences.pop(sequence_id, None):
-            for group, held in zip(self._groups, sequence.holdings, strict=True):
+            for group, held in zip(self._groups, sequence.block_tables, strict=True):
                 group.pool.release(held.pages[held.first :])
             self._free_rows.append(sequence.row)
             self._publish_snapshot(sequence)
@@ -226,8 +228,8 @@ class PagedRunner:
         """Each sequence's row of the page tables, and each group's pages with its table brought up to date."""
         rows, groups = [sequence.row for sequence in sequences], []
         for index, group in enumerate(self._groups):
-            holdings = [sequence.holdings[index] for sequence in sequences]
-            groups.append(GroupPages([held.pages for held in holdings], group.table(rows, holdings)))
+            block_tables = [sequence.block_tables[index] for sequence in sequences]
+            groups.append(GroupPages([held.pages for held in block_tables], group.table(rows, block_tables)))
         return rows, groups
 
     def _check_unused(self, sequence_id: str) -> None:
@@ -250,10 +252,10 @@ class PagedRunner:
             index = len(sequence.keys) - 1
             token_ids = sequence.token_ids[index * PAGE_SIZE : (index + 1) * PAGE_SIZE]
             sequence.keys.append(page_key(sequence.keys[-1], token_ids))
-            for group, held in zip(self._groups, sequence.holdings, strict=True):
+            for group, held in zip(self._groups, sequence.block_tables, strict=True):
                 group.pool.publish(held.pages[index], sequence.keys[-1])
         for index, group in self._sliding:
-            group.slide(sequence.holdings[index], num_final)
+            group.slide(sequence.block_tables[index], num_final)
 
     def _recurrent_step(self, sequence: _Sequence, final_length: int) -> RecurrentStep:
         num_folded = next((layer.length for layer in sequence.state.values()), 0)
@@ -281,7 +283,7 @@ class PagedRunner:
         return num_states <= self._snapshots.capacity
 
     def _num_live_states(self) -> int:
-        return STATES_PER_SEQUENCE * sum(bool(sequence.holdings[0].pages) for sequence in self._sequences.values())
+        return STATES_PER_SEQUENCE * sum(bool(sequence.block_tables[0].pages) for sequence in self._sequences.values())
 
 
 @dataclass(slots=True)

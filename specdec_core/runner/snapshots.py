@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 
-from specdec_core.backends.recurrent import State
+from specdec_core.backends.interface import State
 
 
 class Snapshots:

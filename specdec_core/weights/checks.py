@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from specdec_core.errors import ModelError
-from specdec_core.models.families.shapes import Shape
+from specdec_core.models.layers.base import Shape
 from specdec_core.weights.interface import Weights
 
 # Tensors that do not change what a model computes: RoPE tables and causal masks, which follow from the config, a packed

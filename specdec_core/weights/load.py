@@ -5,7 +5,6 @@ from typing import Literal
 
 from specdec_core.errors import ModelError
 from specdec_core.models.checkpoint import Checkpoint
-from specdec_core.models.families.shapes import tensor_shapes
 from specdec_core.models.sharding import Shard
 from specdec_core.models.spec import ModelSpec
 from specdec_core.weights.checks import check_tensors
@@ -36,7 +35,7 @@ def open_shard(
     assert checkpoint.spec is not None
     weights = open_weights(checkpoint, quantization)
     spec = replace(checkpoint.spec, is_tied="head" not in weights)  # a head that was trained apart outranks the config
-    return (shard.spec(spec), ShardedWeights(weights, spec, shard)) if shard else (spec, weights)
+    return (spec.sharded(shard), ShardedWeights(weights, spec, shard)) if shard else (spec, weights)
 
 
 def _open_gguf(checkpoint: Checkpoint) -> Weights:
@@ -48,6 +47,6 @@ def _open_gguf(checkpoint: Checkpoint) -> Weights:
 def _open_safetensors(checkpoint: Checkpoint) -> Weights:
     assert checkpoint.spec is not None
     weights = SafetensorsWeights(checkpoint.weight_files, checkpoint.raw_config)
-    check_tensors(weights, tensor_shapes(checkpoint.spec))
+    check_tensors(weights, checkpoint.spec.shapes())
     weights.refuse_unused()
     return weights

@@ -19,9 +19,8 @@ class ShardedWeights:
         self._runs: dict[str, Sequence[range]] = (
             {} if spec.drafts_as else dict.fromkeys(TABLES, (shard.of_table(spec.vocab_size),))
         )
-        for prefix, layers in (("layers", spec.layers), ("mtp", spec.mtp_layers)):
-            for index, layer in enumerate(layers):
-                self._runs |= {f"{prefix}.{index}.{name}": runs for name, runs in shard.rows(spec, layer).items()}
+        for prefix, layer in (spec.named_layers | spec.named_mtp_layers).items():
+            self._runs |= {prefix + name: shard.rows(each.splits) for name, each in spec.layer_tensors(layer).items()}
 
     def __contains__(self, name: str) -> bool:
         return name in self._weights
@@ -42,4 +41,4 @@ class ShardedWeights:
         return concatenate(parts)
 
     def extent(self, name: str) -> Extent | None:
-        return None if name in self._runs else self._weights.extent(name)
+        return None if self._runs.get(name) else self._weights.extent(name)

@@ -1,6 +1,6 @@
-"""The native back end's `Parts`: structs for the kernels, built a slice of a tensor at a time."""
+"""The native back end's `Builder`: structs for the kernels, built a slice of a tensor at a time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -11,30 +11,29 @@ from specdec_core.backends.cpu.callbacks import Callbacks
 from specdec_core.backends.cpu.library import Buffer
 from specdec_core.backends.cpu.linear import multiply
 from specdec_core.backends.cpu.packing import Allocate, Arena, PackedMatrix
+from specdec_core.backends.cpu.recurrent import RULES
 from specdec_core.backends.cpu.stack import NativeStack
 from specdec_core.backends.cpu.streaming import Streamer
 from specdec_core.backends.expert_cache import ExpertCache
 from specdec_core.backends.interface import ForwardBatch
-from specdec_core.backends.network import Function, Table
+from specdec_core.backends.network import Embedding, Function
 from specdec_core.backends.ranks import Ranks
-from specdec_core.models.spec import Attention, DeltaNet, Experts, Layer, Mlp, ModelSpec, Rope
+from specdec_core.models.layers import Attention, Block, Experts, Layer, Mlp, Recurrent, Rope
+from specdec_core.models.spec import ModelSpec
 from specdec_core.weights.interface import Weights, read_float32, read_optional
 
 
 def supports(spec: ModelSpec) -> bool:
     layers = (*spec.layers, *spec.mtp_layers)
-    head_dims = [size for layer in layers for size in _head_dims(layer)]
-    sizes = [
-        spec.hidden_size,
-        spec.layer_input_size,
-        *head_dims,
-        *(size for each in layers for size in _mlp_sizes(each)),
-    ]
+    blocks = {block for layer in layers for block in (layer.mixer, layer.mlp)}
+    head_dims = [size for block in blocks for size in block.head_dims]
+    inner_sizes = [size for block in blocks for size in block.inner_sizes]
+    sizes = [spec.hidden_size, spec.layer_input_size, *head_dims, *inner_sizes]
     fits = all(size % structs.MAX_LANES == 0 for size in sizes) and max(head_dims) <= structs.MAX_HEAD_DIM
     return fits and library.is_available()
 
 
-class NativeParts:
+class NativeBuilder:
     """Computes in float32. With `dtype` bfloat16, the inputs of bfloat16 weights are rounded to that first."""
 
     device = torch.device("cpu")
@@ -49,17 +48,17 @@ class NativeParts:
         experts: ExpertCache | None = None,
     ) -> None:
         self.spec, self.weights, self.ranks = spec, weights, ranks
-        self._dtype, self._num_threads, self._expert_cache = dtype, num_threads, experts
+        self._dtype, self.num_threads, self._expert_cache = dtype, num_threads, experts
         self._owned: list[Buffer | PackedMatrix] = []  # all that the structs point to
         self._arena, self._callbacks = Arena(), Callbacks()
         self._ranks = self._keep(self._callbacks.view_ranks(ranks)) if ranks else None
         self._streamer = experts and Streamer(experts, weights, self._pack, self._callbacks)
         self._ropes: dict[Rope | None, structs.Rope] = {None: structs.Rope()}
 
-    def of(self, spec: ModelSpec, weights: Weights) -> "NativeParts":
+    def of(self, spec: ModelSpec, weights: Weights) -> "NativeBuilder":
         if not supports(spec):
             raise ValueError(f"the native kernels need its sizes to be multiples of {structs.MAX_LANES}")
-        return NativeParts(spec, weights, self._dtype, self._num_threads, self.ranks, self._expert_cache)
+        return NativeBuilder(spec, weights, self._dtype, self.num_threads, self.ranks, self._expert_cache)
 
     def place(self, batch: ForwardBatch) -> ForwardBatch:
         return batch
@@ -67,17 +66,17 @@ class NativeParts:
     def linear(self, name: str) -> Function:
         return self.table(name).project
 
-    def normaliser(self, name: str) -> Function:
-        norm = self._norm(name)
+    def norm(self, name: str) -> Function:
+        norm = self.norm_struct(name)
 
         def normalise(x: torch.Tensor) -> torch.Tensor:
             y = torch.empty(x.shape, dtype=torch.float32)
-            library.call("norm", self._num_threads, norm, x.contiguous(), y, len(x))
+            library.call("norm", self.num_threads, norm, x.contiguous(), y, len(x))
             return y
 
         return normalise
 
-    def table(self, name: str, *, is_head: bool = False) -> Table:
+    def table(self, name: str, *, is_head: bool = False) -> Embedding:
         matrix = self._pack(name, self._arena.take)
         num_rows, size = matrix.struct.num_outputs, matrix.struct.num_inputs
 
@@ -86,39 +85,59 @@ class NativeParts:
             if not 0 <= min(listed) <= max(listed) < num_rows:  # C would read whatever lies there
                 raise IndexError(f"an id lies outside the table of {num_rows}")
             rows = torch.empty(len(listed), size, dtype=torch.float32)
-            library.call("embed", self._num_threads, matrix.struct, ids, rows, len(listed))
+            library.call("embed", self.num_threads, matrix.struct, ids, rows, len(listed))
             return rows
 
-        return Table(look_up, partial(multiply, matrix, num_threads=self._num_threads))
+        return Embedding(look_up, partial(multiply, matrix, num_threads=self.num_threads))
 
     def stack(self, layers: Mapping[str, Layer]) -> NativeStack:
+        specs, rules = list(layers.values()), {}
         built = (structs.Layer * len(layers))(*(self._layer(layer, prefix) for prefix, layer in layers.items()))
-        return NativeStack(list(layers.values()), built, self._callbacks, self._num_threads, self)
+        for index, (prefix, layer) in enumerate(layers.items()):
+            if isinstance(layer.mixer, Recurrent):
+                rules[index] = rule = RULES[type(layer.mixer)](layer.mixer, prefix, self)
+                built[index].gate_is_silu = rule.has_silu_gate
+        return NativeStack(specs, built, rules, self._callbacks, self.num_threads, self)
+
+    def float32(self, name: str, *, transposed: bool = False) -> int | None:
+        tensor = read_float32(self.weights, name)
+        return self._keep(tensor.T.contiguous() if transposed else tensor)
 
     def _layer(self, layer: Layer, prefix: str) -> structs.Layer:
-        norms = ["attention_norm", "mlp_norm", *(["attention_post_norm", "mlp_post_norm"] * layer.has_post_norms)]
-        fields: dict[str, Any] = {name: self._norm(prefix + name) for name in norms}
-        if isinstance(layer.attention, Attention):
-            fields |= self._attention(layer.attention, prefix)
-        else:
-            fields |= self._delta_net(layer.attention, prefix)
-        fields["output"] = self._matrix(prefix + "output", self._ranks)
-        if isinstance(layer.mlp, Experts):
-            fields["routing"] = self._routing(layer.mlp, prefix)
-        dense, under = (layer.mlp.shared, "shared.") if isinstance(layer.mlp, Experts) else (layer.mlp, "")
-        if dense:
-            fields["mlp"] = self._mlp(dense, prefix + under, self._ranks)
+        norms = ["attention_norm", "mlp_norm"]
+        if layer.has_post_norms:
+            norms += ["attention_post_norm", "mlp_post_norm"]
+        fields: dict[str, Any] = {name: self.norm_struct(prefix + name) for name in norms}
+        fields |= self._block(layer.mixer, prefix) | self._block(layer.mlp, prefix)
+        for name in ("output_gate", "output"):
+            if name in layer.mixer.tensors(self.spec.hidden_size):
+                fields[name] = self._matrix(prefix + name, self._ranks if name == "output" else None)
         if self.spec.layer_input_size:
             fields |= {name: self._matrix(prefix + name) for name in ("input_gate", "input_down")}
-            fields["input_norm"] = self._norm(prefix + "input_norm")
+            fields["input_norm"] = self.norm_struct(prefix + "input_norm")
         scale = float(read_float32(self.weights, prefix + "output_scale")) if layer.has_output_scale else 1.0
         return structs.Layer(**fields, residual_scale=self.spec.residual_scale, output_scale=scale)
+
+    def _block(self, block: Block, prefix: str) -> dict[str, Any]:
+        """A block's fields of the layer's struct."""
+        match block:
+            case Attention():
+                return self._attention(block, prefix)
+            case Recurrent():
+                matrices = tuple(self._matrix(prefix + name) for name in block.input_matrices)
+                return {"projections": matrices, "is_recurrent": True}
+            case Mlp():
+                return {"mlp": self._mlp(block, prefix, self._ranks)}
+            case Experts():
+                shared = self._mlp(block.shared, prefix + "shared.", self._ranks) if block.shared else structs.Mlp()
+                return {"routing": self._routing(block, prefix), "mlp": shared}
+        raise TypeError(f"the native kernels have no {type(block).__name__}")
 
     def _attention(self, attention: Attention, prefix: str) -> dict[str, Any]:
         if (rope := attention.rope) and rope not in self._ropes:
             frequencies = torch.tensor(rope.frequencies, dtype=torch.float32)
             self._ropes[rope] = structs.Rope(self._keep(frequencies), len(frequencies), rope.scale, rope.shift)
-        only_reads = attention.kv_layer is not None
+        only_reads = not attention.has_own_kv
         matrices = {name: self._matrix(prefix + name) for name in dict.fromkeys(attention.projections)}
         fields: dict[str, Any] = {
             "projections": tuple(matrices[name] for name in attention.projections),
@@ -126,39 +145,29 @@ class NativeParts:
             "rope": self._ropes[rope],
         }
         if attention.has_head_norms:
-            fields |= {f"{name}_norm": self._norm(f"{prefix}{name}_norm") for name in attention.projections[:2]}
+            fields |= {f"{name}_norm": self.norm_struct(f"{prefix}{name}_norm") for name in attention.projections[:2]}
         if attention.has_value_norm:
             ones = torch.ones(attention.head_dim)
             fields["value_norm"] = structs.Norm(self._keep(ones), None, len(ones), False, self.spec.norm_eps)
-        if attention.has_output_gate:
-            fields["output_gate"] = self._matrix(prefix + "output_gate")
         return fields
-
-    def _delta_net(self, net: DeltaNet, prefix: str) -> dict[str, Any]:
-        conv, rate, step = (read_float32(self.weights, f"{prefix}delta_{name}") for name in ("conv", "rate", "step"))
-        vectors = (self._keep(each) for each in (conv.T.contiguous(), rate, step))
-        sizes = (net.num_key_heads, net.num_value_heads, net.key_dim, net.value_dim, net.conv_size)
-        return {
-            "projections": tuple(self._matrix(f"{prefix}delta_{name}") for name in ("qkv", "beta", "alpha")),
-            "output_gate": self._matrix(prefix + "output_gate"),
-            "delta_net": structs.DeltaNet(*vectors, self._norm(prefix + "delta_norm"), *sizes),
-        }
 
     def _routing(self, spec: Experts, prefix: str) -> structs.Routing:
         experts = (structs.Mlp * spec.num_experts)()
-        for index in spec.own:
+        for index in spec.local_experts:
             streamed = structs.Mlp(is_gelu=spec.expert.activation == "gelu_tanh")
             experts[index] = streamed if self._streamer else self._mlp(spec.expert, f"{prefix}experts.{index}.")
         routing = structs.Routing(self._keep(experts), self._matrix(prefix + "router"))
         routing.num_routed, routing.renormalises = spec.num_routed, spec.renormalises
-        routing.ranks, routing.rank = self._ranks, spec.own.start
-        if self._streamer and spec.own:
-            routing.fetch = self._streamer.layer(prefix, spec.expert.matrices, spec.own, experts)
+        routing.ranks, routing.rank = self._ranks, spec.local_experts.start
+        if self._streamer and spec.local_experts:
+            routing.fetch = self._streamer.layer(prefix, spec.expert.matrices, spec.local_experts, experts)
         if spec.has_own_norms:
-            routing.router_norm = self._norm(prefix + "router_norm", self.spec.hidden_size**-0.5)
+            routing.router_norm = self.norm_struct(prefix + "router_norm", self.spec.hidden_size**-0.5)
             names = ("experts_norm", "experts_post_norm", "shared_post_norm")
-            routing.norm, routing.post_norm, routing.shared_post_norm = (self._norm(prefix + name) for name in names)
-            routing.scales = self._keep(read_float32(self.weights, prefix + "expert_scales"))
+            routing.norm, routing.post_norm, routing.shared_post_norm = (
+                self.norm_struct(prefix + name) for name in names
+            )
+            routing.scales = self.float32(prefix + "expert_scales")
         elif spec.shared:
             routing.shared_router = self._matrix(prefix + "shared_router")
         return routing
@@ -167,7 +176,7 @@ class NativeParts:
         matrices = {name: self._matrix(prefix + name, ranks if name == "down" else None) for name in mlp.matrices}
         return structs.Mlp(**matrices, is_gelu=mlp.activation == "gelu_tanh")
 
-    def _norm(self, name: str, factor: float = 1.0) -> structs.Norm:
+    def norm_struct(self, name: str, factor: float = 1.0) -> structs.Norm:
         weight, bias = read_float32(self.weights, name) * factor, read_optional(self.weights, f"{name}.bias")
         is_centred = self.spec.norm == "layer"
         return structs.Norm(self._keep(weight), self._keep(bias), len(weight), is_centred, self.spec.norm_eps)
@@ -185,13 +194,3 @@ class NativeParts:
         if buffer is not None:
             self._owned.append(buffer)
         return library.address(buffer)
-
-
-def _head_dims(layer: Layer) -> tuple[int, ...]:
-    net = layer.attention
-    return (net.key_dim, net.value_dim) if isinstance(net, DeltaNet) else (net.head_dim,)
-
-
-def _mlp_sizes(layer: Layer) -> Iterator[int]:
-    mlps = (layer.mlp.expert, layer.mlp.shared) if isinstance(layer.mlp, Experts) else (layer.mlp,)
-    return (mlp.size for mlp in mlps if mlp)

@@ -1,8 +1,7 @@
-"""Layers on the native kernels. They are one call: through Python, half of a draft's step is overhead."""
+"""Decoder layers on the native kernels, in as few calls as possible: Python's overhead would double a draft's step."""
 
 import ctypes
 from collections.abc import Mapping, Sequence
-from functools import partial
 from itertools import pairwise
 
 import torch
@@ -12,19 +11,24 @@ from specdec_core.backends.cpu import attention, library, structs
 from specdec_core.backends.cpu.callbacks import Callbacks
 from specdec_core.backends.interface import ForwardBatch
 from specdec_core.backends.kv_cache import KvCache
-from specdec_core.models.spec import Attention, DeltaNet, Layer
+from specdec_core.models.layers import Attention, Layer, Recurrent
 
 
 class NativeStack:
-    """Implements `Stack`. `owner` keeps alive all that the structs point to."""
+    """Implements `DecoderStack`. `rules` has each recurrent layer's kernel, and `owner` keeps the weights alive."""
 
     def __init__(
-        self, specs: Sequence[Layer], layers: ctypes.Array, callbacks: Callbacks, num_threads: int, owner: object
+        self,
+        specs: Sequence[Layer],
+        layers: ctypes.Array,
+        rules: Mapping[int, recurrent.Rule],
+        callbacks: Callbacks,
+        num_threads: int,
+        owner: object,
     ) -> None:
-        self._specs, self._layers, self._callbacks, self._owner = specs, layers, callbacks, owner
-        self._num_threads = num_threads
-        # A call ends before each delta net, whose state is kept in Python.
-        self._cuts = {0, len(specs), *(i for i, layer in enumerate(specs) if isinstance(layer.attention, DeltaNet))}
+        self._specs, self._layers, self._rules = specs, layers, rules
+        self._callbacks, self._num_threads, self._owner = callbacks, num_threads, owner
+        self._cuts = {0, len(specs), *rules}  # a call ends before each recurrent layer, whose state Python keeps
         self._cache_view: tuple[KvCache, ctypes.Array] | None = None
 
     def __call__(
@@ -41,9 +45,9 @@ class NativeStack:
         for first, end in pairwise(sorted(self._cuts.union(taps))):
             if first in taps:
                 tapped[first] = x.clone()
-            net, given = self._specs[first].attention, None if first else attention_input
-            if isinstance(net, DeltaNet):
-                given = self._delta_net(first, net, x, batch)
+            given = attention_input if first == 0 else None
+            if first in self._rules:
+                given = self._run_recurrence(first, x, batch)
             library.call("layers", self._num_threads, self._layers, kv, first, end, view, x, given)
             self._callbacks.check()
         return tapped
@@ -52,26 +56,14 @@ class NativeStack:
         if self._cache_view is None or self._cache_view[0] is not cache:
             views = (structs.KvLayer * len(self._specs))()
             for index, layer in enumerate(self._specs):
-                if isinstance(net := layer.attention, Attention):
-                    views[index] = attention.view_layer(cache[index if net.kv_layer is None else net.kv_layer])
+                if isinstance(mixer := layer.mixer, Attention):
+                    views[index] = attention.view_layer(cache[index if mixer.kv_layer is None else mixer.kv_layer])
             self._cache_view = cache, views
         return self._cache_view[1]
 
-    def _delta_net(self, index: int, net: DeltaNet, hidden: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
-        inputs = hidden.new_empty(len(hidden), net.conv_dim + 2 * net.num_value_heads)
-        library.call("delta_inputs", self._num_threads, self._layers[index], hidden, inputs, len(hidden))
-        rule, positions = partial(self._delta_rule, index, net), batch.positions.tolist()
-        spans = zip(batch.recurrent, pairwise(batch.starts.tolist()), strict=True)
-        return torch.cat(
-            [recurrent.advance(step, index, net, positions[a], inputs[a:b], rule) for step, (a, b) in spans]
-        )
-
-    def _delta_rule(
-        self, index: int, net: DeltaNet, inputs: torch.Tensor, matrix: torch.Tensor | None
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        state = (
-            inputs.new_zeros(1, net.num_value_heads, net.key_dim, net.value_dim) if matrix is None else matrix.clone()
-        )
-        heads = inputs.new_empty(len(inputs) - (net.conv_size - 1), net.num_value_heads * net.value_dim)
-        library.call("delta_rule", self._num_threads, self._layers[index].delta_net, inputs, state, heads, len(heads))
-        return heads, state
+    def _run_recurrence(self, index: int, hidden: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
+        mixer = self._specs[index].mixer
+        assert isinstance(mixer, Recurrent)
+        inputs = hidden.new_empty(len(hidden), mixer.input_size)
+        library.call("recurrent_inputs", self._num_threads, self._layers[index], hidden, inputs, len(hidden))
+        return recurrent.advance(batch, index, mixer, inputs, self._rules[index])

@@ -66,14 +66,6 @@ class Rope(ctypes.Structure):
     _fields_ = (("frequencies", c_void_p), ("num_frequencies", c_long), ("scale", c_double), ("shift", c_long))
 
 
-class DeltaNet(ctypes.Structure):
-    _fields_ = (
-        _fields(c_void_p, "conv rate step")
-        + _fields(Norm, "norm")
-        + _fields(c_long, "num_key_heads num_value_heads key_dim value_dim conv_size")
-    )
-
-
 class Mlp(ctypes.Structure):
     _fields_ = _fields(Matrix, "gate up down") + _fields(c_long, "is_gelu")
 
@@ -97,7 +89,7 @@ class Layer(ctypes.Structure):
         *_fields(Matrix, "output_gate output"),
         ("attention", Attention),
         ("rope", Rope),
-        ("delta_net", DeltaNet),
+        *_fields(c_long, "is_recurrent gate_is_silu"),
         ("mlp", Mlp),
         ("routing", Routing),
         *_fields(Matrix, "input_gate input_down"),

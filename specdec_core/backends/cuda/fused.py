@@ -4,7 +4,7 @@ import torch
 
 from specdec_core.backends.cuda import layer_kernels as kernels
 from specdec_core.backends.eager.ops import Angles, Norm, Ops
-from specdec_core.models.spec import Mlp
+from specdec_core.models.layers import Mlp
 
 
 class FusedOps(Ops):
@@ -20,9 +20,9 @@ class FusedOps(Ops):
             return super().add_and_norm(residual, update, scale, norm)
         return kernels.add_and_norm(residual, update, scale, norm.weight, norm.eps)
 
-    def rotate(self, heads: torch.Tensor, angles: Angles | None, norm: Norm | None) -> torch.Tensor:
+    def apply_rope(self, heads: torch.Tensor, angles: Angles | None, norm: Norm | None) -> torch.Tensor:
         if angles is None or (norm is not None and not _is_rms(norm)):
-            return super().rotate(heads, angles, norm)
+            return super().apply_rope(heads, angles, norm)
         weights, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
         return kernels.rotate_heads(heads, *angles, weights, eps)
 

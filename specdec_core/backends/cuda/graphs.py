@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from specdec_core.backends.cuda.padding import BUCKETS, StaticBatch, bucket_for
-from specdec_core.backends.eager.parts import EagerParts
+from specdec_core.backends.eager.builder import EagerBuilder
 from specdec_core.backends.interface import ForwardBatch, Output
 from specdec_core.backends.kv_cache import KvCache
 from specdec_core.backends.network import SpecNetwork
@@ -20,9 +20,9 @@ class GraphedNetwork:
 
     @torch.inference_mode()
     def __init__(self, network: SpecNetwork, cache: KvCache, context_length: int, record: Record) -> None:
-        assert isinstance(network.parts, EagerParts)
+        assert isinstance(network.builder, EagerBuilder)
         self.inner, self.kv_shapes, self.state_bytes = network, network.kv_shapes, network.state_bytes
-        self._parts, load = network.parts, network.parts.load
+        self._builder, load = network.builder, network.builder.load
         num_groups = len({layer.group for layer in cache.values()})
         self._inputs = StaticBatch(context_length, num_groups, load.device, has_states=bool(network.state_bytes))
         self._hidden = torch.zeros(BUCKETS[-1], network.input_size, dtype=load.dtype, device=load.device)
@@ -36,7 +36,7 @@ class GraphedNetwork:
         width = len(batch.token_ids)
         if (replay := self._replays.get(bucket_for(width))) is None:
             return self.inner.forward(batch, cache)
-        batch = self._parts.with_states(self.inner.prepare(batch))
+        batch = self._builder.with_states(self.inner.prepare(batch))
         logit_rows = self._inputs.fill(batch)
         if batch.hidden is not None:
             self._hidden[:width] = batch.hidden

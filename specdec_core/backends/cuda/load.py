@@ -9,7 +9,7 @@ import torch
 from specdec_core.backends import attention as reference
 from specdec_core.backends.interface import ForwardBatch, Paging
 from specdec_core.backends.kv_cache import PAGE_SIZE, KvLayer, KvShape
-from specdec_core.models.spec import DeltaNet, ModelSpec
+from specdec_core.models.spec import ModelSpec
 
 TRIAL_TOLERANCE = 0.1  # far above the rounding of bfloat16, and far below the effect of one wrong key
 
@@ -27,11 +27,11 @@ def fast_paths(spec: ModelSpec, device: torch.device) -> Iterator[FastPath]:
     yield FastPath("attention", "attend", lambda: module("attention").attend)
     yield FastPath("norms, RoPE and gates", "ops", lambda: module("fused").FusedOps())
     yield FastPath("quantised products and experts", "multiply", lambda: module("matmul").multiply)
-    if any(isinstance(layer.attention, DeltaNet) for layer in spec.layers):
-        yield FastPath("the delta net", "recurrence", lambda: module("delta_net").FusedRecurrence(spec, device))
+    if spec.state_bytes:
+        yield FastPath("recurrent layers", "recurrence", lambda: module("recurrent").FusedRecurrence(spec, device))
 
 
-def stock_attention(
+def checked_attention(
     shape: KvShape, num_heads: int, dtype: torch.dtype, kv_dtype: str, device: torch.device
 ) -> reference.Attend:
     """The Triton attention. Raises unless it agrees with plain torch on this card and in this model's shapes."""

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from specdec_core.backends.interface import ForwardBatch, Paging
+from specdec_core.backends.interface import STATE_FIELDS, ForwardBatch, Paging
 from specdec_core.backends.kv_cache import PAGE_SIZE
-from specdec_core.backends.recurrent import STATE_FIELDS
 from specdec_core.backends.transfer import pinned
 
 # Each is a step in the cost of a forward, so each needs a knot on both sides in the controller's cost curve.

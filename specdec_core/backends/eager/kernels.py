@@ -6,22 +6,33 @@ from typing import Protocol
 
 import torch
 
-from specdec_core.backends import attention
+from specdec_core.backends import attention, recurrent
 from specdec_core.backends.eager import matrices
 from specdec_core.backends.eager.ops import Ops
 from specdec_core.backends.interface import ForwardBatch
+from specdec_core.models.layers import Recurrent
 
 
-class Recurrence(Protocol):
-    """The delta nets of a whole batch."""
+class RecurrentLayer(Protocol):
+    index: int
+    constants: tuple[torch.Tensor, ...]  # the float32 tensors that its recurrence reads
+
+    @property
+    def spec(self) -> Recurrent: ...
+
+    def rule(self, inputs: torch.Tensor, matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """A `recurrent.Rule` in plain torch."""
+
+
+class Recurrence:
+    """Runs the recurrent layers of a batch, one sequence at a time."""
 
     def prepare(self, batch: ForwardBatch) -> ForwardBatch:
-        """Give each sequence its next state, and the batch its `state_table`."""
+        """Called once for each forward, before any layer."""
+        return batch
 
-    def __call__(
-        self, index: int, inputs: torch.Tensor, constants: tuple[torch.Tensor, ...], batch: ForwardBatch
-    ) -> torch.Tensor:
-        """[tokens, value heads, value_dim] of layer `index`, whose constants are its convolution, rates and steps."""
+    def __call__(self, layer: RecurrentLayer, inputs: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
+        return recurrent.advance(batch, layer.index, layer.spec, inputs, layer.rule)
 
 
 @dataclass(slots=True)
@@ -31,4 +42,4 @@ class Kernels:
     attend: attention.Attend = attention.attend
     ops: Ops = field(default_factory=Ops)
     multiply: Callable[..., torch.Tensor] = matrices.multiply
-    recurrence: Recurrence | None = None  # None: one sequence at a time
+    recurrence: Recurrence = field(default_factory=Recurrence)

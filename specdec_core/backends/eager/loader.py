@@ -1,5 +1,6 @@
 """Brings a model's tensors to their device and dtype, a slice at a time."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
@@ -7,12 +8,25 @@ import torch
 
 from specdec_core.backends.eager.kernels import Kernels
 from specdec_core.backends.eager.matrices import DeviceMatrix, form_of, read_slices
-from specdec_core.backends.eager.ops import Norm
+from specdec_core.backends.eager.ops import Angles, Norm
 from specdec_core.backends.expert_cache import ExpertCache
-from specdec_core.backends.linear import Kernel, Linear
+from specdec_core.backends.interface import ForwardBatch
+from specdec_core.backends.kv_cache import KvCache
+from specdec_core.backends.linear import Linear, LinearKernel
 from specdec_core.backends.ranks import Ranks
+from specdec_core.models.layers import Rope
 from specdec_core.models.spec import ModelSpec
 from specdec_core.weights.interface import Weights, read_float32
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """What all layers share in one forward."""
+
+    batch: ForwardBatch
+    cache: KvCache
+    angles: Mapping[Rope, Angles]
+    layer_inputs: torch.Tensor | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +35,7 @@ class Loader:
     weights: Weights
     dtype: torch.dtype
     device: torch.device
-    kernel: Kernel
+    kernel: LinearKernel
     kernels: Kernels = field(default_factory=Kernels)
     packs: bool = False  # quantised matrices stay so, and a layer's experts are stacked
     ranks: Ranks | None = None

@@ -9,24 +9,26 @@ from specdec_core.backends.eager.loader import Loader
 from specdec_core.backends.eager.matrices import form_of
 from specdec_core.backends.expert_cache import ExpertCache
 from specdec_core.backends.experts import mix_experts
-from specdec_core.models import spec as specs
+from specdec_core.models.layers import Experts, Mlp
 
 
-class Mlp:
-    def __init__(self, spec: specs.Mlp, load: Loader) -> None:
+class EagerMlp:
+    waits_for_device = False
+
+    def __init__(self, spec: Mlp, load: Loader) -> None:
         self.spec, self.kernels = spec, load.kernels
         self.up = load.linear("gate", "up") if spec.is_gated else load.linear("up")
         self.down = load.linear_out("down")
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
         return self.down(self.kernels.ops.activate(self.up(x), self.spec))
 
 
-class Experts:
-    def __init__(self, spec: specs.Experts, load: Loader) -> None:
+class EagerExperts:
+    def __init__(self, spec: Experts, load: Loader) -> None:
         self.spec, self.kernels, self.ranks = spec, load.kernels, load.ranks
         self.router = load.linear("router")
-        self.shared = spec.shared and Mlp(spec.shared, load.under("shared."))
+        self.shared = spec.shared and EagerMlp(spec.shared, load.under("shared."))
         if spec.has_own_norms:
             self.scales, router_norm = load.float32("expert_scales"), load.norm("router_norm")
             self.router_norm = replace(router_norm, weight=router_norm.weight / math.sqrt(load.spec.hidden_size))
@@ -35,8 +37,8 @@ class Experts:
         elif spec.shared:
             self.shared_router = load.linear("shared_router")
         whole = replace(load, ranks=None)  # an expert is not shared among ranks
-        self.is_stacked = _can_stack(spec, whole)
-        self.mix = _Stacked(spec, whole) if self.is_stacked else _Separate(spec, whole)
+        self.waits_for_device = not _can_stack(spec, whole)
+        self.mix = _SeparateExperts(spec, whole) if self.waits_for_device else _StackedExperts(spec, whole)
 
     def __call__(self, x: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
         spec, norm = self.spec, self.kernels.ops.norm
@@ -54,27 +56,30 @@ class Experts:
         return y + self.shared(x) * self.shared_router(x).sigmoid() if self.shared else y
 
 
-def _can_stack(spec: specs.Experts, load: Loader) -> bool:
-    if not load.packs or load.experts or not spec.own:
+def _can_stack(spec: Experts, load: Loader) -> bool:
+    if not load.packs or load.experts or not spec.local_experts:
         return False
     for parts in (spec.expert.matrices[:-1], ["down"]):
-        names = [f"{load.prefix}experts.{index}.{part}" for index in spec.own for part in parts]
+        names = [f"{load.prefix}experts.{index}.{part}" for index in spec.local_experts for part in parts]
         if f"{names[0]}.bias" in load.weights or len({form_of(load.weights, name) for name in names}) > 1:
             return False
     return True
 
 
-class _Stacked:
+class _StackedExperts:
     """All experts in two products, with no wait for the device."""
 
-    def __init__(self, spec: specs.Experts, load: Loader) -> None:
+    def __init__(self, spec: Experts, load: Loader) -> None:
         self.spec, self.kernels = spec, load.kernels
         ups = ("gate", "up") if spec.expert.is_gated else ("up",)
-        self.up = load.packed(*(f"experts.{index}.{part}" for index in spec.own for part in ups))
-        self.down = load.packed(*(f"experts.{index}.down" for index in spec.own))
-        places = [spec.own.index(index) if index in spec.own else len(spec.own) for index in range(spec.num_experts)]
+        self.up = load.packed(*(f"experts.{index}.{part}" for index in spec.local_experts for part in ups))
+        self.down = load.packed(*(f"experts.{index}.down" for index in spec.local_experts))
+        places = [
+            spec.local_experts.index(index) if index in spec.local_experts else len(spec.local_experts)
+            for index in range(spec.num_experts)
+        ]
         self.places = torch.tensor(places, device=load.device)  # another rank's experts sort last
-        self.bounds = torch.arange(len(spec.own) + 1, device=load.device)
+        self.bounds = torch.arange(len(spec.local_experts) + 1, device=load.device)
 
     def __call__(self, x: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
         places, order = self.places[chosen.flatten()].sort(stable=True)
@@ -85,10 +90,14 @@ class _Stacked:
         return (outputs.unflatten(0, chosen.shape) * shares[..., None]).sum(1).to(x.dtype)
 
 
-class _Separate:
-    def __init__(self, spec: specs.Experts, load: Loader) -> None:
+class _SeparateExperts:
+    """One product for each expert that has tokens, which the host must first learn from the device."""
+
+    def __init__(self, spec: Experts, load: Loader) -> None:
         self.cache: ExpertCache | None = load.experts
-        self.streamed = {index: _Streamed(spec.expert, load.under(f"experts.{index}.")) for index in spec.own}
+        self.streamed = {
+            index: _StreamedExpert(spec.expert, load.under(f"experts.{index}.")) for index in spec.local_experts
+        }
         self.loaded = {} if self.cache else {index: each.read(keeps=True) for index, each in self.streamed.items()}
 
     def __call__(self, x: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
@@ -107,16 +116,16 @@ class _Separate:
         return mix_experts(x, chosen, shares, run)
 
 
-class _Streamed:
+class _StreamedExpert:
     """Implements `Expert`."""
 
     is_lazy = False
 
-    def __init__(self, spec: specs.Mlp, load: Loader) -> None:
+    def __init__(self, spec: Mlp, load: Loader) -> None:
         self._spec, self._load = spec, load
         self.num_bytes = len(spec.matrices) * spec.size * load.spec.hidden_size * load.dtype.itemsize
         if load.experts and load.is_packed("up"):
             self.num_bytes //= load.dtype.itemsize  # a byte for a code of 8 bits, or for one of 4 and its scales
 
-    def read(self, *, keeps: bool) -> Mlp:
-        return Mlp(self._spec, self._load)
+    def read(self, *, keeps: bool) -> EagerMlp:
+        return EagerMlp(self._spec, self._load)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from specdec_core.models.spec import Mlp
+from specdec_core.models.layers import Mlp
 
 Angles = tuple[torch.Tensor, torch.Tensor]  # RoPE's cosines and sines, each float32 [num_tokens, num_pairs]
 
@@ -32,7 +32,7 @@ class Ops:
         """Add `scale * update` to `residual` in place, and return the norm of the sum."""
         return self.norm(residual.add_(update, alpha=scale), norm)
 
-    def rotate(self, heads: torch.Tensor, angles: Angles | None, norm: Norm | None) -> torch.Tensor:
+    def apply_rope(self, heads: torch.Tensor, angles: Angles | None, norm: Norm | None) -> torch.Tensor:
         """The norm, then RoPE, on [num_tokens, heads, head_dim]."""
         if norm is not None:
             heads = self.norm(heads, norm)

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from specdec_core.backends.attention import Attend
 from specdec_core.backends.from_transformers.linear import matrices_of, swap_linear_layers
 from specdec_core.backends.from_transformers.network import ATTENTION, TransformersNetwork
-from specdec_core.backends.linear import Kernel, Linear
+from specdec_core.backends.linear import Linear, LinearKernel
 from specdec_core.errors import ModelError
 from specdec_core.models.checkpoint import Checkpoint
 from specdec_core.weights.checks import INERT_TENSORS, unused_tensor
@@ -29,7 +29,7 @@ def build_network(
     checkpoint: Checkpoint,
     dtype: torch.dtype,
     device: torch.device,
-    kernel: Kernel,
+    kernel: LinearKernel,
     bits: int | None,
     attend: Attend,
 ) -> TransformersNetwork:

@@ -9,7 +9,7 @@ from specdec_core.backends.interface import ForwardBatch, Output
 from specdec_core.backends.kv_cache import KvCache, KvShape
 
 
-def mtp_layers(target: TransformersNetwork, num_layers: int) -> list["StockMtpLayer"]:
+def mtp_layers(target: TransformersNetwork, num_layers: int) -> list["TransformersMtpLayer"]:
     config = target.model.config.get_text_config()
     config.num_mtp_layers = num_layers  # under the names that `MtpModel` reads
     if getattr(config, "layer_types", None) and not getattr(config, "mtp_layer_types", None):
@@ -18,10 +18,10 @@ def mtp_layers(target: TransformersNetwork, num_layers: int) -> list["StockMtpLa
     target.prepare(head.layers)
     if head.use_shared_post_norm:
         target.prepare(head.shared_post_norm)
-    return [StockMtpLayer(target, head, index) for index in range(num_layers)]
+    return [TransformersMtpLayer(target, head, index) for index in range(num_layers)]
 
 
-class StockMtpLayer:
+class TransformersMtpLayer:
     """One decoder layer over `ForwardBatch.hidden` and the next tokens. The embedding and the head are the target's."""
 
     state_bytes = 0

@@ -58,7 +58,7 @@ class Followers:
             self._connect()
             self._send(messages.encode_settings(self._settings))
             self._ranks = Ranks(Shard(0, self._settings.tensor_parallel), self._folder)
-            return load_target(self._settings, self._ranks).wrapped(partial(Mirror, self))
+            return load_target(self._settings, self._ranks).wrapped(partial(ReplicatedRunner, self))
         except (RuntimeError, ConnectionError, TimeoutError) as error:  # once a rank has gone
             raise ModelError(self._fail(error)) from error
         except BaseException:
@@ -130,20 +130,20 @@ class Followers:
         return self._fault
 
 
-class Mirror:
+class ReplicatedRunner:
     """A runner of rank 0. Bookkeeping is deterministic, so the other ranks' runners stay the same by repeating it."""
 
     def __init__(self, followers: Followers, index: int, runner: Any) -> None:
         self._followers, self._index, self._runner = followers, index, runner
 
     def __getattr__(self, name: str) -> Any:
-        return partial(self._keep_books, name) if name in messages.BOOKKEEPING_METHODS else getattr(self._runner, name)
+        return partial(self._replicate, name) if name in messages.BOOKKEEPING_METHODS else getattr(self._runner, name)
 
-    def forward(self, feeds: Sequence[ForwardInput], *, keep_hidden: bool = False) -> Output:
-        self._followers.note(self._index, "forward", (feeds,))
-        return self._followers.together(partial(self._runner.forward, feeds, keep_hidden=keep_hidden))
+    def forward(self, inputs: Sequence[ForwardInput], *, keep_hidden: bool = False) -> Output:
+        self._followers.note(self._index, "forward", (inputs,))
+        return self._followers.together(partial(self._runner.forward, inputs, keep_hidden=keep_hidden))
 
-    def _keep_books(self, method: str, *arguments: Any) -> Any:
+    def _replicate(self, method: str, *arguments: Any) -> Any:
         result = getattr(self._runner, method)(*arguments)
         self._followers.note(self._index, method, arguments)
         return result

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from specdec_core.errors import ModelError
-from specdec_core.models.spec import Activation
+from specdec_core.models.layers import Activation
 
 # Far above any real model's. A damaged config must fail before a loop or an allocation trusts it.
 MAX_COUNT = 2**31 - 1

@@ -6,7 +6,8 @@ from dataclasses import replace
 from specdec_core.models.families.config import MAX_HEAD_DIM, Config, invalid
 from specdec_core.models.families.family import Source
 from specdec_core.models.families.rope import rope_of, rope_parameters
-from specdec_core.models.spec import Attention, Experts, Layer, Mlp, ModelSpec
+from specdec_core.models.layers import Attention, Block, Experts, Layer, Mlp
+from specdec_core.models.spec import ModelSpec
 
 DEFAULTS = {
     "vocab_size": 32000,
@@ -98,5 +99,5 @@ def model_of(config: Config, layers: Iterable[Layer]) -> ModelSpec:
     )
 
 
-def uniform_model(config: Config, attention: Attention, mlp: Mlp | Experts) -> ModelSpec:
-    return model_of(config, [Layer(attention=attention, mlp=mlp)] * config.num_layers)
+def uniform_model(config: Config, attention: Attention, mlp: Block) -> ModelSpec:
+    return model_of(config, [Layer(mixer=attention, mlp=mlp)] * config.num_layers)

@@ -7,7 +7,8 @@ from typing import Any
 from specdec_core.models.families import decoder
 from specdec_core.models.families.config import Config, invalid
 from specdec_core.models.families.family import Family, Source
-from specdec_core.models.spec import Eagle3, Layer, ModelSpec
+from specdec_core.models.layers import Layer
+from specdec_core.models.spec import Eagle3, ModelSpec
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
 NUM_DEFAULT_TAPS = 3
@@ -35,7 +36,7 @@ def _describe(config: Config) -> ModelSpec:
     slides = config.layers_of_type("sliding_attention", [False] * config.num_layers)
     attentions = [replace(attention, window=decoder.window_of(config) if each else 0) for each in slides]
     attentions[0] = replace(attentions[0], num_inputs=2 * size)
-    model = decoder.model_of(config, (Layer(attention=each, mlp=decoder.mlp_of(config)) for each in attentions))
+    model = decoder.model_of(config, (Layer(mixer=each, mlp=decoder.mlp_of(config)) for each in attentions))
     head = Eagle3(
         tapped_layers=tuple(taps) or (-1,) * NUM_DEFAULT_TAPS,
         target_hidden_size=config.count("target_hidden_size", size),

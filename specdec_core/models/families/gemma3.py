@@ -6,7 +6,8 @@ from specdec_core.models.families import decoder
 from specdec_core.models.families.config import Config, UnknownVariant
 from specdec_core.models.families.family import Family, Source
 from specdec_core.models.families.rope import rope_of
-from specdec_core.models.spec import Layer, Mlp, ModelSpec
+from specdec_core.models.layers import Layer, Mlp
+from specdec_core.models.spec import ModelSpec
 
 UNKNOWN_FEATURES = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
 
@@ -24,7 +25,7 @@ def _describe(config: Config) -> ModelSpec:
             **(config.section("rope_scaling") if layer_type == "full_attention" else {}),
         }
         attention = replace(heads, window=window, rope=rope_of(config, parameters, heads.head_dim))
-        return Layer(attention=attention, mlp=mlp, has_post_norms=True)
+        return Layer(mixer=attention, mlp=mlp, has_post_norms=True)
 
     full = layer("full_attention", "rope_theta", 0)
     sliding = layer("sliding_attention", "rope_local_base_freq", decoder.window_of(config))

@@ -7,7 +7,8 @@ from specdec_core.models.families import decoder
 from specdec_core.models.families.config import MAX_HEAD_DIM, Config, UnknownVariant, invalid
 from specdec_core.models.families.family import Family, Source
 from specdec_core.models.families.rope import rope_of
-from specdec_core.models.spec import Assistant, Attention, Experts, Layer, Mlp, ModelSpec
+from specdec_core.models.layers import Attention, Experts, Layer, Mlp
+from specdec_core.models.spec import Assistant, ModelSpec
 
 UNBOUND = -1  # an assistant's `kv_layer`, until it is fitted to a target
 
@@ -27,7 +28,7 @@ def _describe(config: Config) -> ModelSpec:
         if is_shared:
             attention = replace(attention, kv_layer=last_own.get(is_sliding, UNBOUND))
         mlp = _mlp(config, width=2 if is_shared and config.flag("use_double_wide_mlp") else 1)
-        return Layer(attention=attention, mlp=mlp, has_post_norms=True, has_output_scale=True)
+        return Layer(mixer=attention, mlp=mlp, has_post_norms=True, has_output_scale=True)
 
     model = decoder.model_of(config, (layer(*each) for each in enumerate(slides)))
     input_size = config.count("hidden_size_per_layer_input", 0, least=0)

@@ -2,7 +2,8 @@
 
 from specdec_core.models.families.config import MAX_HEAD_DIM, MAX_LAYERS, Config, UnknownVariant, invalid
 from specdec_core.models.families.family import Family, Source
-from specdec_core.models.spec import Attention, Layer, Mlp, ModelSpec
+from specdec_core.models.layers import Attention, Layer, Mlp
+from specdec_core.models.spec import ModelSpec
 
 
 def _describe(config: Config) -> ModelSpec:
@@ -20,7 +21,7 @@ def _describe(config: Config) -> ModelSpec:
         if config.flag("scale_attn_by_inverse_layer_idx"):
             scale /= index + 1
         attention = Attention(num_heads=num_heads, num_kv_heads=num_heads, head_dim=head_dim, scale=scale)
-        return Layer(attention=attention, mlp=mlp)
+        return Layer(mixer=attention, mlp=mlp)
 
     return ModelSpec(
         family="gpt2",

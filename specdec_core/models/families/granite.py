@@ -5,7 +5,8 @@ from dataclasses import replace
 from specdec_core.models.families import decoder
 from specdec_core.models.families.config import Config
 from specdec_core.models.families.family import Family, Source
-from specdec_core.models.spec import Experts, Mlp, ModelSpec
+from specdec_core.models.layers import Experts, Mlp
+from specdec_core.models.spec import ModelSpec
 
 
 def _multiplied(config: Config, mlp: Mlp | Experts) -> ModelSpec:

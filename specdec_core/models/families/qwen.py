@@ -6,7 +6,8 @@ from functools import partial
 from specdec_core.models.families import decoder
 from specdec_core.models.families.config import Config
 from specdec_core.models.families.family import Family, Source
-from specdec_core.models.spec import Experts, Layer, Mlp, ModelSpec
+from specdec_core.models.layers import Experts, Layer, Mlp
+from specdec_core.models.spec import ModelSpec
 
 DEFAULTS = {
     **decoder.DEFAULTS,
@@ -29,7 +30,7 @@ def _dense(config: Config, *, has_head_norms: bool) -> ModelSpec:
     sliding, mlp = replace(full, window=_window(config)), decoder.mlp_of(config)
     num_full = config.count("max_window_layers", least=0)
     slides = config.layers_of_type("sliding_attention", [index >= num_full for index in range(config.num_layers)])
-    return decoder.model_of(config, (Layer(attention=sliding if each else full, mlp=mlp) for each in slides))
+    return decoder.model_of(config, (Layer(mixer=sliding if each else full, mlp=mlp) for each in slides))
 
 
 def _moe(config: Config) -> ModelSpec:
@@ -41,7 +42,7 @@ def _moe(config: Config) -> ModelSpec:
             return decoder.mlp_of(config)
         return replace(decoder.experts_of(config, "moe_intermediate_size"), renormalises=config.flag("norm_topk_prob"))
 
-    return decoder.model_of(config, (Layer(attention=attention, mlp=mlp(index)) for index in range(config.num_layers)))
+    return decoder.model_of(config, (Layer(mixer=attention, mlp=mlp(index)) for index in range(config.num_layers)))
 
 
 QWEN2 = Family(

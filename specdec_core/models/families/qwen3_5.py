@@ -5,7 +5,8 @@ from dataclasses import replace
 from specdec_core.models.families import decoder, qwen
 from specdec_core.models.families.config import MAX_HEAD_DIM, MAX_LAYERS, Config, UnknownVariant, invalid
 from specdec_core.models.families.family import Family, Source
-from specdec_core.models.spec import DeltaNet, Experts, Layer, Mlp, ModelSpec
+from specdec_core.models.layers import DeltaNet, Experts, Layer, Mlp
+from specdec_core.models.spec import ModelSpec
 
 DEFAULTS = {
     **decoder.DEFAULTS,
@@ -70,7 +71,7 @@ def _delta_net(config: Config) -> DeltaNet:
 def _hybrid(config: Config, mlp: Mlp | Experts) -> ModelSpec:
     # Its RoPE has sections for time, height and width. For text the three positions are one, so it is the plain kind.
     attention = replace(decoder.attention_of(config, may_be_partial=True), has_head_norms=True, has_output_gate=True)
-    full, linear = Layer(attention=attention, mlp=mlp), Layer(attention=_delta_net(config), mlp=mlp)
+    full, linear = Layer(mixer=attention, mlp=mlp), Layer(mixer=_delta_net(config), mlp=mlp)
     is_linear = config.layers_of_type("linear_attention", config.all_layers_but_every("full_attention_interval"))
     num_mtp_layers = config.count("mtp_num_hidden_layers", config.get("num_mtp_layers", 0), least=0, most=MAX_LAYERS)
     model = decoder.model_of(config, (linear if each else full for each in is_linear))

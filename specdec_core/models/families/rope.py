@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from specdec_core.models.families.config import Config, UnknownVariant, invalid, positive
-from specdec_core.models.spec import Rope
+from specdec_core.models.layers import Rope
 
 Scaled = tuple[np.ndarray, float]  # the frequencies, and the scale of the cosines and sines
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 from specdec_core.models.families import decoder
 from specdec_core.models.families.config import Config, UnknownVariant
 from specdec_core.models.families.family import Family
-from specdec_core.models.spec import Layer, ModelSpec
+from specdec_core.models.layers import Layer
+from specdec_core.models.spec import ModelSpec
 
 
 def _describe(config: Config) -> ModelSpec:
@@ -21,7 +22,7 @@ def _describe(config: Config) -> ModelSpec:
         replace(full, rope=full.rope if rope else None, window=window if sliding else 0)
         for rope, sliding in zip(has_rope, slides, strict=True)
     )
-    return decoder.model_of(config, (Layer(attention=attention, mlp=mlp) for attention in attentions))
+    return decoder.model_of(config, (Layer(mixer=attention, mlp=mlp) for attention in attentions))
 
 
 SMOLLM3 = Family(

@@ -10,8 +10,9 @@ from gguf import GGMLQuantizationType
 from specdec_core.errors import ModelError
 from specdec_core.models.gguf.header import Header
 from specdec_core.models.gguf.metadata import Metadata
+from specdec_core.models.layers.base import GgufConvention
 
-Config = dict[str, Any]
+Fields = dict[str, Any]
 
 MAX_HEAD_DIM = MAX_EXPERTS = MAX_LAYERS = 1 << 12
 MAX_CONTEXT = 1 << 31
@@ -32,12 +33,12 @@ NOT_MODELS = {
 @dataclass(frozen=True)
 class Architecture:
     model_type: str
-    own_fields: Callable[[Metadata, Config], Config] = lambda metadata, config: {}  # given the common ones
-    pairs_rope_channels: bool = False  # the rows of a query or key head are reordered, so that neighbours turn together
-    tensor_names: Mapping[str, str] = field(default_factory=dict)  # where they are not those of `layout.py`
+    own_fields: Callable[[Metadata, Fields], Fields] = lambda metadata, config: {}  # given the common ones
+    convention: GgufConvention = field(default_factory=GgufConvention)
+    tensor_names: Mapping[str, str] = field(default_factory=dict)  # the file's, by the usual GGUF name
 
 
-def _gpt2(metadata: Metadata, config: Config) -> Config:
+def _gpt2(metadata: Metadata, config: Fields) -> Fields:
     return {
         "n_embd": config["hidden_size"],
         "n_inner": config["intermediate_size"],
@@ -48,19 +49,19 @@ def _gpt2(metadata: Metadata, config: Config) -> Config:
     }
 
 
-def _phi3(metadata: Metadata, config: Config) -> Config:
+def _phi3(metadata: Metadata, config: Fields) -> Fields:
     return {
         "sliding_window": _window(metadata),
         "original_max_position_embeddings": _original_context(metadata, config),
     }
 
 
-def _smollm3(metadata: Metadata, config: Config) -> Config:
+def _smollm3(metadata: Metadata, config: Fields) -> Fields:
     has_rope = _pattern(metadata, "{arch}.attention.rope_pattern", period=4)
     return {"no_rope_layers": list(map(int, has_rope))}
 
 
-def _gemma3(metadata: Metadata, config: Config) -> Config:
+def _gemma3(metadata: Metadata, config: Fields) -> Fields:
     window = _window(metadata)
     slides = _pattern(metadata, "{arch}.attention.sliding_window_pattern", period=6)
     local_rope = {"rope_type": "default", "rope_theta": metadata.factor("{arch}.rope.freq_base_swa", 1e4)}
@@ -75,7 +76,7 @@ def _gemma3(metadata: Metadata, config: Config) -> Config:
     }
 
 
-def _gemma4(metadata: Metadata, config: Config) -> Config:
+def _gemma4(metadata: Metadata, config: Fields) -> Fields:
     slides = _pattern(metadata, "{arch}.attention.sliding_window_pattern", period=6)
     local_rope = {"rope_type": "default", "rope_theta": metadata.factor("{arch}.rope.freq_base_swa", 1e4)}
     head_dims = config["head_dim"], metadata.size("{arch}.attention.key_length_swa", most=MAX_HEAD_DIM)
@@ -101,7 +102,7 @@ def _gemma4(metadata: Metadata, config: Config) -> Config:
     return fields
 
 
-def _granite(metadata: Metadata, config: Config) -> Config:
+def _granite(metadata: Metadata, config: Fields) -> Fields:
     return {
         "attention_multiplier": metadata.factor("{arch}.attention.scale", config["head_dim"] ** -0.5),
         "embedding_multiplier": metadata.factor("{arch}.embedding_scale", 1.0),
@@ -110,16 +111,16 @@ def _granite(metadata: Metadata, config: Config) -> Config:
     }
 
 
-def _granite_moe(metadata: Metadata, config: Config) -> Config:
+def _granite_moe(metadata: Metadata, config: Fields) -> Fields:
     return _granite(metadata, config) | _routing(metadata, "num_local_experts")
 
 
-def _qwen3_moe(metadata: Metadata, config: Config) -> Config:
+def _qwen3_moe(metadata: Metadata, config: Fields) -> Fields:
     size = metadata.size("{arch}.expert_feed_forward_length")
     return _routing(metadata, "num_experts") | {"moe_intermediate_size": size, "norm_topk_prob": True}
 
 
-def _qwen3_5(metadata: Metadata, config: Config) -> Config:
+def _qwen3_5(metadata: Metadata, config: Fields) -> Fields:
     period = metadata.size("{arch}.full_attention_interval", 4)
     is_recurrent = _pattern(metadata, "{arch}.attention.recurrent_layers", period)[: config["num_hidden_layers"]]
     num_key_heads, num_value_heads = metadata.size("{arch}.ssm.group_count"), metadata.size("{arch}.ssm.time_step_rank")
@@ -135,28 +136,29 @@ def _qwen3_5(metadata: Metadata, config: Config) -> Config:
     }
 
 
-def _qwen3_5_moe(metadata: Metadata, config: Config) -> Config:
+def _qwen3_5_moe(metadata: Metadata, config: Fields) -> Fields:
     shared = {"shared_expert_intermediate_size": metadata.size("{arch}.expert_shared_feed_forward_length")}
     return _qwen3_5(metadata, config) | _qwen3_moe(metadata, config) | shared
 
 
-QWEN3_5_NAMES = {"mlp_norm": "post_attention_norm"}
+QWEN3_5_NAMES = {"ffn_norm.weight": "post_attention_norm.weight"}
+PAIRED_ROPE = GgufConvention(pairs_rope_channels=True)
 
 # By `general.architecture`. Mistral is written as llama.
 ARCHITECTURES = {
     "gemma3": Architecture("gemma3_text", _gemma3),
     "gemma4": Architecture("gemma4_text", _gemma4),
     "gpt2": Architecture("gpt2", _gpt2),
-    "granite": Architecture("granite", _granite, pairs_rope_channels=True),
-    "granitemoe": Architecture("granitemoe", _granite_moe, pairs_rope_channels=True),
-    "llama": Architecture("llama", pairs_rope_channels=True),
+    "granite": Architecture("granite", _granite, convention=PAIRED_ROPE),
+    "granitemoe": Architecture("granitemoe", _granite_moe, convention=PAIRED_ROPE),
+    "llama": Architecture("llama", convention=PAIRED_ROPE),
     "phi3": Architecture("phi3", _phi3),
     "qwen2": Architecture("qwen2"),
     "qwen3": Architecture("qwen3"),
     "qwen3moe": Architecture("qwen3_moe", _qwen3_moe),
     "qwen35": Architecture("qwen3_5_text", _qwen3_5, tensor_names=QWEN3_5_NAMES),
     "qwen35moe": Architecture("qwen3_5_moe_text", _qwen3_5_moe, tensor_names=QWEN3_5_NAMES),
-    "smollm3": Architecture("smollm3", _smollm3, pairs_rope_channels=True),
+    "smollm3": Architecture("smollm3", _smollm3, convention=PAIRED_ROPE),
 }
 
 
@@ -176,7 +178,7 @@ def architecture_of(metadata: Metadata) -> Architecture:
     return ARCHITECTURES[name]
 
 
-def config_of(header: Header) -> Config:
+def config_of(header: Header) -> Fields:
     """The fields of config.json that decide what the model computes, but for Llama 3's scaling of RoPE."""
     metadata, architecture = header.metadata, architecture_of(header.metadata)
     if "token_embd.weight" not in header.tensors:
@@ -188,7 +190,7 @@ def config_of(header: Header) -> Config:
     num_blocks = metadata.size("{arch}.block_count", most=MAX_LAYERS)
     num_mtp_layers = metadata.size("{arch}.nextn_predict_layers", 0, least=0, most=num_blocks - 1)
     num_layers = num_blocks - num_mtp_layers
-    config: Config = {
+    config: Fields = {
         "model_type": architecture.model_type,
         "vocab_size": header.tensors["token_embd.weight"].shape[0],
         "hidden_size": hidden_size,
@@ -222,11 +224,11 @@ def read_factors(header: Header, name: str, count: int) -> list[float]:
     raise header.metadata.invalid(name, f"not {count} positive numbers")
 
 
-def _rope(header: Header, config: Config, architecture: Architecture) -> Config:
+def _rope(header: Header, config: Fields, architecture: Architecture) -> Fields:
     metadata, head_dim = header.metadata, config["head_dim"]
-    rope: Config = {"rope_type": "default", "rope_theta": metadata.factor("{arch}.rope.freq_base", 1e4)}
+    rope: Fields = {"rope_type": "default", "rope_theta": metadata.factor("{arch}.rope.freq_base", 1e4)}
     num_channels = metadata.size("{arch}.rope.dimension_count", head_dim, most=head_dim)
-    if num_channels % 2 or (architecture.pairs_rope_channels and num_channels < head_dim):
+    if num_channels % 2 or (architecture.convention.pairs_rope_channels and num_channels < head_dim):
         raise metadata.invalid("{arch}.rope.dimension_count", f"{num_channels}, for heads of {head_dim}")
     rope["partial_rotary_factor"] = num_channels / head_dim
     original_context = {"original_max_position_embeddings": _original_context(metadata, config)}
@@ -250,7 +252,7 @@ def _rope(header: Header, config: Config, architecture: Architecture) -> Config:
     return rope
 
 
-def _original_context(metadata: Metadata, config: Config) -> int:
+def _original_context(metadata: Metadata, config: Fields) -> int:
     key = "{arch}.rope.scaling.original_context_length"
     return metadata.size(key, config["max_position_embeddings"], most=MAX_CONTEXT)
 
@@ -259,7 +261,7 @@ def _window(metadata: Metadata) -> int | None:
     return metadata.size("{arch}.attention.sliding_window", 0, least=0, most=MAX_CONTEXT) or None
 
 
-def _routing(metadata: Metadata, count_field: str) -> Config:
+def _routing(metadata: Metadata, count_field: str) -> Fields:
     count = metadata.size("{arch}.expert_count", most=MAX_EXPERTS)
     return {count_field: count, "num_experts_per_tok": metadata.size("{arch}.expert_used_count", most=count)}
 

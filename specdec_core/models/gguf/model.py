@@ -17,7 +17,8 @@ from specdec_core.models.gguf.header import Header, read_header
 from specdec_core.models.gguf.keys import refuse_unread_keys
 from specdec_core.models.gguf.layout import locate_tensors
 from specdec_core.models.gguf.tokenizer import build_tokenizer, read_vocabulary
-from specdec_core.models.spec import Attention, Experts, Layer, ModelSpec
+from specdec_core.models.layers import Attention, Experts, Layer
+from specdec_core.models.spec import ModelSpec
 from specdec_core.models.tokenizer import ModelTokenizer
 
 ROPE_DIVISORS = "rope_freqs.weight"
@@ -66,8 +67,7 @@ def _read(files: tuple[Path, ...], stamps: object) -> GgufModel:
         raise ModelError(f"{name} is damaged. {error}") from error
     if spec is None:
         raise ModelError(f"{name} is not supported: it is a {config['model_type']} of a kind that is not known.")
-    has_experts = any(isinstance(layer.mlp, Experts) for layer in spec.layers)
-    if header.metadata.get("{arch}.expert_count", int, 0) and not has_experts:  # Mixtral
+    if header.metadata.get("{arch}.expert_count", int, 0) and not spec.blocks(Experts):  # Mixtral
         raise ModelError(f"{name} is not supported: it is a {spec.family} with experts.")
     refuse_unread_keys(header.metadata)
     if ROPE_DIVISORS in header.tensors:
@@ -76,8 +76,8 @@ def _read(files: tuple[Path, ...], stamps: object) -> GgufModel:
 
     # A tensor that nothing reads would be a part of the model that is not computed.
     read = {source.tensor.name for source in locate_tensors(header, spec).values()}
-    for index, layer in enumerate(spec.layers):  # files keep these for layers that read another's KV
-        if isinstance(layer.attention, Attention) and layer.attention.kv_layer is not None:
+    for index, attention in spec.blocks(Attention).items():
+        if not attention.has_own_kv:  # files keep these all the same
             read |= {f"blk.{index}.attn_{name}.weight" for name in ("k", "v", "k_norm")}
     for unread in sorted({tensor.name for tensor in header.tensors.values()} - read):
         if not any(part in unread for part in UNLISTED_TENSORS):
@@ -113,10 +113,10 @@ def _with_mtp_layers(files: tuple[Path, ...], mtp_files: tuple[Path, ...], stamp
 
 
 def _with_slower_rope(layer: Layer, divisors: list[float]) -> Layer:
-    if not isinstance(layer.attention, Attention) or not (rope := layer.attention.rope):
+    if not isinstance(layer.mixer, Attention) or not (rope := layer.mixer.rope):
         return layer
-    if layer.attention.has_value_norm and layer.attention.window:  # Gemma 4's divisors are for its full layers
+    if layer.mixer.has_value_norm and layer.mixer.window:  # Gemma 4's divisors are for its full layers
         return layer
     frequencies = np.array(rope.frequencies, np.float32) / np.array(divisors[: len(rope.frequencies)], np.float32)
     rope = replace(rope, frequencies=tuple(frequencies.tolist()))
-    return replace(layer, attention=replace(layer.attention, rope=rope))
+    return replace(layer, mixer=replace(layer.mixer, rope=rope))

@@ -10,7 +10,7 @@ import torch
 from specdec_core.errors import ModelError
 from specdec_core.models.gguf import GgufModel
 from specdec_core.models.gguf.header import Tensor
-from specdec_core.models.gguf.layout import Source, locate_tensors
+from specdec_core.models.gguf.layout import StoredRows, locate_tensors
 from specdec_core.weights.disk import Extent, read_into
 from specdec_core.weights.gguf.blocks import decode
 from specdec_core.weights.interface import ALL_ROWS
@@ -57,7 +57,7 @@ class GgufWeights:
             return None
         return Extent(tensor.path, tensor.offset + source.first_row * source.shape[1] * dtype.itemsize, dtype)
 
-    def _source(self, name: str) -> Source:
+    def _source(self, name: str) -> StoredRows:
         if name not in self._sources:
             raise ModelError(f"{self._sources['embedding'].tensor.path.name} has no tensor for {name}.")
         return self._sources[name]

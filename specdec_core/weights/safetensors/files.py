@@ -17,7 +17,7 @@ import safetensors
 import torch
 
 from specdec_core.errors import ModelError
-from specdec_core.models.families.shapes import Shape
+from specdec_core.models.layers.base import Shape
 from specdec_core.weights.checks import wrong_shape
 from specdec_core.weights.disk import Extent, count_read, read_into
 from specdec_core.weights.interface import ALL_ROWS

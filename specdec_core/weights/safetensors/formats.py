@@ -7,7 +7,7 @@ import torch
 
 from specdec_core.errors import ModelError
 from specdec_core.models.families.quantisation import GPTQ_BITS, MLX_BITS, Scheme
-from specdec_core.models.families.shapes import Shape
+from specdec_core.models.layers.base import Shape
 from specdec_core.weights.matrices import Stored
 from specdec_core.weights.safetensors.files import FLOATS, FileTensor, Module
 from specdec_core.weights.safetensors.packing import num_words, unpack, unpack_awq, unpack_down

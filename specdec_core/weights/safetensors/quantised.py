@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 
 from specdec_core.errors import ModelError
-from specdec_core.models.families.shapes import Shape
+from specdec_core.models.layers.base import Shape
 from specdec_core.weights.matrices import Fp8Matrix, IntegerMatrix, Scales
 from specdec_core.weights.safetensors.files import FileTensor
 
@@ -56,7 +56,7 @@ class Fp8Module:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Form:
+class SharedParameters:
     """What all slices of a matrix share."""
 
     zero: int | None  # the zero point of every group, if they have the same
@@ -82,17 +82,17 @@ class IntegerModule:
             raise ModelError(f"{self.scales.tensor.name} has groups of {size}. Only multiples of 16 are supported.")
 
     def read(self, rows: slice) -> IntegerMatrix:
-        form, codes, scales = self._form, self.codes(rows), self.scales.read(rows)
-        offsets = self._offsets(rows, scales, form.zero)
+        shared, codes, scales = self._shared, self.codes(rows), self.scales.read(rows)
+        offsets = self._offsets(rows, scales, shared.zero)
         return IntegerMatrix(
-            codes=codes if form.column_order is None else codes.index_select(1, form.column_order),
+            codes=codes if shared.column_order is None else codes.index_select(1, shared.column_order),
             bits=self.bits,
             block_size=self._block_size,
             group_size=self._block_size,
-            scales=self._by_block(scales.to(form.scale_dtype)),
-            offsets=None if offsets is None else self._by_block(offsets.to(form.offset_dtype)),
-            zero=form.zero or 0,
-            column_order=form.column_order,
+            scales=self._by_block(scales.to(shared.scale_dtype)),
+            offsets=None if offsets is None else self._by_block(offsets.to(shared.offset_dtype)),
+            zero=shared.zero or 0,
+            column_order=shared.column_order,
         )
 
     @property
@@ -103,13 +103,13 @@ class IntegerModule:
         return width if width % 32 == 0 else math.gcd(width, 16)
 
     @cached_property
-    def _form(self) -> Form:
+    def _shared(self) -> SharedParameters:
         all_rows = slice(0, self.scales.shape[0])
         zeros = torch.tensor(self.zeros) if isinstance(self.zeros, int) else self.zeros(all_rows)
         zero = int(zeros.min()) if 0 <= int(zeros.min()) == int(zeros.max()) < 2**self.bits else None
         scales = self.scales.read(all_rows)
         offsets = self._offsets(all_rows, scales, zero)
-        return Form(
+        return SharedParameters(
             zero=zero,
             scale_dtype=_narrowest_dtype(scales),
             offset_dtype=None if offsets is None else _narrowest_dtype(offsets),

@@ -11,10 +11,9 @@ import torch
 from specdec_core.errors import ModelError
 from specdec_core.models.families import family_of, spec_of
 from specdec_core.models.families.family import Transform
-from specdec_core.models.families.layout import Layout, Place
+from specdec_core.models.families.layout import Layout, Location
 from specdec_core.models.families.quantisation import scheme_of
-from specdec_core.models.families.shapes import outer_shapes
-from specdec_core.models.spec import Attention
+from specdec_core.models.layers import Attention
 from specdec_core.weights.checks import INERT_TENSORS, unused_tensor
 from specdec_core.weights.disk import Extent
 from specdec_core.weights.interface import ALL_ROWS
@@ -28,7 +27,7 @@ PLAIN_DTYPES = ("F32", "F16", "BF16")
 
 @dataclass(frozen=True, slots=True)
 class Located:
-    place: Place
+    location: Location
     read_rows: ReadRows  # of the stored tensor
     transform: Transform | None = None
 
@@ -60,11 +59,11 @@ class SafetensorsWeights:
         return self._locate(name) is not None and (name != "head" or self._has_own_head)
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return self._require(name).place.shape
+        return self._require(name).location.shape
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> Stored:
         located = self._require(name)
-        runs = list(located.place.stored_rows(range(located.place.shape[0])[rows])) or [slice(0, 0)]
+        runs = list(located.location.stored_rows(range(located.location.shape[0])[rows])) or [slice(0, 0)]
         stored = concatenate([located.read_rows(run) for run in runs])
         if located.transform == "add_one":
             return 1 + _float32(stored)
@@ -74,9 +73,12 @@ class SafetensorsWeights:
 
     def extent(self, name: str) -> Extent | None:
         located = self._require(name)
-        place, tensor = located.place, Module(self._files, located.place.module, located.place.expert).get("weight")
-        is_as_stored = place.num_runs == 1 and not (located.transform or place.source.is_transposed)
-        return tensor.extent(place.first_row) if is_as_stored and tensor and tensor.dtype in PLAIN_DTYPES else None
+        location, tensor = (
+            located.location,
+            Module(self._files, located.location.module, located.location.expert).get("weight"),
+        )
+        is_as_stored = location.num_runs == 1 and not (located.transform or location.source.is_transposed)
+        return tensor.extent(location.first_row) if is_as_stored and tensor and tensor.dtype in PLAIN_DTYPES else None
 
     def refuse_unused(self) -> None:
         """Raise `ModelError` if a layer or a table that we run has a tensor that nothing has asked for.
@@ -84,14 +86,16 @@ class SafetensorsWeights:
         Call this after `check_tensors`. Other parts of a checkpoint, such as a vision tower, are not looked at.
         """
         layers = {f"{self._family.layer_prefix}.{index}.": layer for index, layer in enumerate(self.spec.layers)}
-        tables = [f"{place.module}." for name in outer_shapes(self.spec) for place in self._layout.places(name)]
+        tables = [
+            f"{location.module}." for name in self.spec.outer_tensors() for location in self._layout.locations(name)
+        ]
         shared_kv = tuple(  # checkpoints keep these for layers that read another layer's KV
             f"{prefix}self_attn.{module}."
             for prefix, layer in layers.items()
-            if isinstance(layer.attention, Attention) and layer.attention.kv_layer is not None
+            if isinstance(layer.mixer, Attention) and not layer.mixer.has_own_kv
             for module in ("k_proj", "v_proj", "k_norm")
         )
-        for name in outer_shapes(self.spec):  # with the optional ones
+        for name in self.spec.outer_tensors():  # with the optional ones
             self._locate(name)
         for name in sorted(self._files.tensors.keys() - self._files.used):
             if not name.startswith((*layers, *tables)) or name.startswith(shared_kv) or INERT_TENSORS.search(name):
@@ -119,29 +123,29 @@ class SafetensorsWeights:
         return self._located[name]
 
     def _find_weight(self, name: str) -> Located | None:
-        for place in self._layout.places(name):
-            module, source = Module(self._files, place.module, place.expert), place.source
+        for location in self._layout.locations(name):
+            module, source = Module(self._files, location.module, location.expert), location.source
             if source.is_index and (tensor := module.get("weight")):
-                return Located(place, tensor.expect(["I32", "I64"], place.shape).read)
+                return Located(location, tensor.expect(["I32", "I64"], location.shape).read)
             if any(module.get(part) for part in WEIGHT_PARTS):
                 shape, is_transposed = (
-                    (place.num_stored_rows, *place.shape[1:]),
+                    (location.num_stored_rows, *location.shape[1:]),
                     source.is_transposed and not self._is_mlx,
                 )
                 read_rows = open_weight(module, shape, self._scheme, is_transposed=is_transposed)
                 is_transformed = source.transform == "add_one" and self._has_ones_added
-                return Located(place, read_rows, None if is_transformed else source.transform)
+                return Located(location, read_rows, None if is_transformed else source.transform)
         return None
 
     def _find_bias(self, weight: str) -> Located | None:
         """The config decides whether there is one, since some quantisers store zeros for every module."""
         if (located := self._locate(weight)) is None:
             return None
-        place, stated = located.place, located.place.source.bias
+        location, stated = located.location, located.location.source.bias
         if not (self._config.flag(stated) if isinstance(stated, str) else stated):
             return None
-        bias = Module(self._files, place.module, place.expert)["bias"]
-        return Located(replace(place, shape=place.shape[:1]), open_plain(bias, (place.num_stored_rows,)))
+        bias = Module(self._files, location.module, location.expert)["bias"]
+        return Located(replace(location, shape=location.shape[:1]), open_plain(bias, (location.num_stored_rows,)))
 
 
 def _float32(stored: Stored) -> torch.Tensor:

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from specdec_core.backends import hardware
-from specdec_core.backends.cpu.loader import NativeParts
-from specdec_core.backends.eager.parts import EagerParts
+from specdec_core.backends.cpu.loader import NativeBuilder
+from specdec_core.backends.eager.builder import EagerBuilder
 from specdec_core.errors import ConfigError, ModelError
 from specdec_core.loading.load import load_runner
 from specdec_core.loading.plan import make_plan, peak_bytes
@@ -53,22 +53,22 @@ def load_apart(settings, **environment):
 @pytest.mark.parametrize(
     ("changes", "is_draft", "network", "kernel", "quantization", "kv_dtype"),
     [
-        ({}, False, NativeParts, "native", "none", "float32"),
-        ({}, True, NativeParts, "native", "int4", "float16"),
-        ({"quantization": "none"}, True, NativeParts, "native", "none", "float32"),
-        ({"quantization": "int4", "kv_dtype": "int8"}, False, NativeParts, "native", "int4", "int8"),
-        ({"dtype": "bfloat16"}, False, NativeParts, "native", "none", "bfloat16"),
-        ({"dtype": "float16"}, True, EagerParts, "torch", "none", "float16"),
-        ({"kernel": "torch"}, True, EagerParts, "torch", "none", "float32"),
+        ({}, False, NativeBuilder, "native", "none", "float32"),
+        ({}, True, NativeBuilder, "native", "int4", "float16"),
+        ({"quantization": "none"}, True, NativeBuilder, "native", "none", "float32"),
+        ({"quantization": "int4", "kv_dtype": "int8"}, False, NativeBuilder, "native", "int4", "int8"),
+        ({"dtype": "bfloat16"}, False, NativeBuilder, "native", "none", "bfloat16"),
+        ({"dtype": "float16"}, True, EagerBuilder, "torch", "none", "float16"),
+        ({"kernel": "torch"}, True, EagerBuilder, "torch", "none", "float32"),
     ],
     ids=str,
 )
 def test_the_settings_choose_the_back_end(llama, changes, is_draft, network, kernel, quantization, kv_dtype):
     runner = load_runner(dataclasses.replace(llama, **changes), is_draft=is_draft)
     info = runner.info
-    assert type(runner.network.parts) is network
+    assert type(runner.network.builder) is network
     assert (info.kernel, info.quantization, info.kv_dtype, info.notes) == (kernel, quantization, kv_dtype, ())
-    assert info.is_batch_invariant == (network is NativeParts)
+    assert info.is_batch_invariant == (network is NativeBuilder)
     assert self_test(runner) is None
 
 
@@ -89,7 +89,7 @@ def test_torch_expands_quantised_weights_and_says_so(llama):
 def test_a_shape_that_the_native_network_refuses_keeps_its_weights_quantised(tmp_path):
     folder = tiny.save(tiny.build(head_dim=6), tmp_path)
     runner = load_runner(ModelSettings(model=folder, device="cpu", quantization="int8", num_threads=1))
-    assert (type(runner.network.parts), runner.info.kernel, runner.info.notes) == (EagerParts, "native", ())
+    assert (type(runner.network.builder), runner.info.kernel, runner.info.notes) == (EagerBuilder, "native", ())
     assert self_test(runner) is None
 
 

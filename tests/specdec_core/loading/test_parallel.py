@@ -96,7 +96,7 @@ def test_a_rank_reads_only_its_own_slice():
         assert disk.bytes_read() - before == own.nbytes
         whole = families.open_folder(families.saved("llama")).read(f"layers.0.{name}")
         assert torch.equal(own, whole[len(whole) // 2 :])
-    assert spec.layers[0].attention.num_heads == 2
+    assert spec.layers[0].mixer.num_heads == 2
 
 
 def test_a_size_that_does_not_divide_the_model_is_refused_from_its_config_with_those_that_do(tiny_target):

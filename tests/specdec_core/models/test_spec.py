@@ -13,8 +13,7 @@ import transformers
 from specdec_core.errors import ModelError
 from specdec_core.models.families import FAMILIES, TEXT_MODEL_TYPES, family_of, spec_of
 from specdec_core.models.families.quantisation import scheme_of
-from specdec_core.models.families.shapes import tensor_shapes
-from specdec_core.models.spec import Attention
+from specdec_core.models.layers import Attention
 from tests import families, quantised
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
@@ -78,10 +77,10 @@ def test_a_published_spelling_gives_transformers_attention(name):
     assert spec == spec_of(theirs.to_dict())
     model = without_weights(text_config := theirs.get_text_config())
     sizes = (each.numel() for key, each in model.named_parameters() if not key.endswith(".bias"))
-    assert sum(math.prod(shape) for _, shape in tensor_shapes(spec)) == sum(sizes)
+    assert sum(math.prod(shape) for _, shape in spec.shapes()) == sum(sizes)
     rotary = type(model.model.rotary_emb)(text_config)
     for index, (layer, their_layer) in enumerate(zip(spec.layers, model.model.layers, strict=True)):
-        ours = layer.attention
+        ours = layer.mixer
         assert isinstance(ours, Attention) == hasattr(their_layer, "self_attn")
         if isinstance(ours, Attention):
             their_window = getattr(their_layer.self_attn, "sliding_window", getattr(text_config, "sliding_window", 0))
@@ -211,7 +210,7 @@ def test_a_config_with_any_value_changed_is_read_or_refused():
 
 def test_a_spec_needs_neither_torch_nor_transformers():
     script = (
-        "import sys; from specdec_core.models.families import quantisation, shapes, spec_of; "
+        "import sys; from specdec_core.models.families import quantisation, spec_of; "
         "assert spec_of({'model_type': 'llama'}) and not {'torch', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

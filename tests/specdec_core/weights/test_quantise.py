@@ -7,7 +7,6 @@ import torch
 
 from specdec_core.errors import ModelError
 from specdec_core.models.checkpoint import fetch
-from specdec_core.models.families.shapes import tensor_shapes
 from specdec_core.settings import ModelSettings
 from specdec_core.weights.load import open_weights
 from specdec_core.weights.matrices import Fp8Matrix, IntegerMatrix
@@ -79,7 +78,7 @@ def test_a_quantised_matrix_is_rounded_again_only_to_fewer_bits():
 def test_sensitive_tensors_keep_more_bits(quantization, bits, table_bits):
     checkpoint = fetch(ModelSettings(model=families.saved("qwen3_5_moe")))
     weights = open_weights(checkpoint, quantization)
-    stored = {name.rpartition(".")[2]: weights.read(name) for name, _ in tensor_shapes(checkpoint.spec)}
+    stored = {name.rpartition(".")[2]: weights.read(name) for name, _ in checkpoint.spec.shapes()}
     assert {kind: each.bits for kind, each in stored.items() if isinstance(each, IntegerMatrix)} == {
         **dict.fromkeys(["embedding", "head"], table_bits),
         **dict.fromkeys(["query", "key", "value", "output", "output_gate", "delta_qkv", "gate", "up", "down"], bits),

@@ -13,7 +13,6 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
 from specdec_core.backends.cpu.linear import NativeLinear
 from specdec_core.errors import ModelError
-from specdec_core.models.families.shapes import tensor_shapes
 from specdec_core.weights.checks import check_tensors
 from specdec_core.weights.matrices import Fp8Matrix, IntegerMatrix
 from specdec_core.weights.safetensors import SafetensorsWeights
@@ -105,10 +104,10 @@ def test_one_scale_that_float16_cannot_hold_widens_those_of_every_slice(tmp_path
 def test_an_mlx_model_gives_mlxs_logits(family):
     path = quantised.FOLDER / f"mlx-{family}.safetensors"
     weights = SafetensorsWeights([path], quantised.metadata(path, "config"))
-    check_tensors(weights, tensor_shapes(weights.spec))
+    check_tensors(weights, weights.spec.shapes())
     logits = Reference(weights.spec, weights).logits(quantised.MLX_TOKENS)[-1]
     torch.testing.assert_close(logits, torch.tensor(quantised.metadata(path, "logits")), atol=1e-4, rtol=1e-4)
-    stored = [weights.read(name) for name, shape in tensor_shapes(weights.spec) if len(shape) == 2]
+    stored = [weights.read(name) for name, shape in weights.spec.shapes() if len(shape) == 2]
     assert {each.bits for each in stored if isinstance(each, IntegerMatrix)} >= {4}
     assert isinstance(weights.read("embedding"), IntegerMatrix)
 
@@ -151,7 +150,7 @@ def test_a_model_in_transformers_fp8_equals_its_dequantisation(tmp_path, family,
         [tmp_path / "packed"], config | {"quantization_config": json.loads(scheme.to_json_string(False))}
     )
     theirs = SafetensorsWeights([tmp_path / "widened"], config)
-    for name, _ in tensor_shapes(ours.spec):
+    for name, _ in ours.spec.shapes():
         stored = ours.read(name, rows := slice(3, 70))
         assert (stored.dequantise() if isinstance(stored, Fp8Matrix) else stored).equal(theirs.read(name, rows)), name
         if name.endswith(("query", "down")):

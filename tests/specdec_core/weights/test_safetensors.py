@@ -9,7 +9,6 @@ import safetensors.torch
 import torch
 
 from specdec_core.errors import ModelError
-from specdec_core.models.families.shapes import mtp_tensor_shapes, tensor_shapes
 from specdec_core.weights.checks import check_tensors
 from specdec_core.weights.safetensors import SafetensorsWeights
 from tests import families, heads, tiny
@@ -20,7 +19,7 @@ TOKENS = families.prompt(families.WINDOW + 8)
 
 def opened(folder):
     weights = families.open_folder(folder)
-    check_tensors(weights, tensor_shapes(weights.spec))
+    check_tensors(weights, weights.spec.shapes())
     weights.refuse_unused()
     return weights
 
@@ -75,7 +74,7 @@ def test_experts_may_be_stacked_as_transformers_holds_them(tmp_path, family):
 def test_an_mtp_layer_gives_the_reference_heads_logits(tmp_path, family, fused_experts):
     model, head = heads.build(family)
     weights = opened(heads.save(model, head, tmp_path, fused_experts=fused_experts))
-    check_tensors(weights, mtp_tensor_shapes(weights.spec))
+    check_tensors(weights, weights.spec.mtp_shapes())
     ours = Reference(weights.spec, weights)
     logits = ours.head(ours.mtp_hidden(TOKENS[1:], ours.hidden(TOKENS[:-1])))
     torch.testing.assert_close(logits[-1:], heads.reference_logits(model, head, TOKENS), atol=1e-4, rtol=1e-4)
@@ -91,7 +90,7 @@ def test_a_fine_tune_that_dropped_its_mtp_layer_opens(tmp_path):
 @pytest.mark.parametrize("family", ["phi3", "gpt2", "qwen3_5_moe", "granitemoe"])
 def test_any_slice_is_those_rows_of_the_whole(family):
     weights = opened(families.saved(family))
-    for name, shape in tensor_shapes(weights.spec):
+    for name, shape in weights.spec.shapes():
         whole = weights.read(name)
         assert whole.shape == shape
         for rows in (slice(1, 3), slice(20, 75), slice(32, None), slice(5, 5)):
@@ -110,7 +109,7 @@ def test_a_slice_costs_its_rows_and_nothing_stays_mapped():
     assert bytes_read() - before < 2 * rows.nbytes < weights.read("embedding").nbytes
     tiny.reference_model.cache_clear()
     mapped = Path("/proc/self/maps").read_text().count(families.saved("gpt2"))
-    kept = [weights.read(name) for name, _ in tensor_shapes(weights.spec)]
+    kept = [weights.read(name) for name, _ in weights.spec.shapes()]
     assert kept and Path("/proc/self/maps").read_text().count(families.saved("gpt2")) <= mapped
 
 
@@ -198,7 +197,7 @@ def test_an_absurd_size_fails_before_memory_is_taken(field):
     folder = Path(families.saved("qwen3_5_moe"))
     weights = SafetensorsWeights([folder / "model.safetensors"], families.read_config(folder) | {field: 2 * 10**9})
     with pytest.raises(ModelError, match="2000000000"):
-        check_tensors(weights, tensor_shapes(weights.spec))
+        check_tensors(weights, weights.spec.shapes())
 
 
 def test_a_file_that_is_cut_short_is_named_at_open_and_when_read(tmp_path):
@@ -219,7 +218,7 @@ def test_a_published_checkpoint_has_just_the_tensors_of_its_spec(name):
     if not isinstance(config, str) or not any(Path(config).parent.glob("*.safetensors")):
         pytest.skip(f"{name} is not in the cache, and is too large to download for its headers")
     weights = opened(Path(config).parent)
-    names = [each for name, _ in tensor_shapes(weights.spec) for each in (name, f"{name}.bias") if each in weights]
+    names = [each for name, _ in weights.spec.shapes() for each in (name, f"{name}.bias") if each in weights]
     stored = 0
     for path in Path(config).parent.glob("*.safetensors"):
         with safetensors.safe_open(path, "pt") as file:

@@ -1,8 +1,7 @@
-// A layer of a ModelSpec. See spec.py for what each part means.
+// A layer of a ModelSpec. See models/layers/ for what each part means.
 #pragma once
 
 #include "attention.h"
-#include "delta_net.h"
 #include "experts.h"
 
 typedef struct {
@@ -15,11 +14,11 @@ typedef struct {
 // A matrix that the layer does not have has no panels.
 typedef struct {
     Norm attention_norm, attention_post_norm, mlp_norm, mlp_post_norm, query_norm, key_norm, value_norm;
-    Matrix projections[3];  // query, key and value; or delta_qkv, delta_beta and delta_alpha
+    Matrix projections[3];  // query, key and value; or a recurrent layer's input_matrices
     Matrix output_gate, output;
     Attention attention;
     Rope rope;
-    DeltaNet delta_net;
+    long is_recurrent, gate_is_silu;
     Mlp mlp;  // in a routed layer, the shared expert
     Routing routing;
     Matrix input_gate, input_down;
@@ -86,7 +85,7 @@ static void gate_heads(const void *context, long row) {
     const GateTask *g = context;
     long size = g->layer->output_gate.num_outputs;
     for (long i = row * size; i < (row + 1) * size; i += LANES)
-        VEC(g->heads + i) *= g->layer->delta_net.conv ? silu(VEC(g->gates + i)) : sigmoid(VEC(g->gates + i));
+        VEC(g->heads + i) *= g->layer->gate_is_silu ? silu(VEC(g->gates + i)) : sigmoid(VEC(g->gates + i));
 }
 
 static void add_to_hidden(const Forward *p, const Layer *layer, const Norm *post_norm) {
@@ -94,7 +93,7 @@ static void add_to_hidden(const Forward *p, const Layer *layer, const Norm *post
     parallel_for(p->pool, p->batch->num_tokens, add_residual, &residual);
 }
 
-// The end of attention and of a delta net alike. p->x still holds the normalised input.
+// The end of attention and of a recurrent layer alike. p->x still holds the normalised input.
 static void project_output(const Forward *p, const Layer *layer, float *heads) {
     long num_rows = p->batch->num_tokens;
     if (layer->output_gate.panels) {

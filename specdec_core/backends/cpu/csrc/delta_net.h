@@ -4,7 +4,7 @@
 #include "kv_cache.h"
 #include "norm.h"
 
-// As in spec.py.
+// As in models/layers/delta_net.py.
 typedef struct {
     const float *conv;         // [conv_size, conv_dim]
     const float *rate, *step;  // [num_value_heads]
@@ -12,7 +12,7 @@ typedef struct {
     long num_key_heads, num_value_heads, key_dim, value_dim, conv_size;
 } DeltaNet;
 
-// As DeltaRule in recurrent.py.
+// As Rule in backends/recurrent.py.
 typedef struct {
     const DeltaNet *net;
     const float *inputs;  // [conv_size - 1 + num_tokens, conv_dim + 2 * num_value_heads]
@@ -37,7 +37,7 @@ static void convolve(const DeltaNet *net, const float *inputs, long first, long 
     }
 }
 
-static void set_length(float *x, long size, float length) {
+static void scale_to_length(float *x, long size, float length) {
     float scale = length / sqrtf(sum_squares(x, 0, size) + 1e-6f);
     for (long i = 0; i < size; i += LANES) VEC(x + i) *= scale;
 }
@@ -52,8 +52,8 @@ static void run_delta_head(const void *context, long head) {
         convolve(net, window, key_head * keys, keys, query);
         convolve(net, window, (net->num_key_heads + key_head) * keys, keys, key);
         convolve(net, window, 2 * net->num_key_heads * keys + head * values, values, value);
-        set_length(query, keys, 1 / sqrtf(keys));
-        set_length(key, keys, 1);
+        scale_to_length(query, keys, 1 / sqrtf(keys));
+        scale_to_length(key, keys, 1);
 
         const float *gates = window + (net->conv_size - 1) * input_stride(net) + conv_dim(net) + head;
         float beta = 1 / (1 + expf(-gates[0])), alpha = gates[net->num_value_heads] + net->step[head];
@@ -72,4 +72,10 @@ static void run_delta_head(const void *context, long head) {
             }
         normalise(&net->norm, out, out);
     }
+}
+
+void delta_rule(long num_threads, const DeltaNet *net, const float *inputs, float *state, float *out, long num_tokens) {
+    ThreadPool *pool = begin_call(num_threads);
+    parallel_for(pool, net->num_value_heads, run_delta_head, &(Recurrence){net, inputs, state, out, num_tokens});
+    end_call(pool);
 }

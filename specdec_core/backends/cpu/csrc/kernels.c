@@ -1,5 +1,6 @@
 // The entry points that library.py calls. Python owns every buffer that crosses here, and all are contiguous.
 #include "decoder.h"
+#include "delta_net.h"
 #include "sampling.h"
 
 const char *instruction_set(void) { return INSTRUCTION_SET_NAME; }
@@ -46,8 +47,8 @@ void attention(long num_threads, const Attention *a, const KvLayer *kv, const Ba
     end_call(pool);
 }
 
-// Layers first..end of a model, with kv[i] for layer i. Only the first may be a delta net: Python keeps the states, so
-// it runs `delta_inputs` and `delta_rule` for that layer, and passes the result as `given`. If the first attends,
+// Layers first..end of a model, with kv[i] for layer i. Only the first may be recurrent: Python keeps the states, so
+// it runs `recurrent_inputs` and that layer's own kernel, and passes the result as `given`. If the first attends,
 // `given` may be the input of its attention.
 void layers(long num_threads, const Layer *layers, const KvLayer *kv, long first, long end, const Batch *batch,
             float *hidden, float *given) {
@@ -55,7 +56,7 @@ void layers(long num_threads, const Layer *layers, const KvLayer *kv, long first
     Forward p = {begin_call(num_threads), batch, hidden, allocate_floats(num_rows * (size + MAX_HEAD_DIM))};
     p.cos_sin = p.x + num_rows * size;
     for (long i = first; i < end; i++) {
-        if (layers[i].delta_net.conv) {
+        if (layers[i].is_recurrent) {
             normalise_rows(p.pool, &layers[i].attention_norm, hidden, p.x, num_rows);
             project_output(&p, layers + i, given);
         } else {
@@ -68,18 +69,12 @@ void layers(long num_threads, const Layer *layers, const KvLayer *kv, long first
     end_call(p.pool);
 }
 
-void delta_inputs(long num_threads, const Layer *layer, const float *hidden, float *inputs, long num_rows) {
+void recurrent_inputs(long num_threads, const Layer *layer, const float *hidden, float *inputs, long num_rows) {
     ThreadPool *pool = begin_call(num_threads);
     float *x = allocate_floats(num_rows * layer->attention_norm.size);
     normalise_rows(pool, &layer->attention_norm, hidden, x, num_rows);
     multiply_three(pool, layer->projections, x, inputs, num_rows);
     free(x);
-    end_call(pool);
-}
-
-void delta_rule(long num_threads, const DeltaNet *net, const float *inputs, float *state, float *out, long num_tokens) {
-    ThreadPool *pool = begin_call(num_threads);
-    parallel_for(pool, net->num_value_heads, run_delta_head, &(Recurrence){net, inputs, state, out, num_tokens});
     end_call(pool);
 }
 

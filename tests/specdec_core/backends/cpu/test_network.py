@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from specdec_core.backends.cpu.loader import NativeParts
+from specdec_core.backends.cpu.loader import NativeBuilder
 from specdec_core.backends.kv_cache import STORAGE
 from specdec_core.backends.network import Transformer
 from specdec_core.request import SamplingOptions
@@ -26,7 +26,7 @@ UNLIKE_FAMILIES = ["llama", "gemma4", "gemma4_moe", "gpt2", "granitemoe", "qwen3
 def load(family, bits=None, kv_dtype="float32", num_threads=2):
     weights = families.open_folder(families.saved(family))
     network = Transformer(
-        NativeParts(weights.spec, QuantisedWeights(weights, bits) if bits else weights, torch.float32, num_threads)
+        NativeBuilder(weights.spec, QuantisedWeights(weights, bits) if bits else weights, torch.float32, num_threads)
     )
     sizes = {"vocab_size": tiny.VOCAB_SIZE, "context_length": 256, "num_threads": num_threads}
     info = RunnerInfo(model=family, revision="", device="", dtype="float32", kv_dtype=kv_dtype, kernel="", **sizes)

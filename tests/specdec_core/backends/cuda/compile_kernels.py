@@ -11,7 +11,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from specdec_core.backends.cuda import attention, delta_net, layer_kernels, matmul, sampling
+from specdec_core.backends.cuda import attention, layer_kernels, matmul, recurrent, sampling
 from specdec_core.backends.cuda.padding import StaticBatch
 from specdec_core.backends.kv_cache import KvLayer, KvShape
 from specdec_core.models.families import spec_of
@@ -65,9 +65,9 @@ def launch_products():
 
 def launch_delta_net():
     spec = spec_of({"model_type": "qwen3_5_text"})
-    net, batch = spec.layers[0].attention, StaticBatch(64, 1, CPU, has_states=True).view(8)
+    net, batch = spec.layers[0].mixer, StaticBatch(64, 1, CPU, has_states=True).view(8)
     inputs = torch.zeros(8, net.conv_dim + 2 * net.num_value_heads, dtype=torch.bfloat16)
-    delta_net.FusedRecurrence(spec, CPU)(0, inputs, (torch.zeros(1),) * 3, batch)
+    recurrent.FusedRecurrence(spec, CPU)(SimpleNamespace(index=0, constants=(torch.zeros(1),) * 3), inputs, batch)
 
 
 def launch_sampling():

@@ -10,9 +10,9 @@ from specdec_core.backends.cuda.graphs import GraphedNetwork, GraphRecorder
 from specdec_core.backends.cuda.load import fast_paths
 from specdec_core.backends.cuda.padding import BUCKETS, StaticBatch
 from specdec_core.backends.cuda.timing import Stopwatch
+from specdec_core.backends.eager.builder import EagerBuilder
 from specdec_core.backends.eager.kernels import Kernels
 from specdec_core.backends.eager.loader import Loader
-from specdec_core.backends.eager.parts import EagerParts
 from specdec_core.backends.kv_cache import PAGE_SIZE, KvLayer
 from specdec_core.backends.linear import TORCH
 from specdec_core.backends.network import Transformer
@@ -22,7 +22,7 @@ from specdec_core.loading import load
 from specdec_core.loading.heads import load_heads
 from specdec_core.loading.selftest import self_test
 from specdec_core.models.checkpoint import fetch
-from specdec_core.models.heads import fitted
+from specdec_core.models.heads import fit_head
 from specdec_core.request import SamplingOptions
 from specdec_core.runner.interface import ForwardInput, RunnerInfo
 from specdec_core.runner.paged import PagedRunner
@@ -45,7 +45,7 @@ NUM_PAGES = 12
 
 def network_of(folder, device=DEVICE, quantization="none", taps=()):
     spec, weights = open_shard(fetch(ModelSettings(model=folder)), quantization, None)
-    return Transformer(EagerParts(Loader(spec, weights, torch.float32, device, TORCH, Kernels(), packs=True)), taps)
+    return Transformer(EagerBuilder(Loader(spec, weights, torch.float32, device, TORCH, Kernels(), packs=True)), taps)
 
 
 def runner_of(network, record=None, *, is_tried=False):
@@ -57,7 +57,7 @@ def runner_of(network, record=None, *, is_tried=False):
     if is_tried:
         info = load.with_fast_kernels(network, info)
     for path in () if is_tried else fast_paths(network.spec, DEVICE):
-        setattr(network.parts.load.kernels, path.field, path.load())
+        setattr(network.builder.load.kernels, path.field, path.load())
     page_bytes = sum(shape.page_bytes("float32") for shape in network.kv_shapes)
     runner = PagedRunner(network, info, DEVICE, 2 * NUM_PAGES * (page_bytes + network.state_bytes))
     record = record or (GraphRecorder() if HAS_GPU else on_first_use)
@@ -143,7 +143,7 @@ def test_a_head_has_graphs_too(build, tmp_path, kind):
     if kind == "assistant":
         (reference := assistants.build("gemma4_moe")).save_pretrained(tmp_path / "head")
     target = fetch(ModelSettings(model=str(tmp_path / "target")))
-    named = None if kind == "mtp" else fitted(fetch(ModelSettings(model=str(tmp_path / "head"))), target)
+    named = None if kind == "mtp" else fit_head(fetch(ModelSettings(model=str(tmp_path / "head"))), target)
     runner = runner_of(network_of(target.name, taps=(0, 1) * (kind == "eagle3")))
     ((head,),) = load_heads(runner, target, named).values()
     assert isinstance(head.network, GraphedNetwork), runner.info.notes
@@ -175,9 +175,9 @@ def test_graphs_that_fail_or_differ_are_turned_off_with_a_note(build, record):
         ("layer_kernels.gate", lambda x, is_gelu: x.chunk(2, 1)[0], "norms, RoPE and gates"),
         ("matmul.multiply", lambda *arguments: 1 / 0, "quantised products and experts"),
         (
-            "delta_net.FusedRecurrence.__call__",
+            "recurrent.FusedRecurrence.__call__",
             lambda self, index, inputs, *rest: inputs[:, :32].view(-1, 2, 16),
-            "the delta net",
+            "recurrent layers",
         ),
     ],
     ids=["attention", "gate", "product", "delta net"],
@@ -214,10 +214,10 @@ def test_the_code_that_is_captured_never_reads_a_tensor_on_the_host(family):
     """Tensors on the meta device have no data, so any such read raises. Only the kernels are stood in for."""
     meta = torch.device("meta")
     network = network_of(families.saved(family), meta, "int4")
-    kernels = network.parts.load.kernels
+    kernels = network.builder.load.kernels
     kernels.attend = lambda batch, layer, queries, *rest: queries
     kernels.multiply = lambda w, x, starts=(0, 1): x.new_empty(len(x), w.num_rows // (len(starts) - 1))
-    kernels.recurrence = lambda index, inputs, constants, batch: inputs.new_empty(len(inputs), 4, 16)
+    kernels.recurrence = lambda layer, inputs, batch: inputs.new_empty(len(inputs), 4, 16)
     cache = {index: KvLayer(shape, "float32", 1, meta) for shape in network.kv_shapes for index in shape.layers}
     assert network.body(StaticBatch(64, 2, meta).view(8), cache)[0].shape == (8, 64)
 

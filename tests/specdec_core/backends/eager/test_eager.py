@@ -3,8 +3,8 @@ import torch
 
 from specdec_core.backends import linear
 from specdec_core.backends.eager import matrices
-from specdec_core.backends.eager.delta_rule import CHUNK_SIZE, delta_rule
-from specdec_core.backends.eager.parts import EagerParts
+from specdec_core.backends.eager.builder import EagerBuilder
+from specdec_core.backends.eager.delta_net import CHUNK_SIZE, delta_rule
 from specdec_core.loading.load import load_runner
 from specdec_core.settings import ModelSettings
 from tests import families, tiny
@@ -13,7 +13,7 @@ from tests.networks import assert_reads_like
 
 def load(model, folder, kernel="torch"):
     runner = load_runner(ModelSettings(model=tiny.save(model, folder), device="cpu", kernel=kernel, num_threads=1))
-    assert isinstance(runner.network.parts, EagerParts) and runner.info.kernel == kernel
+    assert isinstance(runner.network.builder, EagerBuilder) and runner.info.kernel == kernel
     return runner
 
 

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from specdec_core.errors import ModelError
-from specdec_core.models.families.shapes import mtp_tensor_shapes, tensor_shapes
 from specdec_core.models.gguf import read_gguf
 from specdec_core.weights.gguf import GgufWeights
 from specdec_core.weights.interface import read_float32
@@ -26,7 +25,7 @@ def opened(files):
 
 
 def names_of(spec, weights):
-    names = [name for name, _ in (*tensor_shapes(spec), *mtp_tensor_shapes(spec))]
+    names = [name for name, _ in (*spec.shapes(), *spec.mtp_shapes())]
     return names + [f"{name}.bias" for name in names if f"{name}.bias" in weights]
 
 

@@ -1,4 +1,4 @@
-"""The eager back end's `Parts`."""
+"""The eager back end's `Builder`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,63 +7,65 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from specdec_core.backends.eager.layers import Context, Layer
-from specdec_core.backends.eager.loader import Loader
+from specdec_core.backends.eager.layers import EagerLayer
+from specdec_core.backends.eager.loader import Context, Loader
 from specdec_core.backends.interface import ForwardBatch
 from specdec_core.backends.kv_cache import KvCache
-from specdec_core.backends.network import Function, Table
+from specdec_core.backends.network import Embedding, Function
 from specdec_core.backends.transfer import to_device
-from specdec_core.models import spec as specs
+from specdec_core.models.layers import Attention, Layer
+from specdec_core.models.spec import ModelSpec
 from specdec_core.weights.interface import Weights
 
 
-class EagerParts:
+class EagerBuilder:
     def __init__(self, load: Loader) -> None:
         self.spec, self.weights, self.ranks, self.device = load.spec, load.weights, load.ranks, load.device
         self.load = load
         self.has_separate_experts = False  # which wait for the device, so that no graph can hold them
 
-    def of(self, spec: specs.ModelSpec, weights: Weights) -> "EagerParts":
-        return EagerParts(replace(self.load, spec=spec, weights=weights))
+    def of(self, spec: ModelSpec, weights: Weights) -> "EagerBuilder":
+        return EagerBuilder(replace(self.load, spec=spec, weights=weights))
 
     def place(self, batch: ForwardBatch) -> ForwardBatch:
         return to_device(self.with_states(batch), self.device)
 
     def with_states(self, batch: ForwardBatch) -> ForwardBatch:
-        recurrence = self.load.kernels.recurrence
-        return recurrence.prepare(batch) if recurrence and batch.recurrent else batch
+        return self.load.kernels.recurrence.prepare(batch) if batch.recurrent else batch
 
     def linear(self, name: str) -> Function:
         return self.load.linear(name)
 
-    def normaliser(self, name: str) -> Function:
+    def norm(self, name: str) -> Function:
         norm, kernels = self.load.norm(name), self.load.kernels
         return lambda x: kernels.ops.norm(x, norm)
 
-    def table(self, name: str, *, is_head: bool = False) -> Table:
+    def table(self, name: str, *, is_head: bool = False) -> Embedding:
         load = self.load
         if load.is_packed(name):
             packed = load.packed(name)
-            return Table(packed.rows, lambda x: load.kernels.multiply(packed, x))
+            return Embedding(packed.rows, lambda x: load.kernels.multiply(packed, x))
         rows = load.matrix(name)
         project: Function = partial(F.linear, weight=rows)
         if is_head:
             project = load.linear(name) if load.kernel.takes_stored else load.kernel.linear(rows, None)
-        return Table(partial(F.embedding, weight=rows), project)
+        return Embedding(partial(F.embedding, weight=rows), project)
 
-    def stack(self, layers: Mapping[str, specs.Layer]) -> "EagerStack":
+    def stack(self, layers: Mapping[str, Layer]) -> "EagerStack":
         stack = EagerStack(layers, self.load)
-        self.has_separate_experts |= any(layer.has_separate_experts for layer in stack.layers)
+        self.has_separate_experts |= any(layer.mlp.waits_for_device for layer in stack.layers)
         return stack
 
 
 class EagerStack:
-    """Implements `Stack`."""
+    """Implements `DecoderStack`."""
 
-    def __init__(self, layers: Mapping[str, specs.Layer], load: Loader) -> None:
-        self.layers = [Layer(layer, index, load.under(prefix)) for index, (prefix, layer) in enumerate(layers.items())]
+    def __init__(self, layers: Mapping[str, Layer], load: Loader) -> None:
+        self.layers = [
+            EagerLayer(layer, index, load.under(prefix)) for index, (prefix, layer) in enumerate(layers.items())
+        ]
         self._residual_scale = load.spec.residual_scale
-        ropes = {layer.attention.rope for layer in layers.values() if isinstance(layer.attention, specs.Attention)}
+        ropes = {layer.mixer.rope for layer in layers.values() if isinstance(layer.mixer, Attention)}
         self._frequencies = {rope: torch.tensor(rope.frequencies, device=load.device) for rope in ropes if rope}
 
     def __call__(

@@ -1,0 +1,50 @@
+"""The native kernel of each kind of recurrent layer, as a `recurrent.Rule`. The structs are those of csrc/."""
+
+import ctypes
+from collections.abc import Callable
+from ctypes import c_long, c_void_p
+from typing import Any, Protocol
+
+import torch
+
+from specdec_core.backends.cpu import library, structs
+from specdec_core.models.layers import DeltaNet
+
+
+class TensorLoader(Protocol):
+    num_threads: int
+
+    def float32(self, name: str, *, transposed: bool = False) -> int | None:
+        """The address of a tensor, which the loader keeps alive."""
+
+    def norm_struct(self, name: str) -> structs.Norm: ...
+
+
+class NativeDeltaNet:
+    has_silu_gate = True
+
+    class Struct(ctypes.Structure):
+        _fields_ = (
+            *((name, c_void_p) for name in ("conv", "rate", "step")),
+            ("norm", structs.Norm),
+            *((name, c_long) for name in ("num_key_heads", "num_value_heads", "key_dim", "value_dim", "conv_size")),
+        )
+
+    def __init__(self, spec: DeltaNet, prefix: str, load: TensorLoader) -> None:
+        self._spec, self._num_threads = spec, load.num_threads
+        self._struct = self.Struct(
+            load.float32(prefix + "delta_conv", transposed=True),
+            load.float32(prefix + "delta_rate"),
+            load.float32(prefix + "delta_step"),
+            load.norm_struct(prefix + "delta_norm"),
+            *(spec.num_key_heads, spec.num_value_heads, spec.key_dim, spec.value_dim, spec.conv_size),
+        )
+
+    def __call__(self, inputs: torch.Tensor, matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        spec, state = self._spec, matrix.clone()
+        heads = inputs.new_empty(len(inputs) - (spec.conv_size - 1), spec.num_value_heads * spec.value_dim)
+        library.call("delta_rule", self._num_threads, self._struct, inputs, state, heads, len(heads))
+        return heads, state
+
+
+RULES: dict[type, Callable[..., Any]] = {DeltaNet: NativeDeltaNet}
