@@ -17,11 +17,10 @@ from ray.serve.schema import ApplicationStatusOverview
 from deployments.service import placement, versions
 from deployments.service.autoscaling import scale_drafts, scale_targets
 from deployments.service.coordinator import LiveSettings
-from deployments.service.draft import Draft
 from deployments.service.gateway.deployment import Gateway
 from deployments.service.lease import LEASE_S
 from deployments.service.replica import Blueprint
-from deployments.service.target import Target
+from deployments.service.serve_replicas import Draft, Target
 from deployments.settings.config import Autoscaling, ReplicaConfig, ServiceConfig, parse_config
 from specdec_core import errors
 from specdec_core.models.checkpoint import pin_revision
@@ -38,6 +37,7 @@ UNLIMITED = 100_000
 NUM_FAILED_CHECKS = 3  # in a row, before Serve replaces a replica
 NUM_DRAFT_STARTS = 3  # Serve gives up for good after these, and the service would go on without a draft
 
+FIXED_SIZE_INTERVAL_S = 30.0  # between load samples where they decide nothing, unless a new config allows scaling
 NO_KEY_WARNING = (
     "specdec has no API key, so it will refuse callers on other machines. The application is built on the cluster, "
     "which does not see the deploying shell's variables: set SPECDEC_API_KEY where Ray's head starts, "
@@ -173,6 +173,8 @@ def _deployment(cls: type, config: ServiceConfig) -> serve.Deployment:
 
 def _autoscaling(wanted: Autoscaling, **extra: Any) -> AutoscalingConfig:
     interval_s = min(max(wanted.upscale_delay_s / 2, 0.5), 10)  # load is sampled at least twice within the delay
+    if wanted.min_replicas == wanted.max_replicas:
+        interval_s = FIXED_SIZE_INTERVAL_S
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # of `metrics_interval_s`, whose successor is not read yet
         return AutoscalingConfig(

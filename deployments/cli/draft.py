@@ -54,7 +54,7 @@ def command(
 async def _serve(settings: "ServiceConfig", token: str, host: str, port: int) -> None:
     import asyncio
 
-    from deployments.local.run import host_and_port
+    from deployments.settings.config import host_and_port
 
     with TerminalProgress() as progress:
         progress.step(f"Fetching {settings.draft.model}")

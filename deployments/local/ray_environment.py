@@ -30,10 +30,19 @@ ONE_NODE = {
     "RAY_health_check_period_ms": "3600000",  # the raylet ends with this process, and must outlast a busy spell
     "RAY_worker_register_timeout_seconds": "3600",  # on a busy machine, starting Python can take minutes
     "RAY_agent_register_timeout_ms": "3600000",
-    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",  # agents end with the raylet, and do not poll for it
     "RAY_memory_monitor_refresh_ms": "0",  # it could only kill the target, as the kernel would
+    # Each of these threads wakes four times a second, and there would be one for every few cores.
+    "RAY_num_server_call_thread": "1",
+    "RAY_core_worker_num_server_call_thread": "1",
+    "RAY_gcs_server_rpc_server_thread_num": "1",
+    "RAY_gcs_server_rpc_client_thread_num": "1",
+    "RAY_object_manager_rpc_threads_num": "1",
+    # Timers for statistics, the autoscaler, other nodes and the object store.
     "RAY_event_stats": "0",
     "RAY_debug_dump_period_milliseconds": "0",
+    "RAY_core_worker_internal_heartbeat_ms": "10000",
+    "RAY_grpc_client_check_connection_status_interval_milliseconds": "10000",
+    "RAY_metrics_report_interval_ms": "3600000",
     "RAY_gcs_pull_resource_loads_period_milliseconds": "60000",
     "RAY_ray_syncer_message_refresh_interval_ms": "60000",
     "RAY_raylet_liveness_self_check_interval_ms": "60000",

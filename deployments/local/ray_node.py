@@ -32,26 +32,37 @@ _IDLE_AGENT = ["sh", "-c", "read _", "agent"]
 _KILL_WITH_RAYLET = ["sh", "-c", 'exec 3<&0; "$@" <&3 & read _; kill -9 $!', "agent"]
 
 
-class _BareNode(Node):
+@contextmanager
+def without_dashboard_agent() -> Iterator[None]:
+    """Nodes that start in here have no dashboard agent, and never crash because an agent is slow to start."""
+    start_raylet, python_for = Node.start_raylet, services._build_python_executable_command_memory_profileable
+
+    def start_raylet_with_ports(node: Node, *arguments: Any) -> None:
+        # The raylet gives its agents 15 s to announce their ports, unless it finds them already.
+        for name in ("METRICS_AGENT_PORT_NAME", "METRICS_EXPORT_PORT_NAME", "DASHBOARD_AGENT_LISTEN_PORT_NAME"):
+            _raylet.persist_port(node.get_session_dir_path(), node.node_id, getattr(_raylet, name), NO_PORT)
+        node._ray_params.runtime_env_agent_port = _reserve_port()
+        start_raylet(node, *arguments)
+
+    def command_for(component: str, *arguments: Any, **options: Any) -> list[str]:
+        if component == ray_constants.PROCESS_TYPE_DASHBOARD_AGENT:
+            return _IDLE_AGENT
+        prefix = _KILL_WITH_RAYLET if component == ray_constants.PROCESS_TYPE_RUNTIME_ENV_AGENT else []
+        return prefix + python_for(component, *arguments, **options)
+
+    os.environ["RAY_enable_pipe_based_agent_to_parent_health_check"] = "1"  # noqa: SIM112
+    Node.start_raylet = start_raylet_with_ports
+    services._build_python_executable_command_memory_profileable = command_for
+    try:
+        yield
+    finally:
+        Node.start_raylet = start_raylet
+        services._build_python_executable_command_memory_profileable = python_for
+
+
+class _NodeWithoutDashboard(Node):
     def start_api_server(self, **_: Any) -> None:
         pass
-
-    def start_raylet(self, *arguments: Any) -> None:
-        # The raylet gives its agent 15 s to announce these ports, and otherwise crashes.
-        for name in ("METRICS_AGENT_PORT_NAME", "METRICS_EXPORT_PORT_NAME", "DASHBOARD_AGENT_LISTEN_PORT_NAME"):
-            _raylet.persist_port(self.get_session_dir_path(), self.node_id, getattr(_raylet, name), NO_PORT)
-        python_for = services._build_python_executable_command_memory_profileable
-
-        def command_for(component: str, session_dir: str) -> list[str]:
-            if component == ray_constants.PROCESS_TYPE_DASHBOARD_AGENT:
-                return _IDLE_AGENT
-            return [*_KILL_WITH_RAYLET, *python_for(component, session_dir)]
-
-        services._build_python_executable_command_memory_profileable = command_for
-        try:
-            super().start_raylet(*arguments)
-        finally:
-            services._build_python_executable_command_memory_profileable = python_for
 
 
 @contextmanager
@@ -68,12 +79,13 @@ def running_node(folder: Path) -> Iterator[str]:
             # A socket's path has at most 107 bytes, so these cannot be beside the logs.
             raylet_socket_name=os.path.join(scratch, "s", "raylet"),
             plasma_store_socket_name=os.path.join(scratch, "s", "store"),
-            runtime_env_agent_port=_reserve_port(),  # or the raylet waits 15 s at most to be told
             object_store_memory=OBJECT_STORE_BYTES,
             no_monitor=True,
             include_log_monitor=False,
         )
-        yield _BareNode(params, head=True, shutdown_at_exit=False).address
+        with without_dashboard_agent():
+            node = _NodeWithoutDashboard(params, head=True, shutdown_at_exit=False)
+        yield node.address
 
 
 def _delete_old_sessions(sessions: Path) -> None:

@@ -16,7 +16,7 @@ import httpx
 
 from deployments.local.ray_environment import LOW_IDLE_CPU, ONE_NODE, keep_ray_local
 from deployments.service.placement import CLUSTER_ENV
-from deployments.settings.config import ServiceConfig
+from deployments.settings.config import ServiceConfig, host_and_port
 from deployments.settings.preflight import (
     NoProgress,
     Progress,
@@ -44,10 +44,6 @@ class RunningService:
     @property
     def grpc_address(self) -> str:
         return host_and_port(self.host, self.config.grpc_port)
-
-
-def host_and_port(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The actor that pools the targets' measurements into depth policies, and knows the replicas and the live settings.
+"""The coordinator pools the targets' measurements into depth policies, and knows the replicas and the live settings.
 
 No round waits for it, and it holds nothing that it cannot get back: what it has learnt is in the state folder, and
 the replicas tell it the rest within a second.
@@ -10,23 +10,18 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
-import ray
-from ray.exceptions import RayError
-
-from deployments.service import versions
-from deployments.service.placement import ON_HEAD
 from deployments.settings.config import change_speculation
 from specdec_core.control import store
 from specdec_core.control.coordinator import CoordinatorState
 from specdec_core.control.messages import PairKey, Policy, Report
-from specdec_core.errors import InvalidRequest, Unavailable
+from specdec_core.errors import InvalidRequest
 from specdec_core.settings import SpeculationSettings
 
 logger = logging.getLogger("ray.serve")
 
-CHECK_IN_PERIOD_S = 1.0
+CHECK_IN_PERIOD_S = 1.0  # how soon a replica tells of a change, or tries again after a failure
 SAVE_PERIOD_S = 3.0  # a service may be stopped with no warning
 ABANDONED_AFTER_S = 60.0  # without a word from any gateway; nothing else tells it that its application was deleted
 
@@ -49,6 +44,11 @@ class _CheckIn:
     revision: int | None  # None: a draft, which has no live settings
 
 
+class CoordinatorCalls(Protocol):
+    async def call(self, method: str, *arguments: Any) -> Any:
+        """Call a method of the coordinator, wherever it runs. Raises `Unavailable` while it is down."""
+
+
 class Coordinator:
     def __init__(self, state_dir: str, settings: LiveSettings, silent_after_s: float) -> None:
         self._path = store.path_in(state_dir)
@@ -59,13 +59,6 @@ class Coordinator:
         self._changed = asyncio.Condition()
         self._saved_s = -SAVE_PERIOD_S
         self._save_error: str | None = None
-        self._exit: asyncio.TimerHandle | None = None
-
-    async def stay(self) -> None:
-        if self._exit:
-            self._exit.cancel()
-        itself = ray.get_runtime_context().current_actor
-        self._exit = asyncio.get_running_loop().call_later(ABANDONED_AFTER_S, ray.kill, itself)
 
     async def report(self, target_id: str, key: PairKey, report: Report) -> Policy:
         now_s = time.monotonic()
@@ -81,13 +74,13 @@ class Coordinator:
         self._replicas[status["id"]] = _CheckIn(time.monotonic(), status, held.revision if held else None)
         if held and held.revision > self._settings.revision:
             self._settings = held
-        await self._announce()
+        await self._notify_waiters()
         await self._wait(lambda: held is not None and held != self._settings, wait_s)
         return self._settings
 
     async def check_out(self, replica_id: str) -> None:
         self._forget(replica_id)
-        await self._announce()
+        await self._notify_waiters()
 
     async def change_settings(self, changes: Mapping[str, Any]) -> InvalidRequest | None:
         """Return once every target has applied the changes, or has been silent for too long to count."""
@@ -97,7 +90,7 @@ class Coordinator:
         except InvalidRequest as error:
             return error  # Ray would wrap a raised one
         self._settings = settings
-        await self._announce()
+        await self._notify_waiters()
         await self._wait(lambda: self._is_applied(settings.revision), self._silent_after_s)
         return None
 
@@ -113,7 +106,7 @@ class Coordinator:
     def _is_applied(self, revision: int) -> bool:
         return all(replica.revision is None or replica.revision >= revision for replica in self._replicas.values())
 
-    async def _announce(self) -> None:
+    async def _notify_waiters(self) -> None:
         async with self._changed:
             self._changed.notify_all()
 
@@ -140,35 +133,7 @@ class Coordinator:
             self._save_error = error.strerror
 
 
-def actor_address(app_name: str, state_dir: str, code_hash: str | None = None) -> dict[str, str]:
-    """As `ray.get_actor` takes it. The default namespace would be that of whichever job started Serve.
+def actor_address(app_name: str, state_dir: str) -> dict[str, str]:
+    from deployments.service import coordinator_actor
 
-    The actor outlives a redeployment, so its name holds what a running one cannot change: new code gets a new one.
-    """
-    return {"name": f"{app_name}:coordinator:{code_hash or versions.code_hash()}:{state_dir}", "namespace": "specdec"}
-
-
-class CoordinatorClient:
-    """Finds the application's coordinator, or starts it. It outlives its starter."""
-
-    def __init__(self, address: dict[str, str], state_dir: str, settings: LiveSettings, silent_after_s: float) -> None:
-        self._address = address
-        self._arguments = (state_dir, settings, silent_after_s)
-        self._timeout_s = 2 * silent_after_s + CHECK_IN_PERIOD_S  # beyond the longest wait inside it
-        self._actor: Any = None
-
-    async def call(self, method: str, *arguments: Any) -> Any:
-        """Raises `Unavailable` while the coordinator is down."""
-        try:
-            async with asyncio.timeout(self._timeout_s):
-                if self._actor is None:
-                    await asyncio.to_thread(self.start)
-                return await getattr(self._actor, method).remote(*arguments)
-        except (TimeoutError, RayError) as error:
-            logger.warning("The coordinator did not answer %s: %s", method, error)
-            self._actor = None
-            raise Unavailable("the coordinator is restarting; generation goes on without it") from None
-
-    def start(self) -> None:
-        options = self._address | {"get_if_exists": True, "lifetime": "detached", "num_cpus": 0, "resources": ON_HEAD}
-        self._actor = ray.remote(Coordinator).options(**options).remote(*self._arguments)
+    return coordinator_actor.actor_address(app_name, state_dir)

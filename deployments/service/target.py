@@ -1,4 +1,4 @@
-"""The Target deployment: the engine, bound to a draft and in touch with the coordinator."""
+"""A target replica: the engine, with its feeds to the gateways and its reports to the coordinator. It needs no Ray."""
 
 import contextlib
 import dataclasses
@@ -6,96 +6,100 @@ import logging
 import sys
 import time
 from collections.abc import Mapping
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import ray
-from ray.serve.handle import DeploymentHandle
-
-from deployments.service import lease, replica
-from deployments.service.autoscaling import LOAD_METRIC
-from deployments.service.coordinator import CHECK_IN_PERIOD_S, LiveSettings
+from deployments.service.coordinator import LiveSettings
 from deployments.service.feed.target_end import Feeds
-from deployments.service.gateway.invitations import Invitation
-from deployments.service.ranks import RankActor
+from deployments.service.replica import Blueprint, Replica, ReplicaContext, lasting_objects
 from deployments.settings.config import ReplicaConfig, change_speculation
 from specdec_core.control.messages import PairKey
 from specdec_core.errors import ConfigError, InvalidRequest, Unavailable
 
 if TYPE_CHECKING:
+    from deployments.service.gateway.invitations import Invitation
+    from specdec_core.loading.parallel.leader import Launch
     from specdec_core.runner.interface import RunnerInfo
 
 logger = logging.getLogger("ray.serve")
 
 REPORT_PERIOD_S = 1.0  # soon enough for the policy to follow a link within a request, and rare enough to cost nothing
+IDLE_AFTER_S = 5.0  # with no forward and no change, after which it reports only as often as its heartbeat
+MIN_DRAFT_HOLD_S = 5.0  # as long as a lease, so that a draft is not let go between two renewals
 
 
-class Target:
-    _is_started = False
+class TargetReplica(Replica):
+    def __init__(self, blueprint: Blueprint, context: ReplicaContext) -> None:
+        super().__init__(blueprint, context)
+        self._settings = self._deployed = blueprint.settings
+        self._overrides: Mapping[str, Any] = {}
+        self._draft_info: RunnerInfo | None = None
+        self._activity: object = None
+        self._active_s = self._reported_s = 0.0
 
-    async def __init__(self, blueprint: replica.Blueprint, draft: DeploymentHandle | None) -> None:  # type: ignore[misc]
-        config = blueprint.config
-        replica.claim_cores(config.target)
-        with replica.lasting_objects():
+    async def start(self, launch_rank: "Launch | None" = None) -> None:
+        with lasting_objects():
             from specdec_core.engine.worker import TargetWorker
 
-        self._blueprint = blueprint
-        self._coordinator = blueprint.coordinator()
-        self._settings = self._deployed = blueprint.settings
-        self._user_config: Mapping[str, Any] | None = None
-        self._draft_info: RunnerInfo | None = None
-        self._worker = TargetWorker(
+        blueprint, config = self._blueprint, self._blueprint.config
+        self.worker = TargetWorker(
             blueprint.model(is_draft=False),
             dataclasses.replace(config.batch, max_queued=sys.maxsize),  # gateways decide what is admitted
             config.speculation,
             link_token=blueprint.link_token or "",
             link_tls=blueprint.link_tls(),
-            release_draft_after_s=max(config.draft.autoscaling.downscale_delay_s, lease.LEASE_S),
-            launch_rank=partial(RankActor, config.target, ray.util.get_current_placement_group()),
+            release_draft_after_s=max(config.draft.autoscaling.downscale_delay_s, MIN_DRAFT_HOLD_S),
+            launch_rank=launch_rank,
         )
-        await self._worker.start()
-        kv = self._worker.snapshot().kv
-        self._feeds = Feeds(
-            replica.replica_id(),
-            self._worker.generate,
-            self._find_fault,
+        await self.worker.start()
+        kv = self.worker.snapshot().kv
+        self.feeds = Feeds(
+            self._context.replica_id,
+            self.worker.generate,
+            self.find_fault,
             prefix_cache_tokens=kv.num_pages * kv.page_size if config.target.prefix_cache else 0,
             silent_after_s=config.health.silent_after_s,
         )
-        self._tasks = replica.BackgroundTasks()
-        self._bind(draft)
+        if config.draft.address:
+            self.worker.connect_draft(config.draft.address)
         with contextlib.suppress(Unavailable):
             await self._check_in(wait_s=0)  # the first request must find the settings that the other replicas have
-        self._tasks.repeat(self._check_in, pause_s=0)
-        self._tasks.repeat(self._report, pause_s=REPORT_PERIOD_S)
-        self._is_started = True
+        self._keep_in_touch()
+        self._tasks.repeat(self._report_if_due, pause_s=REPORT_PERIOD_S)
 
-    async def join(self, invitation: Invitation) -> bool:
+    async def stop(self) -> None:
+        """Return once the gateways' sequences here have ended."""
+        if self._is_running:
+            await self.feeds.drain()
+            await self._check_out()
+            if self.find_fault() is None:  # a stuck engine would never stop
+                await self.worker.stop()
+
+    def find_fault(self) -> str | None:
+        return self._fault_in(self.worker.snapshot())
+
+    async def join(self, invitation: "Invitation") -> bool:
         """Open a feed to this gateway. False if its compatibility hash differs."""
         if invitation.compatibility_hash != self._blueprint.compatibility_hash:
             return False
-        self._feeds.join(invitation.address)
+        self.feeds.join(invitation.address)
         if invitation.settings.revision > self._deployed.revision:
             self._deployed = invitation.settings
             await self._redeploy()
         return True
 
-    async def record_autoscaling_stats(self) -> dict[str, float]:
-        return {LOAD_METRIC: self._feeds.num_sequences}
+    async def wants_draft(self) -> bool:
+        if self._blueprint.config.draft.autoscaling.min_replicas > 0:
+            return True  # letting go would save nothing
+        return await self.worker.call(lambda engine: engine.controller.wants_draft(time.monotonic()))
 
-    async def check_health(self) -> None:
-        self._tasks.check()
-        if fault := self._find_fault():
-            raise Unavailable(fault)
-
-    async def reconfigure(self, user_config: Mapping[str, Any]) -> None:
-        """Serve calls this when the replica starts, and whenever `user_config` changes."""
-        is_change, self._user_config = self._user_config is not None, user_config
-        if is_change:
+    async def override_settings(self, overrides: Mapping[str, Any], *, is_first: bool) -> None:
+        """Apply the deployment's `user_config` on top of the config's `speculation`."""
+        self._overrides = overrides
+        if not is_first:
             await self._redeploy()
-        elif user_config:
+        elif overrides:
             try:
-                speculation = change_speculation(self._deployed.speculation, user_config)
+                speculation = change_speculation(self._deployed.speculation, overrides)
             except InvalidRequest as error:
                 raise ConfigError(f"user_config: {error}") from None
             if self._settings.revision == self._deployed.revision:
@@ -103,59 +107,40 @@ class Target:
 
     async def _redeploy(self) -> None:
         try:
-            speculation = change_speculation(self._deployed.speculation, self._user_config or {})
+            speculation = change_speculation(self._deployed.speculation, self._overrides)
         except InvalidRequest as error:
             logger.error("Keeping the settings in force, because of a fault in user_config: %s", error)
             return  # raising would make Serve stop a replica that works
         await self._apply(self._settings.followed_by(speculation))
 
-    async def __del__(self) -> None:
-        """Serve calls this to stop the replica, and gives it `health.drain_s`."""
-        if self._is_started:
-            self._is_started = False
-            await self._feeds.drain()
-            self._tasks.stop()
-            with contextlib.suppress(Unavailable):
-                await self._coordinator.call("check_out", replica.replica_id())
-            if self._find_fault() is None:  # a stuck engine would never stop
-                await self._worker.stop()
-
-    def _find_fault(self) -> str | None:
-        return self._blueprint.find_fault(self._worker.snapshot())
-
-    def _bind(self, draft: DeploymentHandle | None) -> None:
-        config = self._blueprint.config
-        if config.draft.address:
-            self._worker.connect_draft(config.draft.address)
-        elif draft is not None:
-            open_lease = draft.options(method_name="lease", stream=True).remote
-            binding = lease.Binding(self._worker, open_lease, self._wants_draft, config.health.silent_after_s)
-            self._tasks.repeat(binding.renew, pause_s=0)
-
-    async def _wants_draft(self) -> bool:
-        if self._blueprint.config.draft.autoscaling.min_replicas > 0:
-            return True  # letting go would save nothing
-        return await self._worker.call(lambda engine: engine.controller.wants_draft(time.monotonic()))
-
-    async def _check_in(self, wait_s: float = CHECK_IN_PERIOD_S) -> None:
+    async def _check_in(self, wait_s: float) -> None:
         held = self._settings
-        settings = await self._coordinator.call("check_in", self._status(), held, wait_s)
-        if settings != held and self._settings is held:  # unless `reconfigure` came in between
+        settings = await self._send_status(held, wait_s)
+        if settings != held and self._settings is held:  # unless they were changed in between
             await self._apply(settings)
 
     async def _apply(self, settings: LiveSettings) -> None:
-        await self._worker.call(lambda engine: engine.configure(settings.speculation))
+        await self.worker.call(lambda engine: engine.configure(settings.speculation))
         self._settings = settings
 
+    async def _report_if_due(self) -> None:
+        now_s, snapshot = time.monotonic(), self.worker.snapshot()
+        activity = (snapshot.num_forwards, snapshot.link.state, self._settings.revision)
+        if activity != self._activity:
+            self._activity, self._active_s = activity, now_s
+        if now_s - self._active_s < IDLE_AFTER_S or now_s - self._reported_s >= self._heartbeat_s:
+            await self._report()
+            self._reported_s = now_s
+
     async def _report(self) -> None:
-        report = await self._worker.call(lambda engine: engine.controller.take_report())
-        policy = await self._coordinator.call("report", replica.replica_id(), self._pair_key(), report)
-        await self._worker.call(lambda engine: engine.controller.apply(policy))
+        report = await self.worker.call(lambda engine: engine.controller.take_report())
+        policy = await self._context.coordinator.call("report", self._context.replica_id, self._pair_key(), report)
+        await self.worker.call(lambda engine: engine.controller.apply(policy))
 
     def _pair_key(self) -> PairKey:
         """An unbound target keeps its last draft's name, under which the coordinator knows whether to wake it."""
-        target = self._worker.info
-        draft = self._draft_info = self._worker.snapshot().link.draft or self._draft_info
+        target = self.worker.info
+        draft = self._draft_info = self.worker.snapshot().link.draft or self._draft_info
         return PairKey(
             target_model=target.model,
             target_revision=target.revision,
@@ -170,15 +155,15 @@ class Target:
         )
 
     def _status(self) -> dict[str, Any]:
-        now = self._worker.snapshot()
-        return replica.describe(
+        now = self.worker.snapshot()
+        return self._describe(
             "target",
-            self._worker.info,
+            self.worker.info,
             now.kv,
             num_sequences=now.num_running,
             num_queued=now.num_queued,
             experts=now.experts and dataclasses.asdict(now.experts),
-            drafters=list(self._worker.drafters),
+            drafters=list(self.worker.drafters),
             link={"state": now.link.state, "address": now.link.address, "detail": now.link.detail},
         )
 

@@ -75,6 +75,10 @@ def _check_address(address: str) -> str:
     return address
 
 
+def host_and_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
 def _spell_ahead(section: Any) -> Any:
     """Serve reads its config as YAML 1.1, where a bare `on` or `off` is a boolean."""
     if isinstance(section, Mapping) and (word := _SWITCH_WORDS.get(str(section.get("ahead")).lower())):

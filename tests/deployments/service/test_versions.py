@@ -11,7 +11,7 @@ from ray.serve._private.deploy_utils import get_deploy_args
 from ray.serve._private.version import DeploymentVersion
 
 from deployments import app
-from deployments.service import coordinator, versions
+from deployments.service import coordinator_actor, versions
 from deployments.settings.config import load_config, parse_config
 
 BASE = {"target.model": "a/target", "draft.model": "a/draft"}
@@ -67,9 +67,9 @@ def test_what_running_gateways_take_up_is_a_config_with_no_key_in_it():
 
 
 def test_new_code_gets_a_new_coordinator(monkeypatch):
-    before = coordinator.actor_address(app.APP_NAME, "state")
+    before = coordinator_actor.actor_address(app.APP_NAME, "state")
     monkeypatch.setattr(versions, "code_hash", lambda: "other code")
-    assert coordinator.actor_address(app.APP_NAME, "state") != before
+    assert coordinator_actor.actor_address(app.APP_NAME, "state") != before
 
 
 def test_building_pins_every_model_to_its_commit_and_says_that_there_is_no_key(monkeypatch):
