@@ -64,6 +64,7 @@ class ForwardBatch:
     hidden: torch.Tensor | None = None  # [num_tokens, size], for a head
     recurrent: Sequence[RecurrentStep] = ()  # one for each sequence, in a hybrid model
     state_table: torch.Tensor | None = None  # the same for the GPU's kernels: `STATE_FIELDS` by sequence
+    host: "ForwardBatch | None" = None  # the batch before it was moved to the device; None inside a graph
 
 
 @dataclass(slots=True)

@@ -1,5 +1,7 @@
 """The collectives of tensor parallelism: gloo on CPUs, NCCL on GPUs. All ranks are on one machine."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ class Ranks:
     def __init__(self, shard: Shard, folder: Path) -> None:
         """Returns once all ranks have come with the same folder."""
         self.shard = shard
+        self._is_alone = False
         self._store = dist.FileStore(str(folder / "store"), shard.size)
         options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")], TIMEOUT
@@ -31,6 +34,8 @@ class Ranks:
         """[rows, n] of each rank, side by side as [rows, size * n]."""
         (num_rows, width), size = part.shape, self.shard.size
         out = part.new_empty(num_rows, size * width) if out is None else out
+        if self._is_alone:
+            return out.copy_(part.repeat(1, size))
         if num_rows:
             stacked = out.view(size, 1, width) if num_rows == 1 else part.new_empty(size, num_rows, width)
             own, everyones = part.contiguous().view(-1), stacked.view(-1)
@@ -44,10 +49,24 @@ class Ranks:
 
     def sum(self, x: torch.Tensor) -> torch.Tensor:
         """In place."""
-        self._group(x).allreduce([x]).wait()
+        if not self._is_alone:
+            self._group(x).allreduce([x]).wait()
         return x
 
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Skip all collectives, so that a trial can fail on one rank without leaving the others waiting.
+
+        Meanwhile a gather repeats this rank's part, and a sum changes nothing.
+        """
+        self._is_alone = True
+        try:
+            yield
+        finally:
+            self._is_alone = False
+
     def least(self, number: int) -> int:
+        """The smallest of all ranks' numbers."""
         return int(self.gather(torch.tensor([[number]])).min())
 
     def close(self) -> None:

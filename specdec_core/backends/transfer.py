@@ -36,5 +36,6 @@ def to_device(batch: ForwardBatch, device: torch.device) -> ForwardBatch:
         logit_rows=logit_rows,
         pagings=[Paging(own, each.table[rows, :num_pages]) for own, each in zip(slots, batch.pagings, strict=False)],
         table_rows=None,
+        host=batch,
         state_table=None if batch.state_table is None else slots[-1].view(batch.state_table.shape),
     )

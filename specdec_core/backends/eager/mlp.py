@@ -43,9 +43,7 @@ class EagerExperts:
     def __call__(self, x: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
         spec, norm = self.spec, self.kernels.ops.norm
         scores = self.router(norm(residual, self.router_norm) if spec.has_own_norms else x)
-        shares, chosen = scores.float().softmax(-1).topk(spec.num_routed)
-        if spec.renormalises:
-            shares = shares / shares.sum(-1, keepdim=True)
+        shares, chosen = self.kernels.ops.route(scores, spec)
         if spec.has_own_norms:
             y = self.mix(norm(residual, self.norm), chosen, shares * self.scales[chosen])
         else:
@@ -72,22 +70,17 @@ class _StackedExperts:
     def __init__(self, spec: Experts, load: Loader) -> None:
         self.spec, self.kernels = spec, load.kernels
         ups = ("gate", "up") if spec.expert.is_gated else ("up",)
-        self.up = load.packed(*(f"experts.{index}.{part}" for index in spec.local_experts for part in ups))
-        self.down = load.packed(*(f"experts.{index}.down" for index in spec.local_experts))
-        places = [
-            spec.local_experts.index(index) if index in spec.local_experts else len(spec.local_experts)
-            for index in range(spec.num_experts)
-        ]
+        local = spec.local_experts
+        self.up = load.packed(*(f"experts.{index}.{part}" for index in local for part in ups))
+        self.down = load.packed(*(f"experts.{index}.down" for index in local))
+        places = [local.index(index) if index in local else len(local) for index in range(spec.num_experts)]
         self.places = torch.tensor(places, device=load.device)  # another rank's experts sort last
-        self.bounds = torch.arange(len(spec.local_experts) + 1, device=load.device)
 
     def __call__(self, x: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-        places, order = self.places[chosen.flatten()].sort(stable=True)
-        starts, multiply = torch.searchsorted(places, self.bounds), self.kernels.multiply
-        inner = self.kernels.ops.activate(multiply(self.up, x[order // chosen.shape[1]], starts), self.spec.expert)
-        outputs = multiply(self.down, inner, starts)
-        outputs = torch.empty_like(outputs).index_copy_(0, order, outputs)
-        return (outputs.unflatten(0, chosen.shape) * shares[..., None]).sum(1).to(x.dtype)
+        ops, multiply = self.kernels.ops, self.kernels.multiply
+        inputs, starts, rows = ops.sort_by_expert(x, chosen, self.places, len(self.spec.local_experts))
+        inner = ops.activate(multiply(self.up, inputs, starts), self.spec.expert)
+        return ops.combine(multiply(self.down, inner, starts), rows, shares)
 
 
 class _SeparateExperts:

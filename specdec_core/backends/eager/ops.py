@@ -1,11 +1,11 @@
-"""What lies between a layer's matrix products."""
+"""The operations between a layer's matrix products: norms, RoPE, activations and routing."""
 
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 
-from specdec_core.models.layers import Mlp
+from specdec_core.models.layers import Experts, Mlp
 
 Angles = tuple[torch.Tensor, torch.Tensor]  # RoPE's cosines and sines, each float32 [num_tokens, num_pairs]
 
@@ -48,3 +48,22 @@ class Ops:
         gate = x[:, : mlp.size]
         active = F.silu(gate) if mlp.activation == "silu" else F.gelu(gate, approximate="tanh")
         return active * x[:, mlp.size :] if mlp.is_gated else active
+
+    def route(self, scores: torch.Tensor, spec: Experts) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each token's float32 routing weights and its int64 experts, both [tokens, num_routed]."""
+        shares, chosen = scores.float().softmax(-1).topk(spec.num_routed)
+        if spec.renormalises:
+            shares = shares / shares.sum(-1, keepdim=True)
+        return shares, chosen
+
+    def sort_by_expert(
+        self, x: torch.Tensor, chosen: torch.Tensor, places: torch.Tensor, num_experts: int
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The rows of `x` grouped by `places[expert]`, where each group starts, and the row of each choice."""
+        sorted_places, order = places[chosen.flatten()].sort(stable=True)
+        starts = torch.searchsorted(sorted_places, torch.arange(num_experts + 1, device=x.device))
+        return x[order // chosen.shape[1]], starts, order.argsort().view_as(chosen)
+
+    def combine(self, outputs: torch.Tensor, rows: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+        """The weighted sum of each token's rows of the experts' outputs."""
+        return (outputs[rows] * shares[..., None]).sum(1).to(outputs.dtype)
