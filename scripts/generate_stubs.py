@@ -1,6 +1,7 @@
 """Regenerate specdec_core/proto from protos/: python scripts/generate_stubs.py [NAME.proto ...]"""
 
 import re
+import shutil
 import sys
 from importlib.resources import files
 from pathlib import Path
@@ -27,6 +28,7 @@ def generate(out: Path, names: list[str]) -> None:
         raise SystemExit("protoc failed")
     for stub in (out / "specdec_core/proto").glob("*_pb2*.py"):
         stub.write_text(VERSION_CHECKS.sub("", stub.read_text()))
+    shutil.copy(ROOT / "protos/inference.proto", out / "specdec_core/proto")  # for clients in other languages
 
 
 if __name__ == "__main__":

@@ -49,7 +49,7 @@ class Client(_Connection):
         self, prompt: Prompt, *, timeout_s: float | None = None, **options: Any
     ) -> Generator[GenerateReply, None, None]:
         """Yield replies as they come, also across a gateway's death. Closing the generator cancels the request."""
-        resumption = Resumption(write_request(make_request(prompt, options)), timeout_s)
+        resumption = Resumption(make_request(prompt, options), timeout_s)
         with own_errors(self._address):
             while not resumption.is_complete:
                 call = self._stub.Generate(resumption.request, timeout=resumption.left_s, metadata=self._metadata)
@@ -116,7 +116,7 @@ class AsyncClient(_Connection):
     async def stream(
         self, prompt: Prompt, *, timeout_s: float | None = None, **options: Any
     ) -> AsyncGenerator[GenerateReply, None]:
-        resumption = Resumption(write_request(make_request(prompt, options)), timeout_s)
+        resumption = Resumption(make_request(prompt, options), timeout_s)
         with own_errors(self._address):
             while not resumption.is_complete:
                 call = self._stub.Generate(resumption.request, timeout=resumption.left_s, metadata=self._metadata)

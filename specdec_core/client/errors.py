@@ -1,12 +1,15 @@
 """Turns gRPC's errors into the package's own."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import grpc
 
-from specdec_core.errors import InvalidRequest, Overloaded, SpecdecError, Unavailable
+from specdec_core.errors import ContextOverflow, InvalidRequest, Overloaded, SpecdecError, Unavailable
 from specdec_core.frontend.wire import OWN_FAILURE
+
+_OVERFLOW = re.compile(r"(?P<field>\w+): this model's maximum context length is (?P<limit>\d+) \D+(?P<length>\d+)")
 
 
 class CallFailed(SpecdecError):
@@ -32,6 +35,8 @@ def _translate(error: grpc.RpcError, address: str) -> SpecdecError:
     code, details = error.code(), (error.details() or "").removeprefix(OWN_FAILURE)
     match code:
         case grpc.StatusCode.INVALID_ARGUMENT:
+            if overflow := _OVERFLOW.match(details):
+                return ContextOverflow(int(overflow["length"]), int(overflow["limit"]), overflow["field"])
             return InvalidRequest(details)
         case grpc.StatusCode.RESOURCE_EXHAUSTED if "larger than max" in details:  # gRPC's own words
             return InvalidRequest(f"is longer than the service's limit ({details})", "request")

@@ -10,8 +10,9 @@ from collections.abc import Iterable
 import grpc
 
 from specdec_core.errors import Unavailable
-from specdec_core.frontend.wire import OWN_FAILURE
-from specdec_core.proto.inference_pb2 import GenerateReply, GenerateRequest
+from specdec_core.frontend.request import Request
+from specdec_core.frontend.wire import OWN_FAILURE, write_request
+from specdec_core.proto.inference_pb2 import GenerateReply
 
 PAUSES_S = (0, 0.25, 0.5, 1, 2, 4, 8, 16)  # before each new call, until one brings something new
 RANDOM_SEED = -1
@@ -23,12 +24,14 @@ _GROWING = (*_MUST_REPEAT, "token_origins", "logprobs", "tool_calls", "warnings"
 class Resumption:
     """One request, over however many calls it takes."""
 
-    def __init__(self, request: GenerateRequest, timeout_s: float | None) -> None:
+    def __init__(self, validated: Request, timeout_s: float | None) -> None:
+        request = write_request(validated)
         if not request.HasField("seed") or request.seed == RANDOM_SEED:
             request.seed = secrets.randbits(63)
         self.request = request
         self.is_complete = False
         self._deadline_s = None if timeout_s is None else time.monotonic() + timeout_s
+        self._warnings = validated.warnings  # of what was left out here, which the service never sees
         self._was_answered = False
         self._num_failures = 0  # since the last new reply
         self._passed_on: dict[int, list[bytes]] = {}  # by choice; serialised, since the caller may change a reply
@@ -41,6 +44,8 @@ class Resumption:
     def keep_new_part(self, reply: GenerateReply) -> bool:
         """Cut from the reply what an earlier call gave, and say whether anything is left."""
         self._was_answered = True
+        if reply.finish_reason:
+            reply.warnings.extend(self._warnings)
         if (repeat := self._repeats.get(reply.choice_index)) is not None:
             _cut_repeat(reply, repeat)
         if all(field.name == "choice_index" for field, _ in reply.ListFields()):  # or it only keeps the call alive
@@ -90,6 +95,7 @@ def join_replies(replies: Iterable[GenerateReply]) -> GenerateReply:
         texts.append(reply.text)
         thoughts.append(reply.reasoning)
     whole.text, whole.reasoning = "".join(texts), "".join(thoughts)
+    whole.ClearField("prompt_progress")
     return whole
 
 

@@ -22,6 +22,7 @@ class Choice:
     def __init__(self, job: Job, index: int, codec: Codec) -> None:
         self.index = index
         self.sequence = job.sequences[index]
+        self.prompt_positions: list[Position] = []  # with `echo` and `logprobs`; a prompt's choices share one list
         self._job = job
         self._codec = codec
         continues_prompt = job.chat is None or bool(job.chat.prefill)
@@ -67,7 +68,8 @@ class Choice:
         delta.text = self._job.echoes[self.index] if self._job.echoes else ""
         self._num_chars = len(delta.text)
         if update.prompt_logprobs is not None:
-            delta.logprobs = self._prompt_positions(delta.text, update.prompt_logprobs)
+            self.prompt_positions = self._score_prompt(delta.text, update.prompt_logprobs)
+        delta.logprobs += self.prompt_positions
         for token_id in self.sequence.output_ids[self._job.num_prefilled :]:
             if self._stop_string is None:
                 delta.tokens.append(Token(token_id, self._detokenizer.push(token_id), "target"))
@@ -116,7 +118,7 @@ class Choice:
         delta.finish_reason = "tool_calls" if reason == "stop" and self._has_called else reason
         delta.stop_string, delta.warnings = self._stop_string, self._job.warnings
 
-    def _prompt_positions(self, prompt: str, logprobs: Sequence[TokenLogprobs]) -> list[Position]:
+    def _score_prompt(self, prompt: str, logprobs: Sequence[TokenLogprobs]) -> list[Position]:
         positions, offset, detokenizer = [], 0, Detokenizer(self._codec)
         for token_id, scores in zip(self.sequence.prompt_ids, [None, *logprobs], strict=True):
             positions.append(self._position(token_id, scores, offset))

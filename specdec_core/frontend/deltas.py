@@ -5,7 +5,7 @@ Some of these are made for every token, and so are not frozen, which would tripl
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from specdec_core.request import RoundRecord
 from specdec_core.settings import DrafterName
@@ -72,6 +72,13 @@ class Usage:
 NO_USAGE = Usage()
 
 
+class Progress(NamedTuple):
+    """How far a prefill has come, in tokens of the prompt. Cached tokens count as processed."""
+
+    processed: int
+    total: int
+
+
 @dataclass(slots=True)
 class Delta:
     """What one choice gained. Its reasoning comes before its text, and its calls after."""
@@ -84,6 +91,7 @@ class Delta:
     num_reasoning_tokens: int = 0
     logprobs: list[Position] = field(default_factory=list)  # with `echo`, the prompt's come first
     rounds: list[RoundRecord] = field(default_factory=list)
+    progress: Progress | None = None  # with `return_progress`, on deltas before the first token
     # On the choice's last delta:
     finish_reason: Literal["stop", "length", "tool_calls"] | None = None
     stop_string: str | None = None  # the one that matched
@@ -101,7 +109,7 @@ class Delta:
         self.logprobs += later.logprobs
         self.rounds += later.rounds
         self.finish_reason, self.stop_string, self.warnings = later.finish_reason, later.stop_string, later.warnings
-        self.usage, self.metrics = later.usage, later.metrics
+        self.progress, self.usage, self.metrics = later.progress, later.usage, later.metrics
 
 
 def merge(deltas: Iterable[Delta]) -> list[Delta]:

@@ -22,6 +22,7 @@ from specdec_core.settings import Ahead, DrafterName
 from specdec_core.text.history import split_parts
 
 TOOL_MODES = ("auto", "none", "required")
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking", "reasoning", "redacted_thinking")
 
 
 def explain(error: Mapping[str, Any]) -> InvalidRequest:
@@ -37,6 +38,11 @@ def drop_nulls(data: Any) -> Any:
     if not isinstance(data, dict):
         return data
     return {name: value for name, value in data.items() if value is not None}
+
+
+def _whole(value: Any) -> Any:
+    """Some languages write every number with a point, so 4.0 is taken for 4."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 class Fields(BaseModel):
@@ -55,7 +61,9 @@ class Fields(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _before_validation(cls, data: Any) -> Any:
-        return cls.normalise(drop_nulls(data)) if isinstance(data, dict) else data
+        if not isinstance(data, dict):
+            return data
+        return {name: _whole(value) for name, value in cls.normalise(drop_nulls(data)).items()}
 
     @classmethod
     def normalise(cls, data: Json) -> Json:
@@ -149,7 +157,9 @@ class AnswerFormat(Fields):
 
 def _nest_function(data: Any) -> Any:
     """OpenAI nests the fields of a tool or a call under `function`, and the proto does not."""
-    data = drop_nulls(data)
+    match data := drop_nulls(data):
+        case {"type": str(kind)} if kind != "function":
+            raise ValueError(f"is of the type {kind[:100]!r}, but this service has only tools of the type 'function'")
     return {"function": data} | data if isinstance(data, dict) else data
 
 
@@ -252,7 +262,35 @@ def _read_message(data: Any) -> Any:
     if isinstance(content, list):
         content, thought = split_parts(content)
     reasoning = data.get("reasoning") or data.get("reasoning_content") or thought or None
+    if data.get("images"):
+        raise ValueError("has images, but the model reads only text")
+    if "function_call" in data:  # OpenAI's earlier form
+        data.setdefault("tool_calls", [data["function_call"]])
     return drop_nulls(data | {"content": content, "reasoning": reasoning})
 
 
 Message = Annotated[MessageFields, BeforeValidator(_read_message)]
+
+
+def leave_out(kind: str, path: str, warnings: list[str]) -> str:
+    """Warn of content that the model cannot read, and return the text that tells the model of it."""
+    warnings.append(f"{path}: left out, since the model cannot read the type {kind[:100]!r}")
+    return f"[Left out: content of the type {kind[:100]}, which you cannot read.]"
+
+
+def without_media(message: Any, path: str, warnings: list[str]) -> Any:
+    """A message that is not validated yet, with a note in place of each image, sound or file."""
+    if not isinstance(message, dict):
+        return message
+    parts = message.get("content") or ""
+    if message.get("images") and isinstance(parts, str):  # Ollama's form
+        note = leave_out("image", f"{path}.images", warnings)
+        return message | {"content": f"{parts}\n{note}", "images": None}
+    if not isinstance(parts, list):
+        return message
+    parts = parts.copy()
+    for i, part in enumerate(parts):
+        match part:
+            case {"type": str(kind)} if kind not in _TEXT_PARTS:
+                parts[i] = {"type": "text", "text": leave_out(kind, f"{path}.content[{i}]", warnings)}
+    return message | {"content": parts}

@@ -14,6 +14,7 @@ from specdec_core.errors import ContextOverflow, InvalidRequest
 from specdec_core.frontend import limits
 from specdec_core.frontend.fields import AnswerFormat
 from specdec_core.frontend.request import Request
+from specdec_core.frontend.truncation import Messages, drop_oldest_turns
 from specdec_core.request import SamplingOptions, SequenceRequest
 from specdec_core.text.chat import ChatPrompt
 from specdec_core.text.grammar import GrammarBuilder
@@ -44,15 +45,21 @@ def prepare(request: Request, model: TextModel, caller: str = "") -> Job:
     answer = request.answer_format()
     _check_schema_size(request, answer)
     if request.messages:
-        return _prepare_chat(request, model, answer, caller)
-    return _prepare_completion(request, model, answer, caller)
+        request = _truncated(request, model) if request.truncation == "auto" else request
+        job = _prepare_chat(request, model, answer, caller)
+    else:
+        job = _prepare_completion(request, model, answer, caller)
+    warnings = [*job.warnings, *request.warnings]
+    if len(warnings) > limits.MAX_WARNINGS:
+        warnings[limits.MAX_WARNINGS :] = [f"and {len(warnings) - limits.MAX_WARNINGS} more"]
+    return replace(job, warnings=warnings)
 
 
 def tokenize(request: Request, model: TextModel) -> list[int]:
     """The prompt that `prepare` would give the model, whether or not it fits the context."""
     if request.messages:
         prompt = model.render(request.messages, request.tools if read_tool_rules(request).allowed else (), request)
-        return model.codec.encode(prompt.text, add_special_tokens=bool(request.add_special_tokens))
+        return _encode(prompt.text, request, model)
     if len(request.prompt) != 1:
         raise InvalidRequest("give either one prompt or messages", "prompt")
     return _prompt_ids(request.prompt[0], request, model)
@@ -60,9 +67,42 @@ def tokenize(request: Request, model: TextModel) -> list[int]:
 
 def _prompt_ids(prompt: str | list[int], request: Request, model: TextModel) -> list[int]:
     if isinstance(prompt, str):
-        return model.codec.encode(prompt, add_special_tokens=request.add_special_tokens is not False)
+        return _encode(prompt, request, model)
     model.check_ids(prompt, "prompt")
     return prompt
+
+
+def _encode(text: str, request: Request, model: TextModel) -> list[int]:
+    if len(text) > (limit := limits.max_text_chars(model.context_length)):
+        field = "messages" if request.messages else "prompt"
+        raise InvalidRequest(f"has {len(text)} characters, over the limit of {limit} for tokenising", field)
+    add = not request.messages if request.add_special_tokens is None else request.add_special_tokens
+    return model.codec.encode(text, add_special_tokens=add)
+
+
+def _check_length(text: str, model: TextModel, field: str) -> None:
+    """Refuse text that is far too long for the context, without tokenising it."""
+    model.check_length(text, field)
+    if len(text) > limits.max_text_chars(model.context_length):
+        raise ContextOverflow(model.context_length + 1, model.context_length, field)
+
+
+def _truncated(request: Request, model: TextModel) -> Request:
+    """The request without as many old turns as leave room for `max_tokens`, or for a quarter of the context."""
+    room = model.context_length // 4
+    if request.max_tokens is not None and request.max_tokens > 0:
+        room = min(room, request.max_tokens)
+
+    def fits(messages: Messages) -> bool:
+        if sum(len(each["content"]) for each in messages) > limits.max_text_chars(model.context_length) // 2:
+            return False
+        return len(tokenize(request.model_copy(update={"messages": messages}), model)) + room <= model.context_length
+
+    kept = drop_oldest_turns(request.messages, fits)
+    if not (num_dropped := len(request.messages) - len(kept)):
+        return request
+    warning = f"truncation: the oldest {num_dropped} of the messages were left out, to fit the context"
+    return request.model_copy(update={"messages": kept, "warnings": [warning, *request.warnings]})
 
 
 def _prepare_completion(request: Request, model: TextModel, answer: AnswerFormat | None, caller: str) -> Job:
@@ -76,11 +116,17 @@ def _prepare_completion(request: Request, model: TextModel, answer: AnswerFormat
         if not prompt:
             raise InvalidRequest("is empty", "prompt")
         if isinstance(prompt, str):
-            model.check_length(prompt, "prompt")
+            _check_length(prompt, model, "prompt")
         ids = _prompt_ids(prompt, request, model)
         sequences += _choices(request, model, shared, ids)
         if request.echo:
             echoes += [prompt if isinstance(prompt, str) else model.codec.decode(ids)] * request.n
+    if shared.prompt_logprobs:
+        count = sum(len(sequence.prompt_ids) for sequence in sequences) * (1 + (request.logprobs or 0))
+        if count > limits.MAX_PROMPT_LOGPROBS:
+            raise InvalidRequest(
+                f"asks for {count} log-probabilities, over the limit of {limits.MAX_PROMPT_LOGPROBS}", "echo"
+            )
     stops = list(filter(None, request.stop))
     return Job(
         sequences=_resumed(request, model, sequences),
@@ -95,12 +141,12 @@ def _prepare_completion(request: Request, model: TextModel, answer: AnswerFormat
 def _prepare_chat(request: Request, model: TextModel, answer: AnswerFormat | None, caller: str) -> Job:
     tools = read_tool_rules(request)
     prompt = model.render(request.messages, request.tools if tools.allowed else (), request)
-    model.check_length(prompt.text, "messages")
+    _check_length(prompt.text, model, "messages")
     builder = GrammarBuilder(model.codec.tag_ids)
     grammar = _chat_grammar(builder, prompt, tools, answer)
     # A grammar follows the output alone, so to continue within one, the start of the reply goes in as output.
     prefill = prompt.prefill if grammar else ""
-    ids = model.codec.encode(prompt.text.removesuffix(prefill), add_special_tokens=bool(request.add_special_tokens))
+    ids = _encode(prompt.text.removesuffix(prefill), request, model)
     prefill_ids = model.codec.encode_following(prefill) if prefill else []
     sequences = _choices(request, model, _shared_fields(request, model, grammar, caller), ids, prefill_ids)
     stops = list(filter(None, request.stop))
@@ -182,6 +228,7 @@ def _shared_fields(request: Request, model: TextModel, grammar: str | None, call
         prediction_ids=_prediction_ids(model, request.prediction),
         num_logprobs=request.logprobs,
         prompt_logprobs=request.echo and request.logprobs is not None,
+        report_progress=request.return_progress,
         cache_salt=_digest(caller, request.cache_salt),
         history_scope=_digest(caller, *user_names) if any(user_names) else "",
         request_id=uuid.uuid4().hex,
@@ -198,7 +245,7 @@ def _prediction_ids(model: TextModel, text: str) -> tuple[int, ...]:
     """Tokenise a prediction, up to one context of it, since no answer can repeat more."""
     if not text:
         return ()
-    quoted = model.control_tokens.quote(text[: model.context_length * model.codec.max_token_chars], TAGS)
+    quoted = model.control_tokens.quote(text[: limits.max_text_chars(model.context_length)], TAGS)
     ids = model.codec.encode(quoted, add_special_tokens=False)[: model.context_length]
     return tuple(token_id for token_id in ids if token_id < model.vocab_size)
 
@@ -210,23 +257,28 @@ def _choices(
     field = "messages" if request.messages else "prompt"
     if not ids:
         raise InvalidRequest("is empty", field)
-    fewest = 0 if request.echo else 1
+    fewest = 0 if request.echo or request.prewarm else 1
     room = model.context_length - len(ids) - len(prefill_ids)
     if room < fewest:
         raise ContextOverflow(len(ids) + len(prefill_ids), model.context_length, field)
     model.check_ids(ids, field)
     max_tokens = room if request.max_tokens is None or request.max_tokens == -1 else min(request.max_tokens, room)
+    if request.prewarm:
+        max_tokens = 0
     if max_tokens < fewest:
-        raise InvalidRequest("should be at least 1, unless echo is on", "max_tokens")
+        raise InvalidRequest("should be at least 1, unless echo or prewarm is on", "max_tokens")
     if request.min_tokens > max_tokens:
         raise InvalidRequest(f"is {request.min_tokens}, but at most {max_tokens} tokens can follow", "min_tokens")
     first = replace(
         shared, prompt_ids=tuple(ids), output_ids=tuple(prefill_ids), max_tokens=len(prefill_ids) + max_tokens
     )
     min_tokens = len(prefill_ids) + request.min_tokens if request.min_tokens else 0
+    others = replace(first, prompt_logprobs=False, report_progress=False)  # the first does these for all
     return [
         replace(
-            first, sequence_id=uuid.uuid4().hex, sampling=replace(first.sampling, choice_index=i, min_tokens=min_tokens)
+            others if i else first,
+            sequence_id=uuid.uuid4().hex,
+            sampling=replace(first.sampling, choice_index=i, min_tokens=min_tokens),
         )
         for i in range(request.n)
     ]

@@ -12,3 +12,14 @@ MAX_TOOLS = 512
 MAX_SCHEMA_BYTES = 256 * 2**10  # over the answer's format and all tools, which are compiled to one grammar
 MAX_DEPTH = 1024  # a typing error must not make a forward of a million tokens
 MAX_NAME_CHARS = 1024  # a model's name, a cache salt or a user's name
+MAX_PROMPT_LOGPROBS = 2**21  # that `echo` puts in a reply: prompt tokens, times `n`, times one more than `logprobs`
+MAX_WARNINGS = 32  # in one reply
+
+
+def max_text_chars(context_length: int) -> int:
+    """The longest text that is tokenised. That takes over a hundred times the text's size in memory."""
+    return max(2**20, 16 * context_length)
+
+
+def max_detokenized(context_length: int) -> int:
+    return max(2**18, context_length)

@@ -20,6 +20,7 @@ def write_reply(delta: Delta, with_rounds: bool = False) -> pb.GenerateReply:
         finish_reason=delta.finish_reason,
         stop_string=delta.stop_string,
         warnings=delta.warnings,
+        prompt_progress=delta.progress._asdict() if delta.progress else None,
         rounds=map(round_fields, delta.rounds) if with_rounds else None,
     )
     if delta.metrics:

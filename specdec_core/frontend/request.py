@@ -5,9 +5,10 @@ To add an option, declare it here and under the same name in protos/inference.pr
 
 import difflib
 from collections.abc import Collection, Mapping
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from specdec_core.errors import InvalidRequest
 from specdec_core.frontend import limits
@@ -27,6 +28,7 @@ from specdec_core.frontend.fields import (
     UserName,
     drop_nulls,
     join_parts,
+    without_media,
 )
 from specdec_core.frontend.strict_json import Json, parse_json
 from specdec_core.text.chat import ReasoningEffort
@@ -87,17 +89,18 @@ class Request(Fields):
     stop: Annotated[list[Stop], Field(max_length=limits.MAX_STOPS, fail_fast=True), ONE_OR_MANY] = Field(default=[])
     stop_token_ids: TokenIds = Field(default=[], max_length=limits.MAX_LISTED_TOKENS)
     ignore_eos: bool = False
+    prewarm: bool = Field(default=False, description="Read the prompt into the prefix cache, and generate nothing.")
 
     # Sampling.
     n: int = Field(default=1, ge=1, le=limits.MAX_N)
     temperature: float | None = Field(default=None, ge=0, le=100, description="0 is greedy.")
     top_k: int = Field(default=0, ge=-1, lt=2**31, description="0 and -1 turn it off.")
-    top_p: float = Field(default=1, ge=0, le=1)
-    min_p: float = Field(default=0, ge=0, le=1)
+    top_p: float = Field(default=1.0, ge=0, le=1)
+    min_p: float = Field(default=0.0, ge=0, le=1)
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64, description="-1 is random.")
-    presence_penalty: float = Field(default=0, ge=-2, le=2)
-    frequency_penalty: float = Field(default=0, ge=-2, le=2)
-    repetition_penalty: float = Field(default=1, ge=0.01, le=100)
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(default=1.0, ge=0.01, le=100)
     logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,10}$")], Bias] = Field(
         default={}, max_length=limits.MAX_LISTED_TOKENS, fail_fast=True
     )
@@ -116,12 +119,14 @@ class Request(Fields):
     chat_template_kwargs: JsonObject = Field(default={})
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    truncation: Literal["auto", "disabled"] = "disabled"
 
     # What the reply holds.
     echo: bool = False
     logprobs: Annotated[NumLogprobs | None, BeforeValidator(_read_logprobs, json_schema_input_type=bool | int)] = None
     skip_special_tokens: bool = True
     return_rounds: bool = False
+    return_progress: bool = False
 
     # These change only the speed.
     speculation: Speculation = Field(default_factory=Speculation)
@@ -132,16 +137,26 @@ class Request(Fields):
     user: UserName = ""
     metadata: Metadata = Field(default_factory=Metadata)
 
+    # No option: validation lists here what it has left out, for the reply.
+    warnings: SkipJsonSchema[list[str]] = Field(default=[], exclude=True)
+
     @classmethod
     def normalise(cls, data: Json) -> Json:
         for alias in [name for name in data if name in cls.ALIASES]:
-            _move_field(data, alias, cls.ALIASES[alias])
+            set_field(data, cls.ALIASES[alias], data.pop(alias), alias)
         if isinstance(data.get("structured_outputs"), str):
             data["structured_outputs"] = parse_json(data["structured_outputs"], "structured_outputs")
         names, mode = data.pop("allowed_tools", None), data.get("tool_choice", "auto")
         if names and mode in ("auto", "required"):
             tools = [{"name": name} for name in (names if isinstance(names, list) else [names])]
             data["tool_choice"] = {"allowed_tools": {"mode": mode, "tools": tools}}
+        data["warnings"] = warnings = []
+        if isinstance(messages := data.get("messages"), list) and len(messages) <= limits.MAX_MESSAGES:
+            # An image is refused only while the user can take it back. In a history it would end the conversation.
+            data["messages"] = [
+                each if _is_newest(messages, i) else without_media(each, f"messages[{i}]", warnings)
+                for i, each in enumerate(messages)
+            ]
         return data
 
     @model_validator(mode="after")
@@ -187,7 +202,7 @@ class Request(Fields):
     @classmethod
     def field_names(cls) -> Collection[str]:
         """Every name that a caller may give."""
-        return {*cls.model_fields, *cls.ALIASES, "allowed_tools"}
+        return {*cls.model_fields, *cls.ALIASES, "allowed_tools"} - {"warnings"}
 
     @classmethod
     def refuse_misspelling(cls, name: str, min_likeness: float = MIN_LIKENESS) -> None:
@@ -196,10 +211,15 @@ class Request(Fields):
             raise InvalidRequest(f"is not a field; did you mean {meant[0]!r}?", name)
 
 
-def _move_field(data: Json, alias: str, path: str) -> None:
-    """Put the value of `data[alias]` at `path`, which is `name` or `parent.name`."""
+def _is_newest(messages: list[Any], index: int) -> bool:
+    """Whether this is the last message, and is not a tool's result."""
+    return index == len(messages) - 1 and not (isinstance(messages[-1], dict) and messages[-1].get("role") == "tool")
+
+
+def set_field(data: Json, path: str, value: Any, alias: str) -> None:
+    """Put a value that was given as `alias` at `path`, which is `name` or `parent.name`."""
     parent, _, name = path.rpartition(".")
-    value, holder = data.pop(alias), data
+    holder = data
     if value == "":  # as clients of llama.cpp send `grammar` when they have none
         return
     if parent:

@@ -13,6 +13,7 @@ from specdec_core.proto import inference_pb2 as pb
 # Starts the details of an INTERNAL or UNAVAILABLE that the service itself gives, which another call would get too.
 # The status alone does not tell, since Serve reports a gateway's death as INTERNAL too.
 OWN_FAILURE = "specdec: "
+ERROR_CODE_KEY = "error-code"  # trailing metadata, with what is `error.code` on HTTP
 MAX_INT32 = 2**31 - 1
 
 _IN_ANSWER_FORMAT = {"response_format", "structured_outputs", "json_schema", "strict"}

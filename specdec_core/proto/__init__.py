@@ -1,1 +1,1 @@
-"""Stubs generated from protos/ by scripts/generate_stubs.py."""
+"""Stubs, and a copy of the public API's proto. scripts/generate_stubs.py makes all of them from protos/."""

@@ -9,6 +9,7 @@ from specdec_core.proto import inference_pb2 as specdec__core_dot_proto_dot_infe
 
 class InferenceStub:
     """With an API key set, every call needs the metadata "authorization: Bearer KEY".
+    A failed call may have the trailing metadata "error-code", such as "context_length_exceeded".
     """
 
     def __init__(self, channel):
@@ -51,6 +52,7 @@ class InferenceStub:
 
 class InferenceServicer:
     """With an API key set, every call needs the metadata "authorization: Bearer KEY".
+    A failed call may have the trailing metadata "error-code", such as "context_length_exceeded".
     """
 
     def Generate(self, request, context):
@@ -135,6 +137,7 @@ def add_InferenceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Inference:
     """With an API key set, every call needs the metadata "authorization: Bearer KEY".
+    A failed call may have the trailing metadata "error-code", such as "context_length_exceeded".
     """
 
     @staticmethod

@@ -7,7 +7,8 @@ import weakref
 
 import pytest
 
-from specdec_core.errors import InvalidRequest, ModelError, Unavailable
+from specdec_core.client import CallFailed
+from specdec_core.errors import ContextOverflow, InvalidRequest, ModelError, Unavailable
 from specdec_core.llm import LLM, BatchSettings, ModelSettings
 from tests import pair, tiny
 
@@ -87,6 +88,21 @@ def test_a_bad_call_names_its_field_and_the_next_one_works(llm, prompts, options
         llm.generate(prompts, **options)
     assert caught.value.field == field
     assert len(llm.generate("a", max_tokens=2, ignore_eos=True)[0].token_ids) == 2
+
+
+def test_a_list_says_which_prompt_is_too_long(llm):
+    with pytest.raises(ContextOverflow, match="at index 1 of the 2 prompts"):
+        llm.generate(["a", "a" * 2000])
+
+
+def test_a_deadline_or_a_closed_stream_stops_the_work(llm):
+    with pytest.raises(CallFailed, match="deadline"):
+        llm.generate("a", ignore_eos=True, timeout_s=0.001)
+    for _ in range(4):  # more than it has places for
+        replies = llm.stream("a", ignore_eos=True)
+        assert next(replies).token_ids
+        replies.close()
+    assert llm.generate("a", max_tokens=1, ignore_eos=True)[0].finish_reason == "length"
 
 
 def test_closing_ends_the_threads_and_frees_the_model(tiny_target):

@@ -1,7 +1,6 @@
 """Writes deltas in the shapes of Anthropic's Messages API."""
 
 import json
-from collections.abc import Sequence
 
 from deployments.api.common.blocks import BlockWriter, Events, Kind
 from deployments.api.common.calls import new_reply_id
@@ -16,7 +15,8 @@ _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool
 
 
 class MessageWriter(BlockWriter):
-    def __init__(self, model_name: str, warnings: Sequence[str]) -> None:
+    def __init__(self, model_name: str, thinking_budget: int | None) -> None:
+        self._thinking_budget = thinking_budget
         self._blocks: list[Json] = []
         message = {
             "id": new_reply_id("msg_"),
@@ -27,7 +27,7 @@ class MessageWriter(BlockWriter):
             "stop_reason": None,
             "stop_sequence": None,
         }
-        super().__init__(message, warnings)
+        super().__init__(message)
 
     def _start(self, usage: Usage) -> Events:
         yield {"type": "message_start", "message": self._reply | {"usage": _usage(usage)}}
@@ -61,6 +61,9 @@ class MessageWriter(BlockWriter):
         stop_string = last.stop_string if reason == "end_turn" else None
         ending = {"stop_reason": "stop_sequence" if stop_string else reason, "stop_sequence": stop_string}
         self._reply |= ending | {"usage": _usage(last.usage)}
+        if self._thinking_budget and last.usage.reasoning_tokens > self._thinking_budget:
+            warning = f"thinking.budget_tokens: not enforced, and the thinking took {last.usage.reasoning_tokens}"
+            self._reply.setdefault("warnings", []).append(warning)
         totals = {name: self._reply[name] for name in ("usage", "metrics", "warnings") if name in self._reply}
         yield {"type": "message_delta", "delta": ending} | totals
         yield {"type": "message_stop"}

@@ -52,6 +52,7 @@ class Choice(Fields):
 
 class Thinking(Fields):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: int | None = None
 
 
 class OutputFormat(Fields):
@@ -74,8 +75,10 @@ class MessagesRequest(DialectRequest):
         "reasoning_effort": "output_config.effort",
     }
     IGNORED: ClassVar[frozenset[str]] = frozenset(
-        ("cache_control", "container", "context_management", "diagnostics", "inference_geo", "speed")
+        ("cache_control", "diagnostics", "inference_geo", "speed", "fallbacks", "context_management")
     )
+    # Callers that do not ask for thinking take the first block for text.
+    DEFAULTS: ClassVar[Mapping[str, Any]] = {"reasoning_effort": "none"}
 
     messages: list[Turn] = Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)
     system: Blocks = Field([])
@@ -92,11 +95,15 @@ class MessagesRequest(DialectRequest):
         if any(system):
             translation.add_text("system", system)
         for turn, path in numbered(self.messages, "messages"):
+            translation.is_newest = turn is self.messages[-1]
             _add_turn(turn, f"{path}.content", translation)
         for tool, path in numbered(self.tools, "tools"):
             _add_tool(tool, path, translation)
         for _, path in numbered(self.mcp_servers, "mcp_servers"):
             translation.skip_tool("mcp", path)
+        others = self.model_extra or {}
+        if others.get("context_management"):
+            translation.warnings.append("context_management: not applied, so the model read the whole history")
         last = translation.messages[-1]
         is_prefill = last["role"] == "assistant" and not last["tool_calls"]
         if is_prefill and not (last["content"] or last.get("reasoning")):
@@ -106,6 +113,7 @@ class MessagesRequest(DialectRequest):
             "continue_final_message": is_prefill or None,
             "tool_choice": self._tool_choice(),
             "parallel_tool_calls": False if self.tool_choice.disable_parallel_tool_use else None,
+            "prewarm": True if others.get("max_tokens") == 0 else None,
             "stop": self.stop_sequences,
             "reasoning_effort": self._reasoning_effort(),
             "response_format": self._response_format(),
@@ -119,9 +127,8 @@ class MessagesRequest(DialectRequest):
         return {"function": {"name": self.tool_choice.name}}
 
     def _reasoning_effort(self) -> str | None:
-        """Reasoning is off unless asked for, since callers that do not ask take the first block for text."""
         if self.thinking is None:
-            return None if "reasoning_effort" in (self.model_extra or {}) else "none"
+            return None
         return "none" if self.thinking.type == "disabled" else self.output_config.effort
 
     def _response_format(self) -> Json | None:
@@ -168,6 +175,10 @@ def _text(block: Any, path: str, translation: Translation, *, is_result: bool) -
         case {"type": "search_result", "title": title, "source": source, "content": content}:
             heads, path = [title, source], f"{path}.content"
         case {"type": "image" as kind} | {"type": "document" as kind, "source": dict()}:
+            return translation.unreadable(kind, path, is_result=is_result)
+        case {"type": "compaction", "content": str(summary)}:
+            return summary
+        case {"type": str(kind)} if kind not in _TEXT_NEEDS | _TURN_NEEDS:  # such as a hosted tool's call or result
             return translation.unreadable(kind, path, is_result=is_result)
         case _:
             raise malformed(block, path, _TEXT_NEEDS | _TURN_NEEDS)

@@ -14,9 +14,10 @@ router = guarded_router()
 
 @router.post("/v1/messages")
 async def create_message(body: MessagesRequest, request: Request, service: TheService) -> Response:
-    chat, warnings = await run_by_size(len(await request.body()), body.translate, service.model.sampling_defaults)
+    chat = await run_by_size(len(await request.body()), body.translate, service.model.sampling_defaults)
     deltas = body.with_own_names(service.generate(chat, stream=body.stream))
-    return GenerationResponse(deltas, MessageWriter(service.model.name, warnings), stream=body.stream)
+    writer = MessageWriter(service.model.name, body.thinking.budget_tokens if body.thinking else None)
+    return GenerationResponse(deltas, writer, stream=body.stream)
 
 
 @router.post("/v1/messages/count_tokens")

@@ -1,9 +1,10 @@
 """The base of the dialects whose reply is a list of blocks. A stream opens, fills and closes each block in turn."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
+from deployments.api.common.calls import current_call
 from deployments.api.common.streaming import data_event
 from specdec_core.frontend.deltas import NO_USAGE, Delta, Usage, merge
 from specdec_core.frontend.strict_json import Json
@@ -19,9 +20,8 @@ class BlockWriter(ABC):
     Calls come last, so that the blocks are the same however rounds grouped the tokens.
     """
 
-    def __init__(self, reply: Json, warnings: Sequence[str]) -> None:
+    def __init__(self, reply: Json) -> None:
         self._reply = reply
-        self._warnings = warnings
         self._has_started = False
         self._open: Kind | None = None
         self._pieces: list[str] = []  # of the open block
@@ -37,7 +37,10 @@ class BlockWriter(ABC):
         return _as_text(self._read(delta))
 
     def heartbeat(self) -> str:
-        return _as_text([self._heartbeat()] if self._has_started else self._start_once(NO_USAGE))
+        if self._has_started:
+            return _as_text([self._heartbeat()])
+        meter = current_call().meter
+        return _as_text(self._start_once(meter.usage if meter else NO_USAGE))
 
     def failure(self, error: Exception) -> str:
         return _as_text(self._fail(error))
@@ -63,7 +66,7 @@ class BlockWriter(ABC):
         for call in self._calls:
             yield from self._write_call(call)
         self._reply["metrics"] = delta.metrics
-        if warnings := [*self._warnings, *delta.warnings]:
+        if warnings := list(delta.warnings):
             self._reply["warnings"] = warnings
         yield from self._finish(delta)
 

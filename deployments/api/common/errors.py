@@ -69,6 +69,17 @@ _ANTHROPIC_TYPES = {  # by HTTP status
     500: "api_error",
     503: "overloaded_error",
 }
+_MISSING_ROUTES = {  # by a part of the path; the first that matches
+    **dict.fromkeys(("embeddings", "embedding", "embed"), "this service generates text, and gives no embeddings"),
+    **dict.fromkeys(("rerank", "reranking", "moderations"), "this service generates text, and does not rank it"),
+    **dict.fromkeys(("audio", "images", "videos", "realtime"), "this service reads and writes only text"),
+    **dict.fromkeys(("batches", "files"), "nothing is stored here; `specdec batch` answers a file of requests"),
+    "conversations": "nothing is stored here; send the whole history with each request",
+    "api": "this service lacks Ollama's own API; choose OpenAI's in the client, with the base URL ending in /v1",
+    **dict.fromkeys(("chat", "completions", "completion", "models"), "OpenAI's base URL should end in one /v1"),
+    "messages": "Anthropic's base URL should have no /v1, and the routes are /v1/messages and its count_tokens",
+    "responses": "responses are made at /v1/responses, and none is stored",
+}
 
 
 def status_of(error: Exception) -> ErrorStatus:
@@ -88,6 +99,13 @@ def report(error: Exception) -> str:
         return str(error)[:MAX_ERROR_CHARS]
     logger.error("Request %r failed unexpectedly", call.id, exc_info=error)
     return "the request failed unexpectedly; the gateway's log has the cause"
+
+
+def missing_route(method: str, path: str) -> NotFound:
+    """The error for a route that the service lacks."""
+    names = path.lower().split("/")
+    reason = next((reason for name, reason in _MISSING_ROUTES.items() if name in names), None)
+    return NotFound(f"there is no route {method} {path[:200]}: {reason or '/docs lists those that there are'}")
 
 
 def openai_error(error: Exception) -> dict[str, Any]:

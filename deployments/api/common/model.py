@@ -1,27 +1,21 @@
 """The served model as the gateway knows it: its text, its names, and the sampling that its authors advise."""
 
+import logging
 import time
 from collections.abc import Sequence
 from typing import Any
 
 from deployments.api.common.errors import UnknownModel
 from deployments.settings.api import SamplingDefaults
-from specdec_core.errors import InvalidRequest, ModelError
+from specdec_core.errors import InvalidRequest
+from specdec_core.frontend import limits
 from specdec_core.frontend.job import tokenize
 from specdec_core.frontend.request import Request
 from specdec_core.models.checkpoint import Checkpoint, fetch
-from specdec_core.models.gguf import read_gguf
 from specdec_core.settings import ModelSettings
 from specdec_core.text.model import TextModel
 
-# Each option has this name in generation_config.json too. The value is its key in a GGUF file.
-ADVISED_OPTIONS = {
-    "temperature": "general.sampling.temp",
-    "top_k": "general.sampling.top_k",
-    "top_p": "general.sampling.top_p",
-    "min_p": "general.sampling.min_p",
-    "repetition_penalty": "general.sampling.penalty_repeat",
-}
+logger = logging.getLogger("ray.serve.specdec")
 
 
 class ServedModel(TextModel):
@@ -48,21 +42,18 @@ class ServedModel(TextModel):
 
     def detokenize(self, token_ids: Sequence[int], name: str | None) -> str:
         self.check_name(name)
+        if len(token_ids) > (limit := limits.max_detokenized(self.context_length)):
+            raise InvalidRequest(f"holds {len(token_ids)} tokens, over the limit of {limit}", "tokens")
         self.check_ids(token_ids, "tokens")
         return self.codec.decode(list(token_ids))
 
 
 def _advised_sampling(checkpoint: Checkpoint) -> dict[str, Any]:
-    if checkpoint.is_gguf:
-        values = read_gguf(checkpoint.weight_files).header.metadata.values
-        # The file holds 0.6 as the nearest 32-bit float.
-        stated = {name: round(values[key], 6) for name, key in ADVISED_OPTIONS.items() if key in values}
-    else:
-        config = checkpoint.files.read_json("generation_config.json")
-        stated = {name: config[name] for name in ADVISED_OPTIONS if name in config}
-        if config.get("do_sample") is False:
-            stated["temperature"] = 0
-    try:
-        return Request.parse(stated).model_dump(exclude_unset=True)
-    except InvalidRequest as error:
-        raise ModelError(f"{checkpoint.name} advises sampling that is not valid: {error}") from None
+    """The checkpoint's sampling defaults, without any that no request could have."""
+    advised = {}
+    for name, value in checkpoint.sampling_defaults.items():
+        try:
+            advised[name] = getattr(Request.parse({name: value}), name)
+        except InvalidRequest as error:
+            logger.warning("%s advises sampling that is not valid, and is not used: %s", checkpoint.name, error)
+    return advised

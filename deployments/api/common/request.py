@@ -1,11 +1,11 @@
 """A request's body on HTTP: the core's request, with the fields that only OpenAI's API has."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from deployments.api.common.other_fields import check_other_fields
+from deployments.api.common.other_fields import ALIASES, check_other_fields, translate_other_fields
 from specdec_core.errors import InvalidRequest
 from specdec_core.frontend.fields import Fields
 from specdec_core.frontend.request import MaxTokens, NumLogprobs, Request
@@ -18,6 +18,8 @@ class StreamOptions(Fields):
 
 
 class HttpRequest(Request):
+    ALIASES: ClassVar[Mapping[str, str]] = {**Request.ALIASES, **ALIASES}
+
     max_completion_tokens: MaxTokens | None = None
     top_logprobs: NumLogprobs = 0
     stream: bool = False
@@ -27,8 +29,9 @@ class HttpRequest(Request):
 
     @classmethod
     def normalise(cls, data: Json) -> Json:
+        translate_other_fields(data)
         data = super().normalise(data)
-        check_other_fields(data, cls)
+        data["warnings"] += check_other_fields(data, cls)
         return data
 
     @model_validator(mode="after")
@@ -45,6 +48,8 @@ class HttpRequest(Request):
     def resolved(self, defaults: Mapping[str, Any]) -> Self:
         """A copy with `defaults` for the fields that were left out, and with OpenAI's own fields in the core's."""
         changes = {name: value for name, value in defaults.items() if name not in self.model_fields_set}
+        if self.temperature == 0:  # who asks for greedy decoding wants the likeliest token
+            changes.pop("repetition_penalty", None)
         if self.max_completion_tokens is not None:
             changes["max_tokens"] = self.max_completion_tokens
         if self.top_logprobs:

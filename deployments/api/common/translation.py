@@ -13,7 +13,7 @@ from deployments.api.common.model import ServedModel
 from deployments.api.common.request import HttpRequest
 from specdec_core.errors import InvalidRequest
 from specdec_core.frontend.deltas import Delta
-from specdec_core.frontend.fields import Fields
+from specdec_core.frontend.fields import Fields, drop_nulls, leave_out
 from specdec_core.frontend.strict_json import Json
 
 
@@ -24,6 +24,8 @@ class Translation:
     messages: list[Json] = field(default_factory=list)
     tools: list[Json] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)  # what was left out, for the reply
+    hosted_tools: dict[str, str] = field(default_factory=dict)  # their types, by path
+    is_newest: bool = False  # whether the request's last message is being read
 
     def add_text(self, role: str, texts: Sequence[str]) -> None:
         parts = [{"type": "text", "text": text} for text in texts if text]
@@ -48,14 +50,14 @@ class Translation:
 
     def skip_tool(self, kind: str, path: str) -> None:
         """Leave out a hosted tool. Coding agents offer web search with every request, and work without it."""
+        self.hosted_tools[path] = kind[:100]
         self.warnings.append(f"{path}: the model was not told of this tool, since {kind[:100]!r} is not built in here")
 
-    def unreadable(self, kind: str, path: str, *, is_result: bool) -> str:
-        """The text to put for an image or a file. A tool's result stays in the history, so it is never refused."""
-        if not is_result:
+    def unreadable(self, kind: str, path: str, *, is_result: bool = False) -> str:
+        """The text to put for an image or a file. One that a user has just sent, and can take back, is refused."""
+        if self.is_newest and not is_result:
             raise InvalidRequest(f"is of the type {kind[:100]!r}, but the model reads only text", path)
-        self.warnings.append(f"{path}: left out, since the model reads only text")
-        return f"[Left out: content of the type {kind[:100]}, which you cannot read.]"
+        return leave_out(kind, path, self.warnings)
 
     def _assistants_turn(self) -> Json:
         """The assistant's turn that is being gathered. A dialect sends one turn as several items."""
@@ -71,22 +73,28 @@ class DialectRequest(Fields):
 
     OWN_NAMES: ClassVar[Mapping[str, str]]  # by the chat request's name for the field
     IGNORED: ClassVar[frozenset[str]]  # the dialect's fields that have no bearing on the output
+    DEFAULTS: ClassVar[Mapping[str, Any]] = {}  # where they differ from a chat request's
 
     stream: bool = False
 
-    def translate(self, defaults: Mapping[str, Any]) -> tuple[HttpRequest, list[str]]:
-        """The chat request, and a warning for each thing that is not in it."""
+    def translate(self, defaults: Mapping[str, Any]) -> HttpRequest:
+        """The chat request, with `defaults` for the fields that were left out."""
         translation = Translation()
         others = {name: value for name, value in (self.model_extra or {}).items() if name not in self.IGNORED}
         if others.get("n", 1) != 1:
             raise InvalidRequest("should be 1, since this API's reply holds one answer", "n")
-        own = {name: value for name, value in self._gather(translation).items() if value is not None}
+        own = drop_nulls(self._gather(translation))
+        if translation.hosted_tools and not translation.tools and own["tool_choice"] != "none":
+            # Such a request is made for the tool's sake, and a model without it invents the results.
+            path, kind = next(iter(translation.hosted_tools.items()))
+            raise InvalidRequest(f"is the tool {kind!r}, which this service cannot run, and there is no other", path)
         body = others | own | {"messages": translation.messages, "tools": translation.tools, "stream": self.stream}
         with self.own_names():
-            return HttpRequest.parse(body).resolved(defaults), translation.warnings
+            chat = HttpRequest.parse(body).resolved({**defaults, **self.DEFAULTS})
+        return chat.model_copy(update={"warnings": translation.warnings + chat.warnings})
 
     def count_tokens(self, model: ServedModel) -> int:
-        chat, _ = self.translate({})
+        chat = self.translate({})
         with self.own_names():
             return len(model.tokenize(chat))
 

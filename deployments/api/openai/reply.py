@@ -37,6 +37,8 @@ class ChoiceWriter:
         return self._head | {"choices": choices, "usage": _usage(last.usage)} | _figures(last)
 
     def events(self, delta: Delta) -> str:
+        if delta.progress:
+            return data_event(self._head | {"choices": [], "prompt_progress": delta.progress._asdict()})
         if earlier := self._held.pop(delta.index, None):
             earlier.extend(delta)
             delta = earlier

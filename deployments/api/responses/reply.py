@@ -4,7 +4,6 @@ import itertools
 import json
 import time
 import uuid
-from collections.abc import Sequence
 from typing import Any
 
 from deployments.api.common.blocks import BlockWriter, Events, Kind
@@ -20,7 +19,7 @@ _PART_TYPES = {"reasoning": "reasoning_text", "text": "output_text"}  # each als
 
 
 class ResponseWriter(BlockWriter):
-    def __init__(self, request: ResponsesRequest, chat: HttpRequest, model_name: str, warnings: Sequence[str]) -> None:
+    def __init__(self, request: ResponsesRequest, chat: HttpRequest, model_name: str) -> None:
         self._offered = request.offered
         self._items: list[Json] = []
         self._numbers = itertools.count()
@@ -36,13 +35,12 @@ class ResponseWriter(BlockWriter):
             **dict.fromkeys(("completed_at", "error", "incomplete_details", "previous_response_id", "usage")),
             "store": False,
             "background": False,
-            "truncation": "disabled",
             "text": {"format": request.text.format or {"type": "text"}},
             **request.model_dump(include={"instructions", "max_output_tokens", "metadata", "reasoning"}),
             **request.model_dump(include={"tools", "tool_choice"}),
-            **chat.model_dump(include={"temperature", "top_p", "top_logprobs", "parallel_tool_calls"}),
+            **chat.model_dump(include={"temperature", "top_p", "top_logprobs", "parallel_tool_calls", "truncation"}),
         }
-        super().__init__(response, warnings)
+        super().__init__(response)
 
     def _read(self, delta: Delta) -> Events:
         self._logprobs += [position.as_dict() for position in delta.logprobs]

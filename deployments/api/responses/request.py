@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, PrivateAttr
 from deployments.api.common.translation import DialectRequest, Translation, malformed, numbered
 from specdec_core.errors import InvalidRequest
 from specdec_core.frontend import limits
-from specdec_core.frontend.fields import Fields
+from specdec_core.frontend.fields import Fields, drop_nulls
 from specdec_core.frontend.strict_json import Json
 
 LOGPROBS = "message.output_text.logprobs"  # as `include` names them
@@ -19,6 +19,7 @@ NOTHING_STORED = "needs stored responses, and this service stores none; send the
 # A custom tool takes free text. The model knows only functions, so it sees one with this parameter.
 _CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
+_COMMANDS = ("configuration_update", "compaction_trigger")  # items that ask for something, and so cannot be left out
 _ROLES = ("user", "assistant", "system", "developer")
 _ITEM_NEEDS = {
     "message": f"a content, and one of the roles {', '.join(_ROLES)}",
@@ -44,8 +45,13 @@ class Reasoning(Fields):
     effort: str | None = None
 
 
+class CacheOptions(Fields):
+    prewarm: bool | None = None
+
+
 class TextOptions(Fields):
     format: Json | None = None
+    verbosity: str = "medium"
 
 
 def _as_items(given: Any) -> Any:
@@ -76,6 +82,7 @@ class ResponsesRequest(DialectRequest):
     text: TextOptions = TextOptions()
     include: list[str] = Field([], fail_fast=True)
     metadata: Json = Field({})
+    prompt_cache_options: CacheOptions = CacheOptions()
 
     _offered: dict[str, OfferedTool] = PrivateAttr(default_factory=dict)
 
@@ -93,10 +100,14 @@ class ResponsesRequest(DialectRequest):
         if self.instructions:
             translation.add_text("system", [self.instructions])
         for item, path in numbered(self.input, "input"):
-            self._add_item({"type": "message"} | {k: v for k, v in item.items() if v is not None}, path, translation)
+            translation.is_newest = item is self.input[-1]
+            self._add_item({"type": "message"} | drop_nulls(item), path, translation)
+        if self.text.verbosity != "medium":
+            translation.warnings.append("text.verbosity: not applied; ask for a length in the instructions")
         return {
             "max_tokens": self.max_output_tokens,
             "metadata": self.metadata,
+            "prewarm": self.prompt_cache_options.prewarm,
             "tool_choice": _tool_choice(self.tool_choice, "tool_choice"),
             "reasoning_effort": self.reasoning.effort,
             "response_format": self.text.format,
@@ -124,6 +135,9 @@ class ResponsesRequest(DialectRequest):
                 self._add_tools(tools, f"{path}.tools", translation)
             case {"type": "item_reference"}:
                 raise InvalidRequest(NOTHING_STORED, path)
+            case {"type": str(kind)} if kind not in _ITEM_NEEDS and kind not in _COMMANDS:  # such as a hosted call
+                note = translation.unreadable(kind, path, is_result=kind.endswith("_output"))
+                translation.add_text("user", [note])
             case _:
                 raise malformed(item, path, _ITEM_NEEDS)
 
@@ -137,6 +151,8 @@ class ResponsesRequest(DialectRequest):
                     self._offered[full_name] = offered
                     parameters = _CUSTOM_PARAMETERS if offered.is_custom else tool.get("parameters")
                     translation.add_tool(full_name, _description(tool, preface), parameters, tool.get("strict"))
+                    if isinstance(tool.get("format"), dict) and "definition" in tool["format"]:
+                        translation.warnings.append(f"{tool_path}.format: shown to the model, and not enforced")
                     preface = None  # once is enough
                 case {"type": "namespace", "name": str(), "tools": members} if namespace is None:
                     self._add_tools(members, f"{tool_path}.tools", translation, tool)

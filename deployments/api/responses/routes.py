@@ -14,9 +14,9 @@ router = guarded_router()
 
 @router.post("/v1/responses")
 async def create_response(body: ResponsesRequest, request: Request, service: TheService) -> Response:
-    chat, warnings = await run_by_size(len(await request.body()), body.translate, service.model.sampling_defaults)
+    chat = await run_by_size(len(await request.body()), body.translate, service.model.sampling_defaults)
     deltas = body.with_own_names(service.generate(chat, stream=body.stream))
-    return GenerationResponse(deltas, ResponseWriter(body, chat, service.model.name, warnings), stream=body.stream)
+    return GenerationResponse(deltas, ResponseWriter(body, chat, service.model.name), stream=body.stream)
 
 
 @router.post("/v1/responses/input_tokens")

@@ -61,7 +61,7 @@ def spoilt(value):
 
 @pytest.mark.parametrize(("dialect", "body"), [(ResponsesRequest, RESPONSES), (MessagesRequest, MESSAGES)])
 def test_any_wrong_part_is_refused_or_harmless(dialect, body):
-    assert len(dialect.model_validate(body).translate({})[0].messages) >= 3
+    assert len(dialect.model_validate(body).translate({}).messages) >= 3
     num_refused = 0
     for each in spoilt(body):
         try:

@@ -202,7 +202,7 @@ def test_choices_share_a_stream_whose_last_reply_has_the_usage(client):
         (["Hi", "Ho"], {}, "prompt"),
         (None, {}, "prompt"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "messages[0].content"),
-        (HELLO, {"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        (HELLO, {"tools": [{"type": "web_search"}]}, "tools[0]"),
         (HELLO, {"logprobs": 21}, "logprobs"),
         (HELLO, {"chat_template_kwargs_json": "[]"}, "chat_template_kwargs"),
     ],

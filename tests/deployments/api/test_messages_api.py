@@ -166,7 +166,7 @@ def test_what_the_model_cannot_use_is_named_in_the_reply(scripted, client):
     result = {"type": "tool_result", "tool_use_id": "c", "content": [IMAGE], "is_error": True}
     call = {"type": "tool_use", "id": "c", "name": "tide", "input": {}}
     history = [*HELLO, {"role": "assistant", "content": [call]}, {"role": "user", "content": [result, document]}]
-    message = ask(client, history, tools=[{"type": "web_search_20250305", "name": "web_search"}])
+    message = ask(client, history, tools=[{"type": "web_search_20250305", "name": "web_search"}, TOOL])
     assert [warning.partition(":")[0] for warning in message.warnings] == [
         "messages[2].content[0].content[0]",
         "tools[0]",

@@ -101,7 +101,6 @@ def test_a_history_means_what_it_means_in_chat(scripted, client):
         store=False,
         include=["reasoning.encrypted_content"],
         text={"verbosity": "low"},
-        truncation="auto",
         extra_body=extras,
         **shared,
     )
@@ -189,7 +188,7 @@ def test_tokens_are_counted_as_they_would_be_read(scripted, client):
         ({"text": {"format": {"type": "json_schema"}}}, "text.format"),
         ({"tools": [{"type": "function"}]}, "tools[0]"),
         ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice"),
-        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tools[0]"),
         ({"extra_body": {"temprature": 1}}, "temprature"),
     ],
     ids=lambda value: ascii(value)[:40],

@@ -173,3 +173,21 @@ def test_allowed_tools_limit_the_calls_and_not_the_prompt():
     request = Chat("qwen3", tools=tools, tool_choice=choice)
     assert request.prompt == Chat("qwen3", tools=tools).prompt
     assert [request.allows(text) for text in ("No.", CALL, CALL.replace("tide", "moon"))] == [True, True, False]
+
+
+def scopes(caller, **options):
+    first = prepare(make_request("Hi", options), templates.model("tiny"), caller).sequences[0]
+    return first.cache_salt, first.history_scope
+
+
+def test_no_salt_gives_another_callers_cache():
+    pairs = [("", ""), ("", "a"), ("a", ""), ("a", "b"), ("ab", ""), ("", "ab"), ("", scopes("a")[0])]
+    assert len({scopes(caller, cache_salt=salt)[0] for caller, salt in pairs}) == len(pairs)
+
+
+def test_only_a_named_user_has_a_history_and_the_name_does_not_split_the_cache():
+    names = [{"user": "u"}, {"user": "v"}, {"prompt_cache_key": "u"}, {"metadata": {"user_id": "u"}}]
+    salts, histories = zip(*(scopes("key", **name) for name in [{}, *names]), strict=True)
+    assert len(set(salts)) == 1 and histories[0] == "" and len(set(histories)) == len(histories)
+    assert scopes("key", user="u") == scopes("key", user="u")
+    assert scopes("other", user="u")[1] not in histories and scopes("key", cache_salt="u")[1] not in histories

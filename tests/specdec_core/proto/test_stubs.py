@@ -46,3 +46,8 @@ def test_stub_equals_its_proto(name, tmp_path):
 def test_no_stub_outlives_its_proto():
     stubs = Path(specdec_core.proto.__file__).parent.glob("*_pb2.py")
     assert sorted(stub.name.removesuffix("_pb2.py") for stub in stubs) == NAMES != []
+
+
+def test_the_package_holds_the_public_proto():
+    shipped = Path(specdec_core.proto.__file__).with_name("inference.proto")
+    assert shipped.read_bytes() == (PROTOS / "inference.proto").read_bytes(), ADVICE
