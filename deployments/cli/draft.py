@@ -9,8 +9,8 @@ from typer import Option
 
 from deployments.cli.flags import MODEL_FORMS
 from deployments.cli.terminal import TerminalProgress, console
+from specdec_core.choices import Quantization
 from specdec_core.errors import ConfigError
-from specdec_core.settings import Quantization
 
 if TYPE_CHECKING:
     from deployments.settings.config import ServiceConfig

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from specdec_core.settings import Quantization
+from specdec_core.choices import Quantization
 
 MODEL_FORMS = "a hub id, a folder, FILE.gguf, or REPO:QUANT for one GGUF file of a hub repository"
 

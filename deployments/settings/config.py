@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -20,10 +20,10 @@ from pydantic import (
 )
 
 from deployments.settings.api import ApiSettings
-from deployments.settings.errors import bad_value, explain
-from deployments.settings.yamlfile import KeyPath, YamlFile, dotted
+from deployments.settings.yamlfile import YamlFile
 from specdec_core.errors import ConfigError, InvalidRequest
-from specdec_core.settings import BatchSettings, ModelSettings, SpeculationSettings
+from specdec_core.settings import BatchSettings, ModelName, ModelSettings, SpeculationSettings
+from specdec_core.validation import RULES, KeyPath, bad_value, dotted, explain, validated
 
 CONFIG_VERSION = 1
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -31,41 +31,6 @@ DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 Port = Annotated[int, Field(ge=0, le=65535)]  # 0: a free one
 Seconds = Annotated[float, Field(gt=0)]
 Text = Annotated[str, Field(min_length=1)]
-
-# The core's settings are plain dataclasses, since the core does without pydantic. Their ranges are here, by name.
-_RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "model": (lambda name: bool(name.strip()), "a hub id, a folder, FILE.gguf or REPO:QUANT"),
-    "num_threads": (lambda n: n >= 1, "at least 1"),
-    "context_length": (lambda n: n >= 2, "at least 2"),
-    "kv_budget_mb": (lambda mb: mb > 0, "above 0"),
-    "expert_cache_mb": (lambda mb: mb > 0, "above 0"),
-    "tensor_parallel": (lambda n: n >= 1, "at least 1"),
-    "gpu_memory_share": (lambda share: 0 < share <= 1, "above 0 and at most 1"),
-    "max_sequences": (lambda n: n >= 1, "at least 1"),
-    "max_queued": (lambda n: n >= 0, "at least 0"),
-    "max_width": (lambda n: n >= 1, "at least 1"),
-    "prefill_chunk": (lambda n: n >= 1, "at least 1"),
-    # A slip of the finger must not make every round a forward of a million tokens, or wait for an hour.
-    "fixed_depth": (lambda n: 0 <= n <= 1024, "between 0 and 1024"),
-    "min_depth": (lambda n: 0 <= n <= 1024, "between 0 and 1024"),
-    "max_depth": (lambda n: n >= 0, "at least 0"),
-    "added_link_delay_ms": (lambda ms: 0 <= ms <= 10_000, "between 0 and 10000"),
-}
-_SWITCH_WORDS = {"true": "on", "yes": "on", "on": "on", "false": "off", "no": "off", "off": "off"}
-
-
-def _check_ranges(settings: Any) -> Any:
-    for name, (holds, expected) in _RANGES.items():
-        value = getattr(settings, name, None)
-        if value is not None and not holds(value):
-            raise bad_value(f"should be {expected}, not {value!r}", name)
-    return settings
-
-
-def _check_depths(settings: SpeculationSettings) -> SpeculationSettings:
-    if settings.max_depth is not None and settings.max_depth < settings.min_depth:
-        raise bad_value(f"should be at least min_depth ({settings.min_depth}), not {settings.max_depth}", "max_depth")
-    return settings
 
 
 def _check_address(address: str) -> str:
@@ -79,24 +44,15 @@ def host_and_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def _spell_ahead(section: Any) -> Any:
-    """Serve reads its config as YAML 1.1, where a bare `on` or `off` is a boolean."""
-    if isinstance(section, Mapping) and (word := _SWITCH_WORDS.get(str(section.get("ahead")).lower())):
-        return {**section, "ahead": word}
-    return section
-
-
 def _default_state_dir() -> str:
     return os.path.join(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "specdec")
 
 
-IN_RANGE = AfterValidator(_check_ranges)
 MAY_BE_EMPTY = BeforeValidator(lambda section: {} if section is None else section)  # a heading with no keys under it
-CheckedSpeculation = Annotated[SpeculationSettings, IN_RANGE, AfterValidator(_check_depths)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = RULES | ConfigDict(frozen=True)
 
 
 class Resources(Section):
@@ -128,7 +84,7 @@ class Autoscaling(Section):
         return self
 
 
-@dataclass(frozen=True, kw_only=True)
+@validated
 class ReplicaConfig(ModelSettings):
     """A model, and where and how many times it runs."""
 
@@ -139,14 +95,14 @@ class ReplicaConfig(ModelSettings):
         return ModelSettings(**{f.name: getattr(self, f.name) for f in dataclasses.fields(ModelSettings)})
 
 
-@dataclass(frozen=True, kw_only=True)
+@validated
 class TargetConfig(ReplicaConfig):
-    model: str = DEFAULT_TARGET
+    model: ModelName = DEFAULT_TARGET
 
 
-@dataclass(frozen=True, kw_only=True)
+@validated
 class DraftConfig(ReplicaConfig):
-    model: str = "auto"  # or "none"
+    model: ModelName = "auto"  # or "none"
     address: Annotated[str, AfterValidator(_check_address)] | None = None  # of a `specdec draft`, used instead
 
 
@@ -183,11 +139,11 @@ class Health(Section):
 
 class ServiceConfig(ApiSettings):
     version: int = CONFIG_VERSION
-    target: Annotated[TargetConfig, IN_RANGE, MAY_BE_EMPTY] = TargetConfig()
-    draft: Annotated[DraftConfig, IN_RANGE, MAY_BE_EMPTY] = DraftConfig()
+    target: Annotated[TargetConfig, MAY_BE_EMPTY] = TargetConfig()
+    draft: Annotated[DraftConfig, MAY_BE_EMPTY] = DraftConfig()
     gateway: Annotated[GatewayConfig, MAY_BE_EMPTY] = GatewayConfig()
-    batch: Annotated[BatchSettings, IN_RANGE, MAY_BE_EMPTY] = BatchSettings()
-    speculation: Annotated[CheckedSpeculation, BeforeValidator(_spell_ahead), MAY_BE_EMPTY] = SpeculationSettings()
+    batch: Annotated[BatchSettings, MAY_BE_EMPTY] = BatchSettings()
+    speculation: Annotated[SpeculationSettings, MAY_BE_EMPTY] = SpeculationSettings()
     http_port: Port = 8000
     grpc_port: Port = 9000
     state_dir: Text = Field(default_factory=_default_state_dir)  # a "~" is that of the node that holds it
@@ -252,12 +208,12 @@ def _with_value(data: Any, keys: tuple[str, ...], value: Any) -> Any:
 
 
 class _LiveChange(Section):
-    speculation: CheckedSpeculation
+    speculation: SpeculationSettings
 
 
 def change_speculation(current: SpeculationSettings, changes: Mapping[str, Any]) -> SpeculationSettings:
     """`current` with some fields changed by a JSON request, under the same rules as the file."""
-    merged = {"speculation": _spell_ahead(dataclasses.asdict(current) | dict(changes))}
+    merged = {"speculation": dataclasses.asdict(current) | dict(changes)}
     try:
         return _LiveChange.model_validate_json(json.dumps(merged), strict=True).speculation
     except ValidationError as error:

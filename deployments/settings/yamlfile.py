@@ -8,8 +8,7 @@ import yaml
 
 from specdec_core.errors import ConfigError
 from specdec_core.files import read_text
-
-KeyPath = tuple[str | int, ...]
+from specdec_core.validation import KeyPath, dotted
 
 MAX_NODES = 10_000  # aliases can make a small file expand without bound
 
@@ -70,10 +69,6 @@ class YamlFile:
 
     def _error(self, line: int, message: str) -> ConfigError:
         return ConfigError(f"{self.path}:{line}: {message}")
-
-
-def dotted(keys: KeyPath) -> str:
-    return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys).removeprefix(".")
 
 
 def _explain(error: yaml.MarkedYAMLError) -> str:
