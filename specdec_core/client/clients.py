@@ -10,6 +10,7 @@ import grpc
 
 from specdec_core.client.errors import own_errors
 from specdec_core.client.resume import Resumption, join_replies
+from specdec_core.client.retry import Retry
 from specdec_core.errors import InvalidRequest
 from specdec_core.frontend.arguments import Prompt, make_request
 from specdec_core.frontend.fields import Speculation
@@ -19,29 +20,50 @@ from specdec_core.proto.inference_pb2 import GenerateReply, Model
 from specdec_core.proto.inference_pb2_grpc import InferenceStub
 
 DEFAULT_ADDRESS = "127.0.0.1:9000"
+SILENCE_MS = 10_000
+RECONNECT_MS = 1_000  # gRPC's own pause grows to two minutes, and a call fails at once while it lasts
 
 
-class _Connection:
-    _grpc: ClassVar[Any]  # the module that makes the channel
+class _Gateways:
+    """A channel to each of a service's addresses. Calls go to one of them until it fails, and then to the next."""
+
+    _grpc: ClassVar[Any]  # the module that makes the channels
 
     def __init__(
         self,
-        address: str = DEFAULT_ADDRESS,
+        address: str | Sequence[str] = DEFAULT_ADDRESS,
         *,
         api_key: str | None = None,
         credentials: grpc.ChannelCredentials | None = None,
     ) -> None:
-        self._address = address
+        addresses = [each.strip() for each in (address.split(",") if isinstance(address, str) else address)]
+        if not addresses or not all(addresses):
+            raise InvalidRequest("should be HOST:PORT, or a list of them", "address")
+        self._address = ", ".join(addresses)
         self._metadata = _metadata(api_key)
-        if credentials:
-            self._channel = self._grpc.secure_channel(address, credentials, _channel_options(address))
-        else:
-            self._channel = self._grpc.insecure_channel(address, _channel_options(address))
-        self._stub = InferenceStub(self._channel)
+        self._channels = [
+            self._grpc.secure_channel(each, credentials, _channel_options(each))
+            if credentials
+            else self._grpc.insecure_channel(each, _channel_options(each))
+            for each in addresses
+        ]
+        self._stubs = [InferenceStub(channel) for channel in self._channels]
+        self._stub = self._stubs[0]
+
+    def _move_on_from(self, failed: InferenceStub) -> InferenceStub:
+        """Make the address after this one the current one."""
+        self._stub = self._stubs[(self._stubs.index(failed) + 1) % len(self._stubs)]
+        return self._stub
+
+    def _retry(self, timeout_s: float | None) -> Retry:
+        return Retry(len(self._stubs), timeout_s)
 
 
-class Client(_Connection):
-    """The options of its methods are the fields of `Request`. Pass `credentials` for a server behind TLS."""
+class Client(_Gateways):
+    """The options of its methods are the fields of `Request`.
+
+    `address` may list several gateways of one service. Pass `credentials` for a server behind TLS.
+    """
 
     _grpc = grpc
 
@@ -49,17 +71,21 @@ class Client(_Connection):
         self, prompt: Prompt, *, timeout_s: float | None = None, **options: Any
     ) -> Generator[GenerateReply, None, None]:
         """Yield replies as they come, also across a gateway's death. Closing the generator cancels the request."""
-        resumption = Resumption(make_request(prompt, options), timeout_s)
+        resumption = Resumption(make_request(prompt, options))
+        stub, retry = self._stub, self._retry(timeout_s)
         with own_errors(self._address):
             while not resumption.is_complete:
-                call = self._stub.Generate(resumption.request, timeout=resumption.left_s, metadata=self._metadata)
+                call = stub.Generate(resumption.next_request(), timeout=retry.left_s, metadata=self._metadata)
                 try:
                     for reply in call:
+                        retry.is_admitted = True
                         if resumption.keep_new_part(reply):
+                            retry.num_failures = 0
                             yield reply
                     return
                 except grpc.RpcError as error:
-                    time.sleep(resumption.pause_s_after(error))
+                    time.sleep(retry.pause_s_after(error))
+                    stub = self._move_on_from(stub)
                 finally:
                     call.cancel()
 
@@ -74,32 +100,40 @@ class Client(_Connection):
 
     def tokenize(self, prompt: Prompt, *, timeout_s: float | None = None, **options: Any) -> list[int]:
         """The token ids that `generate` would read for the same arguments."""
-        reply = self._call(self._stub.Tokenize, write_request(make_request(prompt, options)), timeout_s)
+        reply = self._call("Tokenize", write_request(make_request(prompt, options)), timeout_s)
         return list(reply.tokens)
 
     def detokenize(self, token_ids: Sequence[int], *, timeout_s: float | None = None) -> str:
         request = _message(pb.DetokenizeRequest, {"tokens": token_ids})
-        return self._call(self._stub.Detokenize, request, timeout_s).prompt
+        return self._call("Detokenize", request, timeout_s).prompt
 
     def models(self, *, timeout_s: float | None = None) -> list[Model]:
-        return list(self._call(self._stub.ListModels, pb.ListModelsRequest(), timeout_s).models)
+        return list(self._call("ListModels", pb.ListModelsRequest(), timeout_s).models)
 
     def speculation(self, *, timeout_s: float | None = None) -> dict[str, Any]:
         """The settings, the replicas and the measured costs, as `GET /v1/speculation` gives them."""
-        status = self._call(self._stub.GetSpeculation, pb.GetSpeculationRequest(), timeout_s)
+        status = self._call("GetSpeculation", pb.GetSpeculationRequest(), timeout_s)
         return json.loads(status.status_json)
 
     def update_speculation(self, *, timeout_s: float | None = None, **settings: Any) -> dict[str, Any]:
         """Change these settings, and return what `speculation` then does. None unsets `max_depth` or `drafters`."""
-        status = self._call(self._stub.UpdateSpeculation, _settings_request(settings), timeout_s)
+        status = self._call("UpdateSpeculation", _settings_request(settings), timeout_s)
         return json.loads(status.status_json)
 
-    def _call(self, method: Any, request: Any, timeout_s: float | None) -> Any:
+    def _call(self, method: str, request: Any, timeout_s: float | None) -> Any:
+        stub, retry = self._stub, self._retry(timeout_s)
         with own_errors(self._address):
-            return method(request, timeout=timeout_s, metadata=self._metadata)
+            while True:
+                try:
+                    return getattr(stub, method)(request, timeout=retry.left_s, metadata=self._metadata)
+                except grpc.RpcError as error:
+                    if not retry.has_other_address(error):
+                        raise
+                    stub = self._move_on_from(stub)
 
     def close(self) -> None:
-        self._channel.close()
+        for channel in self._channels:
+            channel.close()
 
     def __enter__(self) -> Self:
         return self
@@ -108,7 +142,7 @@ class Client(_Connection):
         self.close()
 
 
-class AsyncClient(_Connection):
+class AsyncClient(_Gateways):
     """`Client` for asyncio. Make it on the event loop that will use it."""
 
     _grpc = grpc.aio
@@ -116,17 +150,21 @@ class AsyncClient(_Connection):
     async def stream(
         self, prompt: Prompt, *, timeout_s: float | None = None, **options: Any
     ) -> AsyncGenerator[GenerateReply, None]:
-        resumption = Resumption(make_request(prompt, options), timeout_s)
+        resumption = Resumption(make_request(prompt, options))
+        stub, retry = self._stub, self._retry(timeout_s)
         with own_errors(self._address):
             while not resumption.is_complete:
-                call = self._stub.Generate(resumption.request, timeout=resumption.left_s, metadata=self._metadata)
+                call = stub.Generate(resumption.next_request(), timeout=retry.left_s, metadata=self._metadata)
                 try:
                     async for reply in call:
+                        retry.is_admitted = True
                         if resumption.keep_new_part(reply):
+                            retry.num_failures = 0
                             yield reply
                     return
                 except grpc.RpcError as error:
-                    await asyncio.sleep(resumption.pause_s_after(error))
+                    await asyncio.sleep(retry.pause_s_after(error))
+                    stub = self._move_on_from(stub)
                 finally:
                     call.cancel()
 
@@ -140,30 +178,38 @@ class AsyncClient(_Connection):
         return await self.generate(prompt, timeout_s=timeout_s, echo=True, logprobs=top, max_tokens=0)
 
     async def tokenize(self, prompt: Prompt, *, timeout_s: float | None = None, **options: Any) -> list[int]:
-        reply = await self._call(self._stub.Tokenize, write_request(make_request(prompt, options)), timeout_s)
+        reply = await self._call("Tokenize", write_request(make_request(prompt, options)), timeout_s)
         return list(reply.tokens)
 
     async def detokenize(self, token_ids: Sequence[int], *, timeout_s: float | None = None) -> str:
         request = _message(pb.DetokenizeRequest, {"tokens": token_ids})
-        return (await self._call(self._stub.Detokenize, request, timeout_s)).prompt
+        return (await self._call("Detokenize", request, timeout_s)).prompt
 
     async def models(self, *, timeout_s: float | None = None) -> list[Model]:
-        return list((await self._call(self._stub.ListModels, pb.ListModelsRequest(), timeout_s)).models)
+        return list((await self._call("ListModels", pb.ListModelsRequest(), timeout_s)).models)
 
     async def speculation(self, *, timeout_s: float | None = None) -> dict[str, Any]:
-        status = await self._call(self._stub.GetSpeculation, pb.GetSpeculationRequest(), timeout_s)
+        status = await self._call("GetSpeculation", pb.GetSpeculationRequest(), timeout_s)
         return json.loads(status.status_json)
 
     async def update_speculation(self, *, timeout_s: float | None = None, **settings: Any) -> dict[str, Any]:
-        status = await self._call(self._stub.UpdateSpeculation, _settings_request(settings), timeout_s)
+        status = await self._call("UpdateSpeculation", _settings_request(settings), timeout_s)
         return json.loads(status.status_json)
 
-    async def _call(self, method: Any, request: Any, timeout_s: float | None) -> Any:
+    async def _call(self, method: str, request: Any, timeout_s: float | None) -> Any:
+        stub, retry = self._stub, self._retry(timeout_s)
         with own_errors(self._address):
-            return await method(request, timeout=timeout_s, metadata=self._metadata)
+            while True:
+                try:
+                    return await getattr(stub, method)(request, timeout=retry.left_s, metadata=self._metadata)
+                except grpc.RpcError as error:
+                    if not retry.has_other_address(error):
+                        raise
+                    stub = self._move_on_from(stub)
 
     async def close(self) -> None:
-        await self._channel.close()
+        for channel in self._channels:
+            await channel.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -177,6 +223,12 @@ def _channel_options(address: str) -> list[tuple[str, int]]:
     return [
         ("grpc.max_receive_message_length", -1),  # the default would refuse the log-probabilities of a long prompt
         ("grpc.enable_http_proxy", int(not is_local)),  # gRPC would send even loopback calls to $http_proxy
+        # A node that is lost closes no connection, so only a ping that gets no answer shows it.
+        ("grpc.keepalive_time_ms", SILENCE_MS),
+        ("grpc.keepalive_timeout_ms", SILENCE_MS),
+        ("grpc.http2.ping_timeout_ms", SILENCE_MS),
+        ("grpc.min_reconnect_backoff_ms", SILENCE_MS),  # which is how long an attempt to connect may take
+        ("grpc.max_reconnect_backoff_ms", RECONNECT_MS),
     ]
 
 

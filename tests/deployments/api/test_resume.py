@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from specdec_core.client import AsyncClient, CallFailed, Client, resume
+from specdec_core.client import AsyncClient, CallFailed, Client, retry
 from specdec_core.client.resume import join_replies
 from specdec_core.errors import Overloaded, Unavailable
 from specdec_core.proto.inference_pb2_grpc import InferenceServicer, InferenceStub, add_InferenceServicer_to_server
@@ -18,7 +18,7 @@ HELLO = [{"role": "user", "content": "Hi"}]
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(resume, "PAUSES_S", (0, 0, 0))
+    monkeypatch.setattr(retry, "PAUSES_S", (0, 0, 0))
 
 
 class Relay(InferenceServicer):
@@ -118,7 +118,7 @@ def test_another_answer_is_never_joined_on(scripted):
 def test_it_gives_up_when_no_call_brings_news(scripted):
     with relayed(scripted, *[(0, DIED)] * 9) as (client, relay), pytest.raises(CallFailed, match="actor died"):
         client.generate("Hi")
-    assert len(relay.requests) == 1 + len(resume.PAUSES_S)
+    assert len(relay.requests) == 1 + len(retry.PAUSES_S)
 
 
 @pytest.mark.parametrize(
@@ -133,8 +133,37 @@ def test_the_services_own_failure_is_not_tried_again(scripted, error, raised):
 
 
 def test_a_wrong_address_fails_at_once(monkeypatch):
-    monkeypatch.setattr(resume, "PAUSES_S", (3600,))
+    monkeypatch.setattr(retry, "PAUSES_S", (3600,))
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         with Client(f"127.0.0.1:{unused.getsockname()[1]}") as client, pytest.raises(Unavailable):
             client.generate("Hi")
+
+
+@pytest.fixture
+def dead_address():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{unused.getsockname()[1]}"
+
+
+def test_a_stream_goes_on_at_the_next_address_that_answers(scripted, dead_address, monkeypatch):
+    monkeypatch.setattr(retry, "PAUSES_S", (0, 3600))
+    with (
+        relayed(scripted, (1, GONE)) as (_, relay),
+        Client([relay.address, dead_address, scripted.grpc_address]) as client,
+    ):
+        assert [reply.text for reply in client.stream("Hi")] == ["Hel", "lo"]
+        assert client.generate("Hi").text == "Hello"
+    assert len(relay.requests) == 1
+    assert [len(each.output_ids) for each in scripted.backend.requests] == [0, 3, 0]
+
+
+async def test_every_method_passes_over_a_dead_address(scripted, dead_address):
+    addresses = f"{dead_address},{scripted.grpc_address}"
+    with Client(addresses) as client:
+        assert client.tokenize("Hi")
+    async with AsyncClient(addresses) as first, AsyncClient(addresses) as second:
+        assert await first.models() and (await second.generate("Hi")).text == "Hello"
+    with Client([dead_address] * 2) as client, pytest.raises(Unavailable, match=dead_address):
+        client.generate("Hi")
