@@ -1,4 +1,4 @@
-"""Attention over the paged cache in plain torch: it runs anywhere, and the fast kernels are held to it."""
+"""Paged attention in plain torch. It runs anywhere, and is the reference for the fast kernels."""
 
 from collections.abc import Callable
 from itertools import pairwise

@@ -17,7 +17,7 @@ class Expert(Hashable, Protocol):
     is_lazy: bool  # `read` only names the memory, and the kernels fill it as they go, one expert at a time
 
     def read(self, *, keeps: bool) -> Any:
-        """What the network needs to run it, which also holds its memory."""
+        """Read the expert. The result holds its memory, and is what the network runs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +30,7 @@ class ExpertUsage:
 
 
 class ExpertCache:
-    """By frequency. A token visits every layer in turn, so evicting the oldest would evict each before its next use."""
+    """Evicts the least frequently used. A token visits the layers in a cycle, on which LRU would never hit."""
 
     def __init__(self, budget_bytes: int) -> None:
         self._budget_bytes = budget_bytes
@@ -41,7 +41,7 @@ class ExpertCache:
         self._readers = ThreadPoolExecutor(NUM_READERS, "specdec-experts")
 
     def fetch(self, wanted: Sequence[Expert]) -> list[Any]:
-        """The first of these, as many as there is room for at once, and at least one. Raises `ModelError`."""
+        """Load as many of the wanted experts as fit at once, from the first, and at least one."""
         largest = max(expert.num_bytes for expert in wanted)
         num_passing = 1 if wanted[0].is_lazy else max(1, min(NUM_READERS, self._budget_bytes // (2 * largest)))
         room_to_keep, taken, misses = self._budget_bytes - num_passing * largest, [], {}
@@ -58,7 +58,7 @@ class ExpertCache:
         return [found[expert] if expert in found else self._held[expert] for expert in taken]
 
     def clear(self) -> None:
-        """After a failed read, since a lazy expert may be only half there."""
+        """Drop all experts. After a failed read, a lazy one may be only half loaded."""
         self._held.clear()
         self._bytes_held, self._least_uses = 0, 0.0
 

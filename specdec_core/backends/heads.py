@@ -59,7 +59,7 @@ class Eagle3Head(SpecNetwork):
             self._token_ids = _within(token_ids, spec.vocab_size).to(builder.device)
 
     def prepare(self, batch: ForwardBatch) -> ForwardBatch:
-        """The target's states are several side by side, and the head's own is one."""
+        """Project the target's states, which come from several layers, to the size of the head's own."""
         hidden = batch.hidden
         assert hidden is not None
         if hidden.shape[1] == self.input_size:
@@ -85,7 +85,7 @@ class Eagle3Head(SpecNetwork):
 
 
 class AssistantHead(SpecNetwork):
-    """It has no KV. Its cache and its batches are the target's, with one token at each sequence's last place."""
+    """Gemma 4's assistant. It attends to the target's KV cache, from each sequence's last position."""
 
     def __init__(self, target: Transformer, builder: Builder, head: Assistant) -> None:
         self.builder, self.input_size = builder, head.target_hidden_size

@@ -1,4 +1,4 @@
-"""The arithmetic of a model, apart from the bookkeeping of its sequences."""
+"""The interface between the runner, which keeps track of sequences, and a network, which computes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -49,10 +49,10 @@ class RecurrentStep:
 
 @dataclass(kw_only=True, slots=True)
 class ForwardBatch:
-    """The index tensors are int64. They are built on the host, and a network moves them where it needs them.
+    """The input of one forward. Its index tensors are int64 and on the host; a network moves them if it must.
 
-    A sequence's tokens fill consecutive places in its pages. A token whose position is less than its place is a leaf:
-    it sees the places before its position, and itself. Only a batch-invariant network is given leaves.
+    A sequence's tokens fill consecutive slots in its pages. A leaf of a draft tree has a position before its slot's:
+    it sees the tokens before its position, and itself. Only a batch-invariant network is given leaves.
     """
 
     token_ids: torch.Tensor  # [num_tokens]. These alone may be on the device already
@@ -88,7 +88,7 @@ class Network(Protocol):
 
     @property
     def kv_shapes(self) -> Sequence[KvShape]:
-        """Of each group of layers."""
+        """One for each group of layers that share a page table."""
 
     def forward(self, batch: ForwardBatch, cache: KvCache) -> Output:
         """Write the batch's KV, and return the logits of its chosen rows and the hidden states of all."""

@@ -1,8 +1,8 @@
 """The tensors behind the KV pages, in full precision or quantised.
 
-A quantised vector is first turned by a fixed random rotation. That spreads its few large channels over
+A quantised vector is first multiplied by a fixed random rotation. That spreads its few large channels over
 all of them and leaves each about Gaussian, so one scale a vector and one set of levels fit every model.
-Dot products do not notice a rotation, so attention turns the query and the result, never the cache.
+Dot products do not notice a rotation, so attention rotates the query and the result, never the cache.
 """
 
 import copy
@@ -32,7 +32,7 @@ LEVEL_RMS = 46.5  # that Gaussian's standard deviation
 
 @dataclass(frozen=True, slots=True)
 class KvShape:
-    """Of a group of layers that share their pages' numbers."""
+    """The shape of the KV in a group of layers that share a page table."""
 
     layers: tuple[int, ...]
     num_heads: int
@@ -41,7 +41,7 @@ class KvShape:
 
     @staticmethod
     def of(layers: Sequence[Layer]) -> list["KvShape"]:
-        """The layers that see all tokens, then the sliding ones, as far as there are any."""
+        """Group the layers that have KV: first those with full attention, then the sliding ones."""
         groups: dict[tuple[int, int, int], list[int]] = {}
         for index, layer in enumerate(layers):
             if isinstance(mixer := layer.mixer, Attention) and mixer.has_own_kv:
@@ -153,7 +153,7 @@ class KvStore:
 
 
 def _rotation(size: int) -> torch.Tensor:
-    """The same on every replica, so that a request which moves keeps its output."""
+    """A random rotation. It is seeded, so that a request which moves to another replica keeps its output."""
     gaussian = torch.randn(size, size, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     q, r = torch.linalg.qr(gaussian)
     return (q * r.diagonal().sign()).float().contiguous()

@@ -1,6 +1,6 @@
-"""A whole model, put together from the parts that a back end loads.
+"""A whole model, put together from the matrices, norms and layers that a back end's `Builder` loads.
 
-Whatever is done to the numbers here is exact or elementwise, so it keeps a back end's invariance to the batch.
+All arithmetic in this module is elementwise, so it keeps a back end's batch invariance.
 """
 
 import math
@@ -17,7 +17,7 @@ from specdec_core.models.layers import Layer
 from specdec_core.models.spec import ModelSpec
 from specdec_core.weights.interface import Weights
 
-Function = Callable[[torch.Tensor], torch.Tensor]  # of rows, and it leaves them as they are
+Function = Callable[[torch.Tensor], torch.Tensor]  # from rows to rows; it does not change its input
 
 
 class Embedding(NamedTuple):
@@ -57,13 +57,13 @@ class Builder(Protocol):
     def table(self, name: str, *, is_head: bool = False) -> Embedding: ...
 
     def stack(self, layers: Mapping[str, Layer]) -> DecoderStack:
-        """Layers by the prefix of their tensors' names."""
+        """Load decoder layers, given by the prefix of their tensors' names."""
 
     def place(self, batch: ForwardBatch) -> ForwardBatch:
-        """As the stacks take it."""
+        """Move a batch to where the layers need it."""
 
     def of(self, spec: ModelSpec, weights: Weights) -> "Builder":
-        """The same back end, for a head."""
+        """A builder of the same back end for another spec, such as a head's."""
 
 
 class SpecNetwork(ABC):
@@ -79,7 +79,7 @@ class SpecNetwork(ABC):
 
     @abstractmethod
     def body(self, batch: ForwardBatch, cache: KvCache) -> tuple[torch.Tensor, torch.Tensor]:
-        """For each token, what `logits` takes, and what a head takes."""
+        """Two rows for each token: the input of `logits`, and the hidden state that a head reads."""
 
     @abstractmethod
     def logits(self, x: torch.Tensor) -> torch.Tensor: ...
@@ -91,7 +91,7 @@ class SpecNetwork(ABC):
 
 
 class Transformer(SpecNetwork):
-    """Its hidden states are those after the last norm, or with `taps`, those that enter these layers, side by side."""
+    """A language model. Its hidden states are the last norm's outputs, or the inputs of the layers in `taps`."""
 
     def __init__(self, builder: Builder, taps: Sequence[int] = (), suppressed_ids: Sequence[int] = ()) -> None:
         self.builder = builder

@@ -17,7 +17,7 @@ TIMEOUT = timedelta(minutes=30)  # for a rank that is still loading; a service r
 
 
 class Ranks:
-    """A group of its own, and not torch's default one, of which a process can have only one."""
+    """One rank's process group. It is not torch's default group, of which a process can have only one."""
 
     def __init__(self, shard: Shard, folder: Path) -> None:
         """Returns once all ranks have come with the same folder."""
@@ -31,7 +31,7 @@ class Ranks:
         self._sockets = rank_sockets.RankSockets(shard, folder, lambda: self.sum(torch.zeros(1)))
 
     def gather(self, part: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
-        """[rows, n] of each rank, side by side as [rows, size * n]."""
+        """All-gather: each rank's [rows, n], side by side as [rows, size * n]."""
         (num_rows, width), size = part.shape, self.shard.size
         out = part.new_empty(num_rows, size * width) if out is None else out
         if self._is_alone:
@@ -48,7 +48,7 @@ class Ranks:
         return out
 
     def sum(self, x: torch.Tensor) -> torch.Tensor:
-        """In place."""
+        """All-reduce, in place."""
         if not self._is_alone:
             self._group(x).allreduce([x]).wait()
         return x
@@ -70,7 +70,7 @@ class Ranks:
         return int(self.gather(torch.tensor([[number]])).min())
 
     def close(self) -> None:
-        """Ranks that wait for this one then fail."""
+        """Leave the group. Ranks that are waiting for this one then fail."""
         if "cuda" in self._groups:
             self._groups["cuda"].abort()
         self._groups.clear()

@@ -17,7 +17,7 @@ MIB = 2**20
 
 
 def free_bytes(settings: ModelSettings, device: torch.device) -> int:
-    """For one rank. On a CPU, all of them share the host's memory."""
+    """The memory that one rank may use. On a CPU, all ranks share the host's."""
     if device.type == "cpu":
         return hardware.free_host_bytes() // settings.tensor_parallel
     torch.cuda.empty_cache()  # what torch has freed but kept would count as used
@@ -26,7 +26,7 @@ def free_bytes(settings: ModelSettings, device: torch.device) -> int:
     return min(free, own_share) - GPU_WORKSPACE_BYTES
 
 
-def fitted(checkpoint: Checkpoint, plan: LoadPlan, free: int, device_name: str) -> LoadPlan:
+def fit_plan(checkpoint: Checkpoint, plan: LoadPlan, free: int, device_name: str) -> LoadPlan:
     """The plan, with its experts streamed if only that fits. Raises `ModelError`, with what would help."""
     sizes = expert_sizes(checkpoint, plan)
     if plan.expert_cache_bytes is not None and plan.expert_cache_bytes < sizes.one:
@@ -43,8 +43,9 @@ def fitted(checkpoint: Checkpoint, plan: LoadPlan, free: int, device_name: str) 
             f"(expert_cache_mb: {for_experts // MIB}).{f' --tensor-parallel {ranks} would hold them.' if ranks else ''}"
         )
         return replace(plan, expert_cache_bytes=for_experts, notes=(*plan.notes, note))
-    remedies = [f"`expert_cache_mb: {for_experts // MIB}`"] * can_stream
-    remedies += [f"--tensor-parallel {ranks}, on as many such cards"] * bool(ranks)
+    remedies = [f"`expert_cache_mb: {for_experts // MIB}`"] if can_stream else []
+    if ranks:
+        remedies.append(f"--tensor-parallel {ranks}, on as many such cards")
     advice = f"It would fit with {' or '.join(remedies)}. Or choose" if remedies else "No way to split it helps. Choose"
     raise ModelError(
         f"{checkpoint.name} needs {format_bytes(needed)} on {device_name}, which has {format_bytes(free)} free. "
@@ -53,7 +54,7 @@ def fitted(checkpoint: Checkpoint, plan: LoadPlan, free: int, device_name: str) 
 
 
 def split_gpu_memory(target: ModelSettings, draft: ModelSettings) -> tuple[ModelSettings, ModelSettings]:
-    """The settings of two models that may share this process's GPU."""
+    """Divide this process's GPU between a target and a draft, and return their settings."""
     if "cpu" in (target.device, draft.device) or not torch.cuda.is_available():
         return target, draft
     shares = share_card(target, draft, torch.cuda.get_device_properties(0).total_memory)

@@ -1,21 +1,22 @@
-"""Heads that draft from the target's hidden states, each layer of one as a runner beside the target's."""
+"""Loads the heads that draft from a target's hidden states. Each layer of a head gets a runner of its own."""
 
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 from specdec_core.backends import heads
-from specdec_core.backends.interface import Network, Output
+from specdec_core.backends.interface import Network
 from specdec_core.backends.network import Transformer
 from specdec_core.errors import ModelError
 from specdec_core.loading import gpu
 from specdec_core.loading.plan import BITS
 from specdec_core.loading.selftest import opened
 from specdec_core.models.checkpoint import Checkpoint, num_mtp_layers
-from specdec_core.runner.interface import ForwardInput
+from specdec_core.runner.interface import ForwardInput, HeadLayer
+from specdec_core.runner.kv_reader import KvReader
 from specdec_core.runner.paged import PagedRunner
 from specdec_core.settings import DrafterName
 from specdec_core.weights.load import open_shard
@@ -23,54 +24,8 @@ from specdec_core.weights.load import open_shard
 logger = logging.getLogger(__name__)
 
 
-class HeadLayer(Protocol):
-    """The part of `Runner` that a head needs. A feed has the hidden state before each of its tokens."""
-
-    has_kv: bool  # if not, it reads the target's, and takes one token at a time
-
-    def open(self, sequence_id: str, reusable_ids: Sequence[int] = (), cache_salt: str = "") -> int: ...
-
-    def length(self, sequence_id: str) -> int: ...
-
-    def reserve(self, sequence_id: str, length: int) -> bool: ...
-
-    def forward(self, inputs: Sequence[ForwardInput], *, keep_hidden: bool = False) -> Output: ...
-
-    def truncate(self, sequence_id: str, length: int) -> None: ...
-
-    def close(self, sequence_id: str) -> None: ...
-
-
-class KvReader:
-    """A `HeadLayer` over the target's sequence of the same id. It keeps nothing."""
-
-    has_kv = False
-
-    def __init__(self, network: Network, target: PagedRunner) -> None:
-        self.network, self._target = network, target
-
-    def open(self, sequence_id: str, reusable_ids: Sequence[int] = (), cache_salt: str = "") -> int:
-        return len(reusable_ids)
-
-    def length(self, sequence_id: str) -> int:
-        return 0
-
-    def reserve(self, sequence_id: str, length: int) -> bool:
-        return True
-
-    @torch.inference_mode()
-    def forward(self, inputs: Sequence[ForwardInput], *, keep_hidden: bool = False) -> Output:
-        return self.network.forward(self._target.batch_for_kv_reader(inputs), self._target.cache)
-
-    def truncate(self, sequence_id: str, length: int) -> None:
-        pass
-
-    def close(self, sequence_id: str) -> None:
-        pass
-
-
 def load_heads(target: PagedRunner, model: Checkpoint, head: Checkpoint | None) -> dict[DrafterName, list[HeadLayer]]:
-    """A head that was asked for must work. The model's own MTP layers are left out with a note if they do not."""
+    """Raises `ModelError` if a named head cannot run. The model's own MTP layers are left out with a note."""
     loaded: dict[DrafterName, list[HeadLayer]] = {}
     if head:
         try:
@@ -117,7 +72,7 @@ def _quantization(target: PagedRunner) -> Any:
 
 
 def _runners(target: PagedRunner, networks: Sequence[Network]) -> list[HeadLayer]:
-    """Each has room for as many tokens as the target, and is tried on the target's states of one token."""
+    """A runner for each network, with room for as many tokens as the target's. Each is tried on one token."""
     runners: list[HeadLayer] = []
     with opened(target, gpu.TRIAL_ID):
         hidden = target.forward([ForwardInput(gpu.TRIAL_ID, [0], num_logits=0)], keep_hidden=True).hidden

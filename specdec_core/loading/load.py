@@ -36,7 +36,7 @@ GRAPH_BYTES = 512 << 20  # for the graphs themselves and their activations
 
 
 def load_runner(settings: ModelSettings, *, is_draft: bool = False, ranks: Ranks | None = None) -> PagedRunner:
-    """Call this on the thread that will run the model: torch's thread pool belongs to its caller."""
+    """Load a model. Call this on the thread that will run it, since torch's thread pool belongs to its caller."""
     checkpoint = fetch(settings, weights=False)
     if checkpoint.is_head:
         raise ModelError(f"{checkpoint.name} is a head, which runs inside its target. Give it as that one's --draft.")
@@ -44,9 +44,9 @@ def load_runner(settings: ModelSettings, *, is_draft: bool = False, ranks: Ranks
     plan = make_plan(checkpoint, settings, is_draft=is_draft)
     device_name, least = hardware.device_name(plan.device), ranks.least if ranks else int
     free = least(fit.free_bytes(settings, plan.device)) - (head.weight_bytes if head else 0)
-    fit.fitted(checkpoint, plan, free, device_name)
+    fit.fit_plan(checkpoint, plan, free, device_name)
     checkpoint = fetch(settings)  # whose files can correct what its config said
-    plan = fit.fitted(checkpoint, make_plan(checkpoint, settings, is_draft=is_draft), free, device_name)
+    plan = fit.fit_plan(checkpoint, make_plan(checkpoint, settings, is_draft=is_draft), free, device_name)
 
     num_threads = settings.num_threads or max(1, hardware.num_cores() // settings.tensor_parallel)
     # The native network has threads of its own. torch's would spin on those cores, and slow a load's small steps.

@@ -44,7 +44,7 @@ class LoadPlan:
 
 
 class ExpertSizes(NamedTuple):
-    """Bytes in memory; 0 for a dense model."""
+    """The bytes of memory that one routed expert takes, and that all take. Both are 0 for a dense model."""
 
     one: int
     all: int

@@ -1,4 +1,4 @@
-"""Prove at load that batching and rollback leave a model's logits as they are.
+"""Checks at load that batching and rollback do not change a model's logits.
 
 Two short texts are read whole, one at a time. Then they are read again together, in pieces, with wrong guesses that
 are rolled back. Every row of logits must come out the same.
@@ -49,7 +49,7 @@ def self_test(runner: Runner) -> str | None:
 
 
 def lasting_fault(runner: Runner) -> Exception | None:
-    """After a failed forward: what the model keeps raising for one harmless token, as a GPU does once it is lost."""
+    """The error that a model raises even for one harmless token, as a lost GPU does, or None if it still works."""
     fault = None
     for _ in range(NUM_FAULT_TRIALS):
         try:
@@ -88,8 +88,8 @@ class SelfTest:
 
     def read(self, counts: Mapping[str, int], what: str, *, guess: bool = False) -> None:
         """Read the next tokens of each text in one forward. As guesses, they are followed by wrong ones."""
-        inputs = [self._feed(name, count, guess) for name, count in counts.items()]
-        logits = self.runner.forward(inputs).logits.split([feed.num_logits for feed in inputs])
+        inputs = [self._next_input(name, count, guess) for name, count in counts.items()]
+        logits = self.runner.forward(inputs).logits.split([item.num_logits for item in inputs])
         for (name, count), rows in zip(counts.items(), logits, strict=True):
             start, end = self.num_read[name], self.num_read[name] + count
             error = relative_error(rows[:count], self.expected[name][start:end])
@@ -98,7 +98,7 @@ class SelfTest:
             self.runner.truncate(name, end)
             self.num_read[name] = end
 
-    def _feed(self, name: str, count: int, guess: bool) -> ForwardInput:
+    def _next_input(self, name: str, count: int, guess: bool) -> ForwardInput:
         token_ids = self.texts[name][self.num_read[name] :][:count]
         if guess:
             token_ids += self.random.choices(self.ids, k=NUM_WRONG_GUESSES)

@@ -1,4 +1,4 @@
-"""A target's model with its heads, as each rank loads them."""
+"""Loads a target's model together with its heads."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,10 +6,11 @@ from itertools import chain, count
 from typing import Any
 
 from specdec_core.backends.ranks import Ranks
-from specdec_core.loading.heads import HeadLayer, load_heads
+from specdec_core.loading.heads import load_heads
 from specdec_core.loading.load import load_runner
 from specdec_core.models.checkpoint import fetch
 from specdec_core.models.heads import fetch_head
+from specdec_core.runner.interface import HeadLayer
 from specdec_core.runner.paged import PagedRunner
 from specdec_core.settings import DrafterName, ModelSettings
 

@@ -1,4 +1,4 @@
-"""A model that has been found and judged fit to serve, before any of it is loaded."""
+"""Finds a model and checks that it can be served, before any weights are loaded."""
 
 import functools
 import re
@@ -40,7 +40,7 @@ class Checkpoint:
 
     @property
     def name(self) -> str:
-        """As the user gave it."""
+        """The name as the user gave it."""
         return self.files.name
 
     @property
@@ -60,7 +60,7 @@ class Checkpoint:
 
     @property
     def is_head(self) -> bool:
-        """It drafts from a target's hidden states, and has no tokenizer of its own."""
+        """Whether it is a head, which drafts from a target's hidden states and has no tokenizer."""
         return bool(self.spec and self.spec.drafts_as)
 
     @property
@@ -77,7 +77,7 @@ class Checkpoint:
 
     @property
     def weight_bytes(self) -> int:
-        """On disk. It is known before the download."""
+        """The size of the weight files, which is known before they are downloaded."""
         return self.files.weight_bytes
 
     @functools.cached_property
@@ -99,7 +99,7 @@ class Checkpoint:
 
     @property
     def text_config(self) -> Any:
-        """That of its text model: the same, unless the checkpoint is multimodal."""
+        """transformers' config of the text model. It differs from `config` only in a multimodal checkpoint."""
         return self.config.get_text_config()
 
 
@@ -130,7 +130,7 @@ def pin_revision(settings: Settings) -> Settings:
 
 
 def num_mtp_layers(text_config: Any) -> int:
-    """As transformers' config declares it. Qwen3.5 has its own name for the field."""
+    """The MTP layers that transformers' config declares. Qwen3.5 has its own name for the field."""
     return getattr(text_config, "mtp_num_hidden_layers", None) or getattr(text_config, "num_mtp_layers", None) or 0
 
 
@@ -157,7 +157,7 @@ def _with_mtp_side_file(files: ModelFiles) -> tuple[ModelFiles, list[str]]:
 def _from_gguf(files: ModelFiles, settings: ModelSettings) -> Checkpoint:
     files, side_file_notes = _with_mtp_side_file(files)
     model = read_gguf(files)
-    advice = generation.from_gguf(model.header.metadata.values)
+    generation_config = generation.from_gguf(model.header.metadata.values)
     context_length, notes = limits_of(Config(model.config)).apply(settings)
     return Checkpoint(
         files=files,
@@ -170,8 +170,8 @@ def _from_gguf(files: ModelFiles, settings: ModelSettings) -> Checkpoint:
         stated_eos_ids=model.eos_token_ids,
         context_length=context_length,
         notes=(*notes, *side_file_notes),
-        sampling_defaults=generation.sampling_defaults(advice),
-        suppressed_token_ids=generation.suppressed_token_ids(advice, model.spec.vocab_size),
+        sampling_defaults=generation.sampling_defaults(generation_config),
+        suppressed_token_ids=generation.suppressed_token_ids(generation_config, model.spec.vocab_size),
     )
 
 
@@ -207,7 +207,7 @@ def _from_config(files: ModelFiles, settings: ModelSettings) -> Checkpoint:
 
     family = text.get("model_type")
     # transformers takes these from config.json if there is no generation config.
-    advice = Config(files.read_json("generation_config.json") or raw_config)
+    generation_config = Config(files.read_json("generation_config.json") or raw_config)
     context_length, notes = limits_of(text).apply(settings)
     if family not in families.FAMILIES | families.HEADS:
         notes.append(f"{family} is not one of the tested families.")
@@ -219,11 +219,13 @@ def _from_config(files: ModelFiles, settings: ModelSettings) -> Checkpoint:
         vocab_size=vocab_size,
         num_parameters=num_parameters,
         has_mtp_head=has_mtp_head,
-        stated_eos_ids=_stated_eos_ids(advice, Config(raw_config), text),
+        stated_eos_ids=_stated_eos_ids(generation_config, Config(raw_config), text),
         context_length=context_length,
         notes=tuple(notes),
-        sampling_defaults=generation.sampling_defaults(advice) if "generation_config.json" in files.sizes else {},
-        suppressed_token_ids=generation.suppressed_token_ids(advice, vocab_size),
+        sampling_defaults=generation.sampling_defaults(generation_config)
+        if "generation_config.json" in files.sizes
+        else {},
+        suppressed_token_ids=generation.suppressed_token_ids(generation_config, vocab_size),
         trust_remote_code=settings.trust_remote_code,
     )
 
@@ -234,7 +236,7 @@ def _stated_eos_ids(*configs: Config) -> frozenset[int]:
 
 
 def _with_stored_mtp_head(checkpoint: Checkpoint) -> Checkpoint:
-    """Fine-tunes often keep the config's field and drop the weights, so the weights decide once they are known."""
+    """Drop the MTP head if its weights are missing. Fine-tunes often keep the config's field without them."""
     names, spec = checkpoint.files.tensor_names(), checkpoint.spec
     if names is None or not checkpoint.has_mtp_head:
         return checkpoint

@@ -32,7 +32,7 @@ class ContextLimits:
 
 
 def limits_of(config: Config) -> ContextLimits:
-    """From the config of the text model."""
+    """The limits that a text model's config sets."""
     length = config.count("max_position_embeddings", config.get("n_positions", 0), least=0)
     caps: list[Cap] = []
     stretched = []
@@ -54,6 +54,6 @@ def limits_of(config: Config) -> ContextLimits:
 
 
 def _ropes(config: Config) -> Iterator[Config]:
-    """One for the model, or one for each type of layer."""
+    """The RoPE parameters: one set for the model, or one for each type of layer."""
     stated = config.section("rope_scaling") or config.section("rope_parameters")
     return map(Config, [each for each in stated.values() if isinstance(each, Mapping)] or [stated])

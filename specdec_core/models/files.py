@@ -75,7 +75,7 @@ class ModelFiles:
         return content
 
     def weight_files(self) -> list[str]:
-        """Those that transformers would load, whatever else lies beside them."""
+        """The weight files that transformers would load, whatever else lies beside them."""
         if self.gguf_parts:
             return list(self.gguf_parts)
         stated = self.read_json("config.json").get("transformers_weights")
@@ -125,7 +125,7 @@ class ModelFiles:
             raise ModelError(f"{self.name} lacks {len(missing)} of its weight files, such as {missing[0]}.{advice}")
 
     def tensor_names(self) -> list[str] | None:
-        """Of safetensors. None while the weights are one file that has not been downloaded."""
+        """The names in the safetensors files. None while the weights are one file that has not been downloaded."""
         if self._missing(self.weight_files()):
             return list(self.read_json(SHARD_INDEX).get("weight_map", ())) or None
         return [name for file in self.weight_files() for name in self._tensor_names_in(file)]
@@ -207,7 +207,7 @@ def _sizes_in(folder: Path) -> dict[str, int]:
 
 
 def _sample(path: Path, num_pieces: int = 16, piece_bytes: int = 4096) -> bytes:
-    """Pieces from all over a file: enough to tell two fine-tunes apart without reading gigabytes."""
+    """Read pieces from all over a file: enough to tell two fine-tunes apart without reading gigabytes."""
     if not path.is_file():
         return b""
     size = path.stat().st_size

@@ -76,7 +76,7 @@ def _labels(models: list[str]) -> list[str]:
 
 
 def _quant_of(name: str) -> str:
-    """The last in the path, since a model's own name may hold one too."""
+    """The quantisation that a path names last, since a model's own name may hold one too."""
     return ["", *QUANT.findall(name)][-1].upper()
 
 

@@ -32,7 +32,7 @@ class LateProgressBar(tqdm):
 def download(repo: str, revision: str | None, patterns: Sequence[str]) -> Path:
     """The cache's folder for one commit. Without a connection, that is what the revision last pointed to."""
     try:
-        is_online = not _is_cached(repo, revision, patterns) and _answers(repo)
+        is_online = not _is_cached(repo, revision, patterns) and _is_reachable(repo)
         folder = hub.snapshot_download(
             repo,
             revision=_served_commit(repo, revision) if is_online and CONFIG in patterns else revision,
@@ -48,7 +48,7 @@ def download(repo: str, revision: str | None, patterns: Sequence[str]) -> Path:
 
 
 def file_sizes(repo: str, commit: str) -> dict[str, int]:
-    """In bytes, of every file of a commit that `download` has seen online."""
+    """The size in bytes of every file of a commit that `download` has seen online."""
     try:
         return {file.path: file.size for file in hub.get_cached_repo_tree(repo, revision=commit)}
     except hub_errors.CachedRepoTreeNotFoundError:
@@ -73,14 +73,14 @@ def _is_cached(repo: str, revision: str | None, patterns: Sequence[str]) -> bool
 
 
 def _served_commit(repo: str, revision: str | None) -> str | None:
-    """Asked of a file, as transformers does. A mirror's API can name a newer commit than it has files for."""
+    """The commit that the hub serves config.json from. A mirror's API can name a newer one than it has files for."""
     try:
         return Path(hub.hf_hub_download(repo, CONFIG, revision=revision, tqdm_class=LateProgressBar)).parent.name
     except hub_errors.RemoteEntryNotFoundError:
         return revision
 
 
-def _answers(repo: str) -> bool:
+def _is_reachable(repo: str) -> bool:
     try:
         hub.HfApi().model_info(repo, expand=["sha"], timeout=HUB_TIMEOUT_S)
     except hub_errors.HfHubHTTPError:

@@ -54,7 +54,7 @@ def known_drafts() -> list[KnownDraft]:
 
 
 def known_head(target: Checkpoint) -> str | None:
-    """A head is trained on one model's hidden states, so only that model's own name finds it, or a GGUF file's."""
+    """The published head for a target, found by name, since a head is trained on one model's hidden states."""
     name = re.split(r"[/\\]", target.short_name.rstrip("/"))[-1].lower()
     pattern = r"(\w+_|meta-)?{}([-_.:](gguf|fp8|awq|gptq|int[48]|ud|b?f16|i?q\d\w*))*"
     listed = _table()["heads"].items()
@@ -77,13 +77,13 @@ def choose_draft(target: ModelSettings | Checkpoint, draft: str | ModelSettings)
         return _without_model(checkpoint, "No draft model was asked for.")
     named = fetch(settings, weights=False)
     if named.is_head:
-        return _beside(checkpoint, named)
+        return _with_head(checkpoint, named)
     return DraftChoice(
         _confirm(checkpoint, named), f"Drafting with {named.name}, whose tokenizer agrees with the target's."
     )
 
 
-def _beside(target: Checkpoint, head: Checkpoint) -> DraftChoice:
+def _with_head(target: Checkpoint, head: Checkpoint) -> DraftChoice:
     reason = f"Drafting with {head.name}, {heads.kind_of(head)}, which runs beside the target and reads its states."
     return DraftChoice(None, reason, heads.fit_head(head, target))
 
@@ -92,7 +92,7 @@ def _choose_from_table(target: Checkpoint) -> DraftChoice:
     failures = []
     if head := known_head(target):
         try:
-            return _beside(target, fetch(ModelSettings(model=head), weights=False))
+            return _with_head(target, fetch(ModelSettings(model=head), weights=False))
         except ModelError as error:
             failures.append(str(error))
     for row in known_drafts():

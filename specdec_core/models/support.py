@@ -34,7 +34,7 @@ def has_own_model_code(raw_config: Mapping[str, Any]) -> bool:
 
 
 def refuse_by_format(name: str, raw_config: Mapping[str, Any], *, is_known: bool) -> None:
-    """Judge config.json as it is written, since transformers may not be able to read these at all."""
+    """Refuse quantised weights in an unknown family, from the raw config: transformers may be unable to read it."""
     for section in (raw_config, raw_config.get("text_config")):
         if isinstance(section, dict) and (scheme := section.get("quantization_config") or section.get("quantization")):
             method = scheme.get("quant_method") if isinstance(scheme, dict) else None
@@ -63,7 +63,7 @@ def read_transformers_config(files: "ModelFiles", trust_remote_code: bool) -> An
 
 
 def fields_of(config: Any) -> Config:
-    """Under their usual names too, where a family has its own."""
+    """The fields of transformers' config, under their usual names too where a family has its own."""
     names = {*vars(config), *config.attribute_map, *UNSUPPORTED_FIELDS}
     names |= {"model_type", "layer_types", "max_position_embeddings", "sliding_window"}  # properties, in some
     return Config({name: getattr(config, name, None) for name in names})
@@ -75,7 +75,7 @@ def refuse_by_fields(name: str, whole: Config, text: Config) -> None:
 
 
 def refuse_by_code(name: str, config: Any) -> None:
-    """Judge the code that transformers has for a checkpoint."""
+    """Refuse a checkpoint whose code in transformers cannot use our paged attention."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
     model_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)

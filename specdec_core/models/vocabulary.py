@@ -17,14 +17,9 @@ MARKER = re.compile(r"<(?!0x..>).+>|\[.+\]")
 PLACEHOLDER = re.compile(r"reserved|unused|placeholder|dummy|(control|special|extra|extra_id|pad)_?\d", re.IGNORECASE)
 
 
-def fingerprint(tokenizer: ModelTokenizer) -> str:
-    """A digest of the vocabulary as it is stored, for two processes that cannot compare it whole."""
-    return _digest(_stored_tokens(tokenizer))
-
-
 def text_fingerprint(tokenizer: ModelTokenizer) -> str:
     """A digest of the tokens that stand for text, which is the same in every file format."""
-    return _digest(_text_tokens(tokenizer))
+    return hashlib.sha256(json.dumps(sorted(_text_tokens(tokenizer).items())).encode()).hexdigest()[:32]
 
 
 def difference(target: ModelTokenizer, draft: ModelTokenizer) -> str | None:
@@ -33,7 +28,9 @@ def difference(target: ModelTokenizer, draft: ModelTokenizer) -> str | None:
         ours, theirs = _text_tokens(target), _text_tokens(draft)
         if differing := [token_id for token_id in ours | theirs if ours.get(token_id) != theirs.get(token_id)]:
             first = min(differing)
-            sizes = f"the target has {len(ours)} tokens and the draft {len(theirs)}; " * (len(ours) != len(theirs))
+            sizes = (
+                "" if len(ours) == len(theirs) else f"the target has {len(ours)} tokens and the draft {len(theirs)}; "
+            )
             return (
                 f"{sizes}{len(differing)} ids differ, and the first, {first}, is "
                 f"{_quote(target, first)} in the target and {_quote(draft, first)} in the draft"
@@ -61,10 +58,6 @@ def _text_tokens(tokenizer: ModelTokenizer) -> dict[int, str]:
     tokens = {i: token for i, token in (added | _stored_tokens(tokenizer)).items() if not MARKER.fullmatch(token)}
     last_id = max(tokens.keys() - added.keys(), default=-1)
     return {token_id: token.replace("▁", " ") for token_id, token in tokens.items() if token_id <= last_id}
-
-
-def _digest(tokens: dict[int, str]) -> str:
-    return hashlib.sha256(json.dumps(sorted(tokens.items())).encode()).hexdigest()[:32]
 
 
 def _quote(tokenizer: ModelTokenizer, token_id: int) -> str:

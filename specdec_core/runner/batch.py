@@ -32,21 +32,21 @@ def pack(
     positions: list[int] = []
     logit_rows: list[int] = []
     starts, places = [0], []
-    for feed, length in zip(inputs, lengths, strict=True):
-        end = length + len(feed.token_ids)
-        token_ids += feed.token_ids
+    for item, length in zip(inputs, lengths, strict=True):
+        end = length + len(item.token_ids)
+        token_ids += item.token_ids
         positions += range(length, end)
-        for leaf in feed.leaves:
+        for leaf in item.leaves:
             token_ids.append(leaf.token_id)
-            positions.append(end - feed.num_guesses + leaf.guess_index)
-        places.append(range(length, end + len(feed.leaves)))
-        logit_rows += range(len(token_ids) - len(feed.leaves) - feed.num_logits, len(token_ids))
+            positions.append(end - item.num_guesses + leaf.guess_index)
+        places.append(range(length, end + len(item.leaves)))
+        logit_rows += range(len(token_ids) - len(item.leaves) - item.num_logits, len(token_ids))
         starts.append(len(token_ids))
     pagings = [
         Paging(_tensor([slot_of(own, at) for own, span in zip(pages, places, strict=True) for at in span]), table)
         for pages, table in groups
     ]
-    hidden = [feed.hidden for feed in inputs if feed.hidden is not None]
+    hidden = [item.hidden for item in inputs if item.hidden is not None]
     return ForwardBatch(
         token_ids=_tensor(token_ids),
         positions=_tensor(positions),

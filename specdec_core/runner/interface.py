@@ -10,7 +10,7 @@ from specdec_core.backends.interface import Output
 
 
 class Leaf(NamedTuple):
-    """A token that is tried in place of one of a feed's guesses, with nothing after it."""
+    """A leaf of the draft tree: a token that is tried in place of one of an input's guesses, with nothing after it."""
 
     guess_index: int
     token_id: int
@@ -48,7 +48,7 @@ class RunnerInfo:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class KvUsage:
-    """The pages are those of the layers that see all tokens, or if there are none, of the sliding ones."""
+    """How full the KV cache is. The pages are those of the full-attention layers, or else of the sliding ones."""
 
     num_sequences: int
     num_pages: int  # the budget
@@ -71,7 +71,7 @@ class Steps(Protocol):
 
 
 class Runner(Protocol):
-    """Not thread-safe: load it and call it on one thread."""
+    """Runs a model on sequences that it keeps. Not thread-safe: load it and call it on one thread."""
 
     info: RunnerInfo
     device: torch.device
@@ -92,10 +92,10 @@ class Runner(Protocol):
     def num_reserved(self, sequence_id: str) -> int:
         """The tokens that its pages have room for."""
 
-    def reserve(self, sequence_id: str, length: int, max_feed: int | None = None) -> bool:
+    def reserve(self, sequence_id: str, length: int, max_chunk: int | None = None) -> bool:
         """Make room for `length` tokens. False, with nothing taken, if the budget does not allow it.
 
-        A leaf takes a token's room. After a fork, both sides must reserve again. With `max_feed`, sliding layers get
+        A leaf takes a token's room. After a fork, both sides must reserve again. With `max_chunk`, sliding layers get
         room for only so many more tokens, so reserve again before each forward.
         """
 
@@ -109,9 +109,27 @@ class Runner(Protocol):
         """Make the first `length` tokens final, and keep the guesses after them."""
 
     def truncate(self, sequence_id: str, length: int, leaf: Leaf | None = None) -> None:
-        """Drop the guesses past `length`, and make the rest final. A leaf of the last feed takes the last place."""
+        """Drop the guesses past `length`, and make the rest final. A leaf of the last input takes the last place."""
 
     def close(self, sequence_id: str) -> None:
         """Free the sequence. Its final tokens stay in the prefix cache until their room is needed."""
 
     def usage(self) -> KvUsage: ...
+
+
+class HeadLayer(Protocol):
+    """The part of `Runner` that a head needs. Each input has the hidden state before each of its tokens."""
+
+    has_kv: bool  # if not, it reads the target's, and takes one token at a time
+
+    def open(self, sequence_id: str, reusable_ids: Sequence[int] = (), cache_salt: str = "") -> int: ...
+
+    def length(self, sequence_id: str) -> int: ...
+
+    def reserve(self, sequence_id: str, length: int) -> bool: ...
+
+    def forward(self, inputs: Sequence[ForwardInput], *, keep_hidden: bool = False) -> Output: ...
+
+    def truncate(self, sequence_id: str, length: int) -> None: ...
+
+    def close(self, sequence_id: str) -> None: ...

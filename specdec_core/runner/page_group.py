@@ -11,13 +11,13 @@ from specdec_core.backends.transfer import pinned
 from specdec_core.runner.pages import PagePool
 
 HOST_CACHE_SHARE = 1 / 3  # of the budget: on the host, only live sequences make the pool grow past this
-# Sliding layers are given room for this many sequences, each with its window and a feed of this many tokens.
-WINDOW_SEQUENCES, WINDOW_FEED = 64, 512
+# Sliding layers are given room for this many sequences, each with its window and a prefill chunk of this many tokens.
+WINDOW_SEQUENCES, WINDOW_CHUNK = 64, 512
 
 
 @dataclass(slots=True)
 class BlockTable:
-    """One sequence's pages, by their place in it."""
+    """One sequence's pages, in order."""
 
     pages: "array[int]"
     first: int = 0  # those before it have been given back
@@ -32,7 +32,7 @@ class PageGroup:
         self._table = torch.zeros(8, 8, dtype=torch.int64, device=device)
 
     def first_needed(self, num_final: int) -> int:
-        """No rollback goes behind the final tokens. A Gemma 4 assistant looks two tokens further back than they do."""
+        """The first page that the window still needs. A Gemma 4 assistant looks two tokens further back than it."""
         return max(0, num_final - self.window - 1) // PAGE_SIZE if self.window else 0
 
     def share(self, pages: Sequence[int], first: int) -> BlockTable:
@@ -41,7 +41,7 @@ class PageGroup:
         return BlockTable(array("q", pages), first)
 
     def unwritable(self, blocks: BlockTable, num_held: int, length: int) -> list[int]:
-        """The places of the pages that growing from `num_held` tokens would write to, and that others can read."""
+        """The indices of the shared pages that growing from `num_held` tokens would write to, and so must copy."""
         written = range(num_held // PAGE_SIZE, min(len(blocks.pages), count_pages(length))) if length > num_held else ()
         return [place for place in written if not self.pool.is_writable(blocks.pages[place])]
 
@@ -55,13 +55,13 @@ class PageGroup:
         pages.extend(self.pool.allocate() for _ in range(count_pages(length) - len(pages)))
 
     def slide(self, blocks: BlockTable, num_final: int) -> None:
-        """What falls behind the window stays in the prefix cache, until its room is needed."""
+        """Release the pages behind the window. They stay in the prefix cache until their room is needed."""
         if (first := self.first_needed(num_final)) > blocks.first:
             self.pool.release(blocks.pages[blocks.first : first])
             blocks.first = first
 
     def table(self, rows: Sequence[int], block_tables: Sequence[BlockTable]) -> torch.Tensor:
-        """With these rows up to date. Only new entries are written, so a step costs the same at any context."""
+        """The page table, with these rows updated. Only new entries are written, so the cost ignores the context."""
         changed = [
             (row, each) for row, each in zip(rows, block_tables, strict=True) if each.num_listed < len(each.pages)
         ]
@@ -97,7 +97,7 @@ def divide_budget(shapes: Sequence[KvShape], kv_dtype: str, budget_bytes: int, c
     even = max(1, budget_bytes // sum(sizes))
     if len(shapes) == 1 or shapes[0].window:
         return [even] * len(shapes)
-    for_one = count_pages(shapes[1].window + WINDOW_FEED) + 1
+    for_one = count_pages(shapes[1].window + WINDOW_CHUNK) + 1
     beside_context = max(budget_bytes - count_pages(context_length) * sizes[0], budget_bytes // 2) // sizes[1]
     sliding = min(even, WINDOW_SEQUENCES * for_one, max(beside_context, for_one))
     return [max(1, (budget_bytes - sliding * sizes[1]) // sizes[0]), sliding]

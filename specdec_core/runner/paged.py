@@ -12,7 +12,7 @@ from specdec_core.backends.kv_cache import PAGE_SIZE
 from specdec_core.errors import Overloaded
 from specdec_core.runner.batch import GroupPages, pack, pack_steps, slot_of
 from specdec_core.runner.interface import ForwardInput, KvUsage, Leaf, RunnerInfo
-from specdec_core.runner.page_group import WINDOW_FEED, BlockTable, PageGroup, count_pages, divide_budget
+from specdec_core.runner.page_group import WINDOW_CHUNK, BlockTable, PageGroup, count_pages, divide_budget
 from specdec_core.runner.pages import page_key, root_key
 from specdec_core.runner.snapshots import Snapshots
 
@@ -28,12 +28,12 @@ class _Sequence:
     keys: list[bytes]  # the salt's, then that of each published page
     state: State = field(default_factory=dict)
     snapshot: tuple[bytes, State] | None = None
-    leaves: Sequence[Leaf] = ()  # of the last feed; their KV lies after that of `token_ids`
+    leaves: Sequence[Leaf] = ()  # of the last input; their KV lies after that of `token_ids`
     is_forked: bool = False  # so the page that it writes next may be another's too
 
 
 class PagedRunner:
-    """See `Runner`. KV is written by position, so cutting a sequence back only changes its length."""
+    """Implements `Runner`. KV is written by position, so cutting a sequence back only changes its length."""
 
     has_kv = True
     experts: ExpertCache | None = None  # if they are streamed
@@ -104,7 +104,7 @@ class PagedRunner:
     def num_reserved(self, sequence_id: str) -> int:
         return len(self._sequences[sequence_id].block_tables[0].pages) * PAGE_SIZE
 
-    def reserve(self, sequence_id: str, length: int, max_feed: int | None = None) -> bool:
+    def reserve(self, sequence_id: str, length: int, max_chunk: int | None = None) -> bool:
         sequence = self._sequences[sequence_id]
         block_tables, num_held = sequence.block_tables, len(sequence.token_ids)
         if (
@@ -114,7 +114,7 @@ class PagedRunner:
             return True
         growths = []
         for group, held in zip(self._groups, block_tables, strict=True):
-            own = min(length, num_held + max_feed) if group.window and max_feed else length
+            own = min(length, num_held + max_chunk) if group.window and max_chunk else length
             to_copy = group.unwritable(held, num_held, own)
             if max(0, count_pages(own) - len(held.pages)) + len(to_copy) > group.pool.num_available:
                 return False
@@ -127,20 +127,20 @@ class PagedRunner:
 
     @torch.inference_mode()
     def forward(self, inputs: Sequence[ForwardInput], *, keep_hidden: bool = False) -> Output:
-        sequences = [self._sequences[feed.sequence_id] for feed in inputs]
+        sequences = [self._sequences[item.sequence_id] for item in inputs]
         pairs = list(zip(sequences, inputs, strict=True))
-        for feed in inputs:
-            self._make_room(feed.sequence_id, len(feed.token_ids), len(feed.leaves))
-        steps = [self._recurrent_step(s, _final_length(s, feed)) for s, feed in pairs] if self._snapshots else []
+        for item in inputs:
+            self._make_room(item.sequence_id, len(item.token_ids), len(item.leaves))
+        steps = [self._recurrent_step(s, _final_length(s, item)) for s, item in pairs] if self._snapshots else []
         batch = pack(inputs, [len(s.token_ids) for s in sequences], *self._page_tables(sequences), steps)
         output = self.network.forward(batch, self.cache)
-        for index, (sequence, feed) in enumerate(pairs):  # only now, so that a failed forward changes nothing
-            num_final = _final_length(sequence, feed)
-            sequence.token_ids += feed.token_ids
-            sequence.leaves = feed.leaves
+        for index, (sequence, item) in enumerate(pairs):  # only now, so that a failed forward changes nothing
+            num_final = _final_length(sequence, item)
+            sequence.token_ids += item.token_ids
+            sequence.leaves = item.leaves
             self._finalise(sequence, num_final)
             if steps:
-                self._keep_state(sequence, steps[index], is_prefill=len(feed.token_ids) - feed.num_guesses > 1)
+                self._keep_state(sequence, steps[index], is_prefill=len(item.token_ids) - item.num_guesses > 1)
         return output if keep_hidden else Output(output.logits, None)
 
     @torch.inference_mode()
@@ -152,8 +152,8 @@ class PagedRunner:
         return _Steps(self, sequences, iter(pack_steps(lengths, *self._page_tables(sequences), max_steps)))
 
     def batch_for_kv_reader(self, inputs: Sequence[ForwardInput]) -> ForwardBatch:
-        """For a network that only reads this one's KV: each feed's one token sees all that its sequence holds."""
-        sequences = [self._sequences[feed.sequence_id] for feed in inputs]
+        """A batch for a network that reads this one's KV: each input's one token sees all of its sequence."""
+        sequences = [self._sequences[item.sequence_id] for item in inputs]
         return pack(inputs, [len(sequence.token_ids) - 1 for sequence in sequences], *self._page_tables(sequences))
 
     def finalise(self, sequence_id: str, length: int) -> None:
@@ -198,7 +198,7 @@ class PagedRunner:
 
     def _longest_in(self, group: PageGroup) -> int:
         room = group.pool.num_pages * PAGE_SIZE
-        return max(room, self.info.context_length) if 0 < group.window <= room - WINDOW_FEED else room
+        return max(room, self.info.context_length) if 0 < group.window <= room - WINDOW_CHUNK else room
 
     def _row(self) -> int:
         return self._free_rows.pop() if self._free_rows else len(self._sequences)
@@ -317,7 +317,7 @@ def _check_cut(sequence: _Sequence, length: int) -> None:
         raise ValueError(f"cannot cut {len(sequence.token_ids)} tokens, {sequence.num_final} final, to {length}")
 
 
-def _final_length(sequence: _Sequence, feed: ForwardInput) -> int:
-    """A feed of guesses alone leaves earlier guesses open too."""
-    num_certain = len(feed.token_ids) - feed.num_guesses
+def _final_length(sequence: _Sequence, item: ForwardInput) -> int:
+    """How many tokens are final after this input. One of guesses alone leaves earlier guesses open too."""
+    num_certain = len(item.token_ids) - item.num_guesses
     return len(sequence.token_ids) + num_certain if num_certain > 0 else sequence.num_final

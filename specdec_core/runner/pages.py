@@ -1,4 +1,4 @@
-"""Who holds which KV page, and which prefix each full page stands for. No tensors here."""
+"""Allocates KV pages by reference count, and finds a cached prefix's pages by hash. It holds no tensors."""
 
 import hashlib
 from array import array

@@ -1,4 +1,4 @@
-"""Holds a model's tensors against its spec, from the headers alone."""
+"""Checks a model's tensors against its spec, from the headers alone."""
 
 import re
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""What every file format is read as."""
+"""The interface that every file format's reader implements."""
 
 from typing import Protocol
 

@@ -1,4 +1,4 @@
-"""The one way in for weights."""
+"""Opens a checkpoint's weights, in whichever format it has."""
 
 from dataclasses import replace
 from typing import Literal
@@ -15,7 +15,7 @@ from specdec_core.weights.sharded import ShardedWeights
 
 
 def open_weights(checkpoint: Checkpoint, quantization: Literal["none", "int8", "int4"] = "none") -> Weights:
-    """Of a known family. Reads headers alone, and raises `ModelError` if they disagree with the spec.
+    """Open a known family's weights. Reads headers alone, and raises `ModelError` if they disagree with the spec.
 
     MTP layers are not checked here: fine-tunes drop them, and the model serves without.
     """

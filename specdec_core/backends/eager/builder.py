@@ -79,7 +79,7 @@ class EagerStack:
         attention_input: torch.Tensor | None = None,
     ) -> Mapping[int, torch.Tensor]:
         radians = {rope: (batch.positions[:, None] + rope.shift) * each for rope, each in self._frequencies.items()}
-        angles = {rope: (turn.cos() * rope.scale, turn.sin() * rope.scale) for rope, turn in radians.items()}
+        angles = {rope: (angle.cos() * rope.scale, angle.sin() * rope.scale) for rope, angle in radians.items()}
         context, update, tapped = Context(batch, cache, angles, layer_inputs), None, {}
         for index, layer in enumerate(self.layers):
             if index in taps:

@@ -37,7 +37,7 @@ class Recurrence:
 
 @dataclass(slots=True)
 class Kernels:
-    """Plain torch, unless one is replaced."""
+    """Each starts as plain torch, and may be replaced at load."""
 
     attend: attention.Attend = attention.attend
     ops: Ops = field(default_factory=Ops)

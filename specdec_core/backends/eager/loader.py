@@ -55,7 +55,7 @@ class Loader:
         return self.float32(f"{name}.bias") if f"{self.prefix}{name}.bias" in self.weights else None
 
     def matrix(self, *names: str) -> torch.Tensor:
-        """The rows of all, one after another. Quantised ones are expanded."""
+        """These matrices stacked as one, and dequantised."""
         shapes = [self.weights.shape(self.prefix + name) for name in names]
         joined, start = (
             torch.empty(sum(each[0] for each in shapes), shapes[0][1], dtype=self.dtype, device=self.device),
@@ -87,7 +87,7 @@ class Loader:
         return parts[0] if len(parts) == 1 else lambda x: torch.cat([part(x) for part in parts], dim=-1)
 
     def linear_out(self, name: str) -> Linear:
-        """The product that ends a block. Among ranks, it takes this one's part of the inputs and gives all outputs."""
+        """The linear layer that ends a block. With several ranks, it gathers both its inputs and its outputs."""
         linear, ranks = self.linear(name), self.ranks
         return linear if ranks is None else lambda x: ranks.gather(linear(ranks.gather(x)))
 

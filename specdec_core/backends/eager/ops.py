@@ -19,7 +19,7 @@ class Norm:
 
 
 class Ops:
-    """In plain torch. Each keeps the dtype of its input."""
+    """These operations in plain torch. Each keeps the dtype of its input."""
 
     def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
         y = x.float()
@@ -44,7 +44,7 @@ class Ops:
         return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(heads.dtype)
 
     def activate(self, x: torch.Tensor, mlp: Mlp) -> torch.Tensor:
-        """A row of a gated MLP is the gate's outputs, then `up`'s."""
+        """Apply an MLP's activation. If it is gated, a row of `x` is the outputs of `gate`, then those of `up`."""
         gate = x[:, : mlp.size]
         active = F.silu(gate) if mlp.activation == "silu" else F.gelu(gate, approximate="tanh")
         return active * x[:, mlp.size :] if mlp.is_gated else active

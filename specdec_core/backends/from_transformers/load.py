@@ -33,7 +33,7 @@ def build_network(
     bits: int | None,
     attend: Attend,
 ) -> TransformersNetwork:
-    """With `bits`, the linear layers are quantised."""
+    """Load the checkpoint with transformers. With `bits`, its linear layers are quantised."""
     is_widened = dtype == torch.float32 and device.type == "cpu"
 
     def make_linear(name: str, weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
@@ -97,7 +97,7 @@ def read_model(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
 
 
 def read_model_as_stored(checkpoint: Checkpoint) -> Any:
-    """Round no weight, and widen no matrix without need. The files decide, since a config's dtype can be wrong."""
+    """Load each weight in the precision that the files hold it in. A config's dtype can be wrong."""
     matrix_dtypes = {part.get_dtype() for _, part in _stored(checkpoint) if len(part.get_shape()) > 1}
     floats = [name for name in matrix_dtypes if "F" in name]
     if len(floats) != 1 or floats[0] not in NARROW_DTYPES:

@@ -25,7 +25,7 @@ class Paged:
 
 
 class TransformersNetwork:
-    """The batch goes in as one row of tokens. Only attention knows where a sequence ends."""
+    """Implements `Network`. The batch goes in as one row of tokens, and only attention tells its sequences apart."""
 
     state_bytes = 0
 

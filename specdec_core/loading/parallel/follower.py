@@ -1,6 +1,7 @@
 """A rank other than the first: python -m specdec_core.loading.parallel.follower FOLDER RANK"""
 
 import contextlib
+import json
 import logging
 import os
 import shutil
@@ -9,11 +10,11 @@ from multiprocessing.connection import Client, Connection
 from pathlib import Path
 
 from specdec_core.backends.ranks import Ranks
-from specdec_core.errors import Overloaded
-from specdec_core.loading.parallel import messages
 from specdec_core.loading.selftest import describe
 from specdec_core.loading.target import load_target
 from specdec_core.models.sharding import Shard
+from specdec_core.runner.replication import repeat_calls
+from specdec_core.settings import ModelSettings
 
 logger = logging.getLogger(__name__)
 
@@ -34,12 +35,10 @@ def follow(folder: Path, rank: int) -> None:
 
 
 def _serve(leader: Connection, folder: Path, rank: int) -> None:
-    settings = messages.decode_settings(leader.recv_bytes())
+    settings = ModelSettings(**json.loads(leader.recv_bytes()))
     runners = load_target(settings, Ranks(Shard(rank, settings.tensor_parallel), folder)).runners
     while True:
-        for index, method, arguments in messages.decode_calls(leader.recv_bytes()):
-            with contextlib.suppress(Overloaded):  # as rank 0 finds, from the same state
-                getattr(runners[index], method)(*arguments)
+        repeat_calls(leader.recv_bytes(), runners)
 
 
 if __name__ == "__main__":

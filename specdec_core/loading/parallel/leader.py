@@ -1,16 +1,18 @@
-"""Rank 0's hold on the other ranks. They live and fail as one."""
+"""Rank 0 starts the other ranks and watches them. If one fails, all are stopped."""
 
+import json
 import os
 import shutil
 import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 
@@ -18,14 +20,14 @@ from specdec_core.backends.interface import Output
 from specdec_core.backends.ranks import Ranks
 from specdec_core.errors import ConfigError, ModelError, Overloaded
 from specdec_core.loading import fit
-from specdec_core.loading.parallel import follower, messages
+from specdec_core.loading.parallel import follower
 from specdec_core.loading.plan import make_plan
 from specdec_core.loading.selftest import describe
 from specdec_core.loading.target import LoadedTarget, load_target
 from specdec_core.models.checkpoint import fetch
 from specdec_core.models.heads import fetch_head
 from specdec_core.models.sharding import Shard
-from specdec_core.runner.interface import ForwardInput
+from specdec_core.runner.replication import ReplicatedRunner
 from specdec_core.settings import ModelSettings
 
 POLL_S = 0.2
@@ -42,21 +44,23 @@ Launch = Callable[[Path, int], RankProcess]  # starts `follower.follow(folder, r
 
 
 class Followers:
+    """Implements `Peers`."""
+
     def __init__(self, settings: ModelSettings, launch: Launch | None = None) -> None:
         self._settings, self._launch = settings, launch or partial(_launch_process, settings)
         self._folder = Path(tempfile.mkdtemp(prefix="specdec-ranks-"))  # which only this user can enter
         self._processes: list[RankProcess] = []
         self._connections: list[Connection] = []
-        self._calls: list[str] = []  # encoded, since the last forward
+        self._calls: list[bytes] = []  # since the last forward
         self._ranks: Ranks | None = None
         self._fault: str | None = None
 
     def load(self) -> LoadedTarget:
-        """Load on all ranks. The runners that come back take the others along."""
+        """Load on all ranks. The other ranks repeat each call to the runners that are returned."""
         try:
             self._download()
             self._connect()
-            self._send(messages.encode_settings(self._settings))
+            self._send(json.dumps(asdict(self._settings)).encode())
             self._ranks = Ranks(Shard(0, self._settings.tensor_parallel), self._folder)
             return load_target(self._settings, self._ranks).wrapped(partial(ReplicatedRunner, self))
         except (RuntimeError, ConnectionError, TimeoutError) as error:  # once a rank has gone
@@ -66,19 +70,18 @@ class Followers:
             raise
 
     def fault(self) -> str | None:
-        """Any thread may ask. A rank speaks, or hangs up, only when it fails."""
+        """Why the ranks cannot go on, or None. A follower writes to us or disconnects only when it fails."""
         return self._fault or ("a rank has ended" if wait(self._connections, timeout=0) else None)
 
-    def note(self, index: int, method: str, arguments: tuple[Any, ...]) -> None:
-        self._calls.append(messages.encode_call(messages.Call(index, method, arguments)))
+    def queue(self, call: bytes) -> None:
+        self._calls.append(call)
 
-    def together(self, forward: Callable[[], Output]) -> Output:
-        """Have the others make the noted calls, the last of which is this forward."""
+    def run_together(self, forward: Callable[[], Output]) -> Output:
         calls, self._calls = self._calls, []
         if self._fault:
             raise ModelError(self._fault)
         try:
-            self._send(messages.join_calls(calls))
+            self._send(b"\n".join(calls))
             return forward()
         except Overloaded:
             raise
@@ -96,10 +99,10 @@ class Followers:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _download(self) -> None:
-        """Once for all, and only what fits."""
+        """Download the model once for all ranks, if it fits."""
         checkpoint = fetch(self._settings, weights=False)
         plan = make_plan(checkpoint, self._settings)
-        fit.fitted(checkpoint, plan, fit.free_bytes(self._settings, plan.device), "each rank")
+        fit.fit_plan(checkpoint, plan, fit.free_bytes(self._settings, plan.device), "each rank")
         fetch_head(fetch(self._settings), self._settings)
 
     def _connect(self) -> None:
@@ -119,7 +122,7 @@ class Followers:
             connection.send_bytes(data)
 
     def _fail(self, error: Exception) -> str:
-        """A rank's own words outrank what its silence caused here."""
+        """Stop all ranks and return the cause: a follower's own report, or else the error that rank 0 met."""
         self._fault = f"rank 0: {describe(error)}"
         for connection in self._connections:
             try:
@@ -128,25 +131,6 @@ class Followers:
                 self._fault = "a rank has ended"
         self.close()
         return self._fault
-
-
-class ReplicatedRunner:
-    """A runner of rank 0. Bookkeeping is deterministic, so the other ranks' runners stay the same by repeating it."""
-
-    def __init__(self, followers: Followers, index: int, runner: Any) -> None:
-        self._followers, self._index, self._runner = followers, index, runner
-
-    def __getattr__(self, name: str) -> Any:
-        return partial(self._replicate, name) if name in messages.BOOKKEEPING_METHODS else getattr(self._runner, name)
-
-    def forward(self, inputs: Sequence[ForwardInput], *, keep_hidden: bool = False) -> Output:
-        self._followers.note(self._index, "forward", (inputs,))
-        return self._followers.together(partial(self._runner.forward, inputs, keep_hidden=keep_hidden))
-
-    def _replicate(self, method: str, *arguments: Any) -> Any:
-        result = getattr(self._runner, method)(*arguments)
-        self._followers.note(self._index, method, arguments)
-        return result
 
 
 def _launch_process(settings: ModelSettings, folder: Path, rank: int) -> RankProcess:

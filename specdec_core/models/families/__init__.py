@@ -35,7 +35,7 @@ TEXT_MODEL_TYPES = {name: f"{name}_text" for name in ("gemma3", "gemma4", "qwen3
 
 
 def spec_of(config: Mapping[str, Any]) -> ModelSpec | None:
-    """From config.json. None for an unknown family, or a variant that a spec cannot say. Raises `ModelError`."""
+    """The spec for a config.json, or None for an unknown family or variant. Raises `ModelError`."""
     if known := family_of(config):
         family, text_config = known
         with suppress(UnknownVariant):
@@ -44,7 +44,7 @@ def spec_of(config: Mapping[str, Any]) -> ModelSpec | None:
 
 
 def family_of(config: Mapping[str, Any]) -> tuple[Family, Config] | None:
-    """With the config of the text model, whose missing fields have the family's defaults."""
+    """A config's family, and its text model's fields with the family's defaults filled in."""
     if (flat := eagle3.fields_of(config)) is not None:
         config = flat | {"model_type": "eagle3"}
     model_type = str(config.get("model_type"))

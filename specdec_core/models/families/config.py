@@ -22,12 +22,12 @@ ACTIVATIONS: dict[str, Activation] = {
 
 
 class UnknownVariant(Exception):
-    """The config may be sound, but a `ModelSpec` cannot say what it asks for."""
+    """The config may be sound, but a `ModelSpec` cannot express it."""
 
 
 @dataclass(frozen=True)
 class Config:
-    """A null field counts as absent."""
+    """Reads the fields of a config, and raises `ModelError` for a bad one. A null field counts as absent."""
 
     fields: Mapping[str, Any]
 

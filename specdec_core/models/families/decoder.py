@@ -1,4 +1,4 @@
-"""The parts that most families share, read from the fields and stored under the names that Llama made usual."""
+"""Config fields and tensor names that most families share with Llama."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -44,7 +44,7 @@ SOURCES = (*EMBEDDINGS, *NORMS, *ATTENTION, *MLP)
 
 
 def expert_sources(block: str) -> tuple[Source, ...]:
-    """One by one, as most publishers store them; stacked, as transformers holds them; and stacked as MLX does."""
+    """The names of experts that are stored one by one, stacked as in transformers, or stacked as in MLX."""
     parts, block = ("gate", "up", "down"), block and f"{block}."
     return (
         *(Source(f"{block}experts.{{expert}}.{part}_proj", f"experts.{part}") for part in parts),

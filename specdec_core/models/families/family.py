@@ -1,4 +1,4 @@
-"""What must be said of a family to serve it."""
+"""A model family: how its config becomes a `ModelSpec`, and what its checkpoints call their tensors."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field

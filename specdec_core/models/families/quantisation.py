@@ -16,9 +16,9 @@ COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "nai
 
 @dataclass(frozen=True)
 class Scheme:
-    """What the tensors cannot tell. Which modules are quantised, and to how many bits, is read from each one's shapes.
+    """The parameters of a quantisation method that its tensors do not show.
 
-    So lists of modules to skip, their patterns and settings by layer are never interpreted.
+    Which modules are quantised, and to how many bits, is read from their shapes, and never from the config's lists.
     """
 
     method: Method
@@ -29,7 +29,7 @@ class Scheme:
 
 
 def scheme_of(config: Mapping[str, Any]) -> Scheme | None:
-    """From config.json. None if it is not quantised. Raises `ModelError` for a scheme that is not supported."""
+    """A config's scheme, or None if it is not quantised. Raises `ModelError` for an unsupported one."""
     for level in (Config(config), Config(Config(config).section("text_config"))):
         if stated := level.section("quantization"):  # MLX's. It may leave the scheme that it converted from beside it
             return _mlx(Config(stated))

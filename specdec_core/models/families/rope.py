@@ -13,7 +13,7 @@ Scaled = tuple[np.ndarray, float]  # the frequencies, and the scale of the cosin
 
 
 def rope_parameters(config: Config) -> dict[str, Any]:
-    """In the new spelling, from either."""
+    """A config's RoPE fields as `rope_parameters` holds them, even if it uses the older `rope_scaling`."""
     stated = config.section("rope_scaling") or config.section("rope_parameters")
     if any(isinstance(value, Mapping) for value in stated.values()):
         raise UnknownVariant  # one set for each type of layer

@@ -1,4 +1,4 @@
-"""Read what a GGUF file says of itself, and trust none of it: its metadata, and where each tensor lies."""
+"""Parses a GGUF header, which has the metadata and each tensor's place, checking every size before it is used."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""A GGUF file that has been judged fit to serve."""
+"""Describes the model in a GGUF file, and checks that it can be served."""
 
 import functools
 import math
@@ -40,7 +40,7 @@ class GgufModel:
 
 
 def read_gguf(files: Sequence[Path], mtp_files: Sequence[Path] = ()) -> GgufModel:
-    """`files` is one file, or all parts of a split one. Each process reads a header once, unless its file changes.
+    """Read one file's header, or those of all its parts. The result is cached until a file changes.
 
     `mtp_files` is a side file with the model's MTP layers. Raises `ModelError` for a file that cannot be served.
     """
@@ -72,7 +72,7 @@ def _read(files: tuple[Path, ...], stamps: object) -> GgufModel:
     refuse_unread_keys(header.metadata)
     if ROPE_DIVISORS in header.tensors:
         divisors = read_factors(header, ROPE_DIVISORS, config["head_dim"] // 2)
-        spec = replace(spec, layers=tuple(_with_slower_rope(layer, divisors) for layer in spec.layers))
+        spec = replace(spec, layers=tuple(_with_rope_factors(layer, divisors) for layer in spec.layers))
 
     # A tensor that nothing reads would be a part of the model that is not computed.
     read = {source.tensor.name for source in locate_tensors(header, spec).values()}
@@ -112,7 +112,7 @@ def _with_mtp_layers(files: tuple[Path, ...], mtp_files: tuple[Path, ...], stamp
     return replace(model, header=header, spec=spec)
 
 
-def _with_slower_rope(layer: Layer, divisors: list[float]) -> Layer:
+def _with_rope_factors(layer: Layer, divisors: list[float]) -> Layer:
     if not isinstance(layer.mixer, Attention) or not (rope := layer.mixer.rope):
         return layer
     if layer.mixer.has_value_norm and layer.mixer.window:  # Gemma 4's divisors are for its full layers

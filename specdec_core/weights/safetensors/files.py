@@ -44,7 +44,7 @@ class FileTensor:
     shape: Shape
 
     def expect(self, dtypes: Sequence[str], shape: Shape | None = None) -> "FileTensor":
-        """Itself, if it is as expected. It is reshaped if it differs only in dimensions of 1."""
+        """Check the type and shape, and return the tensor. It is reshaped if it differs only in dimensions of 1."""
         if self.dtype not in dtypes:
             raise ModelError(f"{self.name} has the type {self.dtype}, and must have {' or '.join(dtypes)}.")
         if shape is None or shape == self.shape:
@@ -88,7 +88,7 @@ class FileTensor:
 
 
 class Files:
-    """As in transformers, a name that is in several files means the last one's tensor."""
+    """The tensors of some files, by name. As in transformers, a name in several files means the last one's."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self.tensors: dict[str, FileTensor] = {}  # by name, with no wrappers

@@ -138,7 +138,7 @@ class SafetensorsWeights:
         return None
 
     def _find_bias(self, weight: str) -> Located | None:
-        """The config decides whether there is one, since some quantisers store zeros for every module."""
+        """A weight's bias. The config decides whether it has one, since some quantisers store zeros for all."""
         if (located := self._locate(weight)) is None:
             return None
         location, stated = located.location, located.location.source.bias

@@ -4,6 +4,7 @@ import asyncio
 import os
 import pickle
 import signal
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -11,11 +12,11 @@ import torch
 
 from specdec_core.errors import ModelError, Unavailable
 from specdec_core.loading.load import load_runner
-from specdec_core.loading.parallel import messages
 from specdec_core.loading.parallel.leader import Followers
 from specdec_core.models.checkpoint import fetch
 from specdec_core.models.sharding import Shard
 from specdec_core.runner.interface import ForwardInput, Leaf
+from specdec_core.runner.replication import ReplicatedRunner, repeat_calls
 from specdec_core.settings import ModelSettings
 from specdec_core.weights import disk
 from specdec_core.weights.load import open_shard
@@ -72,20 +73,18 @@ def test_ranks_give_the_logits_of_one_process_and_on_the_native_path_the_same_bi
 
 
 def test_calls_reach_a_rank_as_they_were_made_and_nothing_is_unpickled():
-    hidden = torch.randn(2, 8).bfloat16()
-    feed, cut = (
-        ForwardInput("a\n", (5, 6), 2, 1, hidden, [Leaf(0, 7)]),
-        messages.Call(1, "truncate", ["a", 3, Leaf(0, 7)]),
-    )
-    encoded = [messages.encode_call(call) for call in (messages.Call(0, "forward", ([feed],)), cut)]
-    forward, truncate = messages.decode_calls(messages.join_calls(encoded))
-    [[received]] = forward.arguments
-    assert (received.sequence_id, received.token_ids, received.leaves[0].token_id) == ("a\n", [5, 6], 7)
+    peers, follower, hidden = Mock(), Mock(), torch.randn(2, 8).bfloat16()
+    runner = ReplicatedRunner(peers, 1, Mock())
+    runner.truncate("a\n", 3, Leaf(0, 7))
+    runner.forward([ForwardInput("a", (5, 6), 2, 1, hidden, [Leaf(0, 7)])])
+    repeat_calls(b"\n".join(call.args[0] for call in peers.queue.call_args_list), [None, follower])
+    name, length, leaf = follower.truncate.call_args.args
+    [[received]] = follower.forward.call_args.args
+    assert (name, length, leaf.token_id, received.token_ids, received.leaves[0].token_id) == ("a\n", 3, 7, [5, 6], 7)
     assert torch.equal(received.hidden, hidden)
-    assert truncate == cut and truncate.arguments[2].guess_index == 0
-    for data in (pickle.dumps([cut]), b'[0, "__init__", []]'):
+    for data in (pickle.dumps([(0, "close", ("a",))]), b'[0, "__init__", []]'):
         with pytest.raises(ValueError):
-            messages.decode_calls(data)
+            repeat_calls(data, [follower])
 
 
 def test_a_rank_reads_only_its_own_slice():

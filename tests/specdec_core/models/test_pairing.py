@@ -1,4 +1,3 @@
-import hashlib
 import json
 
 import pytest
@@ -35,7 +34,7 @@ def test_a_vocabulary_of_the_same_size_with_other_ids_is_refused_by_name(tiny_ta
     swap_two_ids(folder)
     with pytest.raises(ModelError, match="2 ids differ, and the first, 67, is 'a' in the target and 'b' in the draft"):
         choose_draft(settings(tiny_target), str(folder))
-    assert vocabulary.fingerprint(tokenizer_of(folder)) != vocabulary.fingerprint(tokenizer_of(tiny_target))
+    assert vocabulary.text_fingerprint(tokenizer_of(folder)) != vocabulary.text_fingerprint(tokenizer_of(tiny_target))
 
 
 def test_added_tokens_may_differ_unless_one_has_two_ids():
@@ -43,7 +42,7 @@ def test_added_tokens_may_differ_unless_one_has_two_ids():
     thinking.add_tokens(["<think>", "</think>"])
     reordered.add_tokens(["</think>", "<think>"])
     assert vocabulary.difference(thinking, plain) is None
-    assert vocabulary.fingerprint(thinking) == vocabulary.fingerprint(plain)
+    assert vocabulary.text_fingerprint(thinking) == vocabulary.text_fingerprint(plain)
     assert vocabulary.difference(thinking, reordered) == "'<think>' is id 259 in the target and 260 in the draft"
 
 
@@ -90,12 +89,6 @@ def test_the_table_drafts_a_large_qwen_given_as_a_folder(folder):
     (folder / "config.json").write_text(json.dumps({"model_type": "qwen3_5", "text_config": {"dtype": "bfloat16"}}))
     target = fetch(settings(folder))
     assert [row.model for row in pairing.known_drafts() if row.suits(target)] == ["Qwen/Qwen3.5-0.8B"]
-
-
-def test_the_fingerprint_is_the_one_that_earlier_releases_send(tiny_target):
-    stored = json.loads(tiny.byte_tokenizer().backend_tokenizer.to_str())["model"]["vocab"]
-    text = json.dumps(sorted((token_id, token) for token, token_id in stored.items()))
-    assert vocabulary.fingerprint(tokenizer_of(tiny_target)) == hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def with_tokens(folder, *added, renamed=None):

@@ -137,17 +137,17 @@ def planned(tmp_path):
 
 
 def test_the_check_for_fit_says_which_of_the_two_would_help(planned):
-    assert fit.fitted(*planned("llama", "cuda"), 16 * GIB, "a card").expert_cache_bytes is None
+    assert fit.fit_plan(*planned("llama", "cuda"), 16 * GIB, "a card").expert_cache_bytes is None
     with pytest.raises(ModelError, match=r"needs 12\.\d GiB on a card.* fit with --tensor-parallel 4, on as many"):
-        fit.fitted(*planned("llama", "cuda"), 5 * GIB, "a card")
+        fit.fit_plan(*planned("llama", "cuda"), 5 * GIB, "a card")
     with pytest.raises(ModelError, match="No way to split it helps"):
-        fit.fitted(*planned("llama", "cpu"), 5 * GIB, "a processor")
+        fit.fit_plan(*planned("llama", "cpu"), 5 * GIB, "a processor")
     with pytest.raises(ModelError, match=r"fit with `expert_cache_mb: \d+` or --tensor-parallel 4"):
-        fit.fitted(*planned("qwen3_5_moe", "cuda", expert_cache_mb=50_000), 24 * GIB, "a card")
+        fit.fit_plan(*planned("qwen3_5_moe", "cuda", expert_cache_mb=50_000), 24 * GIB, "a card")
     with pytest.raises(ConfigError, match=r"expert_cache_mb: one expert .* takes 6\.0 MiB"):
-        fit.fitted(*planned("qwen3_5_moe", "cpu", expert_cache_mb=1), 24 * GIB, "a processor")
+        fit.fit_plan(*planned("qwen3_5_moe", "cpu", expert_cache_mb=1), 24 * GIB, "a processor")
 
-    streamed = fit.fitted(*planned("qwen3_5_moe", "cpu"), 24 * GIB, "a processor")
+    streamed = fit.fit_plan(*planned("qwen3_5_moe", "cpu"), 24 * GIB, "a processor")
     assert 5 * GIB < streamed.expert_cache_bytes < 12 * GIB and "read from the checkpoint" in streamed.notes[-1]
 
 
