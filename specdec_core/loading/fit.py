@@ -10,20 +10,37 @@ from specdec_core.errors import ConfigError, ModelError
 from specdec_core.loading.plan import LoadPlan, expert_sizes, make_plan, peak_bytes
 from specdec_core.models.checkpoint import Checkpoint, fetch
 from specdec_core.models.files import format_bytes
+from specdec_core.models.layers import Experts
 from specdec_core.settings import ModelSettings
 
-GPU_WORKSPACE_BYTES = 1 << 30  # left for activations and logits
 MIB = 2**20
+# What a forward on a GPU needs besides the weights and the KV cache.
+MIN_WORKSPACE_BYTES = 1024 * MIB
+SCRATCH_BYTES = 256 * MIB  # a dequantised slice of a matrix, and gathered KV
+MAX_WIDTH = 2560  # tokens: a prefill chunk beside all that decodes
+MAX_LOGIT_ROWS = 512
+LOGIT_BYTES = 2 + 4 + 4  # as computed, in float32, and the sampler's copy
+ACTIVATION_BYTES = 12  # for each channel of a layer's widest product: its outputs, and float32 copies of them
 
 
-def free_bytes(settings: ModelSettings, device: torch.device) -> int:
+def workspace_bytes(checkpoint: Checkpoint) -> int:
+    """The memory that the widest forward takes on a GPU."""
+    widest = 0
+    if spec := checkpoint.spec:
+        heights = [tensor.shape[0] for layer in set(spec.layers) for tensor in spec.layer_tensors(layer).values()]
+        widest = max(heights + [each.num_routed * spec.hidden_size for each in spec.blocks(Experts).values()])
+    needed = MAX_LOGIT_ROWS * checkpoint.vocab_size * LOGIT_BYTES + MAX_WIDTH * widest * ACTIVATION_BYTES
+    return max(MIN_WORKSPACE_BYTES, needed + SCRATCH_BYTES)
+
+
+def free_bytes(settings: ModelSettings, checkpoint: Checkpoint, device: torch.device) -> int:
     """The memory that one rank may use. On a CPU, all ranks share the host's."""
     if device.type == "cpu":
         return hardware.free_host_bytes() // settings.tensor_parallel
     torch.cuda.empty_cache()  # what torch has freed but kept would count as used
     free, total = torch.cuda.mem_get_info(device)
     own_share = int(settings.gpu_memory_share * total) - torch.cuda.memory_reserved(device)
-    return min(free, own_share) - GPU_WORKSPACE_BYTES
+    return min(free, own_share) - workspace_bytes(checkpoint)
 
 
 def fit_plan(checkpoint: Checkpoint, plan: LoadPlan, free: int, device_name: str) -> LoadPlan:
@@ -66,7 +83,8 @@ def share_card(target: ModelSettings, draft: ModelSettings, card_bytes: int) -> 
     weights, per_token = [], []
     for settings, is_draft in ((target, False), (draft, True)):
         checkpoint = fetch(settings, weights=False)
-        weights.append(peak_bytes(checkpoint, make_plan(checkpoint, settings, is_draft=is_draft)) + GPU_WORKSPACE_BYTES)
+        plan = make_plan(checkpoint, settings, is_draft=is_draft)
+        weights.append(peak_bytes(checkpoint, plan) + workspace_bytes(checkpoint))
         shapes = KvShape.of(checkpoint.spec.layers) if checkpoint.spec else []
         per_token.append(sum(shape.page_bytes("float16") for shape in shapes))
     per_token = per_token if all(per_token) else weights

@@ -2,13 +2,17 @@
 
 import contextlib
 import ctypes
+import hashlib
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
 from specdec_core.backends import attention, hardware
 from specdec_core.backends.cpu import attention as native_attention
+from specdec_core.backends.cpu import library
 from specdec_core.backends.cpu.loader import NativeBuilder
+from specdec_core.backends.cuda import streams
 from specdec_core.backends.cuda.graphs import GraphRecorder, Record
 from specdec_core.backends.cuda.load import checked_attention
 from specdec_core.backends.eager.builder import EagerBuilder
@@ -22,28 +26,32 @@ from specdec_core.backends.ranks import Ranks
 from specdec_core.errors import ModelError
 from specdec_core.loading import fit, gpu
 from specdec_core.loading.plan import BITS, NATIVE, LoadPlan, dtype_name, make_plan, peak_bytes
-from specdec_core.models.checkpoint import Checkpoint, fetch
+from specdec_core.models.checkpoint import Checkpoint, fetch, pinned
 from specdec_core.models.heads import fetch_head
 from specdec_core.models.spec import Eagle3
 from specdec_core.runner.interface import RunnerInfo
 from specdec_core.runner.page_group import count_pages
 from specdec_core.runner.paged import PagedRunner
+from specdec_core.runner.snapshots import budget_for_context
 from specdec_core.settings import ModelSettings
 from specdec_core.weights.load import open_shard
 
 HOST_BUDGET_BYTES = 4 << 30  # unless one whole context needs more, or the host has less
+MIN_REMEMBERED_PARAMETERS = 10**7  # a smaller model is tested quicker than its `load_key` is made
 GRAPH_BYTES = 512 << 20  # for the graphs themselves and their activations
 
 
 def load_runner(settings: ModelSettings, *, is_draft: bool = False, ranks: Ranks | None = None) -> PagedRunner:
     """Load a model. Call this on the thread that will run it, since torch's thread pool belongs to its caller."""
     checkpoint = fetch(settings, weights=False)
+    settings = pinned(settings, checkpoint)
     if checkpoint.is_head:
         raise ModelError(f"{checkpoint.name} is a head, which runs inside its target. Give it as that one's --draft.")
     head = fetch_head(checkpoint, settings, weights=False)
     plan = make_plan(checkpoint, settings, is_draft=is_draft)
+    streams.use_own_stream(plan.device)
     device_name, least = hardware.device_name(plan.device), ranks.least if ranks else int
-    free = least(fit.free_bytes(settings, plan.device)) - (head.weight_bytes if head else 0)
+    free = least(fit.free_bytes(settings, checkpoint, plan.device)) - (head.weight_bytes if head else 0)
     fit.fit_plan(checkpoint, plan, free, device_name)
     checkpoint = fetch(settings)  # whose files can correct what its config said
     plan = fit.fit_plan(checkpoint, make_plan(checkpoint, settings, is_draft=is_draft), free, device_name)
@@ -87,9 +95,26 @@ def load_runner(settings: ModelSettings, *, is_draft: bool = False, ranks: Ranks
     budget_bytes = least(_kv_budget_bytes(settings, checkpoint, head, network, info, plan))
     runner = PagedRunner(network, info, plan.device, budget_bytes, prefix_cache=settings.prefix_cache)
     runner.experts = experts
+    if plan.is_native and checkpoint.num_parameters >= MIN_REMEMBERED_PARAMETERS:
+        runner.load_key = _load_key(settings, checkpoint, plan)
+    if not is_draft and (max_length := runner.usage().max_length) < info.context_length:
+        runner.add_notes(
+            f"The KV cache holds {max_length} of the model's {info.context_length} tokens of context. For more, raise "
+            "`kv_budget_mb` or set `kv_dtype` to int8 or int4."
+        )
     if plan.device.type == "cuda":
         capture_graphs(runner, GraphRecorder())
     return runner
+
+
+def _load_key(settings: ModelSettings, checkpoint: Checkpoint, plan: LoadPlan) -> str:
+    """A digest of all that decides a native model's logits: its files, its settings, our code and the kernels."""
+    core = Path(__file__).parents[1]
+    sources = [path for name in ("backends", "models", "runner", "weights") for path in (core / name).rglob("*.py")]
+    stats = [path.stat() for path in (*checkpoint.weight_files, *sorted(sources))]
+    stamps = [(stat.st_size, stat.st_mtime_ns) for stat in stats]
+    recipe = (settings, plan.quantization, checkpoint.revision, stamps, library.build_id(), torch.__version__)
+    return hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]
 
 
 def with_fast_kernels(network: Transformer, info: RunnerInfo) -> RunnerInfo:
@@ -154,10 +179,11 @@ def _kv_budget_bytes(
 ) -> int:
     if settings.kv_budget_mb is not None:
         return int(settings.kv_budget_mb * 2**20)
-    free = fit.free_bytes(settings, plan.device) - (plan.expert_cache_bytes or 0)
+    free = fit.free_bytes(settings, model, plan.device) - (plan.expert_cache_bytes or 0)
     if plan.device.type == "cpu":
         page_bytes = sum(shape.page_bytes(info.kv_dtype) for shape in network.kv_shapes)
-        return min(max(HOST_BUDGET_BYTES // plan.num_ranks, count_pages(info.context_length) * page_bytes), free // 2)
+        whole_context = budget_for_context(count_pages(info.context_length) * page_bytes, network.state_bytes)
+        return min(max(HOST_BUDGET_BYTES // plan.num_ranks, whole_context), free // 2)
     # Graphs and heads come after the cache. Each layer of a head has its weights, and KV for as many tokens.
     num_mtp_layers = len(model.spec.mtp_layers) if model.spec else int(model.has_mtp_head)
     num_layers = len(model.spec.layers if model.spec else network.kv_shapes[0].layers)

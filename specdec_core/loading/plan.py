@@ -1,8 +1,10 @@
 """How a model will run, and the memory that takes. Both are known before its weights are downloaded."""
 
+import functools
+import math
 from collections import Counter
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import torch
 
@@ -10,23 +12,28 @@ from specdec_core.backends import linear
 from specdec_core.backends.cpu import library
 from specdec_core.backends.cpu import loader as native
 from specdec_core.backends.cpu.linear import NativeLinear
+from specdec_core.backends.cpu.packing import PackedMatrix, own_memory
+from specdec_core.backends.eager.matrices import form_of
 from specdec_core.backends.linear import LinearKernel
 from specdec_core.errors import ConfigError
-from specdec_core.models.checkpoint import Checkpoint, read_gguf
+from specdec_core.models.checkpoint import Checkpoint
 from specdec_core.models.families.quantisation import scheme_of
 from specdec_core.models.layers import Experts
 from specdec_core.models.sharding import Shard
 from specdec_core.settings import ModelSettings
 from specdec_core.weights import quantise
 
+if TYPE_CHECKING:
+    from specdec_core.models.gguf import GgufModel
+
 LoadQuantization = Literal["none", "int8", "int4"]
 
 NATIVE = LinearKernel("native", NativeLinear, takes_stored=True)
 CPU_KERNELS = (NATIVE, linear.FBGEMM, linear.ONEDNN, linear.TORCH)  # fastest first
 
+SAMPLE_ROWS = 32  # a whole panel of the native layout
 BITS = {"int8": 8, "int4": 4}
-REPACKED_GROWTH = 1.03  # the native layout of a K-quant, over the file's
-GPU_GROWTH = 1.3  # codes of 2 to 6 bits take 4 or 8 there, and each group has its scales in full
+REPACKED_GROWTH = 1.03  # of quantised safetensors, whose zero points become offsets
 WORKING_BYTES = 160 << 20  # as measured for any model: a slice of a matrix on its way in, library code, first forwards
 
 
@@ -110,7 +117,7 @@ def peak_bytes(checkpoint: Checkpoint, plan: LoadPlan) -> int:
         table_size = _held_size(checkpoint, plan, quantise.MIN_VOCABULARY_BITS)
         num_bytes += largest * table_size
         if not (spec.is_tied and (plan.is_native or plan.kernel is linear.TORCH)):  # else the head is the embedding
-            num_bytes += largest * (table_size if plan.is_native else plain_size)
+            num_bytes += largest * (table_size if plan.is_native or plan.device.type == "cuda" else plain_size)
     is_sliced = plan.is_native or plan.kernel is linear.TORCH  # the other kernels repack a whole matrix at once
     num_bytes /= plan.num_ranks
     if plan.expert_cache_bytes is not None:
@@ -173,7 +180,7 @@ def _gguf_quantization(checkpoint: Checkpoint) -> str:
     """The mix of types that the file states, such as Q4_K_M, or else its commonest type."""
     from gguf import LlamaFileType
 
-    header = read_gguf(checkpoint.files).header
+    header = checkpoint.gguf.header
     types = Counter(tensor.type.name for tensor in header.tensors.values() if "Q" in tensor.type.name)
     if not types:
         return "none"
@@ -194,8 +201,34 @@ def _held_size(checkpoint: Checkpoint, plan: LoadPlan, min_bits: int = 0) -> flo
     is_quantised = plan.quantization != "none" or plan.file_quantization != "none"
     if not (plan.kernel.takes_stored or (plan.device.type == "cuda" and checkpoint.spec and is_quantised)):
         return torch.float16.itemsize if plan.kernel is linear.FBGEMM else plan.dtype.itemsize
-    growth = GPU_GROWTH if plan.device.type == "cuda" and checkpoint.is_gguf else REPACKED_GROWTH
-    size = _stored_size(checkpoint) * (1 if plan.file_quantization == "none" else growth)
+    size = _stored_size(checkpoint)
+    if checkpoint.is_gguf:
+        size = _gguf_held_size(checkpoint.gguf, plan.device, plan.dtype)
+    elif plan.file_quantization != "none":
+        size *= REPACKED_GROWTH
     if bits := BITS.get(plan.quantization):
         return min(size, max(bits, min_bits) / 8 + torch.float16.itemsize / quantise.GROUP_SIZE)
     return size
+
+
+@functools.lru_cache(maxsize=4)
+def _gguf_held_size(model: "GgufModel", device: torch.device, dtype: torch.dtype) -> float:
+    """The mean bytes for a weight of a GGUF file, measured by bringing a few rows of each type into their form."""
+    from specdec_core.weights.gguf import GgufWeights
+
+    weights, counts, examples = GgufWeights(model), Counter[object](), {}
+    for name, rows in model.stored.items():
+        if len(rows.shape) == 2:
+            examples[kind := (rows.tensor.type, rows.shape[1])] = name
+            counts[kind] += math.prod(rows.shape)
+
+    def size_of(name: str) -> float:
+        if device.type == "cuda":
+            return form_of(weights, name).bytes_per_weight(dtype)
+        height, width = weights.shape(name)
+        sample = PackedMatrix(
+            functools.partial(weights.read, name), (min(height, SAMPLE_ROWS), width), None, own_memory
+        )
+        return sample.num_bytes / (SAMPLE_ROWS * width)
+
+    return sum(size_of(name) * counts[kind] for kind, name in examples.items()) / counts.total()

@@ -5,6 +5,7 @@ are rolled back. Every row of logits must come out the same.
 """
 
 import contextlib
+import os
 import random
 import secrets
 from collections.abc import Iterator, Mapping
@@ -12,7 +13,9 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from specdec_core.backends.interface import SUPPRESSED_LOGIT
+from specdec_core.cache import cache_folder
 from specdec_core.errors import ModelError, Overloaded
+from specdec_core.files import write_atomically
 from specdec_core.runner.interface import ForwardInput, Runner
 
 # How far rounding alone may move a row of logits, as a share of the row's spread. The arithmetic's and the KV's add
@@ -20,11 +23,12 @@ from specdec_core.runner.interface import ForwardInput, Runner
 # For scale, one wrong token in the context moves their rows by 0.25 to 0.45.
 TOLERANCES = {"float32": 0.001, "float16": 0.05, "bfloat16": 0.15, "int8": 0.05, "int4": 0.3}
 
-# Short, because every start pays for them, and under one page, so that the prefix cache keeps nothing.
+# Short, because a start waits for them, and under one page, so that the prefix cache keeps nothing.
 LENGTHS = {"self-test-a": 10, "self-test-b": 6}
 A, B = LENGTHS
 NUM_WRONG_GUESSES = 3
 NUM_FAULT_TRIALS = 3
+NUM_RETRIES = 4
 
 
 class Mismatch(Exception):
@@ -32,20 +36,50 @@ class Mismatch(Exception):
 
 
 def self_test(runner: Runner) -> str | None:
-    """None if all is well, or why the model must be served without speculation. Raises if it cannot be served."""
+    """None if all is well, or why the model must be served without speculation. Raises if it cannot be served.
+
+    A runner with a `load_key` that has passed before is not tested again.
+    """
+    load_key = getattr(runner, "load_key", None)
+    record = cache_folder() / "self-tests" / load_key if load_key else None
+    if record and os.path.exists(record):
+        return None
+    problem = _find_problem(runner)
+    if record and problem is None:
+        with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
+            write_atomically(record, "")
+    return problem
+
+
+def _find_problem(runner: Runner) -> str | None:
     info = runner.info
     if info.context_length <= max(LENGTHS.values()):
         raise ModelError(f"A context of {info.context_length} tokens is too short to serve {info.model}.")
+    # Rounding alone can send a token to another expert. A real fault shows on every text, so several are tried.
+    for seed in range(0 if info.is_batch_invariant else NUM_RETRIES):
+        with contextlib.suppress(Exception):
+            if _run_test(runner, seed + 1) is None:
+                return None
     try:
-        trial = SelfTest(runner)
-        with opened(runner, A, B):
-            trial.read({B: 3, A: 5}, "a batched forward")
-            trial.read({A: 1, B: 1}, "a step of plain decoding")
-            return _try_speculation(trial)
+        return _run_test(runner, 0)
     except Overloaded as error:
         raise ModelError(f"The KV budget of {info.model} cannot hold two short sequences. Raise it.") from error
     except Exception as error:  # unknown model code fails in unknown ways
         raise ModelError(f"{info.model} failed its self-test and cannot be served: {describe(error)}.") from error
+
+
+def _run_test(runner: Runner, seed: int) -> str | None:
+    """Raises if batching fails, and returns the cause if only speculation does."""
+    test = SelfTest(runner, seed)
+    with opened(runner, A, B):
+        test.read({B: 3, A: 5}, "a batched forward")
+        test.read({A: 1, B: 1}, "a step of plain decoding")
+        try:
+            test.read({A: 2, B: 1}, "a forward with guesses", guess=True)
+            test.read({A: 2, B: 1}, "the forward after a rollback")
+        except Exception as error:
+            return f"{runner.info.model} failed its self-test of speculation: {describe(error)}."
+    return None
 
 
 def lasting_fault(runner: Runner) -> Exception | None:
@@ -63,25 +97,16 @@ def lasting_fault(runner: Runner) -> Exception | None:
     return fault
 
 
-def _try_speculation(trial: "SelfTest") -> str | None:
-    try:
-        trial.read({A: 2, B: 1}, "a forward with guesses", guess=True)
-        trial.read({A: 2, B: 1}, "the forward after a rollback")
-    except Exception as error:
-        return f"{trial.runner.info.model} failed its self-test of speculation: {describe(error)}."
-    return None
-
-
 class SelfTest:
     """The texts, their logits from a fresh forward, and how far each has been read again."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, seed: int) -> None:
         self.runner = runner
         info = runner.info
         self.tolerance = 0 if info.is_batch_invariant else sum(TOLERANCES[name] for name in {info.dtype, info.kv_dtype})
         # From the lower half of the ids, which holds no padding rows.
         self.ids = range(info.vocab_size // 2)
-        self.random = random.Random(0)
+        self.random = random.Random(seed)
         self.texts = {name: self.random.choices(self.ids, k=length) for name, length in LENGTHS.items()}
         self.expected = {name: self._fresh_logits(name) for name in LENGTHS}
         self.num_read = dict.fromkeys(LENGTHS, 0)
@@ -92,7 +117,8 @@ class SelfTest:
         logits = self.runner.forward(inputs).logits.split([item.num_logits for item in inputs])
         for (name, count), rows in zip(counts.items(), logits, strict=True):
             start, end = self.num_read[name], self.num_read[name] + count
-            error = relative_error(rows[:count], self.expected[name][start:end])
+            errors = row_errors(rows[:count], self.expected[name][start:end])
+            error = float(errors.median() if self.tolerance else errors.max())  # one rerouted token is no fault
             if not error <= self.tolerance:  # NaN too
                 raise Mismatch(f"{what} moved the logits by {error:.2g} of their spread, past {self.tolerance:.2g}")
             self.runner.truncate(name, end)

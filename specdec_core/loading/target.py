@@ -8,8 +8,8 @@ from typing import Any
 from specdec_core.backends.ranks import Ranks
 from specdec_core.loading.heads import load_heads
 from specdec_core.loading.load import load_runner
-from specdec_core.models.checkpoint import fetch
-from specdec_core.models.heads import fetch_head
+from specdec_core.models.checkpoint import fetch, pin_revision
+from specdec_core.models.heads import fetch_head, pin_head
 from specdec_core.runner.interface import HeadLayer
 from specdec_core.runner.paged import PagedRunner
 from specdec_core.settings import DrafterName, ModelSettings
@@ -33,5 +33,6 @@ class LoadedTarget:
 
 
 def load_target(settings: ModelSettings, ranks: Ranks | None = None) -> LoadedTarget:
+    settings = pin_head(pin_revision(settings))  # so that the hub is asked only once
     model, checkpoint = load_runner(settings, ranks=ranks), fetch(settings)
     return LoadedTarget(model, load_heads(model, checkpoint, fetch_head(checkpoint, settings)))

@@ -32,7 +32,12 @@ class LateProgressBar(tqdm):
 def download(repo: str, revision: str | None, patterns: Sequence[str]) -> Path:
     """The cache's folder for one commit. Without a connection, that is what the revision last pointed to."""
     try:
-        is_online = not _is_cached(repo, revision, patterns) and _is_reachable(repo)
+        if revision and _is_cached(repo, revision, patterns):
+            return _snapshots(repo) / revision
+        latest = _latest_commit(repo, revision)
+        if latest and _is_cached(repo, latest, patterns) and _cached_commit(repo, revision) == latest:
+            return _snapshots(repo) / latest
+        is_online = latest is not None
         folder = hub.snapshot_download(
             repo,
             revision=_served_commit(repo, revision) if is_online and CONFIG in patterns else revision,
@@ -80,14 +85,20 @@ def _served_commit(repo: str, revision: str | None) -> str | None:
         return revision
 
 
-def _is_reachable(repo: str) -> bool:
+def _latest_commit(repo: str, revision: str | None) -> str | None:
+    """The commit that the hub has for a revision. Empty if it refuses, and None if it cannot be reached."""
     try:
-        hub.HfApi().model_info(repo, expand=["sha"], timeout=HUB_TIMEOUT_S)
+        return hub.HfApi().model_info(repo, revision=revision, expand=["sha"], timeout=HUB_TIMEOUT_S).sha or ""
     except hub_errors.HfHubHTTPError:
-        return True  # a refusal, which the download will meet again and explain
+        return ""  # the download will meet this again, and explain it
     except (hub_errors.OfflineModeIsEnabled, hub_errors.HTTPError):
-        return False
-    return True
+        return None
+
+
+def _cached_commit(repo: str, revision: str | None) -> str | None:
+    """The commit that a branch or a tag stands for when the hub cannot be reached."""
+    ref = _snapshots(repo).with_name("refs") / (revision or "main")
+    return ref.read_text() if ref.is_file() else None
 
 
 def _explain(error: Exception, repo: str, revision: str | None) -> str:

@@ -14,9 +14,10 @@ from specdec_core.runner.batch import GroupPages, pack, pack_steps, slot_of
 from specdec_core.runner.interface import ForwardInput, KvUsage, Leaf, RunnerInfo
 from specdec_core.runner.page_group import WINDOW_CHUNK, BlockTable, PageGroup, count_pages, divide_budget
 from specdec_core.runner.pages import page_key, root_key
-from specdec_core.runner.snapshots import Snapshots
+from specdec_core.runner.snapshots import STATES_PER_SEQUENCE, Snapshots, count_states
 
-STATES_PER_SEQUENCE = 2  # the current one, and that at the last page boundary
+# Of a prompt's snapshots, the latest are kept longest. The very last may hold tokens that the next turn leaves out.
+KEPT_SNAPSHOTS = 2
 
 
 @dataclass(slots=True)
@@ -27,7 +28,8 @@ class _Sequence:
     row: int  # of the page tables
     keys: list[bytes]  # the salt's, then that of each published page
     state: State = field(default_factory=dict)
-    snapshot: tuple[bytes, State] | None = None
+    snapshot: tuple[bytes, State] | None = None  # at the last page boundary, with that page's key
+    prompt_snapshots: tuple[bytes, ...] = ()  # the keys of the latest that its prefill published
     leaves: Sequence[Leaf] = ()  # of the last input; their KV lies after that of `token_ids`
     is_forked: bool = False  # so the page that it writes next may be another's too
 
@@ -37,6 +39,7 @@ class PagedRunner:
 
     has_kv = True
     experts: ExpertCache | None = None  # if they are streamed
+    load_key: str | None = None  # the same for two loads that compute the same bits, if that is known
     record: Record | None = None  # if the network has graphs
 
     def __init__(
@@ -50,8 +53,10 @@ class PagedRunner:
         self._sequences: dict[str, _Sequence] = {}
         self._snapshots: Snapshots | None = None
         if network.state_bytes:
-            budget_bytes //= 2
-            self._snapshots = Snapshots(max(STATES_PER_SEQUENCE, budget_bytes // network.state_bytes))
+            page_bytes = sum(shape.page_bytes(info.kv_dtype) for shape in network.kv_shapes)
+            num_states = count_states(budget_bytes, count_pages(info.context_length) * page_bytes, network.state_bytes)
+            self._snapshots = Snapshots(num_states)
+            budget_bytes = max(budget_bytes - num_states * network.state_bytes, budget_bytes // 2)
         counts = divide_budget(network.kv_shapes, info.kv_dtype, budget_bytes, info.context_length)
         self._groups = [
             PageGroup(shape, info.kv_dtype, count, device, index)
@@ -261,14 +266,25 @@ class PagedRunner:
         num_folded = next((layer.length for layer in sequence.state.values()), 0)
         boundary = (final_length - 1) // PAGE_SIZE * PAGE_SIZE  # short of the end: a reused prompt feeds its last token
         is_new = self.has_prefix_cache and boundary >= max(num_folded, PAGE_SIZE)
-        return RecurrentStep(sequence.state, final_length, boundary if is_new else None)
+        if not is_new:
+            return RecurrentStep(sequence.state, final_length, None)
+        sequence.snapshot = None  # so that its memory is free before the next one takes any
+        return RecurrentStep(sequence.state, final_length, boundary)
 
     def _keep_state(self, sequence: _Sequence, step: RecurrentStep, *, is_prefill: bool) -> None:
         sequence.state = step.after
         if step.snapshot_length:
             sequence.snapshot = sequence.keys[step.snapshot_length // PAGE_SIZE], step.snapshot
             if is_prefill:  # while decoding, one for every page would crowd out the rest: the last goes in on closing
+                self._supersede_snapshots(sequence, sequence.snapshot[0])
                 self._publish_snapshot(sequence)
+
+    def _supersede_snapshots(self, sequence: _Sequence, newest: bytes) -> None:
+        assert self._snapshots
+        keys = (*sequence.prompt_snapshots, newest)
+        for key in keys[:-KEPT_SNAPSHOTS]:
+            self._snapshots.supersede(key)
+        sequence.prompt_snapshots = keys[-KEPT_SNAPSHOTS:]
 
     def _publish_snapshot(self, sequence: _Sequence) -> None:
         if self._snapshots and sequence.snapshot:

@@ -27,6 +27,12 @@ class Form:
     levels: tuple[int, ...] | None = None
     column_order: tuple[int, ...] | None = None
 
+    def bytes_per_weight(self, plain_dtype: torch.dtype) -> float:
+        if not self.bits:
+            return plain_dtype.itemsize
+        numbers_per_group = 2 if self.has_offsets else 1
+        return self.bits / 8 + numbers_per_group * self.scale_dtype.itemsize / self.group_size
+
     @staticmethod
     def of(stored: Stored) -> "Form":
         if isinstance(stored, Fp8Matrix):

@@ -90,19 +90,19 @@ class Followers:
 
     def close(self) -> None:
         self._fault = self._fault or "the ranks have stopped"
-        if self._ranks:
-            self._ranks.close()
         for process in self._processes:
             process.kill()
             if isinstance(process, subprocess.Popen):
                 process.wait()
+        if self._ranks:  # only now: NCCL's abort waits for peers that are still in a collective
+            self._ranks.close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _download(self) -> None:
         """Download the model once for all ranks, if it fits."""
         checkpoint = fetch(self._settings, weights=False)
         plan = make_plan(checkpoint, self._settings)
-        fit.fit_plan(checkpoint, plan, fit.free_bytes(self._settings, plan.device), "each rank")
+        fit.fit_plan(checkpoint, plan, fit.free_bytes(self._settings, checkpoint, plan.device), "each rank")
         fetch_head(fetch(self._settings), self._settings)
 
     def _connect(self) -> None:

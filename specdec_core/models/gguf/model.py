@@ -15,7 +15,7 @@ from specdec_core.models.gguf import ollama
 from specdec_core.models.gguf.architectures import config_of, read_factors
 from specdec_core.models.gguf.header import Header, read_header
 from specdec_core.models.gguf.keys import refuse_unread_keys
-from specdec_core.models.gguf.layout import locate_tensors
+from specdec_core.models.gguf.layout import StoredRows, locate_tensors
 from specdec_core.models.gguf.tokenizer import build_tokenizer, read_vocabulary
 from specdec_core.models.layers import Attention, Experts, Layer
 from specdec_core.models.spec import ModelSpec
@@ -26,16 +26,21 @@ ROPE_DIVISORS = "rope_freqs.weight"
 UNLISTED_TENSORS = ("rope_freqs.", "rope_factors_", ".nextn.embed_tokens.", ".nextn.shared_head_head.")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class GgufModel:
     header: Header
     config: dict[str, Any]  # as config.json would have it, `max_position_embeddings` included. Shared: do not edit it
     spec: ModelSpec  # use this, and not `spec_of(config)`. It has MTP layers only if the file has their weights
+    stored: dict[str, StoredRows]  # where each of the spec's tensors is
     num_parameters: int
     eos_token_ids: frozenset[int]
 
     def tokenizer(self) -> ModelTokenizer:
-        """With the chat template. Built anew at each call, without importing transformers."""
+        """The tokenizer and chat template, built without importing transformers. Shared: do not change it."""
+        return self._tokenizer
+
+    @functools.cached_property
+    def _tokenizer(self) -> ModelTokenizer:
         return build_tokenizer(self.header.metadata)
 
 
@@ -75,7 +80,8 @@ def _read(files: tuple[Path, ...], stamps: object) -> GgufModel:
         spec = replace(spec, layers=tuple(_with_rope_factors(layer, divisors) for layer in spec.layers))
 
     # A tensor that nothing reads would be a part of the model that is not computed.
-    read = {source.tensor.name for source in locate_tensors(header, spec).values()}
+    stored = locate_tensors(header, spec)
+    read = {rows.tensor.name for rows in stored.values()}
     for index, attention in spec.blocks(Attention).items():
         if not attention.has_own_kv:  # files keep these all the same
             read |= {f"blk.{index}.attn_{name}.weight" for name in ("k", "v", "k_norm")}
@@ -89,6 +95,7 @@ def _read(files: tuple[Path, ...], stamps: object) -> GgufModel:
         header=header,
         config=config,
         spec=spec,
+        stored=stored,
         num_parameters=sum(math.prod(tensor.shape) for tensor in header.tensors.values()),
         eos_token_ids=vocabulary.end_ids,
     )
@@ -108,8 +115,7 @@ def _with_mtp_layers(files: tuple[Path, ...], mtp_files: tuple[Path, ...], stamp
     refuse_unread_keys(side.metadata)
     header = replace(model.header, tensors={**side.tensors, **model.header.tensors})
     spec = replace(model.spec, mtp_layers=spec.mtp_layers)
-    locate_tensors(header, spec)
-    return replace(model, header=header, spec=spec)
+    return replace(model, header=header, spec=spec, stored=locate_tensors(header, spec))
 
 
 def _with_rope_factors(layer: Layer, divisors: list[float]) -> Layer:

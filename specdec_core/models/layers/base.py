@@ -12,6 +12,8 @@ from specdec_core.models.sharding import Shard, Split
 
 Shape = tuple[int, ...]
 
+BUDGETED_DEPTH = 8  # draft tokens whose inputs wait beside a recurrent state
+
 
 @dataclass(frozen=True, slots=True)
 class TensorSpec:
@@ -92,8 +94,8 @@ class Recurrent(Block):
 
     @property
     def state_bytes(self) -> int:
-        """For one sequence, in float32: that matrix, and the inputs that the convolution still needs."""
-        return 4 * (math.prod(self.matrix_shape) + (self.conv_size - 1) * self.input_size)
+        """For one sequence, in float32: that matrix, and the inputs of the last tokens and of some draft tokens."""
+        return 4 * (math.prod(self.matrix_shape) + (self.conv_size - 1 + BUDGETED_DEPTH) * self.input_size)
 
 
 def vector(size: int, gguf: str, *splits: Split) -> TensorSpec:

@@ -10,7 +10,7 @@ import torch
 from specdec_core.errors import ModelError
 from specdec_core.models.gguf import GgufModel
 from specdec_core.models.gguf.header import Tensor
-from specdec_core.models.gguf.layout import StoredRows, locate_tensors
+from specdec_core.models.gguf.layout import StoredRows
 from specdec_core.weights.disk import Extent, read_into
 from specdec_core.weights.gguf.blocks import decode
 from specdec_core.weights.interface import ALL_ROWS
@@ -24,7 +24,7 @@ class GgufWeights:
     """Implements `Weights`. Any thread may call it."""
 
     def __init__(self, model: GgufModel) -> None:
-        self._sources = locate_tensors(model.header, model.spec)
+        self._sources = model.stored
 
     def __contains__(self, name: str) -> bool:
         return name in self._sources

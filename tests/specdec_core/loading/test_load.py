@@ -7,19 +7,23 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gguf
 import pytest
 import torch
 
 from specdec_core.backends import hardware
 from specdec_core.backends.cpu.loader import NativeBuilder
 from specdec_core.backends.eager.builder import EagerBuilder
+from specdec_core.backends.eager.matrices import DeviceMatrix
 from specdec_core.errors import ConfigError, ModelError
+from specdec_core.loading import fit
 from specdec_core.loading.load import load_runner
-from specdec_core.loading.plan import make_plan, peak_bytes
+from specdec_core.loading.plan import WORKING_BYTES, make_plan, peak_bytes
 from specdec_core.loading.selftest import relative_error, self_test
 from specdec_core.models.checkpoint import fetch
 from specdec_core.settings import ModelSettings
-from tests import tiny
+from specdec_core.weights.load import open_weights
+from tests import gguf_files, tiny
 from tests.networks import logits_of
 
 ROOT = Path(__file__).parents[3]
@@ -104,6 +108,39 @@ def test_the_check_for_fit_counts_the_weights_as_the_back_end_holds_them(llama, 
     load_runner(llama)
     with pytest.raises(ModelError, match="needs"):
         load_runner(dataclasses.replace(llama, kernel="torch", quantization="int4"))
+
+
+@pytest.fixture(scope="module")
+def wide_llama(tmp_path_factory):
+    """Its rows are whole blocks of 256."""
+    model = tiny.build(hidden_size=256, intermediate_size=256, num_hidden_layers=1)
+    return tiny.save(model, tmp_path_factory.mktemp("wide"))
+
+
+@pytest.mark.parametrize("kind", ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q8_0"])
+def test_the_fit_counts_each_gguf_type_as_a_gpu_holds_it(wide_llama, tmp_path, kind):
+    contents = gguf_files.convert(wide_llama)
+    for name, tensor in contents.tensors.items():
+        if gguf_files.is_quantisable(name, tensor, gguf.GGMLQuantizationType[kind]):
+            contents.tensors[name] = gguf_files.random_blocks(kind, tensor.shape)
+    settings = ModelSettings(model=str(contents.write(tmp_path / "model.gguf")[0]), device="cpu", dtype="float16")
+    checkpoint = fetch(settings)
+    weights, held = open_weights(checkpoint), 0
+    for name in (name for name, shape in checkpoint.spec.shapes() if len(shape) == 2):
+        matrix = DeviceMatrix(weights, [name], torch.float16, torch.device("meta"))
+        held += sum(part.nbytes for part in (matrix.codes, matrix.scales, matrix.offsets) if part is not None)
+    plan = dataclasses.replace(make_plan(checkpoint, settings), device=torch.device("cuda"))
+    assert held <= peak_bytes(checkpoint, plan) - WORKING_BYTES <= 1.01 * held
+
+
+def test_a_gpus_workspace_holds_the_logits_of_a_large_vocabulary(llama):
+    checkpoint = dataclasses.replace(fetch(llama), vocab_size=262144)
+    assert fit.workspace_bytes(checkpoint) > 2 * 512 * 262144 * torch.float32.itemsize
+
+
+def test_a_context_that_does_not_fit_is_noted(llama):
+    runner = load_runner(dataclasses.replace(llama, kv_budget_mb=0.25))
+    assert runner.info.notes[0].startswith("The KV cache holds 256 of the model's 1024 tokens of context.")
 
 
 @pytest.mark.slow

@@ -1,4 +1,8 @@
 import dataclasses
+import os
+import random
+import shutil
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -77,3 +81,35 @@ def test_settings_too_small_to_test_are_named(tiny_target):
         self_test(load(tiny_target, kv_budget_mb=0.001))
     with pytest.raises(ModelError, match="context of 4 tokens is too short"):
         self_test(load(tiny_target, context_length=4))
+
+
+def test_a_token_that_rounding_sends_to_another_expert_is_no_fault(tiny_target):
+    runner, rng = load(tiny_target, dtype="bfloat16"), random.Random(0)
+    forward = runner.network.forward
+
+    def with_some_rows_moved(batch, cache):
+        output = forward(batch, cache)
+        for row in output.logits:
+            if rng.random() < 0.05:
+                row += row.flip(0)
+        return output
+
+    runner.network.forward = with_some_rows_moved
+    assert [self_test(runner) for _ in range(5)] == [None] * 5
+
+
+def test_a_pass_is_remembered_until_the_weights_or_the_settings_change(tiny_target, tmp_path, monkeypatch):
+    folder = shutil.copytree(tiny_target, tmp_path / "model")
+    monkeypatch.setattr("specdec_core.loading.selftest.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("specdec_core.loading.load.MIN_REMEMBERED_PARAMETERS", 0)
+
+    def is_tested(**settings):
+        runner = load_runner(ModelSettings(model=str(folder), device="cpu", num_threads=1, **settings))
+        runner.forward = Mock(wraps=runner.forward)
+        assert self_test(runner) is None
+        return runner.forward.called
+
+    assert [is_tested(), is_tested(), is_tested(kv_dtype="int8")] == [True, False, True]
+    os.utime(folder / "model.safetensors", ns=(0, 0))
+    assert is_tested()
+    assert [is_tested(kernel="torch"), is_tested(kernel="torch")] == [True, True]

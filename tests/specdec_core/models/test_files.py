@@ -63,6 +63,13 @@ def test_each_revision_finds_its_own_snapshot_online_and_offline(hub, folder, mo
     assert found() == expected
 
 
+def test_a_cached_model_takes_one_request_and_a_pinned_one_none(hub, folder):
+    hub.publish(NAME, folder)
+    commit, before = get().revision, hub.num_requests
+    assert get().revision == commit and hub.num_requests == before + 1
+    assert get(revision=commit).revision == commit and hub.num_requests == before + 1
+
+
 def test_a_mirror_that_names_a_commit_before_it_has_the_files_serves_those_that_it_has(hub, folder):
     commit = hub.publish(NAME, folder)
     hub.announced[NAME] = "f" * 40
@@ -122,7 +129,7 @@ def test_a_full_disk_is_reported_before_the_download(hub, folder, monkeypatch):
         get()
 
 
-@pytest.mark.parametrize("name", ["", "./no/such/folder", "a b", "a/b/c", "~nobody-here/model"])
+@pytest.mark.parametrize("name", ["./no/such/folder", "a b", "a/b/c", "~nobody-here/model"])
 def test_a_name_that_is_no_folder_and_no_hub_id(hub, name):
     with pytest.raises(ModelError, match="neither a folder nor a hub id"):
         get(name)

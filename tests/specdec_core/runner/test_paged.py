@@ -1,4 +1,5 @@
 import dataclasses
+import weakref
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from specdec_core.errors import Overloaded
 from specdec_core.loading.load import load_runner
 from specdec_core.runner.interface import ForwardInput
 from specdec_core.runner.paged import PagedRunner
+from specdec_core.runner.snapshots import STATES_PER_SEQUENCE, budget_for_context
 from specdec_core.settings import ModelSettings
 from tests import families, tiny
 
@@ -202,9 +204,49 @@ def test_cached_pages_are_evicted_from_the_end_before_the_pool_grows(llama):
 
 def test_recurrent_states_count_against_the_budget(tmp_path):
     hybrid = load_runner(ModelSettings(model=tiny.save(families.build("qwen3_5"), tmp_path), num_threads=1))
-    runner = PagedRunner(hybrid.network, hybrid.info, hybrid.device, 8 * hybrid.network.state_bytes)
+    runner = PagedRunner(hybrid.network, hybrid.info, hybrid.device, 12 * hybrid.network.state_bytes)
     for name in "abc":
         runner.open(name)
     assert [runner.reserve(name, 1) for name in "abc"] == [True, True, False]
     runner.close("a")
     assert runner.reserve("c", 1)
+
+
+@pytest.fixture(scope="module")
+def hybrid():
+    return load_runner(ModelSettings(model=families.saved("qwen3_5"), num_threads=1))
+
+
+def test_a_hybrids_states_come_on_top_of_a_whole_context(hybrid):
+    for context_length in (1024, 2**17):
+        info = dataclasses.replace(hybrid.info, context_length=context_length)
+        kv_bytes = context_length // PAGE_SIZE * hybrid.usage().page_bytes
+        budget_bytes = budget_for_context(kv_bytes, hybrid.network.state_bytes)
+        assert PagedRunner(hybrid.network, info, hybrid.device, budget_bytes).usage().max_length >= context_length
+
+
+def test_a_conversation_stays_cached_through_a_long_side_request(hybrid):
+    runner = empty(hybrid)
+    runner._snapshots.capacity = 8
+    for name, ids in (("conversation", IDS), ("side request", families.prompt(400))):
+        runner.open(name)
+        for start in range(0, len(ids), 20):
+            runner.forward([ForwardInput(name, ids[start : start + 20])])
+        runner.close(name)
+    assert runner.open("next turn", [*IDS, 5]) == 144
+
+
+def test_no_more_states_are_alive_in_a_forward_than_are_budgeted(hybrid, monkeypatch):
+    runner, states, counts, forward = empty(hybrid), weakref.WeakValueDictionary(), [], hybrid.network.forward
+
+    def counting(batch, cache):
+        output, [step] = forward(batch, cache), batch.recurrent
+        states.update({id(state[0].inputs): state[0].inputs for state in (step.after, step.snapshot) if state})
+        counts.append(len(states))
+        return output
+
+    monkeypatch.setattr(hybrid.network, "forward", counting)
+    runner.open("a")
+    for token in IDS[:50]:
+        runner.forward([ForwardInput("a", [token])])
+    assert max(counts) == STATES_PER_SEQUENCE

@@ -25,7 +25,10 @@ RECORDED = {
 @pytest.mark.parametrize("name", RECORDED)
 def test_a_real_checkpoint_gives_the_tokens_of_transformers(name):
     weight_files = ("model.safetensors", "model-00001-of-00002.safetensors")
-    if not any(isinstance(huggingface_hub.try_to_load_from_cache(name, file), str) for file in weight_files):
+    is_optional = "SmolLM3" in name  # at 6 GB
+    if is_optional and not any(
+        isinstance(huggingface_hub.try_to_load_from_cache(name, file), str) for file in weight_files
+    ):
         pytest.skip(f"{name} is not in the cache: python scripts/download_models.py {name}")
     prompt_ids, expected = RECORDED[name]
     runner = load_runner(ModelSettings(model=name, device="cpu"))

@@ -9,6 +9,8 @@ import safetensors.torch
 import torch
 
 from specdec_core.errors import ModelError
+from specdec_core.models.checkpoint import fetch
+from specdec_core.settings import ModelSettings
 from specdec_core.weights.checks import check_tensors
 from specdec_core.weights.safetensors import SafetensorsWeights
 from tests import families, heads, tiny
@@ -214,6 +216,8 @@ def test_a_file_that_is_cut_short_is_named_at_open_and_when_read(tmp_path):
     "name", ["HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.1-1b-a400m-instruct", "openai-community/gpt2"]
 )
 def test_a_published_checkpoint_has_just_the_tensors_of_its_spec(name):
+    if "granite" in name:
+        fetch(ModelSettings(model=name))
     config = huggingface_hub.try_to_load_from_cache(name, "config.json")
     if not isinstance(config, str) or not any(Path(config).parent.glob("*.safetensors")):
         pytest.skip(f"{name} is not in the cache, and is too large to download for its headers")
