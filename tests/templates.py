@@ -34,6 +34,12 @@ IN_TRL = {
     "mistral-7b": "mistral_v3",
     "gemma3": "gemma3",
     "gemma4": "gemma4_v5",
+    "qwen3-coder": "qwen3_coder",
+    "qwen3-next": "qwen3_instruct_2507",
+    "lfm2": "lfm2",
+    "lfm2.5": "lfm2_2_5",
+    "phi4-mini": "phi4_mini",
+    "gpt-oss": "gptoss",
     "r1": "deepseek_r1_distill",
     "smollm2": "smollm2",
     "smolvlm": "smolvlm",
@@ -64,13 +70,23 @@ _TURN_MARK = re.compile(r"<\|\w+\|>|<(?:start|end)_of_turn>|<\|turn>|<turn\|>|\[
 _UNMARKED = re.compile("<\uff5c\\w+\uff5c>")  # DeepSeek's, which are added tokens and not special ones
 
 
+# Tags that are in a family's vocabulary, though its template does not spell them.
+_UNSPELT = {
+    "lfm2": ["<|tool_call_start|>", "<|tool_call_end|>"],
+    "phi4-mini": ["<|tool_call|>", "<|/tool_call|>", "<|system|>", "<|user|>"],
+    "gpt-oss": ["<|constrain|>"],
+}
+
+
 def checkpoint_of(family):
     return fetch(ModelSettings(model=ON_THE_HUB[family]), weights=False)
 
 
 def source(family):
-    if family in IN_TRL:
-        return distribution("trl").locate_file(f"trl/chat_templates/{IN_TRL[family]}.jinja").read_text(encoding="utf-8")
+    """`family` may also be the name of any of TRL's templates."""
+    name = IN_TRL.get(family, family.removesuffix(".jinja"))
+    if (path := distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja")).exists():
+        return path.read_text(encoding="utf-8")
     if family in ON_THE_HUB:
         files = checkpoint_of(family).files
         stated = files.read_json("tokenizer_config.json").get("chat_template")
@@ -82,7 +98,8 @@ def source(family):
 def model(family):
     template = source(family)
     backend = Tokenizer.from_str(_byte_tokenizer())
-    backend.add_special_tokens(_TURN_MARK.findall(template))
+    backend.add_special_tokens(_TURN_MARK.findall(template) + _UNSPELT.get(family, []))
+    backend.add_tokens(re.findall(r"<\|\w+>|<\w+\|>", template))  # Gemma 4's, as its GGUF files type them
     backend.add_tokens([*_UNMARKED.findall(template), *(tag for tag in sorted(TAGS) if tag in template)])
     tokenizer = ModelTokenizer(backend, template, {"bos_token": "<|endoftext|>", "eos_token": "<|im_end|>"})
     limits = {"context_length": 20_000, "vocab_size": backend.get_vocab_size(), "eos_token_ids": frozenset({tiny.EOS})}

@@ -8,19 +8,26 @@ import contextlib
 import functools
 import hashlib
 import json
-import tempfile
-from dataclasses import dataclass
+import re
+import weakref
+from dataclasses import dataclass, replace
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer, models
 
 from specdec_core.cache import cache_folder
 from specdec_core.errors import ModelError
+from specdec_core.files import write_atomically
 from specdec_core.models.files import TOKENIZER_FILES, VOCABULARY_FILES, ModelFiles
 
 CACHE_FORMAT = 1  # raise it when `_convert` would give another result for the same files
+# No ordinary token looks like `<|im_start|>`, `<|turn>` or `<turn|>`. DeepSeek's have a wide bar.
+BARRED_MARK = re.compile(r"<[|\uff5c][^<>\s]{2,}>|<[^<>\s]{2,}[|\uff5c]>")
+_MARK = re.compile(rf"{BARRED_MARK.pattern}|</?[A-Za-z][^<>\s]*>|\[/?[A-Z_]{{2,}}\]")
+
+# In one process, the gateway, the target and the draft often read the same tokenizer.
+_loaded: "weakref.WeakValueDictionary[str, ModelTokenizer]" = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,14 @@ class ModelTokenizer:
             tokenizer_object=empty, chat_template=self.chat_template, **self.special_tokens_map
         )
 
+    def with_chat_template(self, source: str) -> "ModelTokenizer":
+        return replace(self, chat_template=source, own_code=None)
+
+
+def marks_in(template: object) -> set[str]:
+    """What a chat template's source spells that looks like a control token, such as `<think>` or `[INST]`."""
+    return set(_MARK.findall(str(template)))
+
 
 def read_tokenizer(files: ModelFiles, trust_remote_code: bool) -> ModelTokenizer:
     # Without its files, transformers would quietly build an empty tokenizer.
@@ -60,13 +75,20 @@ def read_tokenizer(files: ModelFiles, trust_remote_code: bool) -> ModelTokenizer
     configs = map(files.read_json, ("config.json", "tokenizer_config.json"))
     if trust_remote_code and any("auto_map" in config for config in configs):
         return _convert(files, trust_remote_code=True)
-    path = cache_folder() / "tokenizers" / f"{_digest(files)}.jsonl"
+    digest = _digest(files)
+    tokenizer = _loaded[digest] = _loaded.get(digest) or _read_through_disk_cache(files, digest)
+    return tokenizer
+
+
+def _read_through_disk_cache(files: ModelFiles, digest: str) -> ModelTokenizer:
+    path = cache_folder() / "tokenizers" / f"{digest}.jsonl"
     with contextlib.suppress(Exception):  # absent or damaged; `tokenizers` raises bare exceptions
         fields, backend = path.read_text(encoding="utf-8").split("\n", 1)
         return ModelTokenizer(Tokenizer.from_str(backend), **json.loads(fields))
     tokenizer = _convert(files, trust_remote_code=False)
+    fields = json.dumps({"chat_template": tokenizer.chat_template, "special_tokens_map": tokenizer.special_tokens_map})
     with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
-        _save(tokenizer, path)
+        write_atomically(path, f"{fields}\n{tokenizer.backend_tokenizer.to_str()}")
     return tokenizer
 
 
@@ -99,12 +121,3 @@ def _digest(files: ModelFiles) -> str:
         except OSError as error:
             raise ModelError(f"{files.name}: cannot read {path.name}: {error}") from error
     return digest.hexdigest()[:32]
-
-
-def _save(tokenizer: ModelTokenizer, path: Path) -> None:
-    fields = {"chat_template": tokenizer.chat_template, "special_tokens_map": tokenizer.special_tokens_map}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:  # replicas may save at the same moment
-        written = Path(scratch, path.name)
-        written.write_text(f"{json.dumps(fields)}\n{tokenizer.backend_tokenizer.to_str()}", encoding="utf-8")
-        written.replace(path)

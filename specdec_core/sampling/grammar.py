@@ -1,7 +1,8 @@
-"""Which tokens a grammar allows, at the committed position and after each guess."""
+"""Token masks from a grammar, at the committed position and after each draft token."""
 
 import functools
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,6 +20,10 @@ MAX_COMPILING = 8  # more than there may be cores, so that a small grammar does 
 # Ways to go on at one point: four for each optional property. Masks are computed between two forwards, and one takes
 # about 4 ms at 600 such properties and 400 ms at 5,000.
 MAX_PARSER_ITEMS = 5000
+# The whole batch waits for each mask. A sequence may take this much processor time for one on average, and may be ahead
+# of that by the burst. Some grammars, such as /a{1000000}/, take a second for each, and their requests are ended.
+MAX_SECONDS_PER_MASK = 0.05
+MAX_BURST_SECONDS = 1.0
 
 
 class Compiled(NamedTuple):
@@ -39,8 +44,12 @@ class Grammar:
         self._end_ids: frozenset[int] = frozenset()
         self._on_limit = on_limit
         self._committed: list[int] = []
+        self._seconds_over = 0.0  # a leaky bucket of the time that masks took
 
     def commit(self, token_ids: Sequence[int]) -> None:
+        if self._seconds_over > MAX_BURST_SECONDS:
+            limit = f"the limit of {MAX_SECONDS_PER_MASK * 1000:g} ms"
+            raise InvalidRequest(f"the grammar takes more than {limit} to check each token", "response_format")
         matcher = self._catch_up()
         self._committed += token_ids
         if matcher and not matcher.consume_tokens(self._text(token_ids)):
@@ -64,7 +73,11 @@ class Grammar:
                     break
                 num_consumed += 1
             if index >= first:
+                started = time.thread_time()
                 rows[index - first] = self._mask(matcher)
+                self._seconds_over = max(self._seconds_over + time.thread_time() - started - MAX_SECONDS_PER_MASK, 0)
+                if self._seconds_over > MAX_BURST_SECONDS:  # `commit` will refuse whatever these rows lead to
+                    break
         # A guess can run the parser into one of its limits, and a matcher never leaves its error state.
         if num_consumed and not matcher.rollback(num_consumed):
             self._matcher = None
@@ -93,46 +106,47 @@ class Grammar:
 
 
 class GrammarCompiler:
-    """Compiles each grammar once, on threads of its own. Any thread may call it."""
+    """Compiles each grammar once for each `salt`, on threads of its own. Any thread may call it.
+
+    A salt keeps callers apart: with one cache for all, a quick start would tell that another has sent the same grammar.
+    """
 
     def __init__(self, tokenizer: Any, vocab_size: int, end_ids: Iterable[int]) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._end_ids = sorted(end_ids)
-        self._cache: OrderedDict[str, Future[Compiled]] = OrderedDict()  # least recently used first
+        self._cache: OrderedDict[tuple[str, str], Future[Compiled]] = OrderedDict()  # least recently used first
         self._lock = threading.Lock()
         self._threads = ThreadPoolExecutor(MAX_COMPILING, "specdec-grammar")
 
-    def submit(self, source: str) -> Future[Compiled]:
+    def submit(self, source: str, salt: str = "") -> Future[Compiled]:
         """Start on a grammar, unless that was done before. Nobody can cancel the result, which others may share."""
+        key = salt, source
         with self._lock:
-            if source not in self._cache:
-                future = self._cache[source] = Future()
+            if key not in self._cache:
+                future = self._cache[key] = Future()
                 future.set_running_or_notify_cancel()
                 self._threads.submit(self._fill, future, source)
                 if len(self._cache) > MAX_CACHED_GRAMMARS:
                     self._cache.popitem(last=False)
-            self._cache.move_to_end(source)
-            return self._cache[source]
+            self._cache.move_to_end(key)
+            return self._cache[key]
 
-    def compile(self, source: str) -> Grammar:
+    def compile(self, source: str, salt: str = "") -> Grammar:
         """Waits for the compilation. Raises `InvalidRequest`."""
-        compiled = self.submit(source)
+        compiled = self.submit(source, salt)
         if error := compiled.exception():
             raise InvalidRequest(str(error), "response_format")
-        return self._grammar(compiled, source)
+        return Grammar(compiled, self._vocab_size, functools.partial(self._forget, (salt, source)))
 
-    def compile_later(self, source: str) -> Grammar:
+    def compile_later(self, source: str, salt: str = "") -> Grammar:
         """For a draft, whose guesses may ignore the grammar until it is ready."""
-        return self._grammar(self.submit(source), source)
+        return Grammar(self.submit(source, salt), self._vocab_size, functools.partial(self._forget, (salt, source)))
 
-    def _grammar(self, compiled: Future[Compiled], source: str) -> Grammar:
-        return Grammar(compiled, self._vocab_size, functools.partial(self._forget, source))
-
-    def _forget(self, source: str) -> None:
+    def _forget(self, key: tuple[str, str]) -> None:
         """Copies of a matcher share their lexer, so one that has met a limit may have spoilt the original."""
         with self._lock:
-            self._cache.pop(source, None)
+            self._cache.pop(key, None)
 
     def _fill(self, future: Future[Compiled], source: str) -> None:
         try:

@@ -1,22 +1,14 @@
 """A model's tokenizer as the gateway uses it. Any thread may call it."""
 
+import functools
 import itertools
-import re
 from collections.abc import Sequence
 
 from tokenizers import Tokenizer
 
-from specdec_core.text.quoting import CUT
+from specdec_core.text.quoting import CUT, REPLACEMENT, repair
+from specdec_core.text.tools import harmony
 from specdec_core.text.tools.formats import TAGS
-
-REPLACEMENT = "\ufffd"  # what the bytes of an unfinished character decode to
-
-_SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-def repair(text: str) -> str:
-    """Replace half a character, such as JavaScript leaves when it cuts a string through an emoji."""
-    return text if text.isascii() else _SURROGATE.sub(REPLACEMENT, text)
 
 
 class Codec:
@@ -25,16 +17,20 @@ class Codec:
         added = self.tokenizer.get_added_tokens_decoder()
         self.added_ids = {token.content: token_id for token_id, token in added.items()}
         self.special_ids = {token.content: token_id for token_id, token in added.items() if token.special}
-        self.tag_ids = {text: token_id for text, token_id in self.added_ids.items() if text in TAGS}
+        tags = TAGS | harmony.TAGS if harmony.is_in(self.added_ids) else TAGS
+        self.tag_ids = {text: token_id for text, token_id in self.added_ids.items() if text in tags}
         # Some models mark the tags as special, but the reply's parser has to see them.
         self.hidden_ids = frozenset(self.special_ids.values()).difference(self.tag_ids.values())
-        self.max_token_chars = max(map(len, self.tokenizer.get_vocab()))
         self.whole_texts: dict[int, str] = {}  # of the tokens seen so far that hold no part of a character
         self._newline_ids = self._encode(["\n"])[0]
         self._anchor = self._encode(["a"])[0]
         self._anchor_text = self.decode(self._anchor)
         marks = self.tokenizer.encode("a").special_tokens_mask
         self._num_start_ids = len(list(itertools.takewhile(bool, marks)))
+
+    @functools.cached_property
+    def max_token_chars(self) -> int:
+        return max(map(len, self.tokenizer.get_vocab()))
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """Text that spells the start token gets no second one."""

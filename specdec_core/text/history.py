@@ -5,11 +5,14 @@ Each rewrite looks only at a turn and those before it, so a longer history gives
 
 import hashlib
 import json
+import re
+import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from specdec_core.errors import InvalidRequest
+from specdec_core.text.tools import harmony
 from specdec_core.text.tools.formats import HERMES, THINK, CallFormat, ReasoningFormat
 
 Turn = dict[str, Any]  # as transformers takes it: content is a string, and a call's arguments are an object
@@ -25,9 +28,12 @@ TOOL_INSTRUCTIONS = f"""You can call these functions, each described in JSON:
 To call one, write its name and its arguments as JSON between these tags:
 {HERMES.write([{"name": "the_function", "arguments": {"the_parameter": "its value"}}])}"""
 
+_TEXT_MARK = f"text{secrets.token_hex(12)}"  # around text that passes through a template inside a call's name
+_MARKED_TEXT = re.compile(f"{_TEXT_MARK}(.*?){_TEXT_MARK}", re.DOTALL)
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Abilities:
+class TemplateSupport:
     """What a template takes and shows. The defaults need the least of it."""
 
     call_format: CallFormat = HERMES
@@ -36,9 +42,12 @@ class Abilities:
     later_system: bool = False  # anywhere else, and in its place
     any_order: bool = False  # of the user's and the assistant's turns
     tools: bool = False
+    tools_in_system_turn: bool = False  # as JSON in a field of that turn, where Phi-4-mini looks for them
+    has_unknown_call_format: bool = False  # so its own tools are not used
     calls: bool = False
     many_calls: bool = False  # in one turn
     text_with_calls: bool = False
+    puts_text_after_results: bool = False  # as Gemma 4's does, which then ends the turn and opens no other
     results: bool = False
     stray_results: bool = False  # those that follow no call
     reasoning: bool = False  # as a field. The template then decides which turns keep theirs
@@ -75,19 +84,38 @@ def split_parts(parts: Iterable[Any]) -> tuple[list[Any], str]:
     return others, "\n".join(thoughts)
 
 
-def fit(turns: Sequence[Turn], tools: Sequence[Mapping[str, Any]], can: Abilities) -> list[Turn]:
-    """If the template cannot show the tools, the result describes them."""
+def adapt(turns: Sequence[Turn], tools: Sequence[Mapping[str, Any]], can: TemplateSupport) -> list[Turn]:
+    """Rewrite the turns for a template. If it cannot show the tools, a system turn describes them."""
+    if can.call_format is harmony.CALLS:
+        turns = _with_one_call_per_turn(turns)
     fitted = [_fit_reply(turn, can) if turn["role"] == "assistant" else turn for turn in turns]
     if can.call_format.id_chars:
         fitted = [_with_short_ids(turn, can.call_format.id_chars) for turn in fitted]
     if not (can.results and can.stray_results):
         fitted = _with_results_as_user_turns(fitted, only_strays=can.results)
     fitted = _fit_system_turns(fitted, tools, can)
+    first = next((i for i, turn in enumerate(fitted) if turn["role"] != "system"), 0)
+    if tools and "tool_calls" in fitted[first]:  # Llama 3's template would take it for a user's turn, and drop the call
+        fitted.insert(first, {"role": "user", "content": BLANK})
     if not can.any_order or (tools and all(turn["role"] != "user" for turn in fitted)):  # tools often go with one
         fitted = _alternating(fitted)
     if can.needs_parts:
         fitted = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in fitted]
     return fitted
+
+
+def place_text_before_calls(prompt: str, can: TemplateSupport) -> str:
+    """Move the text that `adapt` put into a call's name to where the model wrote it: before that call."""
+    if not can.puts_text_after_results:
+        return prompt
+    head = can.call_format.opening + can.call_format.before_name
+    first, *others = _MARKED_TEXT.split(prompt)
+    pieces = [first]
+    for text, following in zip(others[::2], others[1::2], strict=True):
+        if pieces[-1].endswith(head):  # the name comes again in the result
+            pieces[-1] = pieces[-1].removesuffix(head) + text + head
+        pieces.append(following)
+    return "".join(pieces)
 
 
 def _read_message(message: Mapping[str, Any], field: str) -> Turn:
@@ -150,7 +178,7 @@ def _with_results_in_order(turns: list[Turn]) -> list[Turn]:
     return [turn for _, turn in sorted(zip(keys, turns, strict=True), key=lambda pair: pair[0])]
 
 
-def _fit_reply(turn: Turn, can: Abilities) -> Turn:
+def _fit_reply(turn: Turn, can: TemplateSupport) -> Turn:
     """What the template would drop goes into the content, as the model wrote it."""
     turn, thinking = dict(turn), can.reasoning_format
     thought = "" if can.reasoning else turn.pop("reasoning_content", "")
@@ -165,7 +193,29 @@ def _fit_reply(turn: Turn, can: Abilities) -> Turn:
         turn["content"] = "\n".join(filter(None, (turn["content"], written)))
     if thought and not turn["content"].lstrip().startswith(thinking.opening):
         turn["content"] = thinking.start(thought) + thinking.end + turn["content"]
+    if can.puts_text_after_results and "tool_calls" in turn and turn["content"]:
+        first, *others = turn["tool_calls"]
+        name = _TEXT_MARK + turn["content"] + _TEXT_MARK + first["function"]["name"]
+        turn |= {"content": "", "tool_calls": [first | {"function": first["function"] | {"name": name}}, *others]}
     return turn
+
+
+def _with_one_call_per_turn(turns: Sequence[Turn]) -> list[Turn]:
+    """As harmony has it: each result follows its own call, and text beside a call is reasoning."""
+    fitted: list[Turn] = []
+    waiting: list[Turn] = []  # the further calls of a turn, last first
+    for turn in turns:
+        if turn["role"] != "tool":
+            fitted += reversed(waiting)
+            waiting = []
+        elif waiting and fitted[-1]["role"] == "tool":
+            fitted.append(waiting.pop())
+        if "tool_calls" in turn:
+            waiting = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in turn["tool_calls"][::-1]]
+            reasoning = "\n\n".join(filter(None, (turn.get("reasoning_content"), turn["content"])))
+            turn = waiting.pop() | ({"reasoning_content": reasoning} if reasoning else {})
+        fitted.append(turn)
+    return fitted + waiting[::-1]
 
 
 def _with_short_ids(turn: Turn, num_chars: int) -> Turn:
@@ -194,12 +244,16 @@ def _with_results_as_user_turns(turns: Sequence[Turn], *, only_strays: bool) -> 
     return fitted
 
 
-def _fit_system_turns(turns: list[Turn], tools: Sequence[Mapping[str, Any]], can: Abilities) -> list[Turn]:
+def _fit_system_turns(turns: list[Turn], tools: Sequence[Mapping[str, Any]], can: TemplateSupport) -> list[Turn]:
     num_leading = next((i for i, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
     leading, rest = turns[:num_leading], turns[num_leading:]
     if tools and not can.tools:
         described = TOOL_INSTRUCTIONS % "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
         leading.append({"role": "system", "content": described})
+    if tools and can.tools_in_system_turn:
+        content = "\n\n".join(turn["content"] for turn in leading)
+        described = json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
+        leading = [{"role": "system", "content": content, "tools": described}]
     if len(leading) > 1 and (tools or not can.later_system):
         leading = [{"role": "system", "content": "\n\n".join(turn["content"] for turn in leading)}]
     if not can.later_system:

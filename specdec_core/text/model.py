@@ -1,15 +1,21 @@
-"""A model as text knows it: its tokenizer, its chat template and its limits, and none of its weights."""
+"""The text side of a model: its tokenizer, its chat template and its limits, and none of its weights."""
 
-from collections.abc import Collection, Iterable, Mapping
+import functools
+import json
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 from specdec_core.errors import ContextOverflow, InvalidRequest
 from specdec_core.models.checkpoint import Checkpoint
+from specdec_core.models.tokenizer import BARRED_MARK, marks_in
 from specdec_core.text.chat import ChatPrompt, ChatTemplate, ReasoningEffort, Tools
 from specdec_core.text.codec import Codec
-from specdec_core.text.history import read_messages
+from specdec_core.text.history import Turn, read_messages
+from specdec_core.text.infill import find_infill_format
 from specdec_core.text.quoting import ControlTokens
 from specdec_core.text.tools.formats import TAGS
+
+MAX_TEMPLATE_KWARGS_CHARS = 1 << 20  # as JSON. A template may repeat a variable for each message
 
 
 class ChatOptions(Protocol):
@@ -31,10 +37,28 @@ class TextModel:
         self.vocab_size = checkpoint.vocab_size
         self.eos_token_ids = checkpoint.eos_token_ids
         self.codec = Codec(checkpoint.tokenizer.backend_tokenizer)
-        self._template = ChatTemplate(checkpoint.tokenizer.renderer)
-        # Some tokenizers, such as DeepSeek's, do not mark the tokens that start a turn as special.
-        in_turns = {text for text in self.codec.added_ids if text.strip() and text in self._template.sample}
-        self.control_tokens = ControlTokens(self.codec.special_ids.keys() | (in_turns - TAGS))
+        self._template = ChatTemplate(checkpoint.tokenizer)
+        self._infill = find_infill_format(self.codec.added_ids)
+        self.infill_stop_ids = self._infill.stop_ids if self._infill else frozenset()
+
+    @functools.cached_property
+    def notes(self) -> tuple[str, ...]:
+        """What an operator should be told at load."""
+        return self._template.notes()
+
+    @functools.cached_property
+    def control_tokens(self) -> ControlTokens:
+        """The tokens that structure a conversation. Many files mark only some of them as special."""
+        sample, in_template = self._template.sample(), marks_in(self._template.source)
+        infill_marks = [self.codec.tokenizer.id_to_token(token_id) for token_id in self.infill_stop_ids]
+        known = TAGS.union(self.codec.special_ids, in_template, infill_marks)
+        return ControlTokens(
+            [
+                text
+                for text in self.codec.added_ids
+                if text in known or BARRED_MARK.fullmatch(text) or (text.strip() and text in sample)
+            ]
+        )
 
     def check_ids(self, token_ids: Collection[int], field: str) -> None:
         for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
@@ -45,15 +69,17 @@ class TextModel:
 
     def check_length(self, text: str, field: str) -> None:
         """Text that cannot fit the context, however it falls into tokens, is refused without that work."""
+        if len(text) <= self.context_length:
+            return
         if (at_least := len(text) // self.codec.max_token_chars) > self.context_length:
             raise ContextOverflow(at_least, self.context_length, field)
 
     def render(self, messages: Iterable[Mapping[str, Any]], tools: Tools, options: ChatOptions) -> ChatPrompt:
-        """Only the template writes control tokens, but system and assistant turns may use the tags of replies."""
+        """Only the template writes control tokens. Where a caller's text spells one, it stays text."""
         quote = self.control_tokens.quote
-        turns = [
-            quote(turn, TAGS if turn["role"] in ("system", "assistant") else ()) for turn in read_messages(messages)
-        ]
+        if len(json.dumps(dict(options.chat_template_kwargs), ensure_ascii=False)) > MAX_TEMPLATE_KWARGS_CHARS:
+            raise InvalidRequest(f"is over the limit of {MAX_TEMPLATE_KWARGS_CHARS} characters", "chat_template_kwargs")
+        turns = [self._quote_turn(turn) for turn in read_messages(messages)]
         if not turns:
             raise InvalidRequest("is empty", "messages")
         shown = [{"type": "function", "function": _without_strict(tool["function"])} for tool in tools]
@@ -65,6 +91,24 @@ class TextModel:
             add_generation_prompt=options.add_generation_prompt,
             continue_final_message=options.continue_final_message,
         )
+
+    def infill_ids(
+        self, prefix: str, suffix: str, files: Sequence[tuple[str, str]] = (), filename: str = ""
+    ) -> list[int]:
+        """The prompt for the text between `prefix` and `suffix`. `files` are the names and texts of other files."""
+        if not self._infill:
+            raise InvalidRequest("this model has no tokens for filling in the middle", "suffix")
+        prompt = self._infill.prompt(*self.control_tokens.quote([prefix, suffix, files, filename]))
+        self.check_length(prompt, "prompt")
+        return self.codec.encode(prompt, add_special_tokens=True)
+
+    def _quote_turn(self, turn: Turn) -> Turn:
+        """The system's and the assistant's own text may use the tags of replies, as a reply that is sent back does."""
+        fields_with_tags = ("content", "reasoning_content") if turn["role"] in ("system", "assistant") else ()
+        return {
+            key: self.control_tokens.quote(value, TAGS if key in fields_with_tags else ())
+            for key, value in turn.items()
+        }
 
 
 def _without_strict(function: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,11 +1,12 @@
 """Finding out what a chat template takes and shows, by rendering short conversations and looking for their words."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from specdec_core.text.history import Abilities, Turn, fit
+from specdec_core.text.history import TemplateSupport, Turn, adapt
+from specdec_core.text.tools import harmony
 from specdec_core.text.tools.formats import CALL_FORMATS, THINK, CallFormat, ReasoningFormat
 
 Render = Callable[[Sequence[Turn], Sequence[Any]], str]  # turns and tools to a prompt, which is empty if refused
@@ -15,43 +16,48 @@ _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "descr
 _TOOLS = [{"type": "function", "function": {"name": "offered", "description": "A tool.", "parameters": _PARAMETERS}}]
 
 
-def find_abilities(
-    render: Render, reasoning_format: ReasoningFormat | None, *, offers_tools: bool, has_calls: bool
-) -> Abilities:
-    """Templates take other paths when there are tools, or calls in the history."""
+def probe_template(
+    render: Render,
+    reasoning_format: ReasoningFormat | None,
+    added_tokens: Collection[str],
+    *,
+    offers_tools: bool,
+    has_calls: bool,
+) -> TemplateSupport:
+    """Templates take other paths when there are tools, or calls in the history, so each case is probed apart."""
     tools = _TOOLS if offers_tools else []
 
     def shows(*turns: Turn, in_any_order: bool = False) -> bool:
         sent, shown = _WORD.findall(repr(turns)), [*dict.fromkeys(_WORD.findall(render(turns, tools)))]
         return set(shown) == set(sent) and (in_any_order or shown == sorted(sent))
 
-    parts = {"role": "user", "content": [{"type": "text", "text": "probe1"}]}
-    if not shows(_turn("user", 1)) and shows(parts):
-        return Abilities(needs_parts=True, reasoning_format=reasoning_format or THINK)
+    user = _turn("user", 1)
+    can = TemplateSupport(reasoning_format=reasoning_format or THINK)
+    if not shows(user) and shows({"role": "user", "content": [{"type": "text", "text": "probe1"}]}):
+        return replace(can, needs_parts=True)
 
-    can = Abilities(reasoning_format=reasoning_format or THINK)
-    if call_format := _find_call_format(render):
+    can = _with_call_format(can, render, added_tokens)
+    if can.tools:
+        with_text = [user, _calling(3) | {"content": "probe2"}, _result(4)]
         can = replace(
             can,
-            call_format=call_format,
-            tools=True,
-            calls=shows(_turn("user", 1), _calling(2), _result()),
-            many_calls=shows(_turn("user", 1), _calling(2, 3), _result(), _result()),
-            text_with_calls=shows(_turn("user", 1), _calling(3) | {"content": "probe2"}, _result(), in_any_order=True),
-            results=shows(_turn("user", 1), _calling(), _result(2)),
-            stray_results=shows(_turn("user", 1), _result(2)),
+            calls=shows(user, _calling(2), _result()),
+            many_calls=shows(user, _calling(2, 3), _result(), _result()),
+            text_with_calls=shows(*with_text, in_any_order=True),
+            puts_text_after_results="probe2" in render(with_text, tools).partition("probe4")[2],
+            results=shows(user, _calling(), _result(2)),
+            stray_results=shows(user, _result(2)),
         )
 
-    thought = {"reasoning_content": "probe2"}
-    loop = [_turn("user", 1), _calling() | thought, _result()]
-    can = replace(can, reasoning=shows(*loop) or shows(_turn("user", 1), _turn("assistant", 3) | thought))
-    if can.reasoning:
-        first, loop = render(loop[:1], tools), [loop[0], _calling(), loop[2]]
+    reasoning = {"reasoning_content": "probe2"}
+    if shows(user, _calling() | reasoning, _result()) or shows(user, _turn("assistant", 3) | reasoning):
+        first, loop = render([user], tools), [user, _calling(), _result()]
+        can = replace(can, reasoning=True)
         trials = (replace(can, needs_blank_reasoning=needs) for needs in (False, True))
-        can = next((each for each in trials if render(fit(loop, [], each), tools).startswith(first)), can)
+        can = next((each for each in trials if render(adapt(loop, [], each), tools).startswith(first)), can)
 
     history = [_turn("user", 2), _calling(), _result()] if offers_tools or has_calls else [_turn("user", 2)]
-    system = shows(_turn("system", 1), *fit(history, [], can), in_any_order=True)
+    system = shows(_turn("system", 1), *adapt(history, [], can), in_any_order=True)
     roles: tuple[str, ...] = ("system", "system", "user", "assistant", "system", "user")
     later_system = system and shows(*(_turn(role, i) for i, role in enumerate(roles)))
     roles = ("user", "user", "assistant", "assistant", "user")
@@ -59,22 +65,38 @@ def find_abilities(
     return replace(can, system=system, later_system=later_system, any_order=any_order)
 
 
-def _find_call_format(render: Render) -> CallFormat | None:
-    """That in which the template writes a call. If it writes none, that whose tag it tells the model to use."""
-    if "offered" not in (offer := render([_turn("user", 1)], _TOOLS)):
-        return None
-    text = _squeezed(render([_turn("user", 1), _calling(2), _result()], _TOOLS))
-    if "probe2" not in text:
-        return next((each for each in CALL_FORMATS if each.opening and each.opening in offer), None)
+def _with_call_format(can: TemplateSupport, render: Render, added_tokens: Collection[str]) -> TemplateSupport:
+    """The template's own tools are used only if it shows them, and the format of its calls is known."""
+    user = _turn("user", 1)
+    history = render([user, _calling(2), _result()], _TOOLS)
+    written = harmony.CALLS if can.reasoning_format is harmony.REASONING else _format_written_in(history)
+    if "probe2" in history and not written:
+        return replace(can, has_unknown_call_format=True)
+    offer = render([user], _TOOLS)
+    if in_system_turn := "offered" not in offer:
+        offer = render([_turn("system", 0) | {"tools": "offered"}, user], [])
+    if "offered" not in offer:
+        return can
+    # A template that writes no calls may tell the model which tags to use. Otherwise the vocabulary has them.
+    tagged = [each for each in CALL_FORMATS if each.opening]
+    named = (each for each in tagged if each.opening in offer and each.closing in offer)
+    in_vocabulary = (each for each in tagged if {each.opening, each.closing or each.opening} <= set(added_tokens))
+    if call_format := written or next(named, None) or next(in_vocabulary, None):
+        return replace(can, call_format=call_format, tools=True, tools_in_system_turn=in_system_turn)
+    return replace(can, has_unknown_call_format=True)
+
+
+def _format_written_in(prompt: str) -> CallFormat | None:
+    """Compares a call from its opening to its first key."""
+    text = _without_spaces(prompt).replace("[CALL_ID]call00001", "")
     for each in CALL_FORMATS:
-        before, _, after = _squeezed(each.around_arguments("probe2")[0]).partition("probe2")
-        start = f"{each.opening}{'[' * each.is_list}{before}probe2"
-        if re.search(rf"{re.escape(start)}(\[CALL_ID\]\w*)?{re.escape(after)}", text):
+        head, name, rest = _without_spaces(each.write([_calling(2)["tool_calls"][0]["function"]])).partition("probe2")
+        if head + name + rest[: rest.index("key") + len("key")] in text:
             return each
     return None
 
 
-def _squeezed(text: str) -> str:
+def _without_spaces(text: str) -> str:
     return "".join(text.split())
 
 

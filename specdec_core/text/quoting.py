@@ -1,4 +1,4 @@
-"""Keeping a caller's text as text, where it spells one of the tokens that structure a conversation."""
+"""Escaping special tokens in a caller's text, and repairing text that cannot be encoded."""
 
 import re
 import secrets
@@ -9,8 +9,16 @@ from typing import Any
 # whatever a template does to a string.
 CUT = f"cut{secrets.token_hex(12)}"
 
+REPLACEMENT = "\ufffd"  # what the bytes of an unfinished character decode to
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _BRACKETED = r"[<\[][^<>\[\]]+[>\]]"
 _UP_TO_A_LETTER = re.compile(r".\W*(?=\w)|.", re.DOTALL)  # where most tokenizers would split it anyway
+
+
+def repair(text: str) -> str:
+    """Replace half a character, such as JavaScript leaves when it cuts a string through an emoji."""
+    return text if text.isascii() else _SURROGATE.sub(REPLACEMENT, text)
 
 
 class ControlTokens:

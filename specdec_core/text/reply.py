@@ -1,20 +1,30 @@
 """Splitting a chat reply into reasoning, answer and tool calls, however its text is cut into pieces."""
 
-import functools
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import regex  # unlike `re`, it can tell that a text ends in the start of a match
-
-from specdec_core.text.tools.calls import CallReader, ToolCall, find_closing
-from specdec_core.text.tools.formats import GEMMA4, REASONING_FORMATS, ReasoningFormat
+from specdec_core.text.scanner import SPACE, Malformed, Parsing, Scanner, Write
+from specdec_core.text.tools import harmony
+from specdec_core.text.tools.calls import CallReader, ToolCall, ToolCallDelta, new_call_id
+from specdec_core.text.tools.formats import REASONING_FORMATS
 
 
 @dataclass(slots=True)
 class ReplyParts:
     reasoning: str = ""
     text: str = ""
-    tool_calls: list[ToolCall] = field(default_factory=list)
+    tool_calls: list[ToolCall] = field(default_factory=list)  # each when it is complete
+    call_deltas: list[ToolCallDelta] = field(default_factory=list)  # the same calls, while they are written
+
+
+@dataclass(slots=True)
+class _PendingCall:
+    name: str
+    id: str = field(default_factory=new_call_id)
+    pieces: list[str] = field(default_factory=list)  # of the arguments
+    num_sent: int | None = None  # None: not even the name has been sent
+
+    def whole(self) -> ToolCall:
+        return ToolCall(self.name, "".join(self.pieces), self.id)
 
 
 class ReplyParser:
@@ -27,144 +37,178 @@ class ReplyParser:
     def __init__(self, reader: CallReader | None = None, begun: str = "") -> None:
         """With no reader there are no calls. `begun` is the start of the reply, where the prompt holds it."""
         self.is_reasoning = False
-        self.is_plain = False  # all that follows is answer, so the caller may pass it by
+        self.is_undecided = True  # all so far may yet be the opening of reasoning
+        self.is_plain = False  # all that follows is answer, so the caller may skip the parser
+        self.warnings: list[str] = []
         self._reader = reader
-        self._read: Callable[[ReplyParts], bool] = self._read_start
-        self._marks: regex.Pattern[str] | None = None  # what ends the text that is being read
-        self._buffer = ""
-        self._gap = ""  # white space and calls in reasoning, which come back if text follows them
-        self._unsure_calls: list[ToolCall] = []  # those in the gap
-        self._early_calls: list[ToolCall] = []  # made in the reasoning, and not yet repeated after it
-        self._opening = ""  # of the call that is being read
-        self._num_searched = 0  # characters of that call
+        self._scanner = Scanner()
+        self._parts = ReplyParts()
+        self._gap = ""  # white space, and calls in reasoning, which are written if more text follows them
         self._follows_tag = False
-        self._is_last = False
+        self._call_start: int | None = None  # where the unparsed text of calls starts, while they are being read
+        self._call: _PendingCall | None = None
+        self._unsure_calls: list[_PendingCall] = []  # those in the gap
+        self._early_calls: list[ToolCall] = []  # made in the reasoning, and not yet repeated after it
+        self._num_calls = 0
+        self._parsing = self._read_harmony() if begun.startswith(harmony.START) else self._read_reply()
         if begun.strip():
-            self.push(begun)
-            if self._read != self._read_call:
-                self._buffer = self._gap = ""
+            self._skip(begun)
 
-    @property
-    def is_undecided(self) -> bool:
-        """Whether all so far may yet be the opening of reasoning."""
-        return self._read == self._read_start
+    def push(self, piece: str, *, is_last: bool = False, is_cut: bool = False) -> ReplyParts:
+        """`is_cut` says, with the last piece, that a limit ended the reply. An unfinished call then leaves no text."""
+        self._parts = ReplyParts()
+        if self._call_start is None and not self.is_undecided:
+            self._scanner.forget_read_text()
+        self._scanner.text += piece
+        next(self._parsing, None)
+        if self._call and not (self.is_reasoning or self._early_calls):
+            self._send(self._call)
+        if is_last:
+            if is_cut:
+                self._drop_unfinished_markup()
+            self._scanner.is_complete = True
+            next(self._parsing, None)
+        return self._parts
 
-    def push(self, piece: str, *, is_last: bool = False) -> ReplyParts:
-        self._buffer += piece
-        self._is_last = is_last
-        parts = ReplyParts()
-        while self._read(parts):
-            pass
-        return parts
+    def begin_call(self, name: str) -> Write:
+        self._call = _PendingCall(name)
+        return self._call.pieces.append
 
-    # Each reader takes what it can from the buffer, and says whether it has handed over to another.
+    def end_call(self) -> None:
+        assert self._call
+        call, self._call = self._call, None
+        if self.is_reasoning:
+            self._unsure_calls.append(call)
+            self._gap += self._scanner.text[self._call_start : self._scanner.position]
+        elif call.whole() in self._early_calls:
+            self._early_calls.remove(call.whole())
+        else:
+            self._finish(call)
+        self._call_start = self._scanner.position
 
-    def _read_start(self, parts: ReplyParts) -> bool:
-        head = self._buffer.lstrip()
+    def _skip(self, begun: str) -> None:
+        """Parse what the caller wrote, and return none of it but a call that is still open."""
+        self.push(begun)
+        self._num_calls = 0
+        if self._call:
+            self._call.num_sent = None
+        if self._call_start is None and not begun.startswith(harmony.START):
+            self._scanner.position = len(self._scanner.text)
+        self._gap = ""
+
+    def _read_reply(self) -> Parsing[None]:
+        self._gap = yield from self._scanner.take(SPACE)
         for reasoning in REASONING_FORMATS:
-            if head.startswith(reasoning.opening):
-                self._buffer, self._follows_tag = head.removeprefix(reasoning.opening), True
-                self._enter(reasoning)
-                return True
-        if not self._is_last and any(each.opening.startswith(head) for each in REASONING_FORMATS):
-            return False
-        self._enter(None)
-        return True
+            if (yield from self._scanner.accept(reasoning.opening)):
+                self.is_undecided, self.is_reasoning, self._follows_tag, self._gap = False, True, True, ""
+                yield from self._read_text(reasoning.closing)
+                break
+        self.is_undecided = self.is_reasoning = False
+        yield from self._read_text()
 
-    def _read_text(self, parts: ReplyParts) -> bool:
-        mark = self._marks.search(self._buffer, partial=not self._is_last) if self._marks else None
-        end = mark.start() if mark else len(self._buffer)
-        self._write(self._buffer[:end], parts)
-        self._buffer = self._buffer[end:]
-        if not mark or mark.partial:
-            if self._is_last or not self._marks:
-                self._end_text(parts, keeps_gap=True)
-                self.is_plain = not (self._marks or self._follows_tag)
-            return False
-        if mark.lastgroup == "closing":
-            self._buffer, self._follows_tag = self._buffer.removeprefix(mark[0]), True
-            self._end_text(parts, keeps_gap=False)
-            self._enter(None)
+    def _read_harmony(self) -> Parsing[None]:
+        while True:
+            pieces: list[str] = []
+            self.is_undecided, self.is_reasoning = True, False
+            has_body = yield from self._scanner.copy_until((harmony.MESSAGE,), pieces.append)
+            header = "".join(pieces)
+            self.is_undecided = False
+            if not has_body:  # a reply with no header at all is an answer
+                if "<|" not in (text := header.removeprefix(harmony.START)) and not harmony.recipient(text):
+                    self._write(text)
+                return
+            if not (name := harmony.recipient(header)):
+                self.is_reasoning = harmony.is_reasoning(header)
+            elif self._reader:
+                yield from self._read_calls("", self._reader.read_arguments(self._scanner, name, self))
+            yield from self._scanner.copy_until((harmony.END,), self._write)
+            self._end_text(keeps_gap=True)
+
+    def _read_text(self, closing: str = "") -> Parsing[None]:
+        """Reasoning or answer, with the calls in it, up to `closing` or the end."""
+        marks: tuple[str, ...] = (closing,) if closing else ()
+        if reader := self._reader:
+            if not self.is_reasoning:
+                marks += reader.openings + reader.bare_starts
+            elif not reader.is_constrained:  # a grammar leaves the reasoning free, so a call there would evade it
+                marks += reader.openings
+        write = self._write if marks else self._write_plain
+        while (mark := (yield from self._scanner.copy_until(marks, write))) not in ("", closing):
+            assert reader
+            yield from self._read_calls(mark, reader.read(self._scanner, mark, self))
+        self._end_text(keeps_gap=not mark)
+        self._follows_tag = True
+
+    def _read_calls(self, mark: str, reading: Parsing[None]) -> Parsing[None]:
+        scanner = self._scanner
+        scanner.position -= len(mark)
+        scanner.forget_read_text()
+        self._call_start, scanner.position = 0, len(mark)
+        try:
+            yield from reading
+        except Malformed:
+            if self._call and not self.is_reasoning:
+                self.warnings.append(f"the model's call to {self._call.name} is malformed, and was left as text")
+                if not self._early_calls:
+                    self._send(self._call)
+            scanner.position = max(scanner.position, len(mark))
+            self._write(scanner.text[self._call_start : scanner.position])
         else:
-            self._opening = mark[0] if mark.lastgroup == "opening" else ""
-            self._read, self._num_searched = self._read_call, 0
-        return True
+            self._follows_tag = not self.is_reasoning
+            self._gap = self._gap + scanner.text[self._call_start : scanner.position] if self.is_reasoning else ""
+        self._call = self._call_start = None
 
-    def _read_call(self, parts: ReplyParts) -> bool:
-        assert self._reader
-        closing = self._reader.closings.get(self._opening, "")
-        if (body := self._whole_call(closing)) is None:
-            return False
-        calls, end = self._reader.read(body, closing)
-        end = len(self._opening) + end if calls else len(self._opening) or 1
-        text, self._buffer = self._buffer[:end], self._buffer[end:]
-        if not calls:
-            self._write(text, parts)
-        elif self.is_reasoning:
-            self._gap, self._follows_tag = self._gap + text, False
-            self._unsure_calls += calls
-        else:
-            self._gap, self._follows_tag = "", True
-            for call in calls:
-                if call in self._early_calls:
-                    self._early_calls.remove(call)
-                else:
-                    parts.tool_calls.append(call)
-        self._read = self._read_text
-        return True
+    def _drop_unfinished_markup(self) -> None:
+        """Drop a call that is being read, or the start of a tag. One character alone is more likely to be text."""
+        start = self._scanner.position if self._call_start is None else self._call_start
+        if self._call:
+            self.warnings.append(f"the reply ended in the middle of a call to {self._call.name}")
+        if self._call_start or len(self._scanner.text) - start > 1:
+            self._parsing.close()
+            self._end_text(keeps_gap=False)
 
-    def _whole_call(self, closing: str) -> str | None:
-        """What follows the opening, as soon as it is known to hold all of a call, or to be none."""
-        start = len(self._opening)
-        if closing:
-            if self._buffer[start : start + 20].lstrip()[:1] not in "{[<" + "c" * (
-                closing == GEMMA4.closing
-            ):  # the tag is only spoken of
-                return ""
-            has_closing = self._buffer.find(closing, max(0, self._num_searched - len(closing) + 1)) >= 0
-            self._num_searched = len(self._buffer)
-            if has_closing and (end := find_closing(self._buffer[start:], closing)):
-                return self._buffer[start : start + end]
-        return self._buffer[start:] if self._is_last else None
+    def _send(self, call: _PendingCall) -> None:
+        arguments = "".join(call.pieces[call.num_sent :])
+        if call.num_sent is None:
+            self._parts.call_deltas.append(ToolCallDelta(self._num_calls, arguments, call.id, call.name))
+            self._num_calls += 1
+        elif arguments:
+            self._parts.call_deltas.append(ToolCallDelta(self._num_calls - 1, arguments))
+        call.num_sent = len(call.pieces)
 
-    def _enter(self, reasoning: ReasoningFormat | None) -> None:
-        """Go on to the reasoning, or with None to the answer."""
-        self.is_reasoning, self._read = reasoning is not None, self._read_text
-        openings = tuple(self._reader.closings) if self._reader else ()
-        bare = self._reader.bare_pattern if self._reader and not reasoning else None
-        self._marks = _marks(reasoning.closing if reasoning else None, openings, bare)
+    def _finish(self, call: _PendingCall) -> None:
+        self._send(call)
+        self._parts.tool_calls.append(call.whole())
+        self._gap = ""
 
-    def _write(self, text: str, parts: ReplyParts) -> None:
+    def _write(self, text: str) -> None:
         if self._follows_tag:
             text = text.lstrip()
             self._follows_tag = not text
         if not (body := text.rstrip()):
             self._gap += text
             return
+        self._append(self._gap + body)
+        self._gap, self._unsure_calls = text[len(body) :], []
+
+    def _write_plain(self, text: str) -> None:
+        """For an answer in which no tag can come, so that nothing has to be held back."""
+        self._write(text)
+        if not self._follows_tag:
+            self._end_text(keeps_gap=True)
+            self.is_plain = True
+
+    def _append(self, text: str) -> None:
         if self.is_reasoning:
-            parts.reasoning += self._gap + body
-            self._unsure_calls = []
+            self._parts.reasoning += text
         else:
-            parts.text += self._gap + body
-        self._gap = text[len(body) :]
+            self._parts.text += text
 
-    def _end_text(self, parts: ReplyParts, *, keeps_gap: bool) -> None:
+    def _end_text(self, *, keeps_gap: bool) -> None:
         if self._unsure_calls:
-            parts.tool_calls += self._unsure_calls
-            self._early_calls, self._unsure_calls = self._unsure_calls, []
-        elif keeps_gap and self.is_reasoning:
-            parts.reasoning += self._gap
+            for call in self._unsure_calls:
+                self._finish(call)
+                self._early_calls.append(call.whole())
         elif keeps_gap:
-            parts.text += self._gap
-        self._gap = ""
-
-
-@functools.lru_cache(maxsize=64)
-def _marks(closing: str | None, openings: tuple[str, ...], bare: str | None) -> "regex.Pattern[str] | None":
-    kinds = {
-        "closing": closing and regex.escape(closing),
-        "opening": "|".join(map(regex.escape, openings)),
-        "bare": bare,
-    }
-    patterns = [f"(?P<{kind}>{pattern})" for kind, pattern in kinds.items() if pattern]
-    return regex.compile("|".join(patterns)) if patterns else None
+            self._append(self._gap)
+        self._gap, self._unsure_calls = "", []

@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from specdec_core.errors import ModelError
 from specdec_core.models.gguf.metadata import Metadata, Strings
 from specdec_core.models.gguf.splitting import Splitting, splitting_of
-from specdec_core.models.tokenizer import ModelTokenizer
+from specdec_core.models.tokenizer import BARRED_MARK, ModelTokenizer, marks_in
 
 SPACE = "▁"  # as SentencePiece writes it
 BASE_TYPES = (TokenType.NORMAL, TokenType.BYTE)
@@ -21,6 +21,7 @@ TEMPLATE_VARIABLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_to
 # Most files state one end token, though their model ends a turn with another. llama.cpp also knows these by name.
 END_TOKENS = frozenset(
     {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<eos>"}
+    | {"<|return|>", "<|call|>"}
     | {"<turn|>", "<|tool_response>", "<EOT>", f"{SPACE}<EOT>", f"<\uff5cend{SPACE}of{SPACE}sentence\uff5c>"}
 )
 PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")  # its other added tokens swallow the white space after them
@@ -36,12 +37,12 @@ class Vocabulary:
     @property
     def end_ids(self) -> frozenset[int]:
         stated = {self.special_ids[role] for role in ("eos", "eot", "eom") if role in self.special_ids}
-        named = {
-            index
-            for index, token in enumerate(self.tokens)
-            if token in END_TOKENS or (token == "</s>" and self.types[index] == TokenType.CONTROL)  # or it is HTML
-        }
-        return frozenset(stated | named)
+        named = {token: index for index, token in enumerate(self.tokens) if token in END_TOKENS or token == "</s>"}
+        if "</s>" in named and self.types[named["</s>"]] != TokenType.CONTROL:  # it is HTML
+            del named["</s>"]
+        if "<|return|>" in named:  # in gpt-oss's harmony format, `<|end|>` ends one message of a reply
+            stated.discard(named.pop("<|end|>", -1))
+        return frozenset(stated.union(named.values()))
 
 
 def read_vocabulary(metadata: Metadata) -> Vocabulary:
@@ -87,6 +88,14 @@ def _backend(metadata: Metadata, vocabulary: Vocabulary) -> Tokenizer:
     else:
         tokenizer = _sentencepiece(metadata, base, vocabulary, is_phi3)
 
+    # A converter types a token NORMAL if it has missed that it was added. It would then be split like any text.
+    in_template = marks_in(_chat_template(metadata))
+    marks = {
+        i
+        for i, token in enumerate(tokens)
+        if token in in_template or (token[0] == "<" and BARRED_MARK.fullmatch(token))
+    }
+    marks.update(index for role, index in vocabulary.special_ids.items() if role == "bos" and marks_in(tokens[index]))
     end_ids = vocabulary.end_ids
     added = [
         AddedToken(
@@ -96,7 +105,7 @@ def _backend(metadata: Metadata, vocabulary: Vocabulary) -> Tokenizer:
             rstrip=is_phi3 and token not in PHI3_KEEPS_SPACE_AFTER,
         )
         for index, token in enumerate(tokens)
-        if index >= base_size or types[index] in ADDED_TYPES or index in end_ids
+        if index >= base_size or types[index] in ADDED_TYPES or index in end_ids or index in marks
     ]
     tokenizer.add_tokens(added)
 

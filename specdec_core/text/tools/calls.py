@@ -1,156 +1,188 @@
-"""Reading tool calls from a reply. What stands between a format's tags is taken in any family's syntax."""
+"""Reading the tool calls of a reply while the model writes them."""
 
 import json
 import re
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Protocol
 
-from specdec_core.text.codec import repair
-from specdec_core.text.tools import bare_keys
-from specdec_core.text.tools.formats import HERMES, CallFormat
-from specdec_core.text.tools.schemas import Schema, branches, json_type
+from specdec_core.text.scanner import SPACE, Malformed, Parsing, Scanner, Write, parse_whole
+from specdec_core.text.tools import harmony
+from specdec_core.text.tools.alternatives import Schema
+from specdec_core.text.tools.formats import CALL_FORMATS, GEMMA4, HERMES, MISTRAL, QWEN3_5, CallFormat
+from specdec_core.text.tools.values import has_more, read_key, read_object, read_value, to_json
 
-Function = tuple[Any, Any]  # a name and arguments, as the model wrote them
+# How a JSON call without tags starts. White space may stand between the words.
+BARE_JSON_STARTS = ('{ "name" : "', '{ "type" : "function" , "name" : "')
 
-_SPACE = r"[ \t\r\n]{0,20}"
-_JSON = json.JSONDecoder(strict=False)  # which lets a raw line break into a string
-_NEXT_JSON = re.compile(r"[\s;,]*(?=[{\[])")
-_NAMED = re.compile(r"\s*([\w.:/-]+)\s*(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*")
-_CALL_PREFIX = re.compile(r"\s*call:([\w.:/-]+)\s*(?=\{)")
-_FUNCTION_TAG = re.compile(r"\s*<function=([^>\n]+)>")
-# A value may hold any tag, so it ends only where what follows fits. Models sometimes leave out the last closing tag.
-_PARAMETER_TAG = re.compile(
-    r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?(?:</parameter>(?=\s*(?:<parameter=|</function>|\Z))|(?=</function>\s*\Z))",
-    re.DOTALL,
-)
-_FUNCTION_END = re.compile(r"\s*</function>")
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Qwen3.5's template writes them
+_NAME = re.compile(r"[\w.:/-]*")
+_UP_TO_QUOTE = re.compile(r'[^"\n]*')
+_SEPARATORS = re.compile(r"[ \t\r\n;,]*")
+# Fine-tunes mix formats up, so a free model may write any of these after any opening tag.
+_COMMON_FORMATS = (QWEN3_5, GEMMA4, MISTRAL, CallFormat(call="$name$arguments"))
+
+
+def new_call_id() -> str:
+    return f"call_{uuid.uuid4().hex[:24]}"
 
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
     name: str
     arguments: str  # JSON
-    id: str = field(default_factory=lambda: f"call_{uuid.uuid4().hex[:24]}", compare=False)
+    id: str = field(default_factory=new_call_id, compare=False)
 
 
-def bare_call_pattern(names: Iterable[str]) -> str:
-    """How a call without tags starts, in the syntax that Python's and llguidance's regular expressions share."""
-    any_name = "|".join(name.replace(".", r"\.").replace("/", r"\/") for name in names)
-    return r'\{ ("type": "function", )?"name": "(NAME)"'.replace(" ", _SPACE).replace("NAME", any_name)
+@dataclass(frozen=True, slots=True)
+class ToolCallDelta:
+    """More of a call's arguments. Only the first delta of a call has its id and name."""
+
+    index: int  # among the calls of the choice
+    arguments: str
+    id: str | None = field(default=None, compare=False)
+    name: str | None = None
+
+
+class CallSink(Protocol):
+    def begin_call(self, name: str) -> Write:
+        """Returns what takes the pieces of the arguments."""
+
+    def end_call(self) -> None: ...
 
 
 class CallReader:
+    """Parses calls to the tools of one request. It keeps no state, so the request's choices share it."""
+
     def __init__(self, tools: Mapping[str, Schema], call_format: CallFormat = HERMES, *, is_held: bool = False) -> None:
-        """`tools` has the parameters by name. If a grammar holds the calls, only the form that it holds counts."""
+        """`tools` has the parameters by name. With `is_held`, a grammar is enforced, and only its format counts."""
+        self.is_constrained = is_held
         self._tools = tools
-        formats = [call_format] if is_held else [HERMES, call_format]  # fine-tunes of every family fall into Hermes'
-        self.closings = {each.opening: each.closing for each in formats if each.opening}
-        self.bare_pattern = None
-        if not call_format.opening or (call_format.is_list and not is_held):
-            self.bare_pattern = rf"(\[{_SPACE})?" + bare_call_pattern(tools)
+        self._format = call_format
+        formats = [call_format] if is_held else [call_format, *CALL_FORMATS]
+        self._formats_by_opening: dict[str, list[CallFormat]] = {}
+        for each in formats:
+            if each.opening and each is not harmony.CALLS:
+                self._formats_by_opening.setdefault(each.opening, []).append(each)
+        self.openings = tuple(self._formats_by_opening)
+        self.bare_starts: tuple[str, ...] = ()  # what a call may start with if it has no opening tag
+        if call_format.is_json_object:
+            if not call_format.opening or (call_format.brackets and not is_held):
+                self.bare_starts = ("{", "[")
+        elif call_format.may_omit_opening or not call_format.opening:
+            self.bare_starts = (call_format.before_name.strip(),)
 
-    def read(self, body: str, closing: str = "") -> tuple[list[ToolCall], int]:
-        """The calls that `body` starts with, and where they end. None if one is malformed or to no known tool."""
-        try:
-            if _FUNCTION_TAG.match(body):
-                functions, end = self._read_tags(body, closing)
-            elif named := _CALL_PREFIX.match(body):
-                arguments, end = bare_keys.read(body, named.end())
-                functions = [(named[1], arguments)]
+    def read(self, scanner: Scanner, mark: str, sink: CallSink) -> Parsing[None]:
+        """The calls that start with `mark`, which the scanner has just passed. Raises `Malformed` if there is none."""
+        if is_bare := mark not in self.openings:
+            scanner.position -= len(mark)
+        own_formats = [self._format] if is_bare else self._formats_by_opening[mark]
+        formats = own_formats if is_bare or self.is_constrained else [*own_formats, *_COMMON_FORMATS]
+        is_list = yield from scanner.accept_words("[")
+        if not (yield from self._read_call(scanner, formats, sink, is_expected=not is_bare)):
+            raise Malformed
+        while True:
+            end = scanner.position
+            yield from scanner.take(_SEPARATORS)
+            if not (yield from self._read_call(scanner, formats, sink, is_expected=is_list)):
+                break
+        scanner.position = end
+        if is_list:
+            yield from scanner.accept_words("]")
+        for closing in filter(None, (each.closing for each in own_formats)):
+            if (yield from scanner.accept_words(closing)):
+                break
+
+    def read_arguments(self, scanner: Scanner, name: str, sink: CallSink) -> Parsing[None]:
+        """A call whose name has been read, and whose arguments are a JSON object."""
+        yield from read_object(scanner, self._begin(name, sink))
+        sink.end_call()
+
+    def _read_call(
+        self, scanner: Scanner, formats: list[CallFormat], sink: CallSink, *, is_expected: bool
+    ) -> Parsing[bool]:
+        """Whether one came. Where none is expected, JSON counts only if it starts with the name of a tool."""
+        if (yield from scanner.sees("{")):
+            if not is_expected and not (yield from self._sees_json_call(scanner)):
+                return False
+            yield from self._read_json_call(scanner, sink)
+            sink.end_call()
+            return True
+        for each in formats:
+            if not each.is_json_object and (name := (yield from self._read_head(scanner, each))):
+                parameters = self._tools[name]
+                yield from each.notation.read(
+                    scanner, sink.begin_call(name), parameters, is_constrained=self.is_constrained
+                )
+                yield from scanner.accept_words(each.after_arguments)
+                sink.end_call()
+                return True
+        return False
+
+    def _read_head(self, scanner: Scanner, call_format: CallFormat) -> Parsing[str | None]:
+        """All that comes before the arguments. Gives the tool's name, or else reads nothing."""
+        start = scanner.position
+        if (yield from scanner.accept_words(call_format.before_name)):
+            yield from scanner.take(SPACE)
+            if (name := (yield from scanner.take(_NAME))) in self._tools:
+                if (yield from scanner.accept("[CALL_ID]")):  # Mistral's own id for the call
+                    yield from scanner.take(_NAME)
+                has_head = yield from scanner.accept_words(call_format.after_name)
+                if has_head and (yield from scanner.sees(call_format.notation.opening)):
+                    return name
+        scanner.position = start
+        return None
+
+    def _sees_json_call(self, scanner: Scanner) -> Parsing[bool]:
+        start = scanner.position
+        for words in BARE_JSON_STARTS:
+            if (yield from scanner.accept_words(words)):
+                name = yield from scanner.take(_UP_TO_QUOTE)
+                scanner.position = start
+                return name in self._tools
+        return False
+
+    def _read_json_call(self, scanner: Scanner, sink: CallSink, *, may_wrap: bool = True) -> Parsing[None]:
+        """An object with the name and the arguments. They are streamed if the name comes first, as it usually does."""
+        fields: dict[str, str] = {}  # each as JSON
+        is_read, num_members = False, 0
+        yield from scanner.expect("{")
+        while True:
+            if is_read and not (yield from scanner.sees(",", "}")):
+                return  # models lose count of the braces at the end
+            if not (yield from has_more(scanner, "}", num_members)):
+                break
+            key = yield from read_key(scanner)
+            num_members += 1
+            is_object = not is_read and (yield from scanner.sees("{"))
+            if is_object and key == "function" and may_wrap and "name" not in fields:
+                yield from self._read_json_call(scanner, sink, may_wrap=False)
+                is_read = True
+            elif is_object and key in ("arguments", "parameters") and "name" in fields:
+                yield from read_object(scanner, self._begin(json.loads(fields["name"]), sink))
+                is_read = True
             else:
-                functions, end = _read_json(body) if _NEXT_JSON.match(body) else _read_named(body)
-            calls = [self._call(*function) for function in functions]
-        except (ValueError, TypeError, AttributeError, RecursionError):
-            return [], 0
-        if closing and body[end:].lstrip().startswith(closing):
-            end = body.index(closing, end) + len(closing)
-        return calls, end
+                pieces: list[str] = []
+                yield from read_value(scanner, pieces.append)
+                fields[key] = "".join(pieces)
+        if not is_read:
+            write = self._begin(json.loads(fields.pop("name", "null")), sink)
+            parse_whole(_arguments_among(fields), lambda whole: read_object(whole, write))
 
-    def _call(self, name: Any, arguments: Any) -> ToolCall:
-        if isinstance(arguments, str):  # as OpenAI's API has them
-            arguments = _JSON.decode(arguments or "{}")
-        if name not in self._tools or not isinstance(arguments, dict):
-            raise ValueError
-        return ToolCall(name, repair(json.dumps(arguments, ensure_ascii=False, allow_nan=False)))
-
-    def _read_tags(self, body: str, closing: str) -> tuple[list[Function], int]:
-        inside = body.removesuffix(closing)
-        functions, end = [], 0
-        while function := _FUNCTION_TAG.match(inside, end):
-            name, arguments, end = function[1].strip(), {}, function.end()
-            while parameter := _PARAMETER_TAG.match(inside, end):
-                key, end = parameter[1].strip(), parameter.end()
-                arguments[key] = _typed(parameter[2], key, self._tools.get(name, {}))
-            if closed := _FUNCTION_END.match(inside, end):
-                end = closed.end()
-            elif inside == body or inside[end:].strip():
-                raise ValueError
-            functions.append((name, arguments))
-        return functions, end
+    def _begin(self, name: object, sink: CallSink) -> Write:
+        if not isinstance(name, str) or name not in self._tools:
+            raise Malformed
+        return sink.begin_call(name)
 
 
-def find_closing(body: str, closing: str) -> int | None:
-    """The end of the first closing tag that is in no string and no parameter."""
-    tag = re.escape(closing)
-    if body.lstrip().startswith("<"):
-        value_end = rf"(?:</parameter>(?=\s*(?:<parameter=|</function>|{tag}))|</function>(?=\s*{tag}))"
-        inside = rf"<parameter=.*?{value_end}|(?!{tag}|<parameter=)."
-    elif _CALL_PREFIX.match(body):
-        inside = rf'{bare_keys.STRING}|(?!{tag}|{re.escape(bare_keys.QUOTE)})[^"]'
-    else:
-        inside = rf'"(?:[^"\\]|\\.)*+"|(?!{tag})[^"]'
-    match = re.match(rf"(?:{inside})*+{tag}", body, re.DOTALL)
-    return match.end() if match else None
-
-
-def _read_json(body: str) -> tuple[list[Function], int]:
-    """An object or a list of them, and any more that follow."""
-    functions: list[Function] = []
-    end = 0
-    while start := _NEXT_JSON.match(body, end):
-        try:
-            value, stop = _JSON.raw_decode(body, start.end())
-            more = [_function_of(call) for call in (value if isinstance(value, list) else [value])]
-        except (ValueError, TypeError, AttributeError, KeyError):
-            break
-        functions, end = functions + more, stop
-    return functions, end
-
-
-def _function_of(call: dict[str, Any]) -> Function:
-    call = call["function"] if isinstance(call.get("function"), dict) else call
-    for key in ("arguments", "parameters"):
-        if key in call:
-            return call["name"], {} if call[key] is None else call[key]
-    beside_the_name = {key: value for key, value in call.items() if key != "name" and value != "function"}
-    return call["name"], beside_the_name
-
-
-def _read_named(body: str) -> tuple[list[Function], int]:
-    if not (named := _NAMED.match(body)):
-        raise ValueError
-    arguments, end = _JSON.raw_decode(body, named.end())
-    return [(named[1], arguments)], end
-
-
-def _typed(text: str, key: str, parameters: Schema) -> Any:
-    """Between tags a string has no quotes, so only the schema tells 42 from "42"."""
-    listed = [
-        each["properties"] for each in branches(parameters, parameters) if isinstance(each.get("properties"), dict)
-    ]
-    schemas = [properties[key] for properties in listed if key in properties] or [
-        parameters.get("additionalProperties")
-    ]
-    types = {branch.get("type") for schema in schemas for branch in branches(schema, parameters)}
-    try:
-        value = _JSON.decode(_PYTHON_WORDS.get(text.strip(), text))
-        json.dumps(value, allow_nan=False)
-    except ValueError:
-        return text
-    if "string" in types:
-        kind = json_type(value)
-        return value if kind != "string" and (kind in types or (kind == "integer" and "number" in types)) else text
-    return text if isinstance(value, str) else value
+def _arguments_among(fields: Mapping[str, str]) -> str:
+    """They are one field, which may be JSON in a string as in OpenAI's API, or else all the fields beside the name."""
+    arguments = fields.get("arguments", fields.get("parameters"))
+    if arguments is None:
+        members = (
+            f"{to_json(key)}: {value}" for key, value in fields.items() if (key, value) != ("type", '"function"')
+        )
+        return f"{{{', '.join(members)}}}"
+    if arguments in ("null", '""'):
+        return "{}"
+    return json.loads(arguments) if arguments.startswith('"') else arguments

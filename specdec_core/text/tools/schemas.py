@@ -1,19 +1,19 @@
-"""Fitting a JSON schema to what llguidance can enforce. A keyword is restated where it can be, and otherwise named."""
+"""Fitting a JSON schema to what llguidance can enforce. A keyword is restated where it can be, and otherwise named.
 
-import functools
+Nothing here is cached, since the time of a request would then tell whether another caller has sent the same schema.
+"""
+
+import contextlib
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
-Schema = Mapping[str, Any]
+from specdec_core.text.lark import check_rule, json_rule, rule_error
+from specdec_core.text.tools.alternatives import REGEX_ATOM, Schema, SchemaDocument, SchemaError, pattern_terminal
 
-# With white space unbounded, a model that wants to say something else writes it until its tokens run out.
-WHITESPACE = r"[ \t\r\n]{1,20}"
 MAX_OPTIONAL_PROPERTIES = 1200  # of one object: the most that the sampler's parser has room for
-MAX_ERROR_CHARS = 300  # llguidance may quote the whole schema
-MAX_REFERENCES = 200  # followed for one value, since they can form a loop
+MAX_LEVELS_TO_REFERENCES = 1500  # llguidance recurses through each, and a stack overflow would kill the process
 
 _ONE_SCHEMA = ("items", "additionalItems", "additionalProperties")
 _SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
@@ -21,11 +21,6 @@ _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _STRUCTURE = {*_ONE_SCHEMA, *_SCHEMA_LISTS, *_SCHEMA_MAPS, "$ref", "$id", "type", "required"} - {"patternProperties"}
 _REMARKS = {"title", "description", "default", "examples"}
 _UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
-_REGEX_ATOM = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
-
-
-class SchemaError(ValueError):
-    """The schema is malformed, or too large."""
 
 
 class Fitted(NamedTuple):
@@ -34,72 +29,11 @@ class Fitted(NamedTuple):
 
 
 def fit(schema: Schema) -> Fitted:
-    """Agents send the same schemas with every request, so the result is cached. Do not change it."""
-    return _fit(json.dumps(schema))
-
-
-def json_rule(schema: Schema, whitespace: str = WHITESPACE) -> str:
-    style = {"whitespace_pattern": whitespace, "coerce_one_of": True}
-    return "%json " + json.dumps({**schema, "x-guidance": style})
-
-
-def grammar_error(rule: str) -> str:
-    """Why llguidance refuses a rule, or nothing."""
-    return _check(rule)[0]
-
-
-def json_type(value: Any) -> str:
-    kinds = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
-    return kinds.get(type(value), "null")
-
-
-def branches(schema: Any, root: Schema) -> Iterator[Schema]:
-    """The alternatives of a schema, with references followed. Each has one `type` or none."""
-    pending = [schema]
-    for _ in range(MAX_REFERENCES):
-        if not pending:
-            return
-        node = pending.pop()
-        node = dict(node) if isinstance(node, Mapping) else {}
-        if "$ref" in node:
-            pending.append(_joined(_resolve(node.pop("$ref"), root), node))
-        elif isinstance(node.get("allOf"), list):
-            pending.append(functools.reduce(_joined, [*node.pop("allOf"), node]))
-        elif key := next((key for key in ("anyOf", "oneOf") if isinstance(node.get(key), list)), None):
-            pending += [_joined(option, node) for option in reversed(node.pop(key))]
-        elif isinstance(node.get("type"), list):
-            pending += [node | {"type": kind} for kind in node["type"]]
-        elif not isinstance(node.get("type"), str):
-            values = [node["const"]] if "const" in node else node.get("enum")
-            kinds = dict.fromkeys(map(json_type, values)) if isinstance(values, list) else ()
-            node.pop("type", None)
-            yield from [node | {"type": kind} for kind in kinds] or [node]
-        else:
-            yield node
-
-
-def moved(schema: Schema, path: str) -> Schema:
-    """The schema as it must be written at `path` of another, for its references to hold."""
-
-    def move(node: dict[str, Any], _: str) -> dict[str, Any]:
-        reference = node.get("$ref")
-        return node | {"$ref": f"#{path}{reference[1:]}"} if str(reference)[:2] in ("#", "#/") and reference else node
-
-    return _rewrite(schema, move)
-
-
-def standing_alone(schema: Any, root: Schema) -> Schema:
-    """A part of `root`, with all that its references lead to."""
-    if '"$ref"' not in json.dumps(schema):
-        return {"allOf": [schema]}
-    return {"allOf": [moved(schema, "/$defs/root")], "$defs": {"root": moved(root, "/$defs/root")}}
-
-
-@functools.lru_cache(maxsize=256)
-def _fit(text: str) -> Fitted:
-    root = json.loads(text)
+    root = json.loads(json.dumps(schema))  # plain dicts and lists, whatever the caller used
+    if (num_levels := _levels_to_references(root)) > MAX_LEVELS_TO_REFERENCES:
+        raise SchemaError(f"{num_levels} of its objects contain a $ref, over the limit of {MAX_LEVELS_TO_REFERENCES}")
     _rewrite(root, _check_size)
-    if not any(_check(json_rule(root))):
+    if not any(check_rule(json_rule(root))):
         return Fitted(root, ())
     unenforced: list[str] = []
 
@@ -109,7 +43,7 @@ def _fit(text: str) -> Fitted:
         return node
 
     fitted = _rewrite(root, fit_node)
-    error, warning = _check(json_rule(fitted))
+    error, warning = check_rule(json_rule(fitted))
     if error:
         raise SchemaError(error)
     if warning:
@@ -117,14 +51,43 @@ def _fit(text: str) -> Fitted:
     return Fitted(fitted, tuple(unenforced))
 
 
-def _check(rule: str) -> tuple[str, str]:
-    """llguidance's error and its first warning."""
-    from llguidance import LLMatcher
+def fit_parameters(parameters: Schema, *, is_strict: bool = False) -> Fitted:
+    """For a tool. One faulty parameter, as tools gathered from many servers often have, is left open unless strict."""
+    parameters = {**parameters, "type": "object"}
+    try:
+        return fit(parameters)
+    except SchemaError as error:
+        properties = parameters.get("properties", {})
+        if is_strict or not isinstance(properties, Mapping):
+            raise
+        reason = str(error)
+    with contextlib.suppress(SchemaError):
+        if len(properties) <= MAX_OPTIONAL_PROPERTIES:
+            opened = dict.fromkeys(properties, True)
+            faulty = [
+                name for name in properties if not _fits(parameters | {"properties": opened | {name: properties[name]}})
+            ]
+            schema, unenforced = fit(parameters | {"properties": {**properties, **dict.fromkeys(faulty, True)}})
+            return Fitted(schema, (*unenforced, *(f"/properties/{name} ({reason})" for name in faulty)))
+    return Fitted({"type": "object"}, (f"all of it ({reason})",))
 
-    is_error, messages = LLMatcher.validate_grammar_with_warnings(f"start: {rule}")
-    message = re.split(r"\n +\d+ \|", messages[0])[0] if messages else ""  # the rest quotes the grammar
-    message = " ".join(message.rpartition("failed to compile JSON schema: ")[2].split())[:MAX_ERROR_CHARS]
-    return (message, "") if is_error else ("", message)
+
+def _fits(schema: Schema) -> bool:
+    try:
+        fit(schema)
+    except SchemaError:
+        return False
+    return True
+
+
+def _levels_to_references(value: Any) -> int:
+    """The number of objects that have a `$ref` in them or below them. No chain of references is longer."""
+    if isinstance(value, list):
+        return sum(map(_levels_to_references, value))
+    if not isinstance(value, dict):
+        return 0
+    below = sum(map(_levels_to_references, value.values()))
+    return below + 1 if below or "$ref" in value else 0
 
 
 def _rewrite(node: Any, change: Callable[[dict[str, Any], str], dict[str, Any]], path: str = "") -> Any:
@@ -174,17 +137,17 @@ def _with_named_keys(node: dict[str, Any], root: Schema) -> dict[str, Any]:
     """A map whose keys are limited, as an object with those properties."""
     rest = {key: value for key, value in node.items() if key != "propertyNames"}
     values = node.get("additionalProperties", True)
-    keys, *others = [*branches(node["propertyNames"], root)] or [{"not": {}}]
-    demands = keys.keys() - _REMARKS - {"type"}
-    if others:
+    keys = [each for each in SchemaDocument(root).alternatives([node["propertyNames"]]) if each.type == "string"]
+    if len(keys) != 1:
         return node
+    demands = {key for part in keys[0].parts for key in part} - _REMARKS - {"type", "$ref", "allOf", "anyOf"}
+    patterns = keys[0].all("pattern", str)
     if not demands:
         return rest
-    if demands == {"pattern"} and not grammar_error(json_rule({"type": "string", "pattern": keys["pattern"]})):
-        return rest | {"patternProperties": {keys["pattern"]: values}, "additionalProperties": False}
-    if demands == {"const"} or (demands == {"enum"} and isinstance(keys["enum"], list)):
-        names = map(str, keys["enum"] if "enum" in keys else [keys["const"]])
-        return rest | {"properties": dict.fromkeys(names, values), "additionalProperties": False}
+    if demands == {"pattern"} and len(patterns) == 1 and pattern_terminal(patterns[0]):
+        return rest | {"patternProperties": {patterns[0]: values}, "additionalProperties": False}
+    if demands <= {"const", "enum"} and keys[0].constants:
+        return rest | {"properties": dict.fromkeys(keys[0].constants, values), "additionalProperties": False}
     return node
 
 
@@ -192,7 +155,7 @@ def _without_unenforceable(node: dict[str, Any]) -> tuple[dict[str, Any], list[s
     """Try the node's own keywords one at a time, with the schemas inside it left open."""
 
     def holds(trial: dict[str, Any]) -> bool:
-        return not grammar_error(json_rule(trial))
+        return not rule_error(json_rule(trial))
 
     def opened(key: str) -> Any:
         return dict.fromkeys(node[key], True) if key in _SCHEMA_MAPS and isinstance(node[key], dict) else node[key]
@@ -220,30 +183,12 @@ def _without_unenforceable(node: dict[str, Any]) -> tuple[dict[str, Any], list[s
 def _without_lookaround(pattern: str) -> str:
     """A pattern that matches all that this one does."""
     kept, depth = [], 0
-    for atom in _REGEX_ATOM.findall(pattern):
+    for atom in REGEX_ATOM.findall(pattern):
         if depth or (atom[0] == "(" and len(atom) > 1):
-            depth += (atom[0] == "(") - (atom == ")")
+            if atom[0] == "(":
+                depth += 1
+            elif atom == ")":
+                depth -= 1
         elif atom not in (r"\b", r"\B"):
             kept.append(atom)
     return "".join(kept)
-
-
-def _resolve(reference: Any, root: Schema) -> Any:
-    """Anything, if it leads nowhere."""
-    node: Any = root
-    try:
-        for key in unquote(reference).removeprefix("#").split("/")[1:]:
-            node = node[int(key)] if isinstance(node, list) else node[key.replace("~1", "/").replace("~0", "~")]
-    except (LookupError, TypeError, ValueError):
-        return {}
-    return node
-
-
-def _joined(first: Any, second: Any) -> dict[str, Any]:
-    """The keywords of both."""
-    first, second = (dict(each) if isinstance(each, Mapping) else {} for each in (first, second))
-    both = first | second
-    for key, kind in (("properties", dict), ("required", list)):
-        if isinstance(first.get(key), kind) and isinstance(second.get(key), kind):
-            both[key] = first[key] | second[key] if kind is dict else first[key] + second[key]
-    return both

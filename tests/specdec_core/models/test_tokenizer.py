@@ -13,6 +13,7 @@ from specdec_core.errors import ModelError
 from specdec_core.models.checkpoint import fetch
 from specdec_core.sampling.grammar import GrammarCompiler
 from specdec_core.settings import ModelSettings
+from specdec_core.text import jinja
 from specdec_core.text.chat import ChatTemplate
 from tests import families, tiny
 
@@ -68,7 +69,7 @@ def test_fresh_and_cached_it_is_the_tokenizer_that_transformers_builds(folder, c
         assert len(list(cache.iterdir())) == 1
         assert json.loads(tokenizer.backend_tokenizer.to_str()) == json.loads(stock.backend_tokenizer.to_str())
         assert tokenizer.encode(TEXT) == stock.encode(TEXT)
-        assert ChatTemplate(tokenizer.renderer).render(CHAT).text == "Hi<|im_end|>"
+        assert ChatTemplate(tokenizer).render(CHAT).text == "Hi<|im_end|>"
         allowed = GrammarCompiler(tokenizer, len(stock), [tiny.EOS]).compile(grammar).allowed([], 1)[0]
         assert sum(1 << int(i) for i in allowed.nonzero()[0]) == int.from_bytes(stock_mask, "little") != 0
 
@@ -78,7 +79,7 @@ def test_a_cached_tokenizer_keeps_its_named_templates_and_its_own_special_tokens
     (folder / "additional_chat_templates").mkdir()
     (folder / "additional_chat_templates/tool_use.jinja").write_text("Tools{{ boi_token }}")
     for tokenizer in (get(folder).tokenizer, get(folder).tokenizer):
-        assert tokenizer.renderer.apply_chat_template(CHAT, tools=[{}], tokenize=False) == "Tools<|im_start|>"
+        assert jinja.render(tokenizer.chat_template, CHAT, [{}], tokenizer.special_tokens_map) == "Tools<|im_start|>"
 
 
 def test_a_trusted_tokenizer_of_the_checkpoints_own_renders_its_chats(folder, tmp_path, monkeypatch):
@@ -86,8 +87,8 @@ def test_a_trusted_tokenizer_of_the_checkpoints_own_renders_its_chats(folder, tm
     (folder / "own.py").write_text(OWN_CODE)
     families.edit_json(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": [None, "own.Own"]})
     for is_trusted in (False, True):
-        renderer = get(folder, trust_remote_code=is_trusted).tokenizer.renderer
-        assert (renderer.apply_chat_template(CHAT, tokenize=False) == "its own way") == is_trusted
+        template = ChatTemplate(get(folder, trust_remote_code=is_trusted).tokenizer)
+        assert (template.render(CHAT).text == "its own way") == is_trusted
 
 
 def test_the_cache_follows_the_files_and_survives_damage(folder, cache):
@@ -105,14 +106,15 @@ def test_a_cache_that_cannot_be_written_is_done_without(folder, cache):
 
 
 @pytest.mark.slow
-def test_a_known_family_needs_no_torch_and_only_its_template_needs_transformers(tiny_target):
+def test_a_known_family_needs_neither_torch_nor_transformers_with_a_warm_cache(tiny_target):
     assert get(tiny_target).tokenizer
     script = f"""
 import sys
 from specdec_core.models.pairing import ModelSettings, choose_draft
+from specdec_core.text.chat import ChatTemplate
 draft = choose_draft(ModelSettings(model={tiny_target!r}), {tiny_target!r}).checkpoint
-assert draft.eos_token_ids and "transformers" not in sys.modules
-assert draft.tokenizer.renderer.apply_chat_template({CHAT}, tokenize=False) and "torch" not in sys.modules
+assert draft.eos_token_ids and ChatTemplate(draft.tokenizer).render({CHAT}).text
+assert not {{"torch", "transformers"}} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 
@@ -160,7 +162,7 @@ def test_a_template_only_in_chat_template_json_is_used(folder):
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": "From JSON: {{ messages[0].content }}"}))
     assert get(folder).tokenizer.chat_template == tiny.CHAT_TEMPLATE
     (folder / "chat_template.jinja").unlink()
-    assert ChatTemplate(get(folder).tokenizer.renderer).render(CHAT).text == "From JSON: Hi"
+    assert ChatTemplate(get(folder).tokenizer).render(CHAT).text == "From JSON: Hi"
 
 
 def test_a_model_without_a_tokenizer_is_refused(folder):

@@ -1,5 +1,7 @@
+import itertools
 import json
 import threading
+from types import SimpleNamespace
 
 import pytest
 from llguidance import LLMatcher
@@ -72,3 +74,21 @@ def test_600_optional_properties_work(compiler):
 def test_too_many_optional_properties_are_refused_at_once_with_the_reason(compiler):
     with pytest.raises(InvalidRequest, match="optional properties"):
         compiler.compile(optional_properties(1300))
+
+
+def test_callers_share_no_compiled_grammar(compiler):
+    assert compiler.submit('start: "a"', "Ann") is compiler.submit('start: "a"', "Ann")
+    assert compiler.submit('start: "a"', "Ann") is not compiler.submit('start: "a"', "Bob")
+
+
+def test_a_grammar_whose_masks_are_slow_ends_its_own_sequence(compiler, monkeypatch):
+    slow, quick = compiler.compile("start: /a+/"), compiler.compile("start: /a+/")
+    guesses = TOKENIZER.encode("a") * 9
+    with monkeypatch.context() as patch:
+        clock = itertools.count(step=0.4)
+        patch.setattr(grammar, "time", SimpleNamespace(thread_time=lambda: next(clock)))
+        assert slow.allowed(guesses, 10).all(axis=1).tolist() == [False] * 3 + [True] * 7
+    with pytest.raises(InvalidRequest, match="more than the limit of 50 ms"):
+        slow.commit(guesses[:1])
+    quick.allowed(guesses, 10)
+    quick.commit(guesses)

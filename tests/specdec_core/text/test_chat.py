@@ -1,6 +1,9 @@
 import pytest
+from tokenizers import Tokenizer, models
 
 from specdec_core.errors import InvalidRequest
+from specdec_core.models.tokenizer import ModelTokenizer
+from specdec_core.text import chat
 from specdec_core.text.chat import ChatTemplate
 from tests import tiny
 
@@ -14,9 +17,7 @@ THINKING = "{{ messages[0].content }}{% if mode == 'on' %}<think>\n{% elif mode 
 
 
 def template(source=tiny.CHAT_TEMPLATE):
-    tokenizer = tiny.byte_tokenizer()
-    tokenizer.chat_template = source
-    return ChatTemplate(tokenizer)
+    return ChatTemplate(ModelTokenizer(Tokenizer(models.BPE()), source, {}))
 
 
 def test_a_template_that_knows_tools_writes_them_itself():
@@ -60,3 +61,39 @@ def test_a_request_cannot_bring_its_own_template():
 def test_a_missing_or_refusing_template_is_a_bad_request(source, cause):
     with pytest.raises(InvalidRequest, match=f"messages: .*{cause}"):
         template(source).render(HELLO)
+
+
+def test_a_call_format_that_cannot_be_parsed_is_warned_of_at_load_and_in_the_reply():
+    foreign = template(NATIVE_TOOLS.replace("<tool_call>{{ c.function | tojson }}", "@@{{ c.function.name }}"))
+    assert foreign.notes() == (chat.UNKNOWN_FORMAT,)
+    assert foreign.render(HELLO, TOOLS).warnings == (f"tools: {chat.UNKNOWN_FORMAT}",)
+    assert not foreign.render(HELLO).warnings
+    for known in (template(), template(NATIVE_TOOLS)):
+        assert not known.notes()
+        assert not known.render(HELLO, TOOLS).warnings
+
+
+@pytest.mark.parametrize(
+    ("source", "limit"),
+    [
+        (
+            "{% for a in range(n or 1) %}{% for b in range(n or 1) %}{{ loop.last or '' }}{% endfor %}{% endfor %}",
+            "0.05 s",
+        ),
+        ("{{ 'word' * (n or 1) * (n or 1) }}", "33554432 characters"),
+        ("{% for a in range(n or 1) %}{{ text }}{% endfor %}", "33554432 characters"),
+    ],
+)
+def test_what_variables_make_a_template_do_is_bounded(source, limit, monkeypatch):
+    monkeypatch.setattr(chat, "MAX_RENDER_SECONDS", 0.05)
+    with pytest.raises(InvalidRequest, match=f"messages: .* the limit of {limit}"):
+        template(source).render(HELLO, chat_template_kwargs={"n": 100_000, "text": "x" * 100_000})
+
+
+@pytest.mark.parametrize(
+    "escape",
+    ["{{ dict.mro() }}", "{{ dict.clear(messages[0]) }}", "{{ namespace(__html__=1) }}", "{{ ''.__class__.x }}"],
+)
+def test_a_template_stays_in_its_sandbox(escape):
+    with pytest.raises(InvalidRequest, match="refuses them"):
+        template(escape).render(HELLO)

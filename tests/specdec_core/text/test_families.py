@@ -22,6 +22,7 @@ TAGS = "<tool_call>\n<function=tide>\n<parameter=days>\n2\n</parameter>\n<parame
 LLAMA = f'{{"name": "tide", "parameters": {ARGUMENTS}}}'
 MISTRAL = f"[TOOL_CALLS]tide[ARGS]{ARGUMENTS}"
 GEMMA4 = '<|tool_call>call:tide{days:2,port:<|"|>Å 7<|"|>}<tool_call|>'
+PYTHON = "tide(days=2, port='Å 7')"
 WRITTEN = {  # one call, and two
     "qwen2.5": (HERMES, f"{HERMES}\n{HERMES}"),
     "qwen3": (HERMES, f"{HERMES}\n{HERMES}"),
@@ -29,6 +30,9 @@ WRITTEN = {  # one call, and two
     "gemma3": (HERMES, f"{HERMES}\n{HERMES}"),
     "gemma4": (GEMMA4, GEMMA4 * 2),
     "qwen3.5": (TAGS, f"{TAGS}\n{TAGS}"),
+    "qwen3-coder": (TAGS, f"{TAGS}\n{TAGS}"),
+    "qwen3-next": (HERMES, f"{HERMES}\n{HERMES}"),
+    "lfm2.5": tuple(f"<|tool_call_start|>[{each}]<|tool_call_end|>" for each in (PYTHON, f"{PYTHON}, {PYTHON}")),
     "llama3.1": (LLAMA, f"{LLAMA}; {LLAMA}"),
     "llama3.2": (LLAMA, f"{LLAMA}; {LLAMA}"),
     "mistral": (MISTRAL, MISTRAL * 2),
@@ -166,6 +170,66 @@ def test_a_history_sent_back_extends_all_that_the_model_has_seen(family, num_cal
     loop(family, WRITTEN[family][num_calls - 1], reasoning_effort="none")
     if family in THOUGHTS:
         loop(family, THOUGHTS[family] + WRITTEN[family][num_calls - 1])
+
+
+@pytest.mark.parametrize(
+    ("family", "text"), [("lfm2", WRITTEN["lfm2.5"][0]), ("phi4-mini", f"<|tool_call|>[{OBJECT}]<|/tool_call|>")]
+)
+def test_a_template_that_writes_no_calls_gets_the_format_that_its_vocabulary_has(family, text):
+    request = chat(family, tool_choice="required")
+    assert "About tide." in request.prompt and "You can call" not in request.prompt
+    assert request.allows(text)
+    assert request.reply(text).tool_calls == [CALL]
+
+
+def test_a_qwen3_coder_call_without_its_opening_tag_is_a_call_and_is_enforced():
+    text = "I'll look.\n" + TAGS.removeprefix("<tool_call>\n")
+    for request in (chat("qwen3-coder"), strict := chat("qwen3-coder", tools=[tool(strict=True, **PORT)])):
+        reply = request.reply(text)
+        assert (reply.text, reply.tool_calls) == ("I'll look.", [CALL])
+    assert strict.allows(text)
+    assert not strict.allows(text.replace("2\n", "two\n"))
+
+
+ANALYSIS = "<|channel|>analysis<|message|>Hmm.<|end|><|start|>assistant"
+HARMONY_CALL = f"<|channel|>commentary to=functions.tide <|constrain|>json<|message|>{ARGUMENTS}"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (f"{ANALYSIS}<|channel|>final<|message|>Noon.", ("Hmm.", "Noon.", [])),
+        ("<|channel|>final <|constrain|>json<|message|>{}", ("", "{}", [])),
+        (ANALYSIS + HARMONY_CALL, ("Hmm.", "", [CALL])),
+        (f" to=functions.tide<|channel|>commentary json<|message|>{ARGUMENTS}", ("", "", [CALL])),
+        (f"<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant{HARMONY_CALL}", ("", "Wait.", [CALL])),
+        (HARMONY_CALL.replace("tide", "moon"), ("", ARGUMENTS, [])),
+        (f"{ANALYSIS}<|channel|>fin", ("Hmm.", "", [])),
+    ],
+)
+def test_gpt_oss_replies_are_read(text, expected):
+    reply = Chat("gpt-oss", tools=TOOLS).reply(text)
+    assert (reply.reasoning, reply.text, reply.tool_calls) == expected
+
+
+def test_gpt_oss_is_held_to_calls_and_schemas_after_its_reasoning():
+    final = "<|channel|>final<|message|>"
+    required = Chat("gpt-oss", tools=TOOLS, tool_choice="required")
+    assert required.allows(ANALYSIS + HARMONY_CALL) and required.allows(HARMONY_CALL)
+    assert not required.allows(f"{ANALYSIS}{final}No.")
+    strict = Chat("gpt-oss", tools=[tool(strict=True, **PORT)])
+    assert strict.allows(f"{ANALYSIS}{final}No.") and strict.allows(HARMONY_CALL)
+    assert not strict.allows(HARMONY_CALL.replace("2", "true"))
+    shaped = Chat("gpt-oss", json_schema={"type": "integer"})
+    assert shaped.allows(f"{ANALYSIS}{final}7")
+    assert not shaped.allows(f"{ANALYSIS}{final}Seven")
+
+
+def test_gpt_oss_gets_the_nearest_effort_that_it_knows():
+    assert "Reasoning: high" in Chat("gpt-oss", reasoning_effort="max").prompt
+    off = Chat("gpt-oss", reasoning_effort="none")
+    assert "Reasoning: low" in off.prompt and off.prompt.endswith(ANALYSIS.replace("Hmm.", ""))
+    assert off.reply("<|channel|>final<|message|>Yes.").text == "Yes."
 
 
 @pytest.mark.slow

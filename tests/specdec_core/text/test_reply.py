@@ -6,8 +6,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from specdec_core.text.reply import ReplyParser, ReplyParts
-from specdec_core.text.tools.calls import CallReader, ToolCall
-from specdec_core.text.tools.formats import CALL_FORMATS, GRANITE, HERMES, LLAMA3, MISTRAL, QWEN3_5, TAGS
+from specdec_core.text.tools.calls import CallReader, ToolCall, ToolCallDelta
+from specdec_core.text.tools.formats import (
+    CALL_FORMATS,
+    DEEPSEEK_R1,
+    GRANITE,
+    HERMES,
+    LFM2,
+    LLAMA3,
+    MINICPM5,
+    MISTRAL,
+    QWEN3_5,
+    TAGS,
+)
 
 WEATHER = '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call>'
 NOTE = '<tool_call>{"name": "note", "arguments": {"text": "a \\" and </tool_call>"}}</tool_call>'
@@ -16,15 +27,13 @@ TYPES = {"text": "string", "n": "number", "maybe": ["string", "null"], "flag": "
 PARAMETERS = {"properties": {name: {"type": kind} for name, kind in TYPES.items()}}
 
 
-def parse(pieces, tools=("weather", "note"), call_format=HERMES, **options):
-    parser, whole = (
-        ReplyParser(CallReader(dict.fromkeys(tools, PARAMETERS), call_format) if tools else None, **options),
-        ReplyParts(),
-    )
-    for parts in [*map(parser.push, pieces), parser.push("", is_last=True)]:
-        whole = ReplyParts(
-            whole.reasoning + parts.reasoning, whole.text + parts.text, whole.tool_calls + parts.tool_calls
-        )
+def parse(pieces, tools=("weather", "note"), call_format=HERMES, is_cut=False, **options):
+    parser = ReplyParser(CallReader(dict.fromkeys(tools, PARAMETERS), call_format) if tools else None, **options)
+    whole = ReplyParts()
+    for parts in [*map(parser.push, pieces), parser.push("", is_last=True, is_cut=is_cut)]:
+        whole.reasoning += parts.reasoning
+        whole.text += parts.text
+        whole.tool_calls += parts.tool_calls
     return whole
 
 
@@ -107,6 +116,25 @@ def tags(**values):
         (QWEN3_5, tags(text=""), {"text": ""}),
         (QWEN3_5, "<tool_call><function=note><parameter=n>1</parameter></tool_call>", {"n": 1}),
         (QWEN3_5, "<tool_call><function=note><parameter=n>\n1\n</function></tool_call>", {"n": 1}),
+        (QWEN3_5, tags(n=1).removeprefix("<tool_call>\n"), {"n": 1}),
+        (QWEN3_5, "<function=note>\n<parameter=n>\n1\n</parameter>\n</function>", {"n": 1}),
+        (QWEN3_5, tags(list="[True, 'a', {'b': None}]"), {"list": [True, "a", {"b": None}]}),
+        (
+            MINICPM5,
+            '<function name="note"><param name="text"><![CDATA[</param>]]></param></function>',
+            {"text": "</param>"},
+        ),
+        (
+            LFM2,
+            "<|tool_call_start|>[note(text='it's \\d', flag=False)]<|tool_call_end|>",
+            {"text": "it's \\d", "flag": False},
+        ),
+        (
+            HERMES,
+            '<tool_call>{"name": "note", "arguments": {"text": "\\ud83e\\udd8a\\ud83e"}</tool_call>',
+            {"text": "🦊\ufffd"},
+        ),
+        (HERMES, DEEPSEEK_R1.write([{"name": "note", "arguments": {"n": 1}}]), {"n": 1}),
         (LLAMA3, '{\n  "type": "function",\n  "name":"note", "parameters": {"n": 1}\n}', {"n": 1}),
         (MISTRAL, '[TOOL_CALLS]note[CALL_ID]abcdefghi[ARGS]{"text": "[TOOL_CALLS]"}', {"text": "[TOOL_CALLS]"}),
         (MISTRAL, '[TOOL_CALLS] [{"name": "note", "arguments": {}, "id": "abcdefghi"}]', {}),
@@ -116,14 +144,43 @@ def tags(**values):
     ],
 )
 def test_calls_as_models_really_write_them(call_format, text, arguments):
-    expected = ReplyParts(tool_calls=[ToolCall("note", json.dumps(arguments))])
+    expected = ReplyParts(tool_calls=[ToolCall("note", json.dumps(arguments, ensure_ascii=False))])
     assert parse(text, call_format=call_format) == parse([text], call_format=call_format) == expected
 
 
 @pytest.mark.parametrize("call_format", CALL_FORMATS)
-def test_a_call_that_is_cut_short_stays_text(call_format):
+def test_a_call_that_the_model_breaks_off_stays_text(call_format):
     text = call_format.write([{"name": "note", "arguments": {"n": 1, "text": "cut here"}}]).partition(" here")[0]
     assert parse(text, call_format=call_format) == ReplyParts(text=text)
+
+
+@pytest.mark.parametrize("call_format", CALL_FORMATS)
+def test_a_call_that_a_limit_cuts_leaves_no_markup_wherever_the_cut_is(call_format):
+    call = {"name": "note", "arguments": {"n": 1, "text": "cut here"}}
+    text = call_format.write([call, call])
+    for end in range(2, len(text) + 1):
+        reply = parse(["Wait.\n", text[:end]], call_format=call_format, is_cut=True)
+        assert reply.text.rstrip("\n<[") == "Wait.", text[:end]
+        assert all(json.loads(each.arguments) == call["arguments"] for each in reply.tool_calls)
+    assert len(reply.tool_calls) == 2
+
+
+@pytest.mark.parametrize("call_format", CALL_FORMATS)
+def test_a_long_argument_is_passed_on_while_it_is_written(call_format):
+    for key in ("text", "maybe", "list"):
+        value = ["a long way to go"] if key == "list" else "a long way to go"
+        text = call_format.write([{"name": "note", "arguments": {key: value}}])
+        parser = ReplyParser(CallReader({"note": PARAMETERS}, call_format))
+        (delta,) = parser.push(text.partition(" to go")[0]).call_deltas
+        assert (delta.index, delta.name) == (0, "note")
+        assert delta.arguments == json.dumps({key: value}).partition(" to go")[0]
+
+
+def test_a_call_that_the_caller_began_is_streamed_whole():
+    begun, _, rest = WEATHER.partition("rich")
+    parts = ReplyParser(CallReader({"weather": {}}), begun).push(f"rich{rest}", is_last=True)
+    assert parts.call_deltas == [ToolCallDelta(0, CALLS[0].arguments, name="weather")]
+    assert parts.tool_calls == CALLS[:1]
 
 
 @pytest.mark.parametrize("call_format", CALL_FORMATS)
@@ -154,5 +211,5 @@ def test_a_reply_parses_the_same_however_it_is_split(text, call_format, begun, d
     whole = parse([text], call_format=call_format, begun=begun)
     assert parse(pieces, call_format=call_format, begun=begun) == whole
     assert parse(text, call_format=call_format, begun=begun) == whole
-    if not whole.tool_calls and not any("think" in each.lower() for each in (text, begun)):
+    if not whole.tool_calls and not any(word in (text + begun).lower() for word in ("think", "thought")):
         assert whole.text == text

@@ -1,5 +1,6 @@
 """Schemas as pydantic and zod write them: all that can be enforced is, and the rest is named."""
 
+import contextlib
 import json
 from typing import Annotated, Literal
 
@@ -7,6 +8,7 @@ import pytest
 from pydantic import UUID4, BaseModel, Field, TypeAdapter
 
 from specdec_core.errors import InvalidRequest
+from specdec_core.text import grammar
 from specdec_core.text.tools import schemas
 from tests.templates import Chat, tool
 
@@ -108,17 +110,54 @@ def test_a_value_between_tags_is_held_to_its_schema(schema, valid, invalid):
 
 
 def test_too_many_optional_properties_are_refused_before_any_compiling(monkeypatch):
-    monkeypatch.delattr(schemas, "_check")
+    monkeypatch.delattr(schemas, "check_rule")
     with pytest.raises(InvalidRequest, match="5000 optional properties, over the limit of 1200"):
         Chat("tiny", json_schema={"properties": {f"p{i}": {} for i in range(5000)}})
 
 
-def test_a_schema_is_checked_once_for_all_choices_and_requests(monkeypatch):
-    checked, check = [], schemas._check
-    monkeypatch.setattr(schemas, "_check", lambda rule: checked.append(rule) or check(rule))
-    for _ in range(2):
-        assert len(Chat("tiny", json_schema={"const": "checked once"}, n=12).job.sequences) == 12
-    assert len(checked) == 1
+def test_a_schema_is_checked_once_for_all_choices_and_no_request_learns_from_another(monkeypatch):
+    checked, check = [], schemas.check_rule
+    monkeypatch.setattr(schemas, "check_rule", lambda rule: checked.append(rule) or check(rule))
+    for num_requests in (1, 2):
+        assert len(Chat("tiny", json_schema={"const": "a secret"}, n=12).job.sequences) == 12
+        assert len(checked) == num_requests
+
+
+def chain(length, link):
+    definitions = {f"d{i}": link({"$ref": f"#/$defs/d{i + 1}"}) for i in range(length)}
+    return {"$defs": definitions | {f"d{length}": {}}, "$ref": "#/$defs/d0"}
+
+
+@pytest.mark.parametrize(
+    "link",
+    [
+        lambda ref: ref,
+        lambda ref: {"items": ref},
+        lambda ref: {"allOf": [ref]},
+        lambda ref: {"additionalProperties": ref},
+    ],
+    ids=["alone", "items", "allOf", "additionalProperties"],
+)
+def test_no_chain_of_references_overflows_the_stack(link):
+    with pytest.raises(InvalidRequest, match="over the limit of 1500"):
+        Chat("tiny", json_schema=chain(2000, link))
+    longest = chain(1490 // json.dumps(link({})).count("{"), link)
+    for options in ({"json_schema": longest}, {"tools": [tool(strict=True, **longest)]}):
+        with contextlib.suppress(InvalidRequest):
+            assert not Chat("tiny", **options).matcher().is_error()
+
+
+def test_a_grammar_that_overflows_the_stack_is_refused():
+    rules = "".join(f"a{i}: a{i + 1}\n" for i in range(10_000))
+    with pytest.raises(InvalidRequest, match=r"grammar: .*depth of rules"):
+        Chat("tiny", grammar=f'start: a0\n{rules}a10000: "a"')
+
+
+def test_the_time_to_check_schemas_is_bounded(monkeypatch):
+    monkeypatch.setattr(grammar, "MAX_CHECK_SECONDS", 0.01)
+    properties = {f"p{i}": {"type": "array", "uniqueItems": True, "minItems": i} for i in range(1000)}
+    with pytest.raises(InvalidRequest, match=r"^tools: .*limit of 0\.01 s"):
+        Chat("tiny", tools=[tool(properties=properties)], tool_choice="required")
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from specdec_core.errors import ModelError
 from specdec_core.models import vocabulary
 from specdec_core.models.gguf.header import read_header
 from specdec_core.models.gguf.tokenizer import build_tokenizer, read_vocabulary
+from specdec_core.text import jinja
 from tests import gguf_files, tiny
 
 PIECES = [
@@ -71,7 +72,31 @@ def test_qwens_rules_are_those_of_transformers(stored, kind, pre):
     ours = build_tokenizer(stored(gguf_files.vocabulary(original, 640, pre)))
     assert_same_ids(ours, original, hard_texts("<think>", "<|endoftext|>"))
     assert ours.backend_tokenizer.get_vocab() == original.get_vocab()
-    assert vocabulary.fingerprint(ours) == vocabulary.fingerprint(original)
+    assert vocabulary.text_fingerprint(ours) == vocabulary.text_fingerprint(original)
+
+
+def with_tokens(tokens, template):
+    """A byte vocabulary that starts with `tokens`. All are typed NORMAL."""
+    metadata = gguf_files.vocabulary(tiny.byte_tokenizer())
+    tokens = [*tokens, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    fields = {"tokens": tokens, "token_type": [int(TokenType.NORMAL)] * len(tokens)}
+    kept = {key: value for key, value in metadata.items() if not key.endswith("_token_id")}
+    return (
+        kept | {f"tokenizer.ggml.{key}": value for key, value in fields.items()} | {"tokenizer.chat_template": template}
+    )
+
+
+def test_marks_that_the_template_writes_are_single_tokens_even_if_typed_normal(stored):
+    marks = ["<|im_start|>", "<|user|>", "<start_of_turn>", "[INST]", "</think>"]
+    template = "<|im_start|>{{ '<|' + messages[0].role + '|>' }}<start_of_turn>[INST]</think>"
+    tokenizer = build_tokenizer(stored(with_tokens([*marks, "<br>", "[0]"], template)))
+    assert tokenizer.encode("".join(marks)) == list(range(len(marks)))
+    assert len(tokenizer.encode("<br>[0]")) == len("<br>[0]")
+
+
+@pytest.mark.parametrize(("tokens", "end_ids"), [(["<|end|>"], {0}), (["<|end|>", "<|return|>", "<|call|>"], {1, 2})])
+def test_the_end_of_a_harmony_message_does_not_end_the_reply(stored, tokens, end_ids):
+    assert read_vocabulary(stored(with_tokens(tokens, "Hi"))).end_ids == end_ids
 
 
 def train_sentencepiece(**options):
@@ -144,10 +169,10 @@ def test_bos_is_added_as_the_file_says_or_else_as_its_family_does(stored, pre, s
 
 def test_chat_templates_see_the_special_tokens_and_are_chosen_by_name(stored):
     templates = {"tokenizer.chat_templates": ["tool_use"], "tokenizer.chat_template.tool_use": "tools{{ eos_token }}"}
-    renderer = build_tokenizer(stored(gguf_files.vocabulary(tiny.byte_tokenizer()) | templates)).renderer
+    tokenizer = build_tokenizer(stored(gguf_files.vocabulary(tiny.byte_tokenizer()) | templates))
     messages = [{"role": "user", "content": "Hi"}]
-    assert renderer.apply_chat_template(messages, tokenize=False) == "<|im_start|>user\nHi<|im_end|>\n"
-    assert renderer.apply_chat_template(messages, tools=[{"name": "f"}], tokenize=False) == "tools<|im_end|>"
+    assert jinja.render(tokenizer.chat_template, messages, None, {}) == "<|im_start|>user\nHi<|im_end|>\n"
+    assert jinja.render(tokenizer.chat_template, messages, [{}], tokenizer.special_tokens_map) == "tools<|im_end|>"
 
 
 def test_a_merge_that_the_vocabulary_lacks_is_refused(stored):
