@@ -14,6 +14,7 @@ from specdec_core.engine.worker import TargetWorker
 from specdec_core.models.checkpoint import Checkpoint
 from specdec_core.request import SamplingOptions, SequenceRequest
 from specdec_core.settings import BatchSettings, ModelSettings, SpeculationSettings
+from specdec_core.text.chat import ChatTemplate
 
 LINK_TIMEOUT_S = 600  # the draft may still be loading
 
@@ -28,7 +29,7 @@ class LocalAnswer(Answer):
 
 def chat_request(checkpoint: Checkpoint, prompt: Prompt, max_tokens: int, **fields: Any) -> SequenceRequest:
     tokenizer, name = checkpoint.tokenizer, uuid.uuid4().hex
-    text = tokenizer.renderer.apply_chat_template(list(prompt.messages), add_generation_prompt=True, tokenize=False)
+    text = ChatTemplate(tokenizer).render(list(prompt.messages)).text
     return SequenceRequest(
         sequence_id=name,
         prompt_ids=tuple(tokenizer.encode(text, add_special_tokens=False)),

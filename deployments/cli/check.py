@@ -75,8 +75,10 @@ def command(
 
 
 def _encode(tokenizer: "ModelTokenizer", prompt: "Prompt", max_length: int) -> list[int]:
+    from specdec_core.text.chat import ChatTemplate
+
     if tokenizer.chat_template:
-        text = tokenizer.renderer.apply_chat_template(list(prompt.messages), tokenize=False, add_generation_prompt=True)
+        text = ChatTemplate(tokenizer).render(list(prompt.messages)).text
     else:
         text = prompt.as_request(chat=False)["prompt"]
     token_ids = tokenizer.encode(text, add_special_tokens=not tokenizer.chat_template)
