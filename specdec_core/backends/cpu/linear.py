@@ -3,10 +3,9 @@
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 
 from specdec_core.backends.cpu import library
-from specdec_core.backends.cpu.packing import CHUNK, Arena, PackedMatrix
+from specdec_core.backends.cpu.packing import Arena, PackedMatrix
 from specdec_core.weights.matrices import IntegerMatrix, Stored, rows_of
 
 _ARENA = Arena()
@@ -27,8 +26,8 @@ class NativeLinear(torch.nn.Module):
         if self._rounds_inputs:
             # torch's last bits change with the width, and rounding to int8 would turn them into another token.
             # So what rounding takes away is multiplied too.
-            rounded = _round_chunks(rows)
-            y = torch.add(*self._multiply(torch.cat([rounded, rows - rounded])).tensor_split(2))
+            rounding_error = rows - rounded_inputs(self._matrix, rows)
+            y = torch.add(*self._multiply(torch.cat([rows, rounding_error])).tensor_split(2))
         else:
             y = self._multiply(rows)
         return (y if self._bias is None else y + self._bias).view(*x.shape[:-1], self.out_features)
@@ -43,8 +42,8 @@ def multiply(matrix: PackedMatrix, x: torch.Tensor, num_threads: int) -> torch.T
     return y
 
 
-def _round_chunks(rows: torch.Tensor) -> torch.Tensor:
-    """Rows that the kernel's own rounding leaves as they are."""
-    chunks = F.pad(rows, (0, -rows.shape[1] % CHUNK)).unflatten(1, (-1, CHUNK))
-    scales = chunks.abs().amax(2, keepdim=True).clamp_min(1e-30) / 127
-    return ((chunks / scales).round() * scales).flatten(1)[:, : rows.shape[1]]
+def rounded_inputs(matrix: PackedMatrix, x: torch.Tensor) -> torch.Tensor:
+    """`x` as an integer matrix multiplies it: quantised to int8, and scaled back."""
+    rounded = torch.empty(x.shape, dtype=torch.float32)
+    library.call("rounded_inputs", 1, matrix.struct, x.contiguous(), rounded, len(x))
+    return rounded

@@ -29,11 +29,15 @@ class Matrix(ctypes.Structure):
     _fields_ = (
         _fields(c_void_p, "panels bias column_order levels")
         + _fields(c_long, "num_inputs num_outputs panel_bytes format block_size block_bytes")
-        + _fields(c_long, "bits zero num_groups scale_bytes offset_bytes num_multipliers")
+        + _fields(c_long, "bits zero group_size scale_bytes offset_bytes has_multipliers kernel has_8_bit_levels")
         + _fields(c_void_p, "ranks")
         + _fields(c_long, "is_unread file file_offset")
         + _fields(c_void_p, "failed_file")
     )
+
+
+class IntegerRows(ctypes.Structure):
+    _fields_ = _fields(c_void_p, "codes scales offsets multipliers offset_multipliers")
 
 
 class Norm(ctypes.Structure):
@@ -95,4 +99,14 @@ class Layer(ctypes.Structure):
         *_fields(Matrix, "input_gate input_down"),
         ("input_norm", Norm),
         *_fields(c_double, "residual_scale output_scale"),
+    )
+
+
+class Model(ctypes.Structure):
+    _fields_ = (
+        *_fields(Matrix, "embedding head"),
+        ("norm", Norm),
+        *_fields(c_void_p, "layers kv"),
+        ("num_layers", c_long),
+        ("embedding_scale", c_double),
     )

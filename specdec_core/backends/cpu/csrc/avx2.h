@@ -3,7 +3,9 @@
 
 #include <immintrin.h>
 
-enum { TILE_ROWS = 6, CODE_VECS = 1, BYTE_BIAS = 0 };
+enum { TILE_ROWS = 6, MIN_TILE_VECS = 1, MAX_SUM_REGISTERS = 12, BYTE_BIAS = 0 };
+
+#define KEEP_IN_ORDER(vector) __asm__ volatile("" : "+x"(vector))
 
 INLINE void spin_pause(void) { _mm_pause(); }
 INLINE Vec fused(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
@@ -26,13 +28,19 @@ INLINE Words look_up(const uint8_t *table, Words codes) {
     return (Words)_mm256_shuffle_epi8(twice, (__m256i)codes);
 }
 
+INLINE Ints widen_byte_pairs(const void *source) { return (Ints)_mm256_cvtepi8_epi16(_mm_loadu_si128(source)); }
+INLINE Ints dot_halves(Ints a, Ints b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+
 #ifdef __AVXVNNI__
 #define INSTRUCTION_SET_NAME "AVX2 VNNI"
-#define DOT_BYTES(sums, codes, x) \
-    (Ints) _mm256_dpbusd_avx_epi32((__m256i)(sums), (__m256i)(codes), _mm256_set1_epi32(x))
+INLINE Ints dot_bytes(Ints sums, Words codes, int32_t inputs) {
+    return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)codes, _mm256_set1_epi32(inputs));
+}
+#include "dot32.h"
 #else
 #define INSTRUCTION_SET_NAME "AVX2"
-#define MULTIPLY_PAIRS(codes, x) _mm256_maddubs_epi16((__m256i)(codes), _mm256_set1_epi32(x))
-#define WIDEN_PAIRS(pairs, factor) _mm256_madd_epi16((__m256i)(pairs), _mm256_set1_epi16(factor))
+INLINE Ints multiply_byte_pairs(Words codes, int32_t inputs) {
+    return (Ints)_mm256_maddubs_epi16((__m256i)codes, _mm256_set1_epi32(inputs));
+}
+#include "dot16.h"
 #endif
-#include "x86_dot.h"

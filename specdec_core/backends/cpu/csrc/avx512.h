@@ -3,7 +3,9 @@
 
 #include <immintrin.h>
 
-enum { TILE_ROWS = 12, CODE_VECS = 2, BYTE_BIAS = 0 };
+enum { TILE_ROWS = 12, MIN_TILE_VECS = 2, MAX_SUM_REGISTERS = 24, BYTE_BIAS = 0 };
+
+#define KEEP_IN_ORDER(vector) __asm__ volatile("" : "+v"(vector))
 
 INLINE void spin_pause(void) { _mm_pause(); }
 INLINE Vec fused(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
@@ -25,15 +27,22 @@ INLINE Words look_up(const uint8_t *table, Words codes) {
     return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)codes);
 }
 
+INLINE Ints widen_byte_pairs(const void *source) { return (Ints)_mm512_cvtepi8_epi16(_mm256_loadu_si256(source)); }
+INLINE Ints dot_halves(Ints a, Ints b) { return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+
 #ifdef __AVX512VNNI__
 #define INSTRUCTION_SET_NAME "AVX-512 VNNI"
-#define DOT_BYTES(sums, codes, x) (Ints) _mm512_dpbusd_epi32((__m512i)(sums), (__m512i)(codes), _mm512_set1_epi32(x))
+INLINE Ints dot_bytes(Ints sums, Words codes, int32_t inputs) {
+    return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, _mm512_set1_epi32(inputs));
+}
+#include "dot32.h"
 #else
 #define INSTRUCTION_SET_NAME "AVX-512"
-#define MULTIPLY_PAIRS(codes, x) _mm512_maddubs_epi16((__m512i)(codes), _mm512_set1_epi32(x))
-#define WIDEN_PAIRS(pairs, factor) _mm512_madd_epi16((__m512i)(pairs), _mm512_set1_epi16(factor))
+INLINE Ints multiply_byte_pairs(Words codes, int32_t inputs) {
+    return (Ints)_mm512_maddubs_epi16((__m512i)codes, _mm512_set1_epi32(inputs));
+}
+#include "dot16.h"
 #endif
-#include "x86_dot.h"
 
 #ifdef __AVX512BF16__
 // sums + the dot product of each lane's two bfloat16 weights with the two of x.

@@ -156,3 +156,22 @@ static void finish_layer(const Forward *p, const Layer *layer, long index) {
     if (layer->output_scale != 1)
         for (long i = 0; i < num_rows * layer->mlp_norm.size; i += LANES) VEC(p->hidden + i) *= (float)layer->output_scale;
 }
+
+// See `layers` in kernels.c.
+static void run_layers(ThreadPool *pool, const Layer *layers, const KvLayer *kv, long first, long end, const Batch *batch,
+                       float *hidden, float *given) {
+    long num_rows = batch->num_tokens, size = layers->mlp_norm.size;
+    Forward p = {pool, batch, hidden, allocate_floats(num_rows * (size + MAX_HEAD_DIM))};
+    p.cos_sin = p.x + num_rows * size;
+    for (long i = first; i < end; i++) {
+        if (layers[i].is_recurrent) {
+            normalise_rows(pool, &layers[i].attention_norm, hidden, p.x, num_rows);
+            project_output(&p, layers + i, given);
+        } else {
+            run_attention(&p, layers + i, kv + i, i == first ? given : NULL);
+        }
+        run_feed_forward(&p, layers + i);
+        finish_layer(&p, layers + i, i);
+    }
+    free(p.x);
+}

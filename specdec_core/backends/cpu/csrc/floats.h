@@ -68,7 +68,7 @@ static void multiply_floats(const Matrix *w, const char *panel, const float *x, 
 }
 
 // One output's weights, as an embedding is looked up.
-static void read_floats(const Matrix *w, const char *panel, long output, float *weights) {
+static void read_float_row(const Matrix *w, const char *panel, long output, float *weights) {
     long lane = output % LANES, column = output - lane;
     Format format = is_paired(w) ? PAIRS : w->format;
     for (long first = 0; first < w->num_inputs; first += w->block_size, panel += w->block_bytes) {

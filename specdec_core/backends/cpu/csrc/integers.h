@@ -1,168 +1,132 @@
-// Integer weights times inputs that are rounded to int8, a row and a chunk of 32 at a time.
-//
-// A chunk's codes are unpacked into registers once, and then every row passes over them. So a few rows cost what one
-// does, the wait for memory, and every row runs through the same instructions whatever the width.
+// Integer weights times int8 inputs: which tiles are compiled, and how a panel is shared among them.
 #pragma once
 
-#include "matrix.h"
+#include "integer_tile.h"
 
-enum { CHUNK = 32, STEPS = CHUNK / 4 };  // a step is four inputs: one byte each, in one lane
+enum { INTEGER_PREFETCH_BYTES = 8192 };  // a super-block is not read in order, so this passes the end of the next
+enum { MIN_ROWS_TO_UNPACK = 13 };        // from here on, unpacking once costs less than unpacking in each tile
 
-// One chunk of one row: x = scale * bytes.
+// The formats that have tiles of their own: name, source, group size, scaling. Any other is unpacked first, and takes
+// one of the last three.
+#define EACH_KERNEL(DO)                         \
+    DO(q2_k, 2, 16, BY_MULTIPLIERS_WITH_OFFSETS) \
+    DO(q3_k, 3, 16, BY_MULTIPLIERS)              \
+    DO(q4_k, 4, 32, BY_MULTIPLIERS_WITH_OFFSETS) \
+    DO(q5_k, 5, 32, BY_MULTIPLIERS_WITH_OFFSETS) \
+    DO(q6_k, 6, 16, BY_MULTIPLIERS)              \
+    DO(int4, 4, 32, BY_SCALES)                   \
+    DO(int5, 5, 32, BY_SCALES)                   \
+    DO(int6, 6, 32, BY_SCALES)                   \
+    DO(table, TABLE, 32, BY_SCALES)              \
+    DO(unpacked, UNPACKED, 32, BY_SCALES)        \
+    DO(int8, 8, 32, BY_SCALES)                   \
+    DO(int8_by_16, 8, 16, BY_SCALES)
+
+#define MAX_ROWS(source) MIN(6, MAX_SUM_REGISTERS / MIN_TILE_VECS / SUM_REGISTERS((source) == 8 || (source) == TABLE))
+enum { WIDE_ROWS = MAX_SUM_REGISTERS / 4 };
+
+// Few rows take more outputs at once, so that each input is loaded less often and enough sums are independent.
+INLINE int tile_vecs(int source, int num_rows) {
+    int most = MIN(MAX_TILE_VECS, PANEL / LANES), room = MAX_SUM_REGISTERS / 2 / num_rows / SUM_REGISTERS(is_8_bit(source));
+    return MAX(MIN_TILE_VECS, room >= most ? most : room >= 2 ? 2 : 1);
+}
+
+typedef void IntegerTile(TileWeights *t, const QuantisedInputs *x, float *out);
+
+#define DEFINE_TILE(function, source, group_size, scaling, num_rows, is_wide)                        \
+    static void function(TileWeights *t, const QuantisedInputs *x, float *out) {                     \
+        TileShape shape = {source, group_size, scaling, num_rows, tile_vecs(source, num_rows), is_wide}; \
+        if (num_rows <= MAX_ROWS(source)) multiply_integer_tile(t, x, out, shape);                   \
+    }
+#define DEFINE_TILES(name, source, group_size, scaling)     \
+    DEFINE_TILE(name##_1, source, group_size, scaling, 1, 0) \
+    DEFINE_TILE(name##_2, source, group_size, scaling, 2, 0) \
+    DEFINE_TILE(name##_3, source, group_size, scaling, 3, 0) \
+    DEFINE_TILE(name##_4, source, group_size, scaling, 4, 0) \
+    DEFINE_TILE(name##_5, source, group_size, scaling, 5, 0) \
+    DEFINE_TILE(name##_6, source, group_size, scaling, 6, 0) \
+    DEFINE_TILE(name##_wide, UNPACKED, group_size, scaling, WIDE_ROWS, 1)
+EACH_KERNEL(DEFINE_TILES)
+
 typedef struct {
-    int32_t bytes[STEPS];
-    float scale;
-    int32_t starts[2];  // for each group, what the matrix's zero adds to the dot product
-    float totals[2];    // for each group, the sum of x, which the offset multiplies
-} Rounded;
+    int source, group_size;
+    Scaling scaling;
+    IntegerTile *tiles[6];  // by their rows, from 1
+    IntegerTile *wide_tile;  // for unpacked levels, or NULL where a wide batch gains nothing by those
+} IntegerKernel;
 
-INLINE int level_bits(const Matrix *w) { return w->levels ? 8 : w->bits; }
-INLINE long zero_of(const Matrix *w) { return w->zero - (level_bits(w) == 8 ? BYTE_BIAS : 0); }
+#define LIST_KERNEL(name, source, group_size, scaling) \
+    {source, group_size, scaling, {name##_1, name##_2, name##_3, name##_4, name##_5, name##_6}, UNPACKS_AHEAD && source != 8 && source != TABLE ? name##_wide : NULL},
+static const IntegerKernel INTEGER_KERNELS[] = {EACH_KERNEL(LIST_KERNEL)};
 
-static void round_chunk(const Matrix *w, const float *restrict x, Rounded *restrict out) {
-    int32_t top = 0, sums[2] = {0};
-    int8_t bytes[CHUNK];
-    for (int i = 0; i < CHUNK; i++) top = MAX(top, (int32_t)(bits_of(x[i]) & 0x7fffffff));  // ordered as the sizes are
-    float largest = from_bits(MAX(top, (int32_t)bits_of(1e-30f))), inverse = 127 / largest;
-    Ints levels[CHUNK / LANES];
-    UNROLL for (int i = 0; i < CHUNK / LANES; i++)  // adding 1.5 * 2^23 rounds, and leaves the result in the low bits
-        levels[i] = (Ints)(VEC(x + i * LANES) * inverse + 0x1.8p23f) << 24 >> 24;
-    const int32_t *level = (const int32_t *)levels;
-    for (int i = 0; i < CHUNK; i++) bytes[i] = level[i];
-    for (int i = 0; i < CHUNK / 2; i++) sums[0] += level[i], sums[1] += level[CHUNK / 2 + i];
-    if (w->num_groups == 1) sums[0] += sums[1];
-    memcpy(out->bytes, bytes, CHUNK);
-    out->scale = largest / 127;
-    for (int group = 0; group < 2; group++)
-        out->starts[group] = -zero_of(w) * sums[group], out->totals[group] = out->scale * sums[group];
+INLINE int reads_as_stored(const IntegerKernel *kernel, const Matrix *w) {
+    return w->levels ? kernel->source == TABLE && w->bits == 4 : kernel->source == w->bits;
 }
 
-// Chunk c goes to out[c * num_rows].
-static void round_row(const Matrix *w, const float *x, Rounded *out, long num_rows) {
-    for (long first = 0; first < w->num_inputs; first += CHUNK, out += num_rows) {
-        if (!w->column_order && first + CHUNK <= w->num_inputs) {
-            round_chunk(w, x + first, out);
-            continue;
+static int can_run(const IntegerKernel *kernel, const Matrix *w) {
+    if (kernel->group_size != w->group_size) return 0;
+    if (kernel->source == 8) return 1;
+    if (kernel->source == UNPACKED) return !w->levels && w->bits < 8;
+    if (!reads_as_stored(kernel, w)) return 0;
+    if (kernel->scaling == BY_SCALES) return 1;
+    if (kernel->scaling == BY_MULTIPLIERS) return w->has_multipliers && !w->offset_bytes;
+    return w->has_multipliers && w->offset_bytes && w->zero == 0;
+}
+
+static void choose_integer_kernel(Matrix *w) {
+    for (w->kernel = 0; !can_run(INTEGER_KERNELS + w->kernel, w);) w->kernel++;
+    w->has_8_bit_levels = is_8_bit(INTEGER_KERNELS[w->kernel].source);
+}
+
+// out[row, PANEL] += each group's offset times the sum of its inputs.
+static void add_offsets(const Matrix *w, const SuperBlock *b, const QuantisedInputs *x, long num_rows, float *out) {
+    PairFloats offsets[SUPER_BLOCK / CHUNK][PANEL / LANES];
+    long num_pairs = b->num_inputs >> __builtin_ctzl(2 * w->group_size);
+    for (long pair = 0; pair < num_pairs; pair++)
+        for (int v = 0; v < PANEL / LANES; v++)
+            offsets[pair][v] = read_pair(w, b->offsets, w->offset_bytes, b->offset_multipliers, pair, v * LANES);
+    for (long row = 0; row < num_rows; row++, out += PANEL) {
+        Vec totals[PANEL / LANES] = {0};
+        for (long pair = 0; pair < num_pairs; pair++) {
+            const float *sums = x[row].pairs[pair].sums;
+            UNROLL for (int v = 0; v < PANEL / LANES; v++)
+                totals[v] = fused(offsets[pair][v].second, splat(sums[1]), fused(offsets[pair][v].first, splat(sums[0]), totals[v]));
         }
-        float gathered[CHUNK] = {0};
-        for (long i = first; i < MIN(first + CHUNK, w->num_inputs); i++)
-            gathered[i - first] = x[w->column_order ? w->column_order[i] : i];
-        round_chunk(w, gathered, out);
+        UNROLL for (int v = 0; v < PANEL / LANES; v++) VEC(out + v * LANES) += totals[v];
     }
 }
 
-// A plane holds `width` bits of every code of a chunk, in `width` runs of PANEL words.
-INLINE Words read_plane(const char *plane, int width, int step) {
-    int steps_per_run = 8 / width;
-    Words words = WORDS(plane + step / steps_per_run * 4 * PANEL);
-    return words >> step % steps_per_run * width & 0x01010101u * ((1 << width) - 1);
-}
+// out[row, PANEL] += x[super-block, row] . panel
+static void multiply_integers(const Matrix *w, const char *panel, const QuantisedInputs *x, long num_rows, float *out) {
+    const IntegerKernel *kernel = INTEGER_KERNELS + w->kernel;
+    int is_packed = kernel->source != UNPACKED && kernel->source != 8;
+    long num_wide_tiles = kernel->wide_tile && num_rows >= MIN_ROWS_TO_UNPACK ? num_rows / WIDE_ROWS : 0;
+    int unpacks = !reads_as_stored(kernel, w) || (is_packed && num_wide_tiles);
 
-// Codes of 3, 5 and 6 bits have their high bits in a second plane.
-INLINE Words read_codes(const char *planes, int bits, int step) {
-    int low = bits == 8 ? 8 : bits >= 4 ? 4 : 2;
-    Words codes = read_plane(planes, low, step);
-    if (bits > low) codes |= read_plane(planes + low * 4 * PANEL, bits - low, step) << low;
-    return codes;
-}
+    // The other rows are shared evenly among as few tiles as will hold them. The first `num_larger` have one more.
+    long num_others = num_rows - num_wide_tiles * WIDE_ROWS, num_tiles = CEIL_DIV(num_others, MAX_ROWS(kernel->source));
+    long tile_rows = num_others / MAX(num_tiles, 1), num_larger = num_others % MAX(num_tiles, 1);
 
-INLINE long header_sets(const Matrix *w) { return w->block_size < CHUNK ? 2 : 1; }
-INLINE long header_bytes(const Matrix *w) { return header_sets(w) * PANEL * (w->scale_bytes + w->offset_bytes); }
-INLINE long multiplier_bytes(const Matrix *w) { return w->num_multipliers * w->num_groups * PANEL; }
-INLINE long chunk_bytes(const Matrix *w) { return multiplier_bytes(w) + w->bits * 4 * PANEL; }
-
-// The scales, or the offsets, of one group for LANES outputs from `column` on.
-INLINE Vec read_scales(const Matrix *w, const char *header, const char *chunk, int is_offset, int group, long column) {
-    long size = is_offset ? w->offset_bytes : w->scale_bytes;
-    if (is_offset) header += header_sets(w) * PANEL * w->scale_bytes;
-    header += (group % header_sets(w) * PANEL + column) * size;
-    Vec numbers = size == 2 ? widen_float16(header) : VEC(header);
-    if (w->num_multipliers <= is_offset) return numbers;
-    return numbers * widen_int8(chunk + (is_offset * w->num_groups + group) * PANEL + column);
-}
-
-// One chunk of CODE_VECS vectors of outputs, against every row. The last four arguments are constants.
-INLINE void multiply_chunk(const Matrix *w, const char *header, const char *chunk, long column, const Rounded *x,
-                           long num_rows, float *sums, int bits, int has_levels, int num_groups, int has_offsets) {
-    Words codes[CODE_VECS][STEPS];
-    Vec scales[CODE_VECS][2], offsets[CODE_VECS][2];
-    UNROLL for (int v = 0; v < CODE_VECS; v++) {
-        UNROLL for (int step = 0; step < STEPS; step++) {
-            codes[v][step] = read_codes(chunk + multiplier_bytes(w) + 4 * (column + v * LANES), bits, step);
-            if (has_levels) codes[v][step] = look_up(w->levels, codes[v][step]);
+    _Alignas(CACHE_LINE) char unpacked[SUPER_BLOCK * PANEL];
+    TileWeights t = {w};
+    long num_pairs = ROUND_UP(w->num_inputs, MAX_PAIR) / (2 * w->group_size);
+    t.ahead_stride = CEIL_DIV(w->panel_bytes, (num_wide_tiles + num_tiles) * num_pairs * (PANEL / LANES));
+    for (long first = 0; first < w->num_inputs; first += SUPER_BLOCK, x += num_rows) {
+        SuperBlock b = t.block = super_block_at(w, panel, first);
+        t.ahead = panel + INTEGER_PREFETCH_BYTES;
+        if (unpacks) {
+            unpack_levels(w, &b, unpacked);
+            t.block.codes = unpacked;
         }
-        UNROLL for (int group = 0; group < num_groups; group++) {
-            scales[v][group] = read_scales(w, header, chunk, 0, group, column + v * LANES);
-            if (has_offsets) offsets[v][group] = read_scales(w, header, chunk, 1, group, column + v * LANES);
+        long row = 0;
+        for (long tile = 0; tile < num_wide_tiles; tile++, row += WIDE_ROWS) kernel->wide_tile(&t, x + row, out + row * PANEL);
+        if (is_packed) t.block.codes = b.codes;
+        for (long tile = 0; tile < num_tiles; tile++) {
+            long count = tile < num_larger ? tile_rows + 1 : tile_rows;
+            kernel->tiles[count - 1](&t, x + row, out + row * PANEL);
+            row += count;
         }
-    }
-    int num_steps = STEPS / num_groups;
-    for (const Rounded *end = x + num_rows; x < end; x++, sums += PANEL) {
-        Vec totals[CODE_VECS];
-        UNROLL for (int v = 0; v < CODE_VECS; v++) {
-            Vec products;
-            UNROLL for (int group = 0; group < num_groups; group++) {
-                Vec dots = to_floats(dot(splat_int(x->starts[group]), codes[v] + group * num_steps,
-                                         x->bytes + group * num_steps, num_steps, has_levels ? 8 : bits));
-                if (group) products = fused(dots, scales[v][group], products);
-                else products = dots * scales[v][group];
-            }
-            totals[v] = VEC(sums + column + v * LANES);
-            UNROLL for (int group = 0; group < has_offsets * num_groups; group++)
-                totals[v] = fused(offsets[v][group], splat(x->totals[group]), totals[v]);
-            totals[v] = fused(products, splat(x->scale), totals[v]);
-        }
-        UNROLL for (int v = 0; v < CODE_VECS; v++) VEC(sums + column + v * LANES) = totals[v];
-    }
-}
-
-INLINE void multiply_chunks(const Matrix *matrix, const char *data, const Rounded *x, long num_rows, float *sums,
-                            int bits, int has_levels, int num_groups, int has_offsets) {
-    const Matrix copy = *matrix, *w = &copy;  // which no store can change, so it stays in registers
-    const char *header = NULL, *ahead = data + PREFETCH_BYTES;
-    for (long first = 0, next_block = 0; first < w->num_inputs; first += CHUNK, data += chunk_bytes(w), x += num_rows) {
-        if (first >= next_block) header = data, data += header_bytes(w), next_block = first + w->block_size;
-        for (; ahead < data + PREFETCH_BYTES + chunk_bytes(w); ahead += CACHE_LINE) __builtin_prefetch(ahead, 0, 2);
-        for (long column = 0; column < PANEL; column += CODE_VECS * LANES)
-            multiply_chunk(w, header, data, column, x, num_rows, sums, bits, has_levels, num_groups, has_offsets);
-    }
-}
-
-#define FORM_CASE(bits, has_levels)                                                                            \
-    if (w->num_groups == 1 && w->offset_bytes) multiply_chunks(w, panel, x, num_rows, sums, bits, has_levels, 1, 1); \
-    else if (w->num_groups == 1) multiply_chunks(w, panel, x, num_rows, sums, bits, has_levels, 1, 0);         \
-    else if (w->offset_bytes) multiply_chunks(w, panel, x, num_rows, sums, bits, has_levels, 2, 1);            \
-    else multiply_chunks(w, panel, x, num_rows, sums, bits, has_levels, 2, 0);                                 \
-    break;
-
-// sums[row, PANEL] += x[chunk, row] . panel
-static void multiply_integers(const Matrix *w, const char *panel, const Rounded *x, long num_rows, float *sums) {
-    switch (w->levels ? 0 : w->bits) {
-        case 0: FORM_CASE(4, 1)
-        case 2: FORM_CASE(2, 0)
-        case 3: FORM_CASE(3, 0)
-        case 4: FORM_CASE(4, 0)
-        case 5: FORM_CASE(5, 0)
-        case 6: FORM_CASE(6, 0)
-        default: FORM_CASE(8, 0)
-    }
-}
-
-// One output's weights, as an embedding is looked up.
-static void read_integers(const Matrix *w, const char *data, long output, float *weights) {
-    long lane = output % LANES, column = output - lane;
-    const char *header = NULL;
-    for (long first = 0; first < w->num_inputs; first += CHUNK, data += chunk_bytes(w)) {
-        if (first % w->block_size == 0) header = data, data += header_bytes(w);
-        for (long step = 0; step < STEPS; step++) {
-            int group = step * w->num_groups / STEPS;
-            float scale = read_scales(w, header, data, 0, group, column)[lane];
-            float offset = w->offset_bytes ? read_scales(w, header, data, 1, group, column)[lane] : 0;
-            uint32_t codes = read_codes(data + multiplier_bytes(w) + 4 * column, w->bits, step)[lane];
-            for (long i = first + 4 * step; i < MIN(first + 4 * step + 4, w->num_inputs); i++, codes >>= 8) {
-                long level = w->levels ? w->levels[codes & 255] : codes & 255;
-                weights[w->column_order ? w->column_order[i] : i] = scale * (level - w->zero) + offset;
-            }
-        }
+        if (w->offset_bytes && kernel->scaling == BY_SCALES) add_offsets(w, &b, x, num_rows, out);
+        panel = b.end;
     }
 }

@@ -1,6 +1,7 @@
 // The entry points that library.py calls. Python owns every buffer that crosses here, and all are contiguous.
 #include "decoder.h"
 #include "delta_net.h"
+#include "integer_packing.h"
 #include "sampling.h"
 
 const char *instruction_set(void) { return INSTRUCTION_SET_NAME; }
@@ -10,6 +11,20 @@ void wake_workers(void) { end_call(begin_call(0)); }
 void rest_workers(void) {
     ThreadPool *pool = pthread_getspecific(thread_pool_key);
     if (pool) pool->awake_until_ns = 0;
+}
+
+// These three run on the calling thread.
+void plan_integers(long num_threads, Matrix *w) {
+    w->panel_bytes = integer_panel_bytes(w);
+    choose_integer_kernel(w);
+}
+
+void pack_integers(long num_threads, const Matrix *w, const IntegerRows *rows, long first_panel, long num_panels) {
+    for (long i = 0; i < num_panels; i++) pack_integer_panel(w, rows, i, w->panels + (first_panel + i) * w->panel_bytes);
+}
+
+void rounded_inputs(long num_threads, const Matrix *w, const float *x, float *y, long num_rows) {
+    for (long row = 0; row < num_rows; row++) round_inputs(w, x + row * w->num_inputs, y + row * w->num_inputs);
 }
 
 void linear(long num_threads, const Matrix *w, const float *x, float *y, long num_rows) {
@@ -52,21 +67,36 @@ void attention(long num_threads, const Attention *a, const KvLayer *kv, const Ba
 // `given` may be the input of its attention.
 void layers(long num_threads, const Layer *layers, const KvLayer *kv, long first, long end, const Batch *batch,
             float *hidden, float *given) {
-    long num_rows = batch->num_tokens, size = layers->mlp_norm.size;
-    Forward p = {begin_call(num_threads), batch, hidden, allocate_floats(num_rows * (size + MAX_HEAD_DIM))};
-    p.cos_sin = p.x + num_rows * size;
-    for (long i = first; i < end; i++) {
-        if (layers[i].is_recurrent) {
-            normalise_rows(p.pool, &layers[i].attention_norm, hidden, p.x, num_rows);
-            project_output(&p, layers + i, given);
-        } else {
-            run_attention(&p, layers + i, kv + i, i == first ? given : NULL);
-        }
-        run_feed_forward(&p, layers + i);
-        finish_layer(&p, layers + i, i);
-    }
-    free(p.x);
-    end_call(p.pool);
+    ThreadPool *pool = begin_call(num_threads);
+    run_layers(pool, layers, kv, first, end, batch, hidden, given);
+    end_call(pool);
+}
+
+typedef struct {
+    Matrix embedding, head;
+    Norm norm;
+    const Layer *layers;
+    const KvLayer *kv;
+    long num_layers;
+    double embedding_scale;
+} Model;
+
+// A whole model with no recurrent layer. `hidden` gets every token's state after the last norm.
+void forward(long num_threads, const Model *model, const Batch *batch, const int64_t *token_ids,
+             const int64_t *logit_rows, long num_logits, float *hidden, float *logits) {
+    ThreadPool *pool = begin_call(num_threads);
+    long num_tokens = batch->num_tokens, size = model->norm.size;
+    parallel_for(pool, num_tokens, embed_token, &(EmbedTask){&model->embedding, token_ids, hidden});
+    if (model->embedding_scale != 1)
+        for (long i = 0; i < num_tokens * size; i += LANES) VEC(hidden + i) *= (float)model->embedding_scale;
+    run_layers(pool, model->layers, model->kv, 0, model->num_layers, batch, hidden, NULL);
+    normalise_rows(pool, &model->norm, hidden, hidden, num_tokens);
+
+    float *rows = allocate_floats(num_logits * size);
+    for (long i = 0; i < num_logits; i++) memcpy(rows + i * size, hidden + logit_rows[i] * size, size * sizeof(float));
+    multiply(pool, &model->head, rows, logits, num_logits);
+    free(rows);
+    end_call(pool);
 }
 
 void recurrent_inputs(long num_threads, const Layer *layer, const float *hidden, float *inputs, long num_rows) {

@@ -20,12 +20,14 @@ typedef struct {
     const int64_t *column_order;  // as in IntegerMatrix, or NULL; so is `levels`
     const uint8_t *levels;
     long num_inputs, num_outputs, panel_bytes, format;
-    long block_size, block_bytes;  // the inputs that share a scale; all of them if there are no scales
+    long block_size;   // the inputs that share a scale; all of them if there are no scales
+    long block_bytes;  // of one block in a panel; not for INTEGER
     // For INTEGER alone:
     long bits, zero;
-    long num_groups;                 // in a chunk: 1 or 2
-    long scale_bytes, offset_bytes;  // of one number in a block's header: 2 or 4, or 0 with no offsets
-    long num_multipliers;            // for each group: 0, 1 for its scale, or 2 for its scale and its offset
+    long group_size;                 // the inputs that are summed as integers: 16 or 32
+    long scale_bytes, offset_bytes;  // of one number: 2 or 4, or 0 with no offsets
+    long has_multipliers;            // for each group, of its scale and of any offset. Blocks are then super-blocks
+    long kernel, has_8_bit_levels;   // set by `choose_integer_kernel`
     const Ranks *ranks;              // if each has a part of the inputs, and holds the rows for a part of the outputs
     // For a streamed expert alone:
     long is_unread, file, file_offset;  // the next product fills `panels` from there

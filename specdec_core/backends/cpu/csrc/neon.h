@@ -3,8 +3,10 @@
 
 #include <arm_neon.h>
 
-enum { TILE_ROWS = 12, CODE_VECS = 2 };
+enum { TILE_ROWS = 12, MIN_TILE_VECS = 2, MAX_SUM_REGISTERS = 24 };
 enum { BYTE_BIAS = 128 };  // Arm multiplies signed bytes alone
+
+#define KEEP_IN_ORDER(vector) __asm__ volatile("" : "+w"(vector))
 
 INLINE int16x4_t load_four_bytes(const void *source) {
     int32_t bytes;
@@ -28,20 +30,24 @@ INLINE Vec widen_fp8(const void *source) {
     return (Vec)vcvt_f32_f16(vreinterpret_f16_u16(vand_u16(moved, vdup_n_u16(0xbf80))));
 }
 
+INLINE Ints widen_byte_pairs(const void *source) { return (Ints)vmovl_s8(vld1_s8(source)); }
+
+INLINE Ints dot_halves(Ints a, Ints b) {
+    int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
+    return (Ints)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+}
+
 #ifdef __ARM_FEATURE_DOTPROD
 #define INSTRUCTION_SET_NAME "NEON dotprod"
-INLINE int32x4_t dot_bytes(int32x4_t sums, int8x16_t a, int8x16_t b) { return vdotq_s32(sums, a, b); }
+INLINE Ints dot_bytes(Ints sums, Words codes, int32_t inputs) {
+    return (Ints)vdotq_s32((int32x4_t)sums, (int8x16_t)codes, (int8x16_t)vdupq_n_s32(inputs));
+}
 #else
 #define INSTRUCTION_SET_NAME "NEON"
-INLINE int32x4_t dot_bytes(int32x4_t sums, int8x16_t a, int8x16_t b) {  // b is never -128, so a pair fits 16 bits
-    return vpadalq_s16(sums, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
+INLINE Ints dot_bytes(Ints sums, Words codes, int32_t inputs) {  // no input is -128, so two products fit 16 bits
+    int8x16_t a = (int8x16_t)codes, b = (int8x16_t)vdupq_n_s32(inputs);
+    int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
+    return (Ints)vpadalq_s16((int32x4_t)sums, pairs);
 }
 #endif
-
-INLINE Ints dot(Ints sums, const Words *codes, const int32_t *x, int num_steps, int bits) {
-    UNROLL for (int step = 0; step < num_steps; step++) {
-        Words weights = codes[step] ^ (bits == 8 ? 0x80808080 : 0);
-        sums = (Ints)dot_bytes((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)vdupq_n_s32(x[step]));
-    }
-    return sums;
-}
+#include "dot32.h"

@@ -3,9 +3,13 @@
 
 #define INSTRUCTION_SET_NAME "portable"
 
-enum { TILE_ROWS = 4 };  // rows whose sums, two vectors each, fit in the registers
-enum { CODE_VECS = 1 };  // vectors of outputs whose codes, eight vectors each, fit in the registers
-enum { BYTE_BIAS = 0 };  // `dot` counts each code of 8 bits as this much less
+enum { TILE_ROWS = 4 };          // rows of a floating-point tile: their sums, two vectors each, fit in the registers
+enum { MIN_TILE_VECS = 1 };      // vectors of outputs in an integer tile, at the least
+enum { MAX_SUM_REGISTERS = 4 };  // that an integer tile may fill with sums
+enum { BYTE_BIAS = 0 };          // 128 where `dot_bytes` takes its codes as signed
+
+// Stops the compiler from moving all of a tile's multiplications ahead of their additions, which spills registers.
+#define KEEP_IN_ORDER(vector)
 
 INLINE void spin_pause(void) {}  // one turn of a busy wait
 INLINE Vec fused(Vec a, Vec b, Vec c) { return a * b + c; }
@@ -40,10 +44,19 @@ INLINE Words look_up(const uint8_t *table, Words codes) {
     return levels;
 }
 
-// In each step, each lane adds its four unsigned codes of `bits` bits times the four signed bytes of x[step].
-INLINE Ints dot(Ints sums, const Words *codes, const int32_t *x, int num_steps, int bits) {
-    for (int step = 0; step < num_steps; step++)
-        for (int shift = 0; shift < 32; shift += 8)
-            sums += (Ints)(codes[step] >> shift & 255) * (int8_t)(x[step] >> shift);
+// Each lane from two signed bytes, one in each of its 16-bit halves.
+INLINE Ints widen_byte_pairs(const void *source) {
+    const int8_t *bytes = source;
+    return EACH_LANE(Ints, pack_halves(bytes[2 * i], bytes[2 * i + 1]));
+}
+
+// In each lane, the dot product of the two signed halves of `a` with those of `b`.
+INLINE Ints dot_halves(Ints a, Ints b) { return low_halves(a) * low_halves(b) + high_halves(a) * high_halves(b); }
+
+// Each lane adds the dot product of its four unsigned bytes of `codes` with the four signed bytes of `inputs`.
+INLINE Ints dot_bytes(Ints sums, Words codes, int32_t inputs) {
+    for (int shift = 0; shift < 32; shift += 8) sums += (Ints)(codes >> shift & 255) * (int8_t)(inputs >> shift);
     return sums;
 }
+
+#include "dot32.h"

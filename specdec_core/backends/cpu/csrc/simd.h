@@ -11,9 +11,11 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#define NO_UNROLL _Pragma("GCC unroll 1")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+#define ROUND_UP(a, b) (CEIL_DIV(a, b) * (b))
 
 #if defined(__AVX512BW__)
 #define LANES 16
@@ -32,9 +34,12 @@
 typedef float Vec __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(1), may_alias));  // often four bytes a lane
+typedef uint16_t Shorts __attribute__((vector_size(4 * LANES)));
+
+typedef struct { Ints first, second; } PairSums;  // the running dot products of two groups of inputs
 
 #define VEC(address) (*(Vec *)(address))
-#define WORDS(address) (*(const Words *)(address))
+#define WORDS(address) (*(Words *)(address))
 
 enum { CACHE_LINE = 64 };
 
@@ -44,9 +49,11 @@ INLINE Vec to_floats(Ints x) { return __builtin_convertvector(x, Vec); }
 INLINE Vec blend(Ints mask, Vec yes, Vec no) { return (Vec)((mask & (Ints)yes) | (~mask & (Ints)no)); }
 INLINE uint32_t bits_of(float x) { return (union { float f; uint32_t u; }){.f = x}.u; }
 INLINE float from_bits(uint32_t x) { return (union { float f; uint32_t u; }){.u = x}.f; }
+INLINE int32_t pack_halves(int32_t low, int32_t high) { return (low & 0xffff) | (uint32_t)high << 16; }
+INLINE Ints low_halves(Ints x) { return (Ints)((Words)x << 16) >> 16; }
+INLINE Ints high_halves(Ints x) { return x >> 16; }
 
-// Each instruction set defines these. portable.h says in plain C what they do.
-//   TILE_ROWS, CODE_VECS, BYTE_BIAS, spin_pause, fused, widen_{float16,bfloat16,fp8,int8}, narrow_float16, look_up, dot
+// Every instruction set defines the same names. portable.h says in plain C what they do.
 #include INSTRUCTION_SET
 
 INLINE uint16_t narrow_bfloat16(float x) {  // to the nearest, ties to even

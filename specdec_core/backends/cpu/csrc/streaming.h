@@ -7,31 +7,9 @@
 #include <unistd.h>
 
 #include "floats.h"
-
-enum { TILE = 8 };  // words on each side of a square that is transposed in registers
-typedef uint32_t TileRow __attribute__((vector_size(4 * TILE), aligned(1)));
-
-#ifdef __clang__
-#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (TileRow){__VA_ARGS__})
-#endif
+#include "transpose.h"
 
 INLINE long stored_row_bytes(const Matrix *w) { return w->num_inputs * (w->format == FLOAT32 ? 4 : 2); }
-
-// Three perfect shuffles transpose a square of eight.
-INLINE void transpose_tile(const char *from, long from_stride, char *to) {
-    TileRow rows[TILE], next[TILE];
-    UNROLL for (int i = 0; i < TILE; i++) rows[i] = *(const TileRow *)(from + i * from_stride);
-    UNROLL for (int pass = 0; pass < 3; pass++) {
-        UNROLL for (int i = 0; i < TILE / 2; i++) {
-            next[2 * i] = SHUFFLE(rows[i], rows[i + TILE / 2], 0, 8, 1, 9, 2, 10, 3, 11);
-            next[2 * i + 1] = SHUFFLE(rows[i], rows[i + TILE / 2], 4, 12, 5, 13, 6, 14, 7, 15);
-        }
-        UNROLL for (int i = 0; i < TILE; i++) rows[i] = next[i];
-    }
-    UNROLL for (int i = 0; i < TILE; i++) *(TileRow *)(to + i * 4 * PANEL) = rows[i];
-}
 
 // Unless the start of a matrix is in the page cache, have the system read all of it meanwhile, many blocks at once.
 static void read_ahead(const Matrix *w) {
@@ -58,8 +36,6 @@ static void read_panel(const Matrix *w, long panel) {
             for (long row = 0; row < PANEL; row++)
                 ((uint16_t *)to)[input * PANEL + row] = ((uint16_t *)rows)[row * w->num_inputs + input];
     else
-        for (long word = 0; word < stride / 4; word += TILE)
-            for (long row = 0; row < PANEL; row += TILE)
-                transpose_tile(rows + row * stride + 4 * word, stride, to + 4 * (word * PANEL + row));
+        transpose_words(rows, stride, stride / 4, to);
     free(rows);
 }

@@ -1,21 +1,21 @@
 """Each kernel against plain torch, on every instruction set."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from specdec_core.backends import attention
 from specdec_core.backends.cpu import attention as native_attention
 from specdec_core.backends.cpu import library, packing
-from specdec_core.backends.cpu.linear import NativeLinear, multiply, rows_of
+from specdec_core.backends.cpu.linear import NativeLinear, multiply, rounded_inputs, rows_of
 from specdec_core.backends.kv_cache import STORAGE, KvLayer, KvShape
 from specdec_core.weights.matrices import Fp8Matrix, IntegerMatrix, Scales
 from tests.networks import batch_of
 
 NUM_OUTPUTS = 83  # fills no whole panel
-WIDTHS = (0, 1, 2, 7, 12, 13, 32, 50)
+WIDTHS = (0, 1, 2, 3, 4, 5, 6, 7, 12, 14, 32, 50)
 
 
 def integers(bits, num_inputs, block, group=None, *, offsets=None, dtype=torch.float16, **fields):
@@ -50,7 +50,15 @@ def integer_forms():
         yield integers(bits, 160, 64, offsets="plain", dtype=torch.float32)
         yield integers(bits, 512, 256, 16, zero=2 ** (bits - 1))
         yield integers(bits, 512, 256, 16, offsets="multiplied")
-    yield integers(4, 512, 256, 32, offsets="multiplied")
+        yield integers(bits, 576, 256, 32, offsets="multiplied")
+    yield integers(4, 512, 256, 32, offsets="multiplied", zero=3)
+    yield integers(4, 384, 128, 32, offsets="multiplied")
+    yield integers(4, 288, 96, zero=16)
+    yield integers(4, 1024, 512, zero=8)
+    yield integers(4, 600, 608, zero=8)
+    without_scales = integers(4, 512, 256, 32, offsets="multiplied")
+    without_scales.scales.blocks[::2] = 0
+    yield without_scales
     yield integers(4, 512, 256, 32, offsets="plain")
     yield integers(4, 80, 16, offsets="plain")
     yield integers(8, 100, 128, zero=128)
@@ -74,14 +82,6 @@ def dense(stored):
     return stored.float() if isinstance(stored, torch.Tensor) else stored.dequantise()
 
 
-def rounded_to_int8(x, order):
-    order = torch.arange(x.shape[1]) if order is None else order
-    chunks = F.pad(x[:, order], (0, -x.shape[1] % 32)).unflatten(1, (-1, 32))
-    largest = chunks.abs().amax(2, keepdim=True)
-    levels = (chunks * torch.div(torch.tensor(127.0), largest)).round().nan_to_num()
-    return (levels * largest / 127).flatten(1)[:, : x.shape[1]][:, order.argsort()]
-
-
 def check_product(stored, rounded, dtype=torch.float32):
     bias, x = torch.randn(NUM_OUTPUTS), torch.randn(max(WIDTHS), stored.shape[1])
     x[3] = 0
@@ -102,15 +102,44 @@ def small_slices(monkeypatch):
 
 def test_integer_products(kernels):
     for stored in integer_forms():
-        check_product(stored, lambda x, order=stored.column_order: rounded_to_int8(x, order))
+        check_product(stored, partial(rounded_inputs, packed(stored)))
+
+
+def test_inputs_are_rounded_to_their_nearest_level(kernels):
+    """Groups of 32 codes of 6 bits are the worst case, since their dot product is the first to pass 16 bits."""
+    for stored in integer_forms():
+        x = torch.randn(5, stored.shape[1])
+        num_levels = 31 if stored.bits == 6 else 63
+        error = (rounded_inputs(packed(stored), x) - x).abs()
+        assert (error.amax(1) <= x.abs().amax(1) / num_levels / 2).all()
+
+
+def test_an_outlier_costs_only_its_own_64_inputs_their_precision(kernels):
+    x = torch.randn(1, 256)
+    x[0, 70] = 1e4
+    error = (rounded_inputs(packed(integers(4, 256, 256, 32, offsets="multiplied")), x) - x).abs().view(4, 64)
+    assert (error[[0, 2, 3]] <= x.abs().view(4, 64)[[0, 2, 3]].amax(1, keepdim=True) / 253).all()
 
 
 def test_the_largest_codes_times_the_largest_inputs_do_not_overflow(kernels):
-    for bits, sign in itertools.product(range(2, 9), (1, -1)):
-        for code in (0, 2**bits - 1):
-            stored, x = integers(bits, 64, 32, zero=1), torch.full((1, 64), float(sign))
-            stored.codes.fill_(code)
-            torch.testing.assert_close(multiply(packed(stored), x, 1), x @ dense(stored).T)
+    signs = torch.stack([torch.ones(256), -torch.ones(256), torch.randn(256).sign()])
+    for bits, group in itertools.product(range(2, 9), (None, 16, 32)):
+        for zero in (0, 1, 2 ** (bits - 1), 2**bits):
+            offsets = "multiplied" if group and zero == 0 else None
+            stored = integers(bits, 256, 256 if group else 32, group, zero=zero, offsets=offsets)
+            stored.codes[:6] = (torch.cat([signs, -signs]) > 0) * (2**bits - 1)
+            matrix = packed(stored)
+            expected = rounded_inputs(matrix, signs) @ dense(stored).T
+            atol = 1e-5 * float(expected.abs().max())
+            torch.testing.assert_close(multiply(matrix, signs, 1), expected, atol=atol, rtol=0)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_an_input_that_is_not_finite_spoils_its_own_row_alone(own_kernels, value):
+    x = torch.randn(2, 64)
+    x[0, 9] = value
+    y = multiply(packed(integers(4, 64, 32, zero=8)), x, 1)
+    assert not y[0].isfinite().any() and y[1].isfinite().all()
 
 
 def test_float_products(kernels):
