@@ -56,6 +56,8 @@ class ModelSettings:
     tensor_parallel: Count = 1  # processes that share the model, each with the threads and the memory given above
     head: ModelName | None = None  # an EAGLE-3 head or a Gemma 4 assistant
     head_revision: str | None = None
+    head_required: bool = True  # if not, a head that cannot be loaded is left out with a note
+    chat_template: Annotated[str, BeforeValidator(_path_as_text)] | None = None  # a Jinja file, in place of its own
 
 
 @validated

@@ -164,7 +164,7 @@ class ServiceConfig(ApiSettings):
         for name in ("target", "gateway"):
             if getattr(self, name).autoscaling.min_replicas == 0:
                 raise bad_value("only the draft can scale to zero", name, "autoscaling", "min_replicas")
-        for key, unset in (("tensor_parallel", 1), ("head", None)):
+        for key, unset in (("tensor_parallel", 1), ("head", None), ("chat_template", None)):
             if getattr(self.draft, key) != unset:
                 raise bad_value("only a target can have this", "draft", key)
         if self.draft.address and self.draft.model != "auto":
