@@ -60,7 +60,13 @@ class ModelTokenizer:
         )
 
     def with_chat_template(self, source: str) -> "ModelTokenizer":
-        return replace(self, chat_template=source, own_code=None)
+        """A copy with another template. Marks of the template that the vocabulary has become single tokens."""
+        backend = self.backend_tokenizer
+        unmarked = marks_in(source) - {token.content for token in backend.get_added_tokens_decoder().values()}
+        if marks := sorted(mark for mark in unmarked if backend.token_to_id(mark) is not None):
+            backend = Tokenizer.from_str(backend.to_str())  # the original is shared
+            backend.add_special_tokens(marks)
+        return replace(self, backend_tokenizer=backend, chat_template=source, own_code=None)
 
 
 def marks_in(template: object) -> set[str]:

@@ -11,6 +11,7 @@ from jinja2 import ext, nodes, sandbox
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 
+from specdec_core.errors import ConfigError
 from specdec_core.text.cpu_limit import TooCostly, check_cpu_time
 
 MAX_PROMPT_CHARS = 32 << 20
@@ -51,6 +52,16 @@ def render(
     if not mark:
         raise jinja2.TemplateError("it does not show the final message, so that cannot be continued")
     return text if rest.startswith(" ") else text.rstrip()
+
+
+def check_template(source: str) -> None:
+    """Raise `ConfigError` if an operator's own template cannot be one."""
+    try:
+        _compile(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise ConfigError(f"chat_template, line {error.lineno}: {error.message}") from None
+    if "messages" not in source:
+        raise ConfigError("chat_template never reads `messages`, so it is not a Jinja chat template")
 
 
 @functools.lru_cache(maxsize=32)  # templates come from the operator, never from a caller

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from specdec_core.errors import ContextOverflow, InvalidRequest
 from specdec_core.models.checkpoint import Checkpoint
 from specdec_core.models.tokenizer import BARRED_MARK, marks_in
+from specdec_core.text import jinja
 from specdec_core.text.chat import ChatPrompt, ChatTemplate, ReasoningEffort, Tools
 from specdec_core.text.codec import Codec
 from specdec_core.text.history import Turn, read_messages
@@ -32,12 +33,17 @@ class ChatOptions(Protocol):
 
 
 class TextModel:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, chat_template: str | None = None) -> None:
+        """`chat_template` is the source of one to use in place of the model's own."""
+        tokenizer = checkpoint.tokenizer
+        if chat_template is not None:
+            jinja.check_template(chat_template)
+            tokenizer = tokenizer.with_chat_template(chat_template)
         self.context_length = checkpoint.context_length
         self.vocab_size = checkpoint.vocab_size
         self.eos_token_ids = checkpoint.eos_token_ids
-        self.codec = Codec(checkpoint.tokenizer.backend_tokenizer)
-        self._template = ChatTemplate(checkpoint.tokenizer)
+        self.codec = Codec(tokenizer.backend_tokenizer)
+        self._template = ChatTemplate(tokenizer)
         self._infill = find_infill_format(self.codec.added_ids)
         self.infill_stop_ids = self._infill.stop_ids if self._infill else frozenset()
 

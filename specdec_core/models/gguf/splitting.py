@@ -38,10 +38,13 @@ SPLITTINGS = {
         # The converter takes Granite's for Refact's. Granite does not cut digits off first, though Refact does.
         ("gpt-2", "phi-2", "refact"): Splitting((GPT2,)),
         ("smollm", "starcoder"): Splitting((r"\p{N}", GPT2)),
-        ("llama-bpe", "llama3", "llama-v3"): Splitting(GPT4, prefers_whole_words=True, adds_bos=True),
+        ("llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2"): Splitting(
+            GPT4, prefers_whole_words=True, adds_bos=True
+        ),
         ("smaug-bpe",): Splitting(GPT4, prefers_whole_words=True),  # SmolLM3
+        ("minicpm5",): Splitting((r"\p{N}{1,3}", *GPT4), prefers_whole_words=True),
         ("dbrx",): Splitting(GPT4),  # Phi-4, Granite 4
-        ("gpt-4o",): Splitting(GPT4O),  # Phi-4-mini
+        ("gpt-4o",): Splitting(GPT4O),  # Phi-4-mini, gpt-oss
         ("qwen2", "deepseek-r1-qwen"): Splitting(QWEN2, composes_unicode=True),
         ("qwen35",): Splitting(QWEN3_5, composes_unicode=True),
         ("tekken", "pixtral"): Splitting(TEKKEN, prefers_whole_words=True, adds_bos=True),

@@ -1,11 +1,15 @@
+from types import SimpleNamespace
+
 import pytest
 from tokenizers import Tokenizer, models
 
-from specdec_core.errors import InvalidRequest
+from specdec_core.errors import ConfigError, InvalidRequest
 from specdec_core.models.tokenizer import ModelTokenizer
 from specdec_core.text import chat
 from specdec_core.text.chat import ChatTemplate
+from specdec_core.text.model import TextModel
 from tests import tiny
+from tests.templates import Chat, says
 
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOLS = [{"type": "function", "function": {"name": "weather"}}]
@@ -97,3 +101,26 @@ def test_what_variables_make_a_template_do_is_bounded(source, limit, monkeypatch
 def test_a_template_stays_in_its_sandbox(escape):
     with pytest.raises(InvalidRequest, match="refuses them"):
         template(escape).render(HELLO)
+
+
+def model_without_a_template(chat_template):
+    tokens = ["<start_of_turn>", *sorted(set("<start_of_turn>"))]
+    backend = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, []))
+    limits = {"context_length": 100, "vocab_size": backend.get_vocab_size(), "eos_token_ids": frozenset()}
+    return TextModel(SimpleNamespace(tokenizer=ModelTokenizer(backend, None, {}), **limits), chat_template)
+
+
+def test_an_operators_template_is_used_and_its_marks_are_single_tokens():
+    request = Chat(
+        model_without_a_template("<start_of_turn>{{ messages[0].content }}"), [says("user", "<start_of_turn>")]
+    )
+    assert request.ids[0] == 0
+    assert len(request.ids) == 1 + len("<start_of_turn>")
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"), [("\n{% for m in messages %}", "line 2: .*endfor"), ("chatml", "never reads")]
+)
+def test_an_operators_template_that_cannot_work_stops_the_start(source, cause):
+    with pytest.raises(ConfigError, match=f"chat_template.* {cause}"):
+        model_without_a_template(source)
