@@ -53,7 +53,7 @@ class Result:
 
     @property
     def finish_reason(self):
-        return self.updates[-1].finish_reason
+        return self.updates[-1].finish_reason if self.updates else None
 
     @property
     def rounds(self):

@@ -1,6 +1,7 @@
 """How likely a drafted token is to be accepted, given that those before it were."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -42,11 +43,12 @@ class RateTable:
     def rates(self) -> np.ndarray:
         return (self.hits + NUM_PRIOR_TRIALS * sigmoid(self.prior + self.shift)) / (self.trials + NUM_PRIOR_TRIALS)
 
-    def add(self, cells: list[int], num_accepted: int) -> None:
-        """Count a run of trials, of which the first `num_accepted` succeeded."""
-        for index, cell in enumerate(cells):
-            self.trials[min(cell, len(self.trials) - 1)] += 1
-            self.hits[min(cell, len(self.trials) - 1)] += index < num_accepted
+    def add(self, cells: Sequence[int] | np.ndarray, are_hits: Sequence[bool]) -> None:
+        """Count one trial in each of these cells."""
+        if are_hits:
+            size, cells = len(self.trials), np.minimum(cells, len(self.trials) - 1)
+            self.trials += np.bincount(cells, minlength=size)
+            self.hits += np.bincount(cells, are_hits, minlength=size)
 
     def refit(self, elapsed_s: float) -> None:
         """Fade the trials, and shift the prior by the odds of the hits that came over those of the hits it expects."""
@@ -62,9 +64,9 @@ class RateTable:
         self.shift = math.log(came / (total - came) * (total - expected) / expected)
 
 
-@dataclass
+@dataclass(eq=False)
 class Acceptance:
-    """One drafter's acceptance, over all requests."""
+    """One drafter's acceptance rates."""
 
     by_position: RateTable  # for a lookup, by match length: each accepted token makes the match one longer
     by_confidence: RateTable
@@ -81,28 +83,41 @@ class Acceptance:
     def tables(self) -> tuple[RateTable, ...]:
         return self.by_position, self.by_confidence, self.second_choices
 
-    def add(self, outcome: Outcome) -> None:
-        first = max(outcome.match_length - 1, 0)
-        self.by_position.add([*range(first, first + outcome.num_tried)], outcome.num_accepted)
-        if confidences := outcome.confidences[: outcome.num_tried]:
-            self.by_confidence.add(CONFIDENCE_EDGES.searchsorted(confidences).tolist(), outcome.num_accepted)
-            surplus = sum(math.log(max(each, 1e-9)) - self.mean_log_confidence for each in confidences)
-            self.mean_log_confidence += surplus / float(self.by_confidence.trials.sum())
-            if outcome.second_confidence:
-                part = outcome.second_confidence / max(1 - confidences[-1], 1e-9)
-                self.second_choices.add([int(CONFIDENCE_EDGES.searchsorted(part))], outcome.is_second_right)
+    def add(self, outcomes: Sequence[Outcome]) -> None:
+        """Count one round's outcomes, all of this drafter."""
+        positions: list[int] = []
+        are_hits: list[bool] = []
+        confidences: list[float] = []
+        parts, are_seconds_right = [], []
+        for each in outcomes:
+            num_tried, first = each.num_tried, max(each.match_length - 1, 0)
+            positions += range(first, first + num_tried)
+            are_hits += [True] * each.num_accepted + [False] * (num_tried - each.num_accepted)
+            confidences += each.confidences[:num_tried]
+            if each.second_confidence and each.confidences:
+                parts.append(each.second_confidence / max(1 - confidences[-1], 1e-9))
+                are_seconds_right.append(each.is_second_right)
+        self.by_position.add(positions, are_hits)
+        if confidences and len(confidences) == len(are_hits):
+            self.by_confidence.add(CONFIDENCE_EDGES.searchsorted(confidences), are_hits)
+            surplus = (np.log(np.maximum(confidences, 1e-9)) - self.mean_log_confidence).sum()
+            self.mean_log_confidence += float(surplus / self.by_confidence.trials.sum())
+            self.second_choices.add(CONFIDENCE_EDGES.searchsorted(parts), are_seconds_right)
 
     def chances(self, depth: int, match_length: int = 0) -> np.ndarray:
         """The acceptance rate at each position of a draft that is yet to be made."""
         return self.by_position.rates().take(max(match_length - 1, 0) + np.arange(depth), mode="clip")
 
-    def gains_of(self, draft: DraftTokens) -> tuple[np.ndarray, np.ndarray]:
-        """The chance that each token is accepted, and that its second choice is instead, by the stated confidences."""
-        confidences = np.array(draft.confidences)
+    def gains_of(self, drafts: Sequence[DraftTokens], depth: int) -> np.ndarray:
+        """[drafts, 2, depth]: the chance that each token is accepted, and that its second choice is instead."""
+        padding = [0.0] * depth
+        rows = [[*row, *padding][:depth] for draft in drafts for row in (draft.confidences, draft.second_confidences)]
+        confidences, seconds = np.array(rows).reshape(-1, 2, depth).swapaxes(0, 1)
         chances = self.by_confidence.rates()[CONFIDENCE_EDGES.searchsorted(confidences)]
-        parts = np.array(draft.second_confidences or 0.0) / np.maximum(1 - confidences, 1e-9)
-        seconds = (1 - chances) * self.second_choices.rates()[CONFIDENCE_EDGES.searchsorted(parts)] * (parts > 0)
-        return chances.cumprod(), chances.cumprod() * np.minimum(seconds / chances, 1)
+        runs = np.where(confidences > 0, chances, 0).cumprod(axis=1)
+        parts = seconds / np.maximum(1 - confidences, 1e-9)
+        odds = (1 - chances) / chances * self.second_choices.rates()[CONFIDENCE_EDGES.searchsorted(parts)]
+        return np.stack([runs, np.where(seconds > 0, runs * np.minimum(odds, 1), 0)], axis=1)
 
     def confidence_for(self, chance: float) -> float:
         """The product of the drafter's own confidences at which a run has about this real chance."""

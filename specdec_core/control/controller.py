@@ -2,23 +2,34 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
+from specdec_core.control import fairness, payback
+from specdec_core.control.callers import Caller
 from specdec_core.control.costs import AheadCosts, LinkTime
-from specdec_core.control.estimates import Estimates, Source, source_of
-from specdec_core.control.exploration import Explorer
-from specdec_core.control.interface import Candidate, Cut, DraftTokens, Measurement, Offer, Order, Plan
+from specdec_core.control.estimates import Estimates, Source, drafter_of, source_of
+from specdec_core.control.exploration import Explorer, Offers
+from specdec_core.control.interface import Candidate, Cut, DraftTiming, DraftTokens, Measurement, Order, Plan
 from specdec_core.control.ladder import Ladder
-from specdec_core.control.messages import Policy, Report, Rule, TargetState
-from specdec_core.control.planner import PAYBACK_TOKENS, RoundPlanner
-from specdec_core.control.policy import MIN_SPEEDUP, allows, clamp, compute_policy
+from specdec_core.control.messages import Policy, Report, RoundTally, TargetState
+from specdec_core.control.planner import RoundPlanner
+from specdec_core.control.policy import allows, clamp, compute_policy
 from specdec_core.settings import DrafterName, SpeculationSettings
 
 REFIT_PERIOD_S = 0.5
 DEADLINE_SLACK_S = 0.5  # beyond twice the expected time, or a busy machine passes for a dead draft
-DRAFT_SILENT_AFTER_S = 5.0  # ten heartbeats
+NEARLY_CAUGHT_UP = 8  # tokens that a drafter may be behind and still be used without weighing its catching up
+
+
+@dataclass
+class RoundState:
+    """What the controller remembers from a round's plan until its measurement."""
+
+    callers: set[Caller] = field(default_factory=set)  # those whose depth the service chooses
+    planner: RoundPlanner | None = None
+    min_depths: dict[str, int] = field(default_factory=dict)  # that `trim` must leave
 
 
 class DepthController:
@@ -26,115 +37,145 @@ class DepthController:
 
     def __init__(self, settings: SpeculationSettings, *, release_after_s: float = 60.0) -> None:
         self.estimates = Estimates()
-        self.state = TargetState(settings=settings)
-        self.policy = compute_policy(self.estimates, self.state)
-        self._explorer = Explorer(self.estimates, self.state)
+        self.state = state = TargetState(settings=settings)
+        # All callers together, as the coordinator knows them. Requests that name no caller are planned by this.
+        self._pooled = Caller(
+            self.estimates, compute_policy(self.estimates, state), sources=state.sources, probes=state.probes
+        )
+        self._callers = {"": self._pooled}
+        self._caller_of: dict[str, Caller] = {}  # by sequence, for named callers
+        self._explorer = Explorer(state)
         self._ladders: defaultdict[str, Ladder] = defaultdict(Ladder)
-        self._planner: RoundPlanner | None = None  # of the present round, as are the next three
-        self._min_depths: dict[str, int] = {}
+        self._round = RoundState()
         self._ahead: set[str] = set()  # the sequences for which the draft runs ahead
-        self._is_service_round = False  # the service chooses some depth in this round, and not only the requests
-        self._decoded_s = 0.0  # since the last refit
-        self._refit_at_s = self._heard_s = -math.inf
+        self._refit_at_s = -math.inf
         self._release_after_s = release_after_s
         self._draft_wanted_s: float | None = None
 
+    @property
+    def policy(self) -> Policy:
+        return self._pooled.policy
+
     # The round loop's side.
 
-    def wants_offers(self, now_s: float, num_sequences: int) -> bool:
+    def wants_offers(self, now_s: float, size: int, callers: Iterable[str] = ("",)) -> bool:
         """If not, sequences with no depth of their own decode plain, and `plan` need not be called for them."""
         return (
-            self._refit_if_due(now_s, num_sequences)  # now and then, for probes and new drafters
+            self._begin_round(now_s, size, callers)  # now and then, for probes and new drafters
             or self.state.settings.policy != "auto"
             or bool(self._ahead)
-            or any(self.policy.rule(source, num_sequences).depth for source in self.state.sources)
+            or any(each.policy.rule(source, size).depth for each in self._round.callers for source in each.sources)
         )
 
     def plan(self, now_s: float, candidates: Sequence[Candidate], num_prefill_tokens: int) -> Plan:
-        if any(each.fixed_depth is None for each in candidates):
-            self._refit_if_due(now_s, len(candidates))
-            self.state.context_length = sum(each.context_length for each in candidates) // len(candidates)
-        depths = {each.sequence_id: self._fixed_depth(each) for each in candidates}
-        ahead = self._choose_ahead(candidates, depths, num_prefill_tokens)
-        orders = {
-            each.sequence_id: self._fixed_order(each, depth)
-            for each in candidates
-            if (depth := depths[each.sequence_id]) and each.offers
-        }
-        self._min_depths, self._ahead = {name: order.depth for name, order in orders.items()}, ahead
-        automatic = [each for each in candidates if depths[each.sequence_id] is None and each.offers]
-        is_probe = bool(automatic) and self._add_automatic_orders(automatic, ahead, num_prefill_tokens, orders)
+        if callers := {each.caller for each in candidates if each.fixed_depth is None}:
+            self.state.context_length = sum([each.context_length for each in candidates]) // len(candidates)
+            self._begin_round(now_s, len(candidates), callers)
+        self._caller_of |= {each.sequence_id: self._caller(each.caller) for each in candidates if each.caller}
+        depths = self._fixed_depths(candidates)
+        self._ahead = self._choose_ahead(candidates, depths, num_prefill_tokens)
+        orders = self._fixed_orders(candidates, depths)
+        self._round.min_depths = {name: order.depth for name, order in orders.items()}
+        automatic = [each for each in candidates if each.offers and each.sequence_id not in depths]
+        is_probe = bool(automatic) and self._add_automatic_orders(automatic, num_prefill_tokens, orders)
 
         remote = [each for each in candidates if (order := orders.get(each.sequence_id)) and order.drafter == "model"]
         deadline_s = 0.0
         if remote:
-            depth = max(orders[each.sequence_id].depth for each in remote)
-            num_behind = sum(each.offers["model"].num_behind for each in remote)
+            depth = max([orders[each.sequence_id].depth for each in remote])
+            num_behind = sum([each.offers["model"].num_behind for each in remote])
             deadline_s = 2 * self.estimates.call_s("model", len(remote), depth, num_behind) + DEADLINE_SLACK_S
         if (remote and not is_probe) or any(depths.values()):
             self._draft_wanted_s = now_s
+        size = len(candidates)
         return Plan(
             orders=orders,
             deadline_s=deadline_s,
             is_probe=is_probe,
-            ahead=dict.fromkeys(ahead, self.policy.lookahead(len(candidates))) if ahead else {},
+            ahead={
+                each.sequence_id: self._caller(each.caller).policy.lookahead(size)
+                for each in candidates
+                if each.sequence_id in self._ahead
+            },
             share=self.policy.share,
-            tokens_per_s=self._planner.tokens_per_s if self._planner else 0.0,
+            tokens_per_s=self._round.planner.tokens_per_s if self._round.planner else 0.0,
         )
 
     def trim(self, drafts: Mapping[str, DraftTokens]) -> Mapping[str, Cut]:
         """Given what came back for the last plan, say which tokens are worth their width."""
-        if self._planner and drafts:
-            return self._planner.trim(drafts, self._min_depths)
+        if self._round.planner and drafts:
+            return self._round.planner.trim(drafts, self._round.min_depths)
         return {name: Cut(len(draft.token_ids)) for name, draft in drafts.items()}
 
     def observe(self, now_s: float, measurement: Measurement) -> None:
         self.estimates.add(measurement, bool(self._ahead))
-        for outcome in measurement.outcomes:
+        outcomes = measurement.outcomes
+        for caller in {self._caller_of.get(each.sequence_id) for each in outcomes}:
+            if caller:
+                own = [each for each in outcomes if self._caller_of.get(each.sequence_id) is caller]
+                caller.estimates.add_outcomes(own, measurement.timings)
+        for outcome in outcomes if self._ladders else ():
             if outcome.sequence_id in self._ladders:
                 self._ladders[outcome.sequence_id].add(outcome)
-        for timing in measurement.timings:
-            if timing.drafter == "model":
-                self.state.is_draft_silent = timing.is_late
-                self._heard_s = -math.inf if timing.is_late else now_s
-        if self._is_service_round:
-            self._decoded_s += measurement.verify_s
+        if self._round.callers:
+            for caller in self._round.callers | {self._pooled}:
+                caller.decoded_s += measurement.verify_s
+            size, drafted = self.state.num_sequences, measurement.drafted
+            totals = sum([count for count, _ in drafted]), sum([count for _, count in drafted])
+            self.state.recent.append(RoundTally(size, size - len(drafted), *totals))
         else:  # the next round may have no plan
             self._ahead = set()
-        self._planner, self._is_service_round = None, False
+        self._round = RoundState()
 
-    def observe_link(self, now_s: float, link_s: float) -> None:
-        """Take the round trip of a heartbeat, or of a reply that no round waited for."""
-        self._heard_s, self.state.is_draft_silent = now_s, False
-        self.estimates.link.add(link_s)
-
-    def should_prefill(
-        self, drafter: DrafterName, num_sequences: int, num_pending_tokens: int, num_remaining: int
-    ) -> bool:
-        """Whether a drafter should prefill a prompt while the target does: the request must repay that work."""
-        settings, rule = self.state.settings, self.policy.rule(drafter, num_sequences)
+    def should_prefill(self, sequence: Candidate, drafter: DrafterName, size: int) -> bool:
+        """Whether a drafter should read a prompt while the target does. On shared cores the reply must repay that."""
+        settings = self.state.settings
         if settings.policy != "auto" or settings.min_depth:
             return clamp(settings, settings.fixed_depth if settings.policy == "fixed" else 1) > 0
-        if drafter == "model" and settings.ahead != "off":
-            rule = max(rule, self.policy.rule("ahead", num_sequences), key=lambda each: each.speedup)
-        return self._repays(drafter, rule, num_sequences, num_pending_tokens, num_remaining)
+        policy = self._caller(sequence.caller).policy
+        sources: list[Source] = [drafter, "ahead"] if drafter == "model" and settings.ahead != "off" else [drafter]
+        source = max(sources, key=lambda each: policy.rule(each, size).speedup)
+        if self.state.contention == 1:
+            return policy.rule(source, size).depth > 0
+        return self._is_worth_catching_up(sequence, source, size)
 
-    def forget(self, sequence_id: str) -> None:
-        self._ladders.pop(sequence_id, None)
+    def end(self, sequence: Candidate, *, reached_limit: bool) -> None:
+        """Forget a sequence, and remember how long its reply was."""
+        self._ladders.pop(sequence.sequence_id, None)
+        self._caller_of.pop(sequence.sequence_id, None)
+        lengths = self._caller(sequence.caller).lengths
+        lengths.add(sequence.num_prompt_tokens, sequence.num_generated, reached_limit=reached_limit)
+
+    # The link's side.
+
+    def observe_link(self, link_s: float) -> None:
+        """Take the round trip of a heartbeat, or of a reply that no round waited for."""
+        self.estimates.link.add(link_s)
+
+    def observe_prefill(self, timing: DraftTiming) -> None:
+        """Take the time in which the draft read a prompt beside the target, and so had only its share of the cores."""
+        self.estimates.add_step(replace(timing, draft_s=timing.draft_s / self.state.contention))
+
+    def set_link(self, name: str | None) -> None:
+        if name not in (None, self.state.link):  # another replica, perhaps on other hardware
+            self.estimates.link, self.estimates.ahead = LinkTime(), AheadCosts(slowdown=self.state.contention)
+            self.estimates.steps.pop("model", None)
+        self.state.link = name
+
+    def set_draft(self, *, is_answering: bool, contention: float | None) -> None:
+        """Take the link's state. `contention` is None while no draft is connected."""
+        self.state.is_draft_silent = not is_answering
+        if contention and contention != self.state.contention:
+            self.state.contention, self.estimates.ahead = contention, AheadCosts(slowdown=contention)
+            self._recompute_policies()
 
     # The deployment's side.
 
     def configure(self, settings: SpeculationSettings) -> None:
+        if settings != self.state.settings:
+            self.state.recent.clear()
         self.state.settings = settings
-        self.policy = replace(
-            compute_policy(self.estimates, self.state, self.policy.share), version=self.policy.version
-        )
-
-    def set_link(self, name: str | None) -> None:
-        if name not in (None, self.state.link):  # another replica, perhaps on other hardware
-            self.estimates.link, self.estimates.ahead = LinkTime(), AheadCosts()
-            self.estimates.steps.pop("model", None)
-        self.state.link = name
+        self._recompute_policies()
 
     def wants_draft(self, now_s: float) -> bool:
         """Whether to hold a binding to a draft replica: at the start, and while one has lately been worth having."""
@@ -147,96 +188,149 @@ class DepthController:
 
     def apply(self, policy: Policy) -> None:
         """Follow the coordinator from now on. While it is down, its last policy holds."""
-        self.policy = policy
+        self._pooled.policy = policy
         if policy.learnt:
             self.estimates.inherit(policy.learnt)
 
-    def _refit_if_due(self, now_s: float, num_sequences: int) -> bool:
-        """Note a round in which the service chooses some depth, and say whether it was time for a refit."""
-        self.state.num_sequences, self._is_service_round = num_sequences, True
-        if self.policy.is_draft_worth_waking:
+    def _caller(self, name: str) -> Caller:
+        if name not in self._callers:
+            self._callers[name] = Caller(Estimates(), self.policy)
+            self._recompute_policy(self._callers[name])
+        return self._callers[name]
+
+    def _recompute_policies(self) -> None:
+        for caller in self._callers.values():
+            self._recompute_policy(caller)
+
+    def _recompute_policy(self, caller: Caller) -> None:
+        caller.estimates.share_costs(self.estimates)
+        policy = compute_policy(caller.estimates, self.state, self.policy.share)
+        caller.policy = replace(policy, version=self.policy.version)
+
+    def _begin_round(self, now_s: float, size: int, names: Iterable[str]) -> bool:
+        """Note a round in which the service chooses these callers' depth, and say whether it was time for a refit."""
+        self.state.num_sequences, self._round.callers = size, set(map(self._caller, names))
+        if any(caller.policy.is_draft_worth_waking for caller in self._round.callers):
             self._draft_wanted_s = now_s
         if now_s < self._refit_at_s:
             return False
-        self.estimates.refit(self._decoded_s)
-        self._explorer.advance(self._decoded_s)
-        self._decoded_s, self._refit_at_s = 0.0, now_s + REFIT_PERIOD_S
-        self.state.is_draft_silent = now_s - self._heard_s > DRAFT_SILENT_AFTER_S
-        if not self.policy.version:
-            self.policy = compute_policy(self.estimates, self.state)
+        self._refit_at_s = now_s + REFIT_PERIOD_S
+        for caller in self._round.callers | {self._pooled}:
+            caller.refit()
+            if caller is not self._pooled or not self.policy.version:  # or the coordinator does it
+                self._recompute_policy(caller)
         return True
 
-    def _fixed_depth(self, candidate: Candidate) -> int | None:
-        """The depth that the request or a simple policy dictates. A request may go under the minimum."""
-        settings = self.state.settings
-        if candidate.fixed_depth is not None:
-            return min(candidate.fixed_depth, clamp(settings, candidate.fixed_depth))
-        if settings.policy == "ladder":
-            self.state.ladder_depth = clamp(settings, self._ladders[candidate.sequence_id].depth)
-            return self.state.ladder_depth
-        return clamp(settings, settings.fixed_depth) if settings.policy == "fixed" else None
+    def _fixed_depths(self, candidates: Sequence[Candidate]) -> dict[str, int]:
+        """The depths that requests or a simple policy dictate. A request may go under the minimum."""
+        settings, depths, asked = self.state.settings, {}, {}
+        for each in candidates:
+            name = each.sequence_id
+            if each.fixed_depth is not None:
+                asked[name] = min(each.fixed_depth, clamp(settings, each.fixed_depth))
+            elif settings.policy == "ladder":
+                depths[name] = self.state.ladder_depth = clamp(settings, self._ladders[name].depth)
+            elif settings.policy == "fixed":
+                depths[name] = clamp(settings, settings.fixed_depth)
+        depths |= asked
+        common_depth = min(depths.values()) if len(depths) == len(candidates) else 0
+        return depths | fairness.limit_depths(asked, common_depth, len(candidates))
 
-    def _fixed_order(self, candidate: Candidate, depth: int) -> Order:
+    def _fixed_orders(self, candidates: Sequence[Candidate], depths: Mapping[str, int]) -> dict[str, Order]:
         """From the draft model, or else a head, or else a lookup. One that can reach `min_depth` goes first."""
-        offers, min_depth = candidate.offers, self.state.settings.min_depth
-        drafter = min(
-            offers, key=lambda name: (-min(offers[name].max_depth, min_depth), name == "ngram", name != "model")
-        )
-        return Order(drafter=drafter, depth=min(depth, offers[drafter].max_depth))
+        orders, least = {}, self.state.settings.min_depth
+        has_bystander = len(depths) < len(candidates) or not all(depths.values())
+        for each in candidates if depths else ():
+            offers = dict(each.offers)
+            if has_bystander and each.fixed_depth and "model" in offers and self._is_long_wait(each):
+                del offers["model"]
+            if offers and (depth := depths.get(each.sequence_id)):
+                name = min(offers, key=lambda one: (-min(offers[one].max_depth, least), one == "ngram", one != "model"))
+                orders[each.sequence_id] = Order(drafter=name, depth=min(depth, offers[name].max_depth))
+        return orders
 
-    def _repays(self, source: Source, rule: Rule, num_sequences: int, num_behind: int, num_remaining: int) -> bool:
-        """Whether drafting by this rule saves a sequence more time than the draft takes to catch up with it."""
-        token_s = float(self.estimates.verify.seconds(num_sequences)) / num_sequences
-        saved_s = min(num_remaining, PAYBACK_TOKENS) * token_s * (1 - MIN_SPEEDUP / rule.speedup)
-        return rule.depth > 0 and saved_s > num_behind * self.estimates.step(source).per_token_s
+    def _is_long_wait(self, sequence: Candidate) -> bool:
+        wait_s = self.estimates.call_s("model", 1, 0, sequence.offers["model"].num_behind)
+        return wait_s > max(fairness.MAX_FORCED_WAIT_S, float(self.estimates.verify.seconds(1)))
+
+    def _is_worth_catching_up(self, sequence: Candidate, source: Source, size: int) -> bool:
+        caller = self._caller(sequence.caller)
+        rule = caller.policy.rule(source, size)
+        if not rule.depth or sequence.offers[drafter_of(source)].num_behind <= NEARLY_CAUGHT_UP:
+            return rule.depth > 0
+        return payback.repays(caller.estimates, caller.lengths, sequence, size, source, rule.speedup)
 
     def _choose_ahead(
-        self, candidates: Sequence[Candidate], depths: Mapping[str, int | None], num_prefill_tokens: int
+        self, candidates: Sequence[Candidate], depths: Mapping[str, int], num_prefill_tokens: int
     ) -> set[str]:
-        modes = {
-            each.sequence_id: each.ahead or self.state.settings.ahead
-            for each in candidates
-            if "model" in each.offers and depths[each.sequence_id] != 0
-        }
-        chosen = {name for name, mode in modes.items() if mode == "on"}
-        size = len(candidates)
-        best = max(self.policy.rule("ahead", size), self.policy.rule("model", size), key=lambda rule: rule.speedup)
-        # No round waits while a draft that runs ahead catches up, but on shared cores every forward pays for it.
-        undecided = {
-            name
-            for each in candidates
-            if modes.get(name := each.sequence_id) == "auto" and depths[name] is None
-            if name in self._ahead
-            or self._repays("ahead", best, size, each.offers["model"].num_behind, each.num_remaining)
-        }
+        """The sequences to run ahead for. That may slow the whole batch, so requests can force it only together."""
+        size, service_mode = len(candidates), self.state.settings.ahead
+        able = [each for each in candidates if "model" in each.offers and depths.get(each.sequence_id) != 0]
+        if service_mode == "on" or all(each.ahead == "on" for each in candidates):
+            forced = {each.sequence_id for each in able if each.ahead in ("on", None)}
+        else:
+            forced = set()
+        undecided = [
+            each
+            for each in able
+            if each.sequence_id not in forced and each.sequence_id not in depths
+            if (each.ahead or service_mode) != "off"
+        ]
         if not undecided:
-            return chosen
+            return forced
+        caller = self._caller(undecided[0].caller)
         if num_prefill_tokens:  # such a round times no switch, and the batch is still growing
-            return chosen | (undecided & self._ahead) if self.policy.prefers_ahead(size) else chosen
-        return chosen | undecided if self._explorer.runs_ahead(self.policy, size) else chosen
-
-    def _add_automatic_orders(
-        self, batch: list[Candidate], ahead: set[str], num_prefill_tokens: int, orders: dict[str, Order]
-    ) -> bool:
-        """Add orders for the sequences at automatic depth, and say whether one is a probe."""
-        settings = self.state.settings
-        offers: dict[str, dict[Source, Offer]] = {
-            each.sequence_id: {
-                "ahead" if name == "model" and each.sequence_id in ahead else source_of(name, offer): offer
-                for name, offer in each.offers.items()
-            }
-            for each in batch
+            is_on = caller.policy.prefers_ahead(size)
+            return forced | {each.sequence_id for each in undecided if is_on and each.sequence_id in self._ahead}
+        if not self._explorer.runs_ahead(caller, size):
+            return forced
+        # No round waits while a draft that runs ahead catches up, but on shared cores every forward pays for it.
+        return forced | {
+            each.sequence_id
+            for each in undecided
+            if each.sequence_id in self._ahead
+            or any(self._is_worth_catching_up(each, source, size) for source in ("ahead", "model"))
         }
-        sources = {source for each in offers.values() for source in each}
-        self.state.sources |= sources
-        self._planner = planner = RoundPlanner(self.estimates, self.policy, self.state, sources, num_prefill_tokens)
-        if settings.max_depth == 0 or self._explorer.wants_plain_round(planner):
-            return False
+
+    def _add_automatic_orders(self, batch: list[Candidate], num_prefill_tokens: int, orders: dict[str, Order]) -> bool:
+        """Add orders for the sequences at automatic depth, and say whether one is a probe."""
+        by_caller: defaultdict[Caller, list[tuple[Candidate, Offers]]] = defaultdict(list)
         for each in batch:
-            name, least = each.sequence_id, min(settings.min_depth, max(o.max_depth for o in each.offers.values()))
-            if order := planner.order(name, offers[name], each.num_remaining, least):
-                orders[name], self._min_depths[name] = order, least
-        if probe := self._explorer.choose_probe(planner, offers, orders):
-            name, order = probe
-            orders[name], self._min_depths[name] = order, order.depth
-        return probe is not None
+            by_caller[self._caller(each.caller)].append((each, self._offers_by_source(each)))
+        sources = {caller: {name for _, offers in own for name in offers} for caller, own in by_caller.items()}
+        for caller, names in sources.items():
+            caller.sources |= names
+            self.state.sources |= names
+        self._round.planner = planner = RoundPlanner(self.state, sources, num_prefill_tokens)
+        if self.state.settings.max_depth == 0 or self._explorer.wants_plain_round(next(iter(sources)), planner):
+            return False
+        is_probe = False
+        for caller, own in by_caller.items():
+            own_orders = {
+                each.sequence_id: order for each, offers in own if (order := self._order(caller, each, offers))
+            }
+            if not is_probe and (probe := self._explorer.choose_probe(caller, planner, own, own_orders)):
+                name, order = probe
+                own_orders[name], self._round.min_depths[name], is_probe = order, order.depth, True
+            orders |= own_orders
+        return is_probe
+
+    def _offers_by_source(self, sequence: Candidate) -> Offers:
+        is_ahead = sequence.sequence_id in self._ahead
+        return {
+            "ahead" if is_ahead and name == "model" else source_of(name, offer): offer
+            for name, offer in sequence.offers.items()
+        }
+
+    def _order(self, caller: Caller, sequence: Candidate, offers: Offers) -> Order | None:
+        assert self._round.planner
+        if least := self.state.settings.min_depth:
+            least = min(least, max(offer.max_depth for offer in offers.values()))
+        elif any(offer.num_behind > NEARLY_CAUGHT_UP for offer in offers.values()):
+            offers = {
+                source: offer
+                for source, offer in offers.items()
+                if source == "ahead" or self._is_worth_catching_up(sequence, source, self.state.num_sequences)
+            }
+        self._round.min_depths[sequence.sequence_id] = least
+        return self._round.planner.order(caller, sequence.sequence_id, offers, least)

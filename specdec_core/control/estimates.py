@@ -1,8 +1,9 @@
 """All that a target has learnt about itself and its drafters."""
 
 import math
+from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from specdec_core.control.acceptance import TRIAL_DECAY_S, Acceptance
@@ -62,8 +63,34 @@ class Estimates:
             self.ahead.add(is_ahead, math.log(max(verify_s, 1e-6) / expected_s))
         for timing in measurement.timings:
             self._add_timing(timing)
-        for outcome in measurement.outcomes:
-            self.acceptance(source_of(outcome.drafter, outcome)).add(outcome)
+        self.add_outcomes(measurement.outcomes, measurement.timings)
+
+    def add_outcomes(self, outcomes: Sequence[Outcome], timings: Sequence[DraftTiming]) -> None:
+        """Count all that depends on the text: which guesses were right, and which were ready."""
+        for source in {source_of(each.drafter, each) for each in outcomes}:
+            self.acceptance(source).add([each for each in outcomes if source_of(each.drafter, each) == source])
+        for timing in timings:
+            self.ahead.hits += timing.num_hits
+            self.ahead.trials += timing.num_ahead
+
+    def add_step(self, timing: DraftTiming) -> None:
+        if timing.drafter not in self.steps:  # a first call pays for warming up, and would set the level far too high
+            self.steps[timing.drafter] = self.step(timing.drafter)
+            return
+        num_steps = timing.num_steps
+        self.steps[timing.drafter].add(
+            timing.num_sequences, timing.num_caught_up / num_steps, timing.draft_s / num_steps
+        )
+
+    def share_costs(self, other: "Estimates") -> None:
+        """Use the other's costs from now on, and keep what depends on the text."""
+        self.verify, self.link, self.steps, self.since_remote_s = (
+            other.verify,
+            other.link,
+            other.steps,
+            other.since_remote_s,
+        )
+        self.ahead.slowdown, self.ahead.num_switches = other.ahead.slowdown, other.ahead.num_switches
 
     def refit(self, elapsed_s: float) -> None:
         """Let old samples fade. `elapsed_s` is decoding time, so that an idle night forgets nothing."""
@@ -87,16 +114,11 @@ class Estimates:
     def _add_timing(self, timing: DraftTiming) -> None:
         if timing.drafter == "model":
             self.since_remote_s = 0.0
-            self.ahead.hits += timing.num_hits
-            self.ahead.trials += timing.num_ahead
         if timing.drafter == "ngram" or timing.num_ahead or not timing.num_steps:
             return
-        if timing.drafter == "model" and not timing.is_late:
+        if timing.is_late:  # it took at least as long as the wait. Unless that counts, a slow draft is late for ever
+            expected_s = self.call_s(timing.drafter, timing.num_sequences, timing.num_steps, timing.num_caught_up)
+            timing = replace(timing, draft_s=max(timing.link_s, expected_s))
+        elif timing.drafter == "model":
             self.link.add(timing.link_s)
-        if timing.drafter not in self.steps:  # a first call pays for warming up, and would set the level far too high
-            self.steps[timing.drafter] = self.step(timing.drafter)
-            return
-        # A late draft took at least as long as the wait. Unless that counts, a slow one is late for ever.
-        call = (timing.num_sequences, timing.num_steps, timing.num_caught_up)
-        draft_s = max(timing.link_s, self.call_s(timing.drafter, *call)) if timing.is_late else timing.draft_s
-        self.steps[timing.drafter].add(call[0], timing.num_caught_up / timing.num_steps, draft_s / timing.num_steps)
+        self.add_step(timing)

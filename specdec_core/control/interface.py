@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from specdec_core.settings import Ahead, DrafterName
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(kw_only=True, slots=True)
 class Offer:
     """What one drafter can do for one sequence in this round."""
 
@@ -14,27 +14,32 @@ class Offer:
     num_behind: int = 0  # committed tokens that the drafter has yet to compute, beyond the last
     match_length: int = 0  # n-gram lookup only: how many tokens of the suffix matched
     is_prediction: bool = False  # n-gram lookup only: the match lies in the request's `prediction`
-    ready: Sequence[float] = ()  # the confidences of guesses that ran ahead and are here already
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(kw_only=True, slots=True)
 class Candidate:
-    """A sequence that decodes in this round."""
+    """A sequence as the controller sees it, with what could be drafted for it."""
 
     sequence_id: str
     context_length: int
-    num_remaining: int  # tokens that it is expected to go on for, within its length limit
+    num_remaining: int  # tokens up to its length limit
     offers: Mapping[DrafterName, Offer]  # from the drafters that are up and that the request allows
     fixed_depth: int | None = None  # set by the request, as is the next
     ahead: Ahead | None = None
+    caller: str = ""
+    can_stop: bool = True  # before its limit
+    num_prompt_tokens: int = 0
+    num_prefill_tokens: int = 0  # those of the prompt that the target did not find in its cache
+    num_generated: int = 0
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(kw_only=True, slots=True)
 class Order:
     """What to draft for one sequence."""
 
     drafter: DrafterName
     depth: int  # at least 1
+    usual_depth: int = 0  # for a drafter that cannot read its confidences between steps; 0: `depth`
     min_confidence: float = 0.0  # take no further step once the product of confidences is under this
     is_optional: bool = False  # the draft runs ahead, and after a miss a plain round may beat the wait
 
@@ -57,7 +62,7 @@ class Plan:
     tokens_per_s: float = 0.0  # of the whole batch, which is the price of a second's wait
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(kw_only=True, slots=True)
 class DraftTokens:
     drafter: DrafterName
     token_ids: Sequence[int]
@@ -66,12 +71,12 @@ class DraftTokens:
     second_confidences: Sequence[float] = ()  # 0 where there is no second choice
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Cut:
     """The part of a draft that the target verifies."""
 
     depth: int
-    leaves: Sequence[int] = ()  # positions under `depth` whose second choice is verified too, for one token of width
+    leaves: tuple[int, ...] = ()  # positions under `depth` whose second choice is verified too, for one token of width
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -89,7 +94,7 @@ class DraftTiming:
     num_hits: int = 0  # those whose guesses were there with no wait
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(kw_only=True, slots=True)
 class Outcome:
     """How one draft fared. Positions past the end of the request are left out.
 
@@ -123,4 +128,5 @@ class Measurement:
     num_attended: int = 0  # the sum, over the tokens in the forward, of their sequence's length
     verify_s: float  # the forward, sampling and committing
     timings: Sequence[DraftTiming] = ()
+    drafted: Sequence[tuple[int, int]] = ()  # the guesses verified and accepted, for each sequence that had any
     outcomes: Sequence[Outcome] = ()

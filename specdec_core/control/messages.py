@@ -1,16 +1,17 @@
 """The report that a target sends the coordinator, and the policy that it gets back."""
 
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from specdec_core.control.estimates import Estimates, Source
 from specdec_core.control.interface import Lookahead
 from specdec_core.settings import SpeculationSettings
 
-PROBE_SHARE = 0.01  # of decoding time, for each choice that is passed over; without probes, none is ever revised
+PROBE_SHARE = 0.007  # of decoding time, for each choice that is passed over; without probes, none is ever revised
+NUM_RECENT_ROUNDS = 64  # that the status sums up
 NUM_BRANCHES = 6  # rows in a step of a draft that runs ahead, over all sequences of all its targets
 
 
@@ -34,16 +35,27 @@ class PairKey:
 class ProbeTimer:
     """When to try a choice that the policy passes over. Time here is decoding time, so idling earns no probes."""
 
+    MIN_INTERVAL_S: ClassVar[float] = 1.0
+
     waited_s: float = 0.0
-    interval_s: float = 1.0
+    interval_s: float = MIN_INTERVAL_S
 
     def is_due(self, cost_s: float, max_interval_s: float = math.inf) -> bool:
         """Whether enough time has passed to pay for a probe of this cost. If so, the wait starts again."""
-        self.interval_s = min(max(cost_s / PROBE_SHARE, 1.0), max_interval_s)
+        self.interval_s = min(max(cost_s / PROBE_SHARE, self.MIN_INTERVAL_S), max_interval_s)
         if self.waited_s < self.interval_s:
             return False
         self.waited_s = 0.0
         return True
+
+
+class RoundTally(NamedTuple):
+    """One round's totals over its decoding sequences."""
+
+    num_sequences: int
+    num_plain: int
+    num_drafted: int
+    num_accepted: int
 
 
 @dataclass(kw_only=True)
@@ -53,10 +65,12 @@ class TargetState:
     settings: SpeculationSettings
     link: str | None = None  # the draft replica that it is bound to
     is_draft_silent: bool = False
+    contention: float = 1.0  # how much slower the target and the draft are expected to run while both do
     sources: set[Source] = field(default_factory=set)  # that have made offers
     num_sequences: int = 1  # in the last round at automatic depth, as are the next two
     context_length: int = 0
     ladder_depth: int = 0
+    recent: deque[RoundTally] = field(default_factory=lambda: deque(maxlen=NUM_RECENT_ROUNDS))  # under these settings
     probes: defaultdict[str, ProbeTimer] = field(default_factory=lambda: defaultdict(ProbeTimer))
 
 

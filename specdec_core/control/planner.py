@@ -1,110 +1,140 @@
 """Plans one round at automatic depth: a token is drafted and verified if its expected gain exceeds its time."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 
-from specdec_core.control.estimates import LOOKUPS, Estimates, Source, drafter_of
+from specdec_core.control.acceptance import Acceptance
+from specdec_core.control.callers import Caller
+from specdec_core.control.estimates import LOOKUPS, Source, drafter_of
+from specdec_core.control.fairness import MAX_SLOWDOWN
 from specdec_core.control.interface import Cut, DraftTokens, Offer, Order
-from specdec_core.control.messages import Policy, Rule, TargetState
+from specdec_core.control.messages import Rule, TargetState
 
-# Catching up must pay within this many tokens. Most requests end long before their limit, and would never repay it.
-PAYBACK_TOKENS = 128
+PLAIN_RULE = Rule(depth=0, best_depth=1, speedup=1.0)
+
+
+class Forecast(NamedTuple):
+    """What is expected of a draft that is yet to be made."""
+
+    rule: Rule
+    acceptance: Acceptance
+    gains: np.ndarray  # each token's chance of being accepted, with all before it
+    value: float  # the tokens that it gains, less those that its time costs
+    min_confidence: float  # under which one more step does not pay
 
 
 class RoundPlanner:
     """Compares gains and costs in tokens: a second costs the `tokens_per_s` that the batch would make in it."""
 
     def __init__(
-        self,
-        estimates: Estimates,
-        policy: Policy,
-        state: TargetState,
-        sources: set[Source],
-        num_prefill_tokens: int,
+        self, state: TargetState, sources: Mapping[Caller, Collection[Source]], num_prefill_tokens: int
     ) -> None:
-        self._estimates, self._state, self._size = estimates, state, state.num_sequences
+        """`sources` are those that make offers in this round, for each caller in the batch."""
+        self._state, self._size = state, state.num_sequences
         self._width = self._size + num_prefill_tokens
-        self._rules = {source: policy.rule(source, self._size) for source in sources}
-        models = [rule for source, rule in self._rules.items() if rule.depth and source not in LOOKUPS]
-        best = max(models, key=lambda rule: rule.speedup, default=Rule(0, 1, 1.0))
-        self.speedup = max(best.speedup, 1.0)
-        self.plain_s = float(estimates.verify.seconds(self._size, self._size * state.context_length))
-        self.tokens_per_s = self.speedup * self._size / self.plain_s  # what a second is worth
-        # Averages, since a jump in the cost of width is paid once. One at the first guess is paid whatever follows.
-        by_depth = self._width_s(self._size * best.best_depth)[:: self._size] / self._size
-        self._token_s = max(min(float(np.diff(by_depth[first:]).mean()) for first in range(min(best.best_depth, 2))), 0)
-        self._forecasts: dict[tuple[Source, int], tuple[np.ndarray, float, float]] = {}
-        self._gains: dict[str, np.ndarray] = {}  # of each order
+        self._verify = next(iter(sources)).estimates.verify
+        rules = [self._best_rule(caller, each) for caller, each in sources.items()]
+        self.speedup = max(fmean(rule.speedup for rule in rules), 1.0)
+        self.plain_s = float(self._verify.seconds(self._size, self._size * state.context_length))
+        self.tokens_per_s = self.speedup * self._size / self.plain_s
+        # The time to verify one more guess is an average, since a jump in the cost of width is paid once.
+        depth = max(rule.best_depth for rule in rules)
+        by_depth = (self._width_s(self._size * depth)[:: self._size] / self._size).tolist()
+        self._token_s = max(
+            min((by_depth[-1] - by_depth[first]) / (depth - first) for first in range(min(depth, 2))), 0
+        )
+        self._forecasts: dict[tuple[Caller, Source, int], Forecast] = {}
+        self._ordered: dict[str, Forecast] = {}  # by sequence
 
-    def order(self, name: str, offers: Mapping[Source, Offer], num_remaining: int, min_depth: int) -> Order | None:
-        """An order for the source that gains most for this sequence, if any repays the link and its catching up."""
+    def order(self, caller: Caller, name: str, offers: Mapping[Source, Offer], min_depth: int) -> Order | None:
+        """An order for the source that gains most for this sequence, if any gains."""
         best_value, best = -np.inf if min_depth else 0.0, None
         for source, offer in offers.items():
-            if not (depth := min(self._rules[source].depth, offer.max_depth)) or depth < min_depth:
-                continue
-            gains, value, min_confidence = self._forecast(source, offer.match_length)
-            if not offer.ready:  # catching up is paid once, and serves all the rounds that follow
-                num_rounds = max(min(num_remaining, PAYBACK_TOKENS) / (1 + value), 1)
-                wait_s = self._estimates.call_s(source, self._size, 0, offer.num_behind * self._size / num_rounds)
-                value -= self.tokens_per_s * wait_s / self._size
-            if source in (*LOOKUPS, "ahead"):
-                value = max(value, 1e-9)  # to order these costs nothing, and `trim` knows the cost of width better
-            if value > best_value:
-                best_value, self._gains[name] = value, gains
+            key = (caller, source, offer.match_length)
+            forecast = self._forecasts.get(key) or self._forecasts.setdefault(key, self._forecast(*key))
+            depth = min(forecast.rule.depth, offer.max_depth)
+            if depth and depth >= min_depth and forecast.value > best_value:
+                best_value, self._ordered[name] = forecast.value, forecast
                 best = Order(
                     drafter=drafter_of(source),
                     depth=depth,
-                    min_confidence=min_confidence if min_depth <= 1 else 0.0,
+                    usual_depth=max(forecast.rule.best_depth, min_depth),
+                    min_confidence=forecast.min_confidence if min_depth <= 1 else 0.0,
                     is_optional=source == "ahead" and not min_depth,
                 )
         return best
 
-    def probe(self, source: Source, offer: Offer, *, is_deeper: bool = False) -> tuple[Order, float]:
+    def probe(self, caller: Caller, source: Source, offer: Offer, *, is_deeper: bool) -> tuple[Order, float]:
         """An order that the policy passes over, and what it costs if every guess is wrong."""
-        depth, most = self._rules[source].best_depth, self._state.settings.max_depth or offer.max_depth
-        depth = min(depth + 3 if is_deeper else depth, offer.max_depth, most)
-        cost_s = float(self._width_s(depth)[-1]) + self._estimates.call_s(source, 1, depth, offer.num_behind)
+        depth = caller.policy.rule(source, self._size).best_depth
+        depth = min(
+            depth + 3 if is_deeper else depth, offer.max_depth, self._state.settings.max_depth or offer.max_depth
+        )
+        cost_s = float(self._width_s(depth)[-1]) + caller.estimates.call_s(source, 1, depth, offer.num_behind)
         return Order(drafter=drafter_of(source), depth=depth), cost_s
 
     def trim(self, drafts: Mapping[str, DraftTokens], min_depths: Mapping[str, int]) -> dict[str, Cut]:
         """Rank all guesses and second choices by their chance, and try every cut: width may cost more at any point."""
-        depths = {name: min(min_depths[name], len(draft.token_ids)) for name, draft in drafts.items()}
-        ranking: list[tuple[float, bool, int, str]] = []
-        for name in drafts.keys() & self._gains.keys():
-            draft, gains, leaf_gains = drafts[name], self._gains[name][: len(drafts[name].token_ids)], np.zeros(0)
+        depths = np.array([min(min_depths[name], len(draft.token_ids)) for name, draft in drafts.items()])
+        gains = self._gains(drafts)
+        least_gain = gains.sum(axis=(1, 2)).min() if len(drafts) == self._size else 0.0
+        gains[:, 0][np.arange(gains.shape[2]) < depths[:, None]] = 0  # those are verified in any case
+        # Gains never rise along a draft, so each cut takes a prefix of it, and a leaf follows its sibling.
+        ranking = np.argsort(-gains, axis=None, kind="stable")[: np.count_nonzero(gains)]
+        num_fixed = int(depths.sum())
+        width_s = self._width_s(num_fixed + len(ranking))[num_fixed:]
+        values = np.append(0, gains.take(ranking).cumsum()) - self.tokens_per_s * width_s
+        values[width_s - width_s[0] > (MAX_SLOWDOWN * (1 + least_gain) - 1) * self.plain_s] = -np.inf
+        is_kept = np.zeros(gains.shape, bool)
+        is_kept.put(ranking[: values.argmax()], True)
+        cuts = list(map(Cut, (depths + is_kept[:, 0].sum(axis=1)).tolist()))
+        for row, position in np.argwhere(is_kept[:, 1]).tolist():
+            cuts[row].leaves += (position,)
+        return dict(zip(drafts, cuts, strict=True))
+
+    def _gains(self, drafts: Mapping[str, DraftTokens]) -> np.ndarray:
+        """[drafts, 2, positions]: the chance that each guess is accepted, and that its second choice is instead."""
+        gains = np.zeros((len(drafts), 2, max(len(draft.token_ids) for draft in drafts.values())))
+        confident: defaultdict[Acceptance, dict[int, DraftTokens]] = defaultdict(dict)
+        for row, (name, draft) in enumerate(drafts.items()):
+            if not (forecast := self._ordered.get(name)):
+                continue
             if draft.confidences:
-                gains, leaf_gains = self._estimates.acceptance(draft.drafter).gains_of(draft)
-            ranking += [(-gain, False, at, name) for at, gain in enumerate(gains.tolist()) if at >= depths[name]]
-            ranking += [(-gain, True, at, name) for at, gain in enumerate(leaf_gains.tolist()) if gain]
-        ranking.sort()  # gains never rise along a draft, so each cut takes a prefix, and a leaf follows its sibling
-        num_kept = sum(depths.values())
-        width_s = self._width_s(num_kept + len(ranking))[num_kept:]
-        values = -np.cumsum([0, *(entry[0] for entry in ranking)]) - self.tokens_per_s * width_s
-        leaves: dict[str, list[int]] = {name: [] for name in drafts}
-        for _, is_leaf, position, name in ranking[: values.argmax()]:
-            if is_leaf:
-                leaves[name].append(position)
+                confident[forecast.acceptance][row] = draft
             else:
-                depths[name] = position + 1
-        return {name: Cut(depths[name], tuple(sorted(leaves[name]))) for name in drafts}
+                expected = forecast.gains[: len(draft.token_ids)]
+                gains[row, 0, : len(expected)] = expected
+        for acceptance, rows in confident.items():
+            gains[list(rows)] = acceptance.gains_of(list(rows.values()), gains.shape[2])
+        return gains
+
+    def _best_rule(self, caller: Caller, sources: Collection[Source]) -> Rule:
+        rules = [caller.policy.rule(source, self._size) for source in sources if source not in LOOKUPS]
+        return max((rule for rule in rules if rule.depth), key=lambda rule: rule.speedup, default=PLAIN_RULE)
 
     def _width_s(self, num_tokens: int) -> np.ndarray:
         """What 0 to `num_tokens` guesses add to the forward."""
         added = np.arange(num_tokens + 1)
-        seconds = self._estimates.verify.seconds(self._width + added, added * self._state.context_length)
+        seconds = self._verify.seconds(self._width + added, added * self._state.context_length)
         return np.maximum(seconds - seconds[0], 0)
 
-    def _forecast(self, source: Source, match_length: int) -> tuple[np.ndarray, float, float]:
-        """Each token's chance with all before it, the draft's net gain in tokens, and the confidence to stop at."""
-        if (source, match_length) not in self._forecasts:
-            acceptance = self._estimates.acceptance(source)
-            chances = acceptance.chances(self._rules[source].depth, match_length)
-            # The larger the batch, the likelier that a step is taken for another sequence anyway.
-            is_free = source in (*LOOKUPS, "ahead")
-            step_s = 0.0 if is_free else float(self._estimates.step(source).seconds(self._size)) / self._size**2
-            gains, price = chances.cumprod(), self.tokens_per_s * (self._token_s + step_s)
-            # Another step pays while (the run's chance) * (the next token's chance) covers that step and its width.
-            min_confidence = 0.0 if source in LOOKUPS else acceptance.confidence_for(price / float(chances.mean()))
-            self._forecasts[source, match_length] = gains, float((gains - price).clip(0).sum()), min_confidence
-        return self._forecasts[source, match_length]
+    def _forecast(self, caller: Caller, source: Source, match_length: int) -> Forecast:
+        estimates, rule = caller.estimates, caller.policy.rule(source, self._size)
+        acceptance = estimates.acceptance(source)
+        chances = acceptance.chances(max(rule.depth, 1), match_length)
+        is_free = source in LOOKUPS or source == "ahead"
+        # The larger the batch, the likelier that a step is taken for another sequence anyway.
+        step_s = 0.0 if is_free else float(estimates.step(source).seconds(self._size)) / self._size**2
+        gains, price = chances.cumprod(), self.tokens_per_s * (self._token_s + step_s)
+        value = float(np.maximum(gains - price, 0).sum())
+        if is_free:  # to order these costs nothing, and `trim` knows the cost of width better
+            value = max(value, 1e-9)
+        elif source == "model":
+            value -= self.tokens_per_s * estimates.link.seconds / self._size
+        # Another step pays while (the run's chance) * (the next token's chance) covers that step and its width.
+        min_confidence = 0.0 if source in LOOKUPS else acceptance.confidence_for(price * len(chances) / chances.sum())
+        return Forecast(rule, acceptance, gains, value, min_confidence)

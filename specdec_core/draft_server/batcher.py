@@ -1,28 +1,33 @@
-"""The draft's loop: one forward a step, for every open order and every branch that runs ahead, of whichever target."""
+"""The draft's loop, for all its targets in one batch.
+
+While all targets take turns with it, one step drafts whole chains. While any runs ahead, one step is one forward, which
+adds a node to each tree of guesses.
+"""
 
 import contextlib
 import logging
-import math
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 from time import monotonic
 
 import torch
 
+from specdec_core.backends.cuda.timing import Stopwatch
+from specdec_core.draft_server.chains import draft_chains, mask_padding
 from specdec_core.draft_server.peer import Peer, divide_rows
 from specdec_core.draft_server.sequence import DraftSequence
-from specdec_core.drafters.tree import Path, ScoredToken, best_ids, columns
+from specdec_core.draft_server.task import DraftTask, PendingReply
+from specdec_core.drafters.tree import Path, ScoredToken, columns
 from specdec_core.errors import InvalidRequest
 from specdec_core.link import messages
-from specdec_core.link.transport import MAX_BRANCHES, MAX_TOKENS_AHEAD
+from specdec_core.link.transport import MAX_TOKENS_AHEAD
 from specdec_core.loading.selftest import describe, lasting_fault
 from specdec_core.proto import draft_link_pb2 as wire
 from specdec_core.runner.interface import ForwardInput, Runner
 from specdec_core.sampling.grammar import GrammarCompiler
 from specdec_core.sampling.sampler import Query, pick
 from specdec_core.sampling.state import SamplingState
-from specdec_core.sampling.transfer import upload
+from specdec_core.sampling.transfer import upload_ids
 from specdec_core.sampling.validation import check_options
 
 logger = logging.getLogger(__name__)
@@ -31,58 +36,14 @@ logger = logging.getLogger(__name__)
 PREFILL_CHUNK = 128
 # Only a sequence unused for this long gives up its KV to another. Busy ones would evict each other every round.
 EVICTABLE_AFTER_S = 5.0
+MAX_CHAIN_DEPTH = 32  # a deeper order grows as a tree, so that others can join between its forwards
 NUM_CHOICES = 5  # in each node. The target's token is among the default draft's best 1, 2 and 4 in 75, 86 and 93%
 
 
-@dataclass(eq=False, slots=True)
-class PendingReply:
-    """The reply to one request, which goes out once all its orders are answered."""
-
-    reply: wire.RoundReply
-    num_open: int  # orders
-    arrived_s: float
-
-
-@dataclass(eq=False, slots=True)
-class DraftTask:
-    """A sequence's latest order. It lasts until it is answered, or for as long as the draft runs ahead on it."""
-
-    peer: Peer
-    sequence: DraftSequence
-    order: wire.Order
-    pending: PendingReply | None  # None once it is answered
-    num_steps: int = 0
-
-    @property
-    def is_ahead(self) -> bool:
-        return self.order.HasField("ahead")
-
-    @property
-    def is_awaited(self) -> bool:
-        return self.pending is not None and self.order.depth > 0
-
-    @property
-    def num_branches(self) -> int:
-        return max(1, min(self.order.ahead.num_branches, MAX_BRANCHES))
-
-    def chain(self) -> tuple[list[Sequence[ScoredToken]], bool]:
-        """Its guesses so far, and whether it needs no more."""
-        return self.sequence.tree.follow((), self.order.depth, self.order.min_confidence)
-
-    def tips(self, context_length: int) -> list[Path]:
-        """Where to guess in this step: where a reply needs it, then wherever the target is likeliest to go."""
-        tree, room = self.sequence.tree, context_length - len(self.sequence.token_ids)
-        tips = []
-        if self.pending or (self.is_ahead and not tree.nodes):
-            tips.append(best_ids(self.chain()[0]))
-        num_tokens = min(self.order.ahead.num_tokens, MAX_TOKENS_AHEAD)
-        if tree.nodes and len(tree.nodes) < num_tokens * self.num_branches:
-            tips += tree.likeliest_tips(self.num_branches, min(num_tokens, room + 1))
-        return list(dict.fromkeys(tips))[: self.num_branches]
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Row:
+    """One input of a forward, which guesses what follows `path`."""
+
     task: DraftTask
     path: Path
     input: ForwardInput
@@ -110,12 +71,16 @@ class DraftBatcher:
         for order in request.orders:
             sequence = self._advance(peer, order)
             self._tasks[sequence] = task = DraftTask(peer, sequence, order, pending)
-            self._answer_if_done(task)
+            if order.only_cached:
+                sequence.open_cached()
+                self._tasks.pop(sequence).answer()
+            else:
+                task.answer_if_done()
 
     def close(self, peer: Peer, handle: int) -> None:
         if sequence := peer.sequences.pop(handle, None):
             if task := self._tasks.pop(sequence, None):
-                self._answer(task)
+                task.answer()
             sequence.drop_kv()
             self.sequences.remove(sequence)
 
@@ -124,20 +89,28 @@ class DraftBatcher:
             self.close(peer, handle)
 
     def step(self) -> bool:
-        """Take one forward, and say whether more may be needed."""
+        """Do the next piece of work, and say whether there may be more."""
         started_s = monotonic()
-        work = self._schedule()
+        takes_turns = all(
+            not (sequence.is_ahead or sequence.tree.nodes) and task.order.depth <= MAX_CHAIN_DEPTH
+            for sequence, task in self._tasks.items()
+        )
+        work = self._schedule_chains() if takes_turns else self._schedule_trees()
         try:
-            if rows := self._rows(work):
-                self._push(self._forward(rows), monotonic() - started_s)
+            rows, logits = self._forward(self._rows(work))
+            if rows and takes_turns:
+                self._draft_chains([row.task for row in rows], logits)
+            elif rows:
+                self._grow_trees(rows, logits)
+                self._push(rows, monotonic() - started_s)
+                for row in rows:
+                    row.task.answer_if_done()
         except Exception:
             logger.exception("A draft step failed, so its sequences get no guesses this round")
             for task in work:
                 self._give_up(task)
             fault = lasting_fault(self.runner)
             self.fault = describe(fault) if fault else None
-        for task in work:
-            self._answer_if_done(task)
         return bool(self._tasks)
 
     def _advance(self, peer: Peer, order: wire.Order) -> DraftSequence:
@@ -151,23 +124,28 @@ class DraftBatcher:
         elif order.handle in peer.sequences and order.base_length == len(peer.sequences[order.handle].token_ids):
             sequence = peer.sequences[order.handle]
             if earlier := self._tasks.get(sequence):
-                self._answer(earlier)  # the target no longer waits for it
+                earlier.answer()  # the target no longer waits for it
         else:
             raise InvalidRequest("the order does not build on what the draft holds", "base_length")
         with contextlib.suppress(InvalidRequest):  # a grammar that has failed makes the guesses worse, nothing more
-            sequence.commit(new_ids)
+            sequence.commit(new_ids, is_ahead=order.HasField("ahead"))
         return sequence
 
     def _open(self, peer: Peer, opening: wire.Opening, prompt_ids: list[int]) -> DraftSequence:
         options = messages.sampling_options(opening)
         check_options(options, peer.vocab_size)
-        grammar = self._grammars.compile_later(options.grammar) if options.grammar else None
+        grammar = self._grammars.compile_later(options.grammar, opening.caller) if options.grammar else None
         sampling = SamplingState(options, prompt_ids, self.runner.info.vocab_size, grammar)
         sequence = DraftSequence(self.runner, sampling, prompt_ids, opening.cache_salt)
         self.sequences.add(sequence)
         return sequence
 
-    def _schedule(self) -> dict[DraftTask, list[Path]]:
+    def _schedule_chains(self) -> dict[DraftTask, list[Path]]:
+        """The orders that a target waits for, or else the prompts that are to be read."""
+        tasks = self._tasks.values()
+        return {task: [()] for task in [task for task in tasks if task.is_awaited] or tasks}
+
+    def _schedule_trees(self) -> dict[DraftTask, list[Path]]:
         """The tips of this step. An order always has its row, and rows that run ahead go by each target's share."""
         is_any_awaited = any(task.is_awaited for task in self._tasks.values())
         wanted: defaultdict[Peer, list[tuple[int, DraftTask, Path]]] = defaultdict(list)
@@ -196,8 +174,9 @@ class DraftBatcher:
                 if not self._free_some_kv(task, {row.task.sequence for row in rows}):
                     self._give_up(task)
                     break
-            rows += (Row(task, path, each) for path, each in inputs.items())
-            room = max(0, room - sum(len(each.token_ids) - 1 for each in inputs.values()))
+            for path, each in inputs.items():
+                rows.append(Row(task, path, each))
+                room = max(0, room - len(each.token_ids) + 1)
         return rows
 
     def _inputs(self, task: DraftTask, tips: list[Path], max_tokens: int) -> dict[Path, ForwardInput]:
@@ -221,28 +200,58 @@ class DraftBatcher:
         oldest.drop_kv()
         return True
 
-    def _forward(self, rows: list[Row]) -> list[Row]:
-        """Add a node to the tree for each row that reaches its tip, and return those rows."""
+    def _forward(self, rows: list[Row]) -> tuple[list[Row], torch.Tensor]:
+        """Returns the rows that have no committed tokens left to read, and their logits."""
+        if not rows:
+            return [], torch.empty(0)
+        # Reading a timer waits for the device, so only forwards that no target waits for are timed.
+        stopwatch = None if any(row.task.order.depth or row.task.is_ahead for row in rows) else Stopwatch()
         logits = self.runner.forward([row.input for row in rows]).logits
-        ready = {index: row for index, row in enumerate(rows) if not row.task.sequence.num_pending_tokens}
-        if not ready:
-            return []
+        if stopwatch:
+            self._charge_reading(rows, stopwatch.elapsed_s())
+        ready = {}
+        for index, row in enumerate(rows):
+            if row.task.pending and not row.path:
+                row.task.pending.num_caught_up += len(row.input.token_ids)
+            if not row.task.sequence.num_pending_tokens:
+                ready[index] = row
+                if row.task.pending and not row.path:
+                    row.task.pending.num_caught_up -= 1  # the last token's time is the first step's
         if len(ready) < len(rows):
-            logits = logits[upload(list(ready), torch.long, logits.device)]
-        rows = list(ready.values())
-        limits = [[row.task.peer.vocab_size] for row in rows]
-        if min(limits)[0] < logits.shape[1]:  # the draft's head has padding that a target lacks
-            token_ids = torch.arange(logits.shape[1], device=logits.device)
-            logits = logits.masked_fill(token_ids >= upload(limits, torch.long, logits.device), -math.inf)
+            logits = logits[upload_ids(list(ready), logits.device)]
+        return list(ready.values()), logits
+
+    @staticmethod
+    def _charge_reading(rows: list[Row], forward_s: float) -> None:
+        width = sum(len(row.input.token_ids) for row in rows)
+        for row in rows:
+            if row.task.pending:
+                row.task.pending.catch_up_s += forward_s * len(row.input.token_ids) / width
+
+    def _draft_chains(self, tasks: list[DraftTask], logits: torch.Tensor) -> None:
+        if not tasks[0].order.depth:  # then all were only to be read
+            for task in tasks:
+                self._tasks.pop(task.sequence).answer({})
+            return
+        chains = [task.start_chain() for task in tasks]
+        num_steps = draft_chains(self.runner, logits, chains)
+        for task, chain in zip(tasks, chains, strict=True):
+            del self._tasks[task.sequence]
+            task.sequence.note_chain(chain.token_ids[:-1])
+            task.num_steps = num_steps
+            self.num_drafted_tokens += len(chain.token_ids)
+            task.answer(chain.columns())
+
+    def _grow_trees(self, rows: list[Row], logits: torch.Tensor) -> None:
+        logits = mask_padding(logits, [row.task.peer.vocab_size for row in rows])
         queries = [Query(row.task.sequence.sampling, row.path) for row in rows]
         picked = pick(logits, queries, with_confidence=True, num_alternatives=NUM_CHOICES - 1)
         for row, picks in zip(rows, picked, strict=True):
             best = ScoredToken(picks.token_ids[0], picks.confidences[0])
             row.task.sequence.tree.add(row.path, [best, *map(ScoredToken._make, picks.alternatives[0])])
+        self.num_drafted_tokens += len(rows)
         for task in {row.task for row in rows}:
             task.num_steps += 1
-        self.num_drafted_tokens += len(rows)
-        return rows
 
     def _push(self, rows: list[Row], step_s: float) -> None:
         pushes: defaultdict[Peer, wire.Push] = defaultdict(lambda: wire.Push(step_s=step_s))
@@ -262,30 +271,9 @@ class DraftBatcher:
         """Free the sequence's KV, and tell its target. The guesses made so far still count."""
         if not self._tasks.pop(task.sequence, None):
             return
-        chain = task.chain()[0]
+        guesses = columns(task.chain()[0])
         task.sequence.drop_kv()
         if task.is_ahead:
             growth = wire.Growth(handle=task.order.handle, base_length=len(task.sequence.token_ids))
             task.peer.send(wire.DraftMessage(push=wire.Push(growths=[growth])))
-        self._answer(task, chain)
-
-    def _answer_if_done(self, task: DraftTask) -> None:
-        if task.chain()[1] and (task.is_ahead or task.sequence.tree.nodes):
-            self._answer(task)
-
-    def _answer(self, task: DraftTask, chain: Sequence[Sequence[ScoredToken]] | None = None) -> None:
-        """Answer the order, unless that is done, with the guesses that it has so far."""
-        pending, task.pending = task.pending, None
-        if pending is None:
-            return
-        reply, sequence = pending.reply, task.sequence
-        if task.order.depth or not task.is_ahead:
-            guesses = columns(task.chain()[0] if chain is None else chain)
-            reply.guesses.add(
-                handle=task.order.handle, base_length=len(sequence.token_ids), num_read=sequence.num_read, **guesses
-            )
-            reply.num_steps = max(reply.num_steps, task.num_steps if task.order.depth else 0)
-        pending.num_open -= 1
-        if not pending.num_open:
-            reply.elapsed_s = monotonic() - pending.arrived_s
-            task.peer.send(wire.DraftMessage(round=reply))
+        task.answer(guesses, is_refused=True)

@@ -29,8 +29,7 @@ class Branch:
 class DraftSequence:
     """A sequence and its branches in the runner. Its KV can be dropped at any time, and is rebuilt when needed.
 
-    While the tree is empty there is at most one branch, which has committed tokens to read. Otherwise every branch
-    holds them all.
+    While the tree is empty there is at most one branch. Otherwise every branch holds all committed tokens.
     """
 
     def __init__(self, runner: Runner, sampling: SamplingState, prompt_ids: Sequence[int], cache_salt: str) -> None:
@@ -38,6 +37,7 @@ class DraftSequence:
         self.token_ids = self._readable(prompt_ids, runner)
         self.tree = GuessTree(sampling.options.stop_token_ids)
         self.used_s = monotonic()
+        self.is_ahead = False  # by its latest order
         self._branches: list[Branch] = []  # least recently fed first
         self._runner = runner
         self._cache_salt = cache_salt
@@ -55,14 +55,21 @@ class DraftSequence:
     def num_pending_tokens(self) -> int:
         return len(self.token_ids) - self.num_read
 
-    def commit(self, new_ids: Sequence[int]) -> None:
-        """Take the target's tokens. Keep the branches that build on them all, or else the KV that they bear out."""
-        self.used_s = monotonic()
+    @property
+    def key(self) -> str:
+        """The runner's name for its first branch."""
+        return self._branches[0].key
+
+    def commit(self, new_ids: Sequence[int], *, is_ahead: bool) -> None:
+        """Take the target's tokens, and keep the KV that they bear out. One that runs ahead keeps its tree too."""
+        keeps_tree, self.is_ahead, self.used_s = self.is_ahead and is_ahead, is_ahead, monotonic()
         if not new_ids:
+            if not (self.tree.nodes or self.num_pending_tokens):  # the logits after the last token are gone
+                self.drop_kv()
             return
         taken, num_read = tuple(new_ids), self.num_read
         self.token_ids += self._readable(new_ids, self._runner)
-        if alive := [branch for branch in self._branches if branch.path[: len(taken)] == taken]:
+        if alive := keeps_tree and [branch for branch in self._branches if branch.path[: len(taken)] == taken]:
             self._keep(alive)
             self.tree.commit(taken)
             for branch in alive:
@@ -70,21 +77,30 @@ class DraftSequence:
                 self._runner.finalise(branch.key, len(self.token_ids))
         elif self._branches:
             nearest = self._nearest(taken)
-            self._keep([nearest])
-            self.tree.clear()
-            self._runner.truncate(nearest.key, num_read + num_agreeing(nearest.path, taken))
+            if self.tree.nodes:
+                self._keep([nearest])
+                self.tree.clear()
+            self._runner.truncate(nearest.key, num_read + num_agreeing(nearest.path, taken[:-1]))
             nearest.path = ()
         self.sampling.commit(new_ids)
 
-    def read(self, max_tokens: int) -> ForwardInput | None:
-        """The next committed tokens, with room made for them all. None if there is no room."""
+    def open_cached(self) -> None:
+        """Start at the longest prefix in the cache, unless the sequence has KV."""
         if not self._branches:
             key = next(_keys)
             self._runner.open(key, self.token_ids[:-1], self._cache_salt)
             self._branches = [Branch(key)]
-        key, start = self._branches[0].key, self.num_read
+
+    def read(self, max_tokens: int) -> ForwardInput | None:
+        """The next committed tokens, with room made for them all. None if there is no room."""
+        self.open_cached()
+        key, start = self.key, self.num_read
         has_room = self._runner.reserve(key, len(self.token_ids), max_tokens)
         return ForwardInput(key, self.token_ids[start : start + max_tokens]) if has_room else None
+
+    def note_chain(self, fed_ids: Sequence[int]) -> None:
+        """Record the guesses that were fed to its one branch."""
+        self._branches[0].path = tuple(fed_ids)
 
     def grow(self, tips: Sequence[Path], num_branches: int) -> dict[Path, ForwardInput]:
         """An input for each tip that there is room for, on a branch of its own. They must be fed, or the KV dropped."""
@@ -123,6 +139,8 @@ class DraftSequence:
 
     def _nearest(self, path: Path) -> Branch:
         """The branch that holds most of `path`, and of those, least else."""
+        if len(self._branches) == 1:
+            return self._branches[0]
         return max(self._branches, key=lambda branch: (num_agreeing(branch.path, path), -len(branch.path)))
 
     def _keep(self, branches: list[Branch]) -> None:
@@ -133,4 +151,5 @@ class DraftSequence:
 
     @staticmethod
     def _readable(token_ids: Sequence[int], runner: Runner) -> list[int]:
-        return [token if token < runner.info.vocab_size else STAND_IN_ID for token in token_ids]
+        vocab_size = runner.info.vocab_size
+        return [token if token < vocab_size else STAND_IN_ID for token in token_ids]

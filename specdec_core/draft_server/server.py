@@ -9,10 +9,12 @@ from time import monotonic
 
 import grpc
 
+from specdec_core.backends.cpu import library
 from specdec_core.draft_server.batcher import DraftBatcher
 from specdec_core.draft_server.peer import Peer
 from specdec_core.errors import ConfigError, InvalidRequest, ModelError
 from specdec_core.link import messages, transport
+from specdec_core.link.contention import placement
 from specdec_core.loading.load import load_runner
 from specdec_core.loading.selftest import self_test
 from specdec_core.model_thread import ModelThread
@@ -121,7 +123,7 @@ class DraftServer:
         reader = asyncio.create_task(self._read(incoming, peer, send_queue))
         self._num_links += 1
         try:
-            await context.write(wire.DraftMessage(welcome=messages.welcome(self.info)))
+            await context.write(wire.DraftMessage(welcome=messages.welcome(self.info, self._placement)))
             while isinstance(item := await send_queue.get(), wire.DraftMessage):
                 await context.write(item)
             if item:
@@ -166,11 +168,13 @@ class DraftServer:
         self._batcher = DraftBatcher(
             runner, GrammarCompiler(tokenizer, runner.info.vocab_size, checkpoint.eos_token_ids)
         )
-        self.info = runner.info
+        self.info, self._placement = runner.info, placement(runner.device, runner.info.num_threads)
         self._publish()
 
     def _turn(self) -> bool:
         has_work = self._batcher.step()
+        if not has_work:
+            library.rest()  # a target on these cores is about to need them
         self._publish()
         return has_work
 

@@ -15,8 +15,7 @@ import torch
 
 from specdec_core.control.interface import DraftTiming, DraftTokens, Offer, Order
 from specdec_core.drafters.interface import Drafted, Drafter, SequenceView
-from specdec_core.loading.heads import HeadLayer
-from specdec_core.runner.interface import ForwardInput
+from specdec_core.runner.interface import ForwardInput, HeadLayer
 from specdec_core.sampling.sampler import Picks, Query, pick
 from specdec_core.settings import DrafterName
 

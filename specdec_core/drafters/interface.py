@@ -32,6 +32,7 @@ class Drafter(ABC):
 
     name: DrafterName
     reads_hidden: ClassVar[bool] = False  # whether to call `read_hidden`
+    can_prefill: ClassVar[bool] = False  # whether to call `prefill` and `find_cached_prefix`
 
     @abstractmethod
     def open(self, sequence: SequenceView) -> None:
@@ -62,6 +63,10 @@ class Drafter(ABC):
 
     def prefill(self, sequence_id: str) -> None:
         """This sequence will probably be drafted: start on its prompt, if that can be done without waiting."""
+        return None
+
+    def find_cached_prefix(self, sequence_id: str) -> None:
+        """Find out, without waiting, how much of this prompt is cached, so that later offers are less far behind."""
         return None
 
     def follow(self, plan: Plan) -> None:

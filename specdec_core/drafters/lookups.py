@@ -1,8 +1,7 @@
 """Three places to find a sequence's latest tokens in: its own text, its request's prediction, and earlier requests."""
 
 from array import array
-from collections.abc import Hashable, Iterator, Sequence
-from operator import attrgetter
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -38,25 +37,65 @@ def match_length(token_ids: Sequence[int], text: Sequence[int], end: int) -> int
     return limit
 
 
+class NgramIndex:
+    """A hash table of where each n-gram of a fixed text last ended, built with array operations."""
+
+    MULTIPLIER = 0x9E3779B97F4A7C15
+    SLOTS_PER_NGRAM = 4  # an n-gram that loses its slot to another is not found, but one of another size may be
+
+    def __init__(self, token_ids: Sequence[int], sizes: Collection[int]) -> None:
+        self.token_ids = array("i", token_ids)
+        self._ends = array("i", [0]) * (self.SLOTS_PER_NGRAM * len(sizes) * max(len(token_ids), 64))
+        ids = np.frombuffer(self.token_ids, np.int32).astype(np.uint64) + np.uint64(1)
+        hashes = np.zeros(len(ids), np.uint64)  # `hashes[i]` is of the `size` tokens before `token_ids[size + i]`
+        for size in range(1, min(max(sizes) + 1, len(ids))):
+            hashes = (hashes[1:] + ids[:-size]) * np.uint64(self.MULTIPLIER)
+            if size in sizes:
+                slots = (hashes >> np.uint64(32)) % np.uint64(len(self._ends))
+                np.frombuffer(self._ends, np.int32)[slots] = np.arange(size, len(ids))
+
+    @classmethod
+    def suffix_hashes(cls, token_ids: Sequence[int], sizes: Collection[int]) -> dict[int, int]:
+        """The hashes of the n-grams that end `token_ids`, by their size."""
+        hashes, hashed = {}, 0
+        for size, token in enumerate(token_ids[: -max(sizes) - 1 : -1], 1):
+            hashed = (hashed + token + 1) * cls.MULTIPLIER % 2**64
+            if size in sizes:
+                hashes[size] = hashed >> 32
+        return hashes
+
+    def end(self, hashed: int) -> int:
+        """Where an n-gram with this hash may have ended, or 0. The caller compares the tokens."""
+        return self._ends[hashed % len(self._ends)]
+
+
 class OwnText:
-    """Where each n-gram of one growing sequence last ended."""
+    """Finds where the latest n-gram of one growing sequence last appeared in it."""
 
     SIZES = (6, 3, 2)  # longest first. A single token matches nearly everywhere and predicts little
+    MIN_INDEXED = 256  # a longer start goes into an `NgramIndex`, which is quicker to build than a dict
 
     def __init__(self, token_ids: list[int]) -> None:
         self._token_ids = token_ids
-        self._ends: dict[int, int] = {}  # by hash: `match` compares the tokens, so a collision is harmless
+        self._start: NgramIndex | None = None
+        self._ends: dict[tuple[int, ...], int] = {}  # of the n-grams after the start
         self._next_end = 1
 
     def match(self) -> Match | None:
         token_ids, length = self._token_ids, len(self._token_ids)
-        for size in self.SIZES:
-            ends = range(max(size, self._next_end), length)
-            self._ends.update({hash(tuple(token_ids[end - size : end])): end for end in ends})
+        if self._next_end == 1 and length >= self.MIN_INDEXED:
+            self._start, self._next_end = NgramIndex(token_ids, self.SIZES), length
+        for end in range(self._next_end, length):
+            latest = tuple(token_ids[max(end - self.SIZES[0], 0) : end])
+            for size in self.SIZES:
+                self._ends[latest[-size:]] = end
         self._next_end = length
+        latest = tuple(token_ids[-self.SIZES[0] :])
+        hashes = NgramIndex.suffix_hashes(latest, self.SIZES) if self._start else {}
         for size in self.SIZES:
-            if end := self._ends.get(hash(tuple(token_ids[-size:]))):
-                return Match(match_length(token_ids, token_ids, end), token_ids, end, length, loops=True)
+            end = self._ends.get(latest[-size:]) or (self._start.end(hashes[size]) if self._start else 0)
+            if end and (matched := match_length(token_ids, token_ids, end)) >= size:
+                return Match(matched, token_ids, end, length, loops=True)
         return None
 
 
@@ -107,40 +146,6 @@ class Prediction:
                 self._next, self._run_length = end, length
 
 
-class FinishedText:
-    """A finished sequence, with a hash table of where each of its n-grams last ended. Takes 20 bytes a token."""
-
-    SIZES = (4, 8)  # in this much text, shorter ones match by chance
-    MULTIPLIER = 0x9E3779B97F4A7C15
-
-    def __init__(self, token_ids: Sequence[int]) -> None:
-        self.token_ids = array("i", token_ids)
-        self._ends = array("i", [0]) * (4 * len(token_ids))
-        # `hashes[i]` is of the `size` tokens before `token_ids[size + i]`.
-        ids, hashes = np.array(token_ids, np.uint64), np.zeros(len(token_ids), np.uint64)
-        for size in range(1, min(max(self.SIZES) + 1, len(ids))):
-            hashes = (hashes[1:] + ids[:-size]) * np.uint64(self.MULTIPLIER)
-            if size in self.SIZES:
-                slots = (hashes >> np.uint64(32)) % np.uint64(len(self._ends))
-                np.frombuffer(self._ends, np.int32)[slots] = np.arange(size, len(ids))
-
-    @classmethod
-    def suffix_hashes(cls, token_ids: Sequence[int]) -> list[int]:
-        """The hashes of the n-grams that end `token_ids`."""
-        hashes, hashed = [], 0
-        for size, token in enumerate(token_ids[: -max(cls.SIZES) - 1 : -1], 1):
-            hashed = (hashed + token) * cls.MULTIPLIER % 2**64
-            if size in cls.SIZES:
-                hashes.append(hashed >> 32)
-        return hashes
-
-    def matches(self, token_ids: Sequence[int], suffix_hashes: Sequence[int]) -> Iterator[Match]:
-        for hashed in suffix_hashes:
-            end = self._ends[hashed % len(self._ends)]
-            if end and (length := match_length(token_ids, self.token_ids, end)) >= self.SIZES[0]:
-                yield Match(length, self.token_ids, end, len(self.token_ids))
-
-
 class History:
     """The latest finished sequences of each scope, within one budget of tokens.
 
@@ -148,17 +153,19 @@ class History:
     another has stored.
     """
 
+    SIZES = (4, 8)  # in this much text, shorter ones match by chance
     MAX_TEXTS = 16  # for each scope. Every round looks in each of them
     MIN_TOKENS = 64  # a text counts as at least this long, which bounds the number of scopes
 
     def __init__(self, num_tokens: int = 1 << 19) -> None:
+        """Takes 36 bytes for each token that it holds."""
         self._max_length = num_tokens // 4
         self._room = num_tokens
-        self._texts: dict[Hashable, list[FinishedText]] = {}  # by scope, oldest first
-        self._scopes: dict[FinishedText, Hashable] = {}  # oldest first
+        self._texts: dict[Hashable, list[NgramIndex]] = {}  # by scope, oldest first
+        self._scopes: dict[NgramIndex, Hashable] = {}  # oldest first
 
     def add(self, scope: Hashable, token_ids: Sequence[int]) -> None:
-        text = FinishedText(token_ids[-self._max_length :])
+        text = NgramIndex(token_ids[-self._max_length :], self.SIZES)
         self._scopes[text] = scope
         self._room -= self._size(text)
         texts = self._texts.setdefault(scope, [])
@@ -170,16 +177,20 @@ class History:
 
     def match(self, scope: Hashable, token_ids: Sequence[int]) -> Match | None:
         """The longest match in the scope, and of equal ones the latest."""
-        hashes, texts = FinishedText.suffix_hashes(token_ids), self._texts.get(scope, [])
-        matches = (match for text in reversed(texts) for match in text.matches(token_ids, hashes))
-        return max(matches, key=attrgetter("length"), default=None)
+        best, hashes = None, NgramIndex.suffix_hashes(token_ids, self.SIZES).values()
+        for text in self._texts.get(scope, ()):
+            for end in filter(None, map(text.end, hashes)):
+                length = match_length(token_ids, text.token_ids, end)
+                if length >= (best.length if best else min(self.SIZES)):
+                    best = Match(length, text.token_ids, end, len(text.token_ids))
+        return best
 
-    def _remove(self, text: FinishedText) -> None:
+    def _remove(self, text: NgramIndex) -> None:
         scope = self._scopes.pop(text)
         self._room += self._size(text)
         self._texts[scope].remove(text)
         if not self._texts[scope]:
             del self._texts[scope]
 
-    def _size(self, text: FinishedText) -> int:
+    def _size(self, text: NgramIndex) -> int:
         return max(len(text.token_ids), self.MIN_TOKENS)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from statistics import median_low
 from time import monotonic
 
-from specdec_core.control.interface import DraftTiming, DraftTokens, Lookahead, Offer, Order, Plan
+from specdec_core.backends.cpu import library
+from specdec_core.control.interface import DraftTiming, Lookahead, Offer, Order, Plan
 from specdec_core.drafters.interface import Drafted, Drafter, SequenceView
 from specdec_core.drafters.remote_sequence import RemoteSequence
-from specdec_core.drafters.tree import columns
 from specdec_core.drafters.waiting import is_worth_waiting
 from specdec_core.link.connection import Connection, Reply
 from specdec_core.link.transport import MAX_BACKLOG
@@ -17,6 +17,7 @@ from specdec_core.proto import draft_link_pb2 as wire
 
 NUM_TIMINGS = 5  # their median ignores two stalls, such as steps that also read a prompt
 LATE_AFTER_S = 1.0  # beyond twice the round trip: a commit unanswered for so long means that the draft is stuck
+SILENT_AFTER_S = 5.0  # without an answer to a heartbeat
 
 Ordered = Mapping[RemoteSequence, Order]
 
@@ -28,10 +29,14 @@ class RemoteDrafter(Drafter):
     """
 
     name = "model"
+    can_prefill = True
 
-    def __init__(self, vocab_size: int, on_round_trip: Callable[[float], None]) -> None:
+    def __init__(
+        self, vocab_size: int, on_round_trip: Callable[[float], None], on_prefill: Callable[[DraftTiming], None]
+    ) -> None:
         self._vocab_size = vocab_size
         self._on_round_trip = on_round_trip
+        self._on_prefill = on_prefill
         self._connection: Connection | None = None
         self._remotes: dict[str, RemoteSequence] = {}
         self._by_handle: dict[int, RemoteSequence] = {}  # those that the draft has been told of
@@ -47,6 +52,10 @@ class RemoteDrafter(Drafter):
     @property
     def is_late(self) -> bool:
         return self._overdue_id is not None
+
+    @property
+    def is_answering(self) -> bool:
+        return bool(self._connection and not self.is_late and self._connection.silence_s < SILENT_AFTER_S)
 
     @property
     def num_drafting(self) -> int:
@@ -83,6 +92,9 @@ class RemoteDrafter(Drafter):
         else:
             self._send({remote: None})
 
+    def find_cached_prefix(self, sequence_id: str) -> None:
+        self._send({self._remotes[sequence_id]: None}, only_cached=True)
+
     def offer(self, sequence_id: str, max_depth: int) -> Offer | None:
         if not self._connection or not self._connection.draft or self.is_late:
             return None
@@ -90,15 +102,12 @@ class RemoteDrafter(Drafter):
         room = self._connection.draft.context_length - remote.length + 1  # the last guess is never fed
         if (max_depth := min(max_depth, room)) < 1 or remote.is_paused:
             return None
-        ready = remote.ready(max_depth)[0] if remote.lookahead else ()
-        return Offer(
-            max_depth=max_depth, num_behind=remote.num_behind, ready=[choices[0].confidence for choices in ready]
-        )
+        return Offer(max_depth=max_depth, num_behind=remote.num_behind)
 
     def follow(self, plan: Plan) -> None:
         """Start and stop running ahead. A lookahead that only changes goes out with the next commit."""
         self._plan = plan
-        if not self._connection:
+        if not self._connection or not (plan.ahead or self._running_ahead):
             return
         wanted = {self._remotes[key]: lookahead for key, lookahead in plan.ahead.items() if key in self._remotes}
         stopped = [each for each in self._running_ahead if each not in wanted and each.is_planned]
@@ -125,7 +134,6 @@ class RemoteDrafter(Drafter):
             if remote not in optional and not (remote in ahead and _is_filled(remote, order))
         }
         num_hits = sum(remote not in asked and bool(remote.ready(1)[0]) for remote in ahead)
-        num_behind = sum(remote.num_behind for remote in ordered)
 
         reply = self._ask(asked, started_s + deadline_s) if asked else wire.RoundReply()
         while optional and monotonic() < started_s + deadline_s and self._is_worth_waiting(optional):
@@ -138,15 +146,14 @@ class RemoteDrafter(Drafter):
             drafter=self.name,
             num_sequences=len(orders),
             num_steps=0 if ahead else num_steps,
-            num_caught_up=num_behind,
+            num_caught_up=reply.num_caught_up if reply else sum(remote.num_behind for remote in ordered),
             draft_s=draft_s,
             link_s=max(0.0, monotonic() - started_s - draft_s),
             is_late=reply is None,
             num_ahead=len(ahead),
             num_hits=num_hits,
         )
-        chains = {key: self._remotes[key].ready(order.depth, order.min_confidence)[0] for key, order in orders.items()}
-        drafts = {key: DraftTokens(drafter=self.name, **columns(chain)) for key, chain in chains.items() if chain}
+        drafts = {key: draft for key, order in orders.items() if (draft := self._remotes[key].guesses(order))}
         return Drafted(drafts, timing)
 
     def close(self, sequence_id: str) -> None:
@@ -176,13 +183,15 @@ class RemoteDrafter(Drafter):
             sent_s = monotonic()
             self._unanswered[self._send(dict.fromkeys(remotes))] = sent_s
 
-    def _send(self, orders: Mapping[RemoteSequence, Order | None]) -> int:
+    def _send(self, orders: Mapping[RemoteSequence, Order | None], *, only_cached: bool = False) -> int:
         """Bring the draft up to date on these sequences, and ask for the guesses that are ordered."""
         assert self._connection, "nothing is offered without a connection"
         request, now_s = wire.RoundRequest(round_id=next(self._numbers), share=self._plan.share), monotonic()
         for remote, order in orders.items():
             self._by_handle[remote.handle] = remote
-            request.orders.append(remote.message(order, now_s))
+            remote.add_order(request, order, now_s)
+        if only_cached:
+            request.orders[0].only_cached = True
         self._connection.send(wire.TargetMessage(round=request))
         return request.round_id
 
@@ -190,6 +199,7 @@ class RemoteDrafter(Drafter):
         """Wait for these orders in full. None if the deadline passes or the stream breaks."""
         assert self._connection
         sent_s = monotonic()
+        library.rest()  # a draft on these cores is about to need them
         round_id = self._send(orders)
         while reply := self._connection.receive(timeout_s=max(0.0, deadline_s - monotonic())):
             self._note(reply)
@@ -228,6 +238,9 @@ class RemoteDrafter(Drafter):
         for guess in message.guesses:
             if remote := self._by_handle.get(guess.handle):
                 remote.take_guess(guess)
+        if message.catch_up_s > 0 and message.num_caught_up and not message.num_steps:
+            counts = {"num_sequences": 1, "num_steps": 1, "num_caught_up": message.num_caught_up}
+            self._on_prefill(DraftTiming(drafter=self.name, draft_s=message.catch_up_s, **counts))
         if (sent_s := self._unanswered.pop(message.round_id, None)) is not None:
             self._note_round_trip(max(0.0, reply.arrived_s - sent_s - message.elapsed_s))
         if self._overdue_id == message.round_id:

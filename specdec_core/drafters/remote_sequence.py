@@ -4,13 +4,14 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-from specdec_core.control.interface import Lookahead, Order
+from specdec_core.control.interface import DraftTokens, Lookahead, Order
 from specdec_core.drafters.interface import SequenceView
-from specdec_core.drafters.tree import GuessTree, Path, ScoredToken, best_ids
+from specdec_core.drafters.tree import GuessTree, Path, ScoredToken, best_ids, columns
 from specdec_core.drafters.waiting import ANY_CHOICE_CHANCE, Arrival, Prospect
 from specdec_core.link import messages
 from specdec_core.link.transport import MAX_BACKLOG, MAX_BRANCHES, MAX_TOKENS_AHEAD
 from specdec_core.proto import draft_link_pb2 as wire
+from specdec_core.sampling.acceptance import num_agreeing
 
 # A sequence that the draft had no room for is not sent again for this many tokens, or every round would ask in vain.
 NUM_TOKENS_AFTER_REFUSAL = 32
@@ -25,9 +26,11 @@ class RemoteSequence:
         self.handle = handle
         self.lookahead: Lookahead | None = None
         self._num_sent = 0
+        self._depth = 0  # of the latest order
         self._vocab_size = vocab_size
         self._tree = GuessTree(sequence.request.sampling.stop_token_ids)
-        self._base_length = 0  # of the tree
+        self._chain: DraftTokens | None = None  # in place of the tree, while the two take turns
+        self._base_length = 0  # of either
         self._num_computed_tokens = 0
         self._paused_until_length = 0
         self._commits: deque[tuple[int, float]] = deque(maxlen=MAX_BACKLOG)  # length and time, until the draft acts
@@ -59,7 +62,11 @@ class RemoteSequence:
     def num_behind(self) -> int:
         """Committed tokens that the draft has yet to read, beyond the last. It has read its own right guesses."""
         token_ids, num_read = self.sequence.token_ids, self._num_computed_tokens
-        while self._base_length <= num_read < self.length:
+        if self._chain and num_read == self._base_length:
+            num_read += num_agreeing(
+                self._chain.token_ids[:-1], token_ids[num_read : num_read + len(self._chain.token_ids)]
+            )
+        while self._tree.nodes and self._base_length <= num_read < self.length:
             if tuple(token_ids[self._base_length : num_read + 1]) not in self._tree.nodes:
                 break
             num_read += 1
@@ -69,33 +76,45 @@ class RemoteSequence:
         """The guesses for what follows the committed tokens, and whether an order could get no more."""
         return self._tree.follow(self._committed_since_root(), depth, min_confidence)
 
-    def message(self, order: Order | None, now_s: float) -> wire.Order:
-        """The order that brings the draft up to date. Its tokens now count as sent."""
+    def guesses(self, order: Order) -> DraftTokens | None:
+        """What has arrived for this order."""
+        if not self.lookahead:
+            return self._chain if self._base_length == self.length else None
+        chain = self.ready(order.depth, order.min_confidence)[0]
+        return DraftTokens(drafter="model", **columns(chain)) if chain else None
+
+    def add_order(self, request: wire.RoundRequest, order: Order | None, now_s: float) -> None:
+        """Add the order that brings the draft up to date. Its tokens now count as sent."""
         base_length, self._num_sent = self._num_sent, self.length
-        ahead = None
+        message = request.orders.add(
+            handle=self.handle, base_length=base_length, new_ids=self.sequence.token_ids[base_length:]
+        )
+        if order:
+            message.depth, message.usual_depth, message.min_confidence = (
+                order.depth,
+                order.usual_depth,
+                order.min_confidence,
+            )
+            self._depth = order.depth
+        if not base_length:
+            message.opening.CopyFrom(messages.opening(self.sequence.request))
         if self.lookahead:
             self._commits.append((self.length, now_s))
-            ahead = wire.Lookahead(num_tokens=self._num_tokens_ahead(), num_branches=self.lookahead.num_branches)
-        return wire.Order(
-            handle=self.handle,
-            opening=None if base_length else messages.opening(self.sequence.request),
-            base_length=base_length,
-            new_ids=self.sequence.token_ids[base_length:],
-            depth=order.depth if order else 0,
-            min_confidence=order.min_confidence if order else 0.0,
-            ahead=ahead,
-        )
+            message.ahead.num_tokens, message.ahead.num_branches = self._num_tokens_ahead(), self.lookahead.num_branches
 
     def take_guess(self, guess: wire.Guess) -> None:
-        """Add a reply's guesses to the tree. Even a stale reply says how far the draft has read."""
-        if not self._rebase(guess.base_length, guess.num_read):
+        """Keep a reply's guesses. Even a stale reply says how far the draft has read."""
+        if not self._rebase(guess.base_length, guess.num_read, guess.is_refused):
+            return
+        if not self.lookahead:
+            self._chain = self._valid_chain(guess)
             return
         seconds = list(map(ScoredToken, guess.second_ids, guess.second_confidences))
         for index, best in enumerate(map(ScoredToken, guess.token_ids, guess.confidences)):
             self._add(tuple(guess.token_ids[:index]), [best, *seconds[index : index + 1]])
 
     def take_growth(self, growth: wire.Growth, arrived_s: float) -> None:
-        if self._rebase(growth.base_length, growth.base_length if growth.nodes else 0):
+        if self._rebase(growth.base_length, growth.base_length if growth.nodes else 0, not growth.nodes):
             self._grown_s = arrived_s
             for node in growth.nodes:
                 self._add(tuple(node.path), list(map(ScoredToken, node.token_ids, node.confidences)))
@@ -135,19 +154,38 @@ class RemoteSequence:
         """The tokens committed since the tree's start."""
         return tuple(self.sequence.token_ids[self._base_length :])
 
-    def _rebase(self, base_length: int, num_read: int) -> bool:
+    def _rebase(self, base_length: int, num_read: int, is_refused: bool) -> bool:
         """Start the tree where the draft now does. False for a message that another has overtaken."""
         if not self._base_length <= base_length <= self._num_sent:
             return False
-        self._tree.commit(self.sequence.token_ids[self._base_length : base_length])
+        if self._tree.nodes:
+            self._tree.commit(self.sequence.token_ids[self._base_length : base_length])
+        self._chain = None
         self._base_length, self._num_computed_tokens = base_length, num_read
         while self._commits and self._commits[0][0] <= base_length:
             self._commits.popleft()
-        if not num_read:
+        if is_refused:
             self._tree.clear()
             if self.lookahead or base_length == self._num_sent:
                 self._paused_until_length = self.length + NUM_TOKENS_AFTER_REFUSAL
         return True
+
+    def _valid_chain(self, guess: wire.Guess) -> DraftTokens | None:
+        """The guesses, unless they are more than were ordered or hold an id that would fail the whole forward."""
+        token_ids, confidences = guess.token_ids[:], guess.confidences[:]
+        second_ids, seconds = guess.second_ids[:], guess.second_confidences[:]
+        is_whole = 0 < len(token_ids) == len(confidences) <= self._depth and len(second_ids) == len(seconds)
+        if not is_whole or len(seconds) not in (0, len(token_ids)) or max(token_ids + second_ids) >= self._vocab_size:
+            return None
+        if not all(0 <= each <= 1 for each in confidences + seconds):
+            return None
+        return DraftTokens(
+            drafter="model",
+            token_ids=token_ids,
+            confidences=confidences,
+            second_ids=second_ids,
+            second_confidences=seconds,
+        )
 
     def _add(self, path: Path, choices: Sequence[ScoredToken]) -> None:
         """Add a node if it is valid: an id that the target lacks would fail the whole forward."""

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from specdec_core.control.fairness import share_out
 from specdec_core.control.interface import Cut, DraftTokens, Plan
 from specdec_core.engine.verify import Guesses
 from specdec_core.runner.interface import Leaf, Runner
@@ -12,12 +13,8 @@ def fit_plan(plan: Plan, room: int) -> Plan:
     """Lower the deepest orders until all of them fit in `room` tokens."""
     if sum(order.depth for order in plan.orders.values()) <= room:
         return plan
-    orders = {}
-    for index, (sequence_id, order) in enumerate(sorted(plan.orders.items(), key=lambda item: item[1].depth)):
-        if depth := min(order.depth, room // (len(plan.orders) - index)):
-            orders[sequence_id] = replace(order, depth=depth)
-            room -= depth
-    return replace(plan, orders=orders)
+    depths = share_out({name: order.depth for name, order in plan.orders.items()}, room)
+    return replace(plan, orders={name: replace(plan.orders[name], depth=each) for name, each in depths.items() if each})
 
 
 def fit_guesses(
@@ -29,8 +26,8 @@ def fit_guesses(
     for sequence_id, cut in cuts.items():
         draft = drafts[sequence_id]
         token_ids = draft.token_ids[: cut.depth]
-        leaves = [Leaf(index, draft.second_ids[index]) for index in cut.leaves if index < len(token_ids)][
-            : max(room, 0)
+        leaves = [
+            Leaf(index, draft.second_ids[index]) for index in cut.leaves[: max(room, 0)] if index < len(token_ids)
         ]
         if runner.reserve(sequence_id, runner.length(sequence_id) + 1 + len(token_ids) + len(leaves)):
             guesses[sequence_id] = Guesses(token_ids, leaves)

@@ -3,14 +3,13 @@
 import contextlib
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 
 from specdec_core.control.controller import DepthController
 from specdec_core.control.interface import Candidate, DraftTiming, DraftTokens, Offer, Outcome, Plan
 from specdec_core.drafters.interface import Drafter
-from specdec_core.engine.lengths import ReplyLengths
 from specdec_core.engine.sequence import LiveSequence
 from specdec_core.settings import DrafterName
 
@@ -30,7 +29,6 @@ class Proposal:
 class Drafting:
     def __init__(self, drafters: Iterable[Drafter], controller: DepthController, *, takes_leaves: bool) -> None:
         self.drafters = {drafter.name: drafter for drafter in drafters}
-        self.lengths = ReplyLengths()
         self._controller = controller
         self._takes_leaves = takes_leaves
         self._enabled: set[DrafterName] = set(self.drafters)
@@ -41,8 +39,8 @@ class Drafting:
         self._warn_of_missing_head(names)
         self._enabled = set(self.drafters if names is None else names)
 
-    def open(self, sequence: LiveSequence, num_sequences: int, num_pending_tokens: int) -> None:
-        """`num_sequences` is the size that the batch is about to have. A drafter would prefill the pending tokens."""
+    def open(self, sequence: LiveSequence, num_sequences: int) -> None:
+        """Open the drafters that a sequence may use. `num_sequences` is the size that the batch is about to have."""
         request = sequence.request
         self._warn_of_missing_head(request.drafters)
         self._opened[sequence.id] = []
@@ -55,13 +53,8 @@ class Drafting:
                 with self._guarded(drafter, [sequence.id]):
                     drafter.open(sequence)
                     self._opened[sequence.id].append(drafter)
-                    if name in self._enabled and (
-                        request.depth
-                        or self._controller.should_prefill(
-                            name, num_sequences, num_pending_tokens, self._num_likely_left(sequence)
-                        )
-                    ):
-                        drafter.prefill(sequence.id)
+                    if name in self._enabled and drafter.can_prefill:
+                        self._start_prefill(drafter, sequence, num_sequences)
 
     def reusable_length(self, sequence: LiveSequence, length: int) -> int:
         request = sequence.request
@@ -78,20 +71,11 @@ class Drafting:
     def candidates(self, now_s: float, sequences: Sequence[LiveSequence]) -> list[Candidate]:
         """The sequences with their offers, or none if the round is plain, which saves asking for offers."""
         depths = {sequence.request.depth for sequence in sequences}
-        wants_offers = None in depths and self._controller.wants_offers(now_s, len(sequences))
+        callers = {sequence.request.caller for sequence in sequences if sequence.request.depth is None}
+        wants_offers = bool(callers) and self._controller.wants_offers(now_s, len(sequences), callers)
         if not (wants_offers or any(depths)):
             return []
-        return [
-            Candidate(
-                sequence_id=sequence.id,
-                context_length=len(sequence.token_ids),
-                num_remaining=self._num_likely_left(sequence),
-                offers=self._offers(sequence) if wants_offers or sequence.request.depth else {},
-                fixed_depth=sequence.request.depth,
-                ahead=sequence.request.ahead,
-            )
-            for sequence in sequences
-        ]
+        return [each.candidate(self._offers(each) if wants_offers or each.request.depth else {}) for each in sequences]
 
     def draft(self, plan: Plan, candidates: Iterable[Candidate]) -> Proposal:
         proposal = Proposal(plan, {candidate.sequence_id: candidate for candidate in candidates})
@@ -105,8 +89,8 @@ class Drafting:
                     proposal.drafts |= drafted.drafts
                     proposal.timings[name] = drafted.timing
         if not self._takes_leaves:
-            for sequence_id, draft in proposal.drafts.items():
-                proposal.drafts[sequence_id] = replace(draft, second_ids=(), second_confidences=())
+            for draft in proposal.drafts.values():
+                draft.second_ids, draft.second_confidences = (), ()
         return proposal
 
     def wants_hidden(self, sequences: Iterable[LiveSequence]) -> bool:
@@ -122,10 +106,16 @@ class Drafting:
     def score_unused(self) -> list[Outcome]:
         return [outcome for drafter in self.drafters.values() for outcome in drafter.score_unused()]
 
-    def _num_likely_left(self, sequence: LiveSequence) -> int:
-        if not sequence.request.sampling.stop_token_ids:  # `ignore_eos`
-            return sequence.num_remaining
-        return min(sequence.num_remaining, self.lengths.num_left(sequence.num_generated))
+    def _start_prefill(self, drafter: Drafter, sequence: LiveSequence, num_sequences: int) -> None:
+        if not (offer := drafter.offer(sequence.id, 1)):
+            return
+        candidate = sequence.candidate({drafter.name: offer})
+        if sequence.request.depth or self._controller.should_prefill(candidate, drafter.name, num_sequences):
+            drafter.prefill(sequence.id)
+        elif sequence.num_computed_tokens:  # the target had a prefix in its cache, and so may the drafter
+            offer.num_behind = sequence.num_pending_tokens - 1
+            if self._controller.should_prefill(candidate, drafter.name, num_sequences):
+                drafter.find_cached_prefix(sequence.id)
 
     def _offers(self, sequence: LiveSequence) -> dict[DrafterName, Offer]:
         offers = {}

@@ -14,7 +14,7 @@ from specdec_core.engine.reporting import SequenceFailure
 from specdec_core.engine.scheduler import ScheduledBatch, Scheduler
 from specdec_core.engine.sequence import LiveSequence
 from specdec_core.engine.verify import Slot, verify
-from specdec_core.errors import InvalidRequest, RequestFailed, SpecdecError, Unavailable
+from specdec_core.errors import ContextOverflow, InvalidRequest, RequestFailed, SpecdecError, Unavailable
 from specdec_core.loading.selftest import describe, lasting_fault
 from specdec_core.request import RoundRecord, SequenceRequest, SequenceUpdate
 from specdec_core.runner.interface import Runner
@@ -66,7 +66,7 @@ class Engine:
         """Check a request, and wait for its grammar if that is not compiled yet. Raises `InvalidRequest`."""
         sequence = LiveSequence(request, self.runner.info, self.grammars)
         if len(request.prompt_ids) > self.scheduler.max_length:
-            raise _too_large(sequence)
+            raise self._too_large(sequence)
         return sequence
 
     def add(self, sequence: LiveSequence) -> None:
@@ -80,8 +80,7 @@ class Engine:
     def abort(self, sequence_id: str) -> None:
         if sequence := self._sequences.pop(sequence_id, None):
             self.scheduler.remove(sequence)
-            self.controller.forget(sequence_id)
-            self.drafting.lengths.add(sequence.num_generated, reached_limit=sequence.finish_reason == "length")
+            self.controller.end(sequence.candidate({}), reached_limit=sequence.finish_reason == "length")
 
     def step(self) -> list[SequenceUpdate | SequenceFailure]:
         """Run one forward of the target."""
@@ -119,10 +118,7 @@ class Engine:
                 self.abort(slot.sequence.id)
 
     def _open_drafters(self, sequence: LiveSequence) -> None:
-        num_sequences = min(len(self._sequences), self.scheduler.settings.max_sequences)
-        # A draft that reads beside a GPU costs it next to nothing. On a CPU the two usually share their cores.
-        num_pending_tokens = sequence.num_pending_tokens if self.runner.device.type == "cpu" else 0
-        self.drafting.open(sequence, num_sequences, num_pending_tokens)
+        self.drafting.open(sequence, min(len(self._sequences), self.scheduler.settings.max_sequences))
 
     def _commit(self, slot: Slot, proposal: Proposal, record: RoundRecord) -> None:
         """Append a sequence's new tokens and queue its update together, so that a later failure loses neither."""
@@ -138,6 +134,8 @@ class Engine:
             sequence.is_decoding = sequence.has_reported = True
             if slot.is_decoding:
                 sequence.is_suspect = False
+        elif sequence.request.report_progress and not sequence.has_reported:
+            self._events.append(reporting.progress(sequence))
         if slot.hidden is not None and not sequence.finish_reason:
             self.drafting.read_hidden(sequence, slot.start, slot.hidden)
 
@@ -151,7 +149,7 @@ class Engine:
             self._events.append(SequenceUpdate(sequence_id=sequence.id, finish_reason="length"))
             self.abort(sequence.id)
         else:
-            self._fail(sequence, _too_large(sequence))
+            self._fail(sequence, self._too_large(sequence))
 
     def _recover(self, sequences: list[LiveSequence], error: Exception) -> None:
         """Recompute each sequence of a failed round alone, so that only one that fails by itself is lost."""
@@ -172,8 +170,7 @@ class Engine:
         self._events.append(SequenceFailure(sequence.id, error))
         self.abort(sequence.id)
 
-
-def _too_large(sequence: LiveSequence) -> InvalidRequest:
-    return InvalidRequest(
-        f"{len(sequence.token_ids)} tokens do not fit in the server's KV budget (kv_budget_mb)", "prompt"
-    )
+    def _too_large(self, sequence: LiveSequence) -> ContextOverflow:
+        return ContextOverflow(
+            len(sequence.token_ids), min(self.scheduler.max_length, self.runner.info.context_length), "prompt"
+        )

@@ -6,6 +6,7 @@ from time import monotonic
 
 from specdec_core.control.interface import Measurement, Outcome
 from specdec_core.engine.drafting import Proposal
+from specdec_core.engine.sequence import LiveSequence
 from specdec_core.engine.verify import Slot
 from specdec_core.errors import SpecdecError
 from specdec_core.request import RoundRecord, SequenceUpdate
@@ -41,6 +42,11 @@ def update(slot: Slot, proposal: Proposal, plain: RoundRecord) -> SequenceUpdate
     )
 
 
+def progress(sequence: LiveSequence) -> SequenceUpdate:
+    num_read = min(sequence.num_computed_tokens, len(sequence.request.prompt_ids))
+    return SequenceUpdate(sequence_id=sequence.id, num_prefilled_tokens=num_read)
+
+
 def measurement(slots: Sequence[Slot], proposal: Proposal, unused: Sequence[Outcome], verify_s: float) -> Measurement:
     spans = [(slot.start, slot.width) for slot in slots]
     return Measurement(
@@ -49,6 +55,7 @@ def measurement(slots: Sequence[Slot], proposal: Proposal, unused: Sequence[Outc
         num_prefill_tokens=sum([slot.width for slot in slots if not slot.is_decoding]),
         num_attended=sum([width * (2 * start + width + 1) for start, width in spans]) // 2,
         verify_s=verify_s,
+        drafted=[(len(slot.guesses), slot.num_accepted) for slot in slots if slot.guesses],
         timings=list(proposal.timings.values()),
         outcomes=[*(_outcome(slot, proposal) for slot in slots if slot.sequence.id in proposal.drafts), *unused],
     )

@@ -3,19 +3,23 @@
 import bisect
 import itertools
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from time import monotonic
 
-from specdec_core.engine.sequence import LiveSequence
+from specdec_core.engine.sequence import LiveSequence, Place
 from specdec_core.errors import Overloaded
 from specdec_core.runner.interface import Runner
 from specdec_core.settings import BatchSettings
 
 logger = logging.getLogger(__name__)
 
-ARRIVAL = attrgetter("arrival")
+PLACE = attrgetter("place")
+NUM_FAIR_SHARES = 8  # one request holds this part of the slots by right, and more only while nobody else wants them
+# Beside a long prompt, others decode only one token for each of its chunks. A CPU loses little by smaller ones.
+SHARED_CHUNK_DIVISOR = 4
 
 
 @dataclass(slots=True)
@@ -48,7 +52,7 @@ class Scheduler:
     """First come, first served, except that a younger sequence may use KV that an older one cannot use yet.
 
     So a small request passes a large one that does not fit, and is preempted if that would let the large one start.
-    A preempted sequence is recomputed later.
+    A preempted sequence is recomputed later. Sequences beyond their request's share of the slots count as youngest.
     """
 
     def __init__(
@@ -71,13 +75,18 @@ class Scheduler:
         self._on_open = on_open
         self._on_close = on_close
         self._arrivals = itertools.count()
+        self._siblings: defaultdict[str, list[LiveSequence]] = defaultdict(list)  # by request, oldest first
+        self._num_uncached: dict[LiveSequence, int] = {}  # for those that have waited behind a long prompt
         # These wait until a running sequence leaves. Trying sooner would fail, or only start another preemption.
         self._short_of_kv: set[LiveSequence] = set()
 
     def add(self, sequence: LiveSequence) -> None:
         refuse_if_full(len(self.waiting) + len(self.running), self.settings)
-        sequence.arrival = next(self._arrivals)
-        self.waiting.append(sequence)
+        siblings = self._siblings[_request_of(sequence)]
+        share = max(1, self.settings.max_sequences // NUM_FAIR_SHARES)
+        sequence.place = Place(is_spare=len(siblings) >= share, arrival=next(self._arrivals))
+        siblings.append(sequence)
+        bisect.insort(self.waiting, sequence, key=PLACE)
 
     def remove(self, sequence: LiveSequence) -> None:
         if was_running := sequence in self.running:
@@ -86,12 +95,14 @@ class Scheduler:
             self.waiting.remove(sequence)
         if was_running or not self.running:
             self._short_of_kv.clear()
+        self._num_uncached.pop(sequence, None)
+        self._hand_on_share(sequence)
 
     def requeue(self, sequences: Iterable[LiveSequence]) -> None:
         """Drop the KV of those of these sequences that run. They keep their place in line."""
         for sequence in set(sequences).intersection(self.running):
             self._close(sequence)
-            bisect.insort(self.waiting, sequence, key=ARRIVAL)
+            bisect.insort(self.waiting, sequence, key=PLACE)
         self._short_of_kv.clear()
 
     def schedule(self) -> ScheduledBatch:
@@ -103,13 +114,38 @@ class Scheduler:
         self._admit(batch)
         sequences = [sequence for sequence in self.running if sequence.is_suspect][:1] or self.running
         batch.decoding = [sequence for sequence in sequences if sequence.is_decoding]
-        room = chunk = self.settings.prefill_chunk
-        prefilling = [sequence for sequence in sequences if not sequence.is_decoding]
-        for sequence in sorted(prefilling, key=lambda one: one.num_pending_tokens >= chunk):  # long ones last
-            if num_tokens := min(room, sequence.num_pending_tokens):
-                batch.prefilling.append((sequence, num_tokens))
-                room -= num_tokens
+        batch.prefilling = self._share_chunk([each for each in sequences if not each.is_decoding], bool(batch.decoding))
         return batch
+
+    def _share_chunk(self, prefilling: list[LiveSequence], others_decode: bool) -> list[tuple[LiveSequence, int]]:
+        """The shortest prompts go first, but the oldest keeps half of the chunk."""
+        if not prefilling:
+            return []
+        room, oldest = self.settings.prefill_chunk, prefilling[0]
+        if (
+            others_decode
+            and self._runner.device.type == "cpu"
+            and oldest.num_pending_tokens > SHARED_CHUNK_DIVISOR * room
+        ):
+            room = max(1, room // SHARED_CHUNK_DIVISOR)
+        counts = dict.fromkeys(prefilling, 0)
+        counts[oldest] = min(oldest.num_pending_tokens, room // 2)
+        room -= counts[oldest]
+        for sequence in sorted(prefilling, key=attrgetter("num_pending_tokens")):
+            more = min(room, sequence.num_pending_tokens - counts[sequence])
+            counts[sequence] += more
+            room -= more
+        return [(sequence, count) for sequence, count in counts.items() if count]
+
+    def _hand_on_share(self, leaving: LiveSequence) -> None:
+        siblings = self._siblings[_request_of(leaving)]
+        siblings.remove(leaving)
+        if not siblings:
+            del self._siblings[_request_of(leaving)]
+        if not leaving.place.is_spare and (heir := next((each for each in siblings if each.place.is_spare), None)):
+            heir.place = Place(is_spare=False, arrival=next(self._arrivals))
+            self.waiting.sort(key=PLACE)
+            self.running.sort(key=PLACE)
 
     def _grow(self, batch: ScheduledBatch) -> None:
         for sequence in self.running:  # a preemption shortens the list from its end
@@ -121,55 +157,61 @@ class Scheduler:
                     return
 
     def _admit(self, batch: ScheduledBatch) -> None:
-        # A prompt is opened only when its turn has come, so that it finds the prompts before it in the prefix cache.
-        # Behind a long one, short ones may take half of each chunk.
-        chunk = self.settings.prefill_chunk
-        num_pending_tokens = sum([one.num_pending_tokens for one in self.running if not one.is_decoding])
-        room_to_pass = chunk // 2
-        for sequence in self.waiting.copy():
-            length = len(sequence.token_ids)
-            is_full = len(self.running) >= self.settings.max_sequences
-            if chunk <= num_pending_tokens < 2 * chunk or (is_full and self.running[-1].arrival < sequence.arrival):
-                return
-            is_passing = num_pending_tokens >= chunk
-            if sequence in self._short_of_kv or (is_passing and length > room_to_pass):
-                continue
-            if is_passing:
-                room_to_pass -= length
-            if self._start(sequence, batch):
-                num_pending_tokens += sequence.num_pending_tokens
+        """Open waiting sequences. Behind a chunk or more of prefill, only a much shorter prompt may pass.
 
-    def _start(self, sequence: LiveSequence, batch: ScheduledBatch) -> bool:
-        try:
-            while not self._open(sequence):
-                if not self._is_held_up_by_younger(sequence):
-                    self._short_of_kv.add(sequence)
-                    if not self.running or len(sequence.token_ids) > self.max_length:
-                        batch.too_large.append(sequence)
-                    return False
-                self._preempt_youngest()
-        except Exception as error:
-            logger.exception("A sequence could not be opened")
+        The others wait for their turn, and so find the prompts before them in the prefix cache.
+        """
+        if not self.waiting:
+            return
+        pending = [one.num_pending_tokens for one in self.running if not one.is_decoding]
+        for sequence in self.waiting.copy():
+            if len(self.running) >= self.settings.max_sequences and self.running[-1].place < sequence.place:
+                return
+            if sequence in self._short_of_kv:
+                continue
+            try:
+                has_turn = sum(pending) < self.settings.prefill_chunk or self._may_pass(sequence, pending)
+                if not (has_turn and self._make_room_and_open(sequence, batch)):
+                    continue
+            except Exception as error:
+                logger.exception("A sequence could not be opened")
+                self._runner.close(sequence.id)
+                batch.unopenable.append((sequence, error))
+                continue
+            self.waiting.remove(sequence)
+            bisect.insort(self.running, sequence, key=PLACE)
+            self._on_open(sequence)
+            pending.append(sequence.num_pending_tokens)
+
+    def _may_pass(self, sequence: LiveSequence, pending: list[int]) -> bool:
+        """Whether it and all else that passes the longest prompt have less than half as much to read."""
+        if sequence not in self._num_uncached:
+            num_cached = self._runner.open(sequence.id, self._reusable_ids(sequence), sequence.request.cache_salt)
             self._runner.close(sequence.id)
-            batch.unopenable.append((sequence, error))
-            return False
-        self.waiting.remove(sequence)
-        bisect.insort(self.running, sequence, key=ARRIVAL)
-        self._on_open(sequence)
+            self._num_uncached[sequence] = len(sequence.token_ids) - num_cached
+        longest = max(pending)
+        return self._num_uncached[sequence] + sum(pending) - longest <= longest // 2
+
+    def _make_room_and_open(self, sequence: LiveSequence, batch: ScheduledBatch) -> bool:
+        while not self._open(sequence):
+            if not self._is_held_up_by_younger(sequence):
+                self._short_of_kv.add(sequence)
+                if not self.running or len(sequence.token_ids) > self.max_length:
+                    batch.too_large.append(sequence)
+                return False
+            self._preempt_youngest()
         return True
 
     def _is_held_up_by_younger(self, sequence: LiveSequence) -> bool:
-        if not self.running or self.running[-1].arrival < sequence.arrival:
+        if not self.running or self.running[-1].place < sequence.place:
             return False
-        elders = [one for one in self.running if one.arrival < sequence.arrival]
+        elders = [one for one in self.running if one.place < sequence.place]
         return len(sequence.token_ids) + sum(self._runner.num_reserved(one.id) for one in elders) <= self.kv_capacity
 
     def _open(self, sequence: LiveSequence) -> bool:
         if len(self.running) >= self.settings.max_sequences:
             return False
-        # The cache holds no logits: the last token is always computed, and so is a prompt that is to be scored.
-        reusable_ids = () if sequence.scores_prompt else sequence.token_ids[:-1]
-        sequence.num_computed_tokens = self._open_at_prefix(sequence, reusable_ids)
+        sequence.num_computed_tokens = self._open_at_prefix(sequence, self._reusable_ids(sequence))
         if not self._reserve(sequence):
             self._runner.close(sequence.id)
             return False
@@ -178,6 +220,11 @@ class Scheduler:
             sequence.prompt_logprobs = []
             sequence.admitted_s = monotonic()
         return True
+
+    @staticmethod
+    def _reusable_ids(sequence: LiveSequence) -> Sequence[int]:
+        """The cache holds no logits: the last token is always computed, and so is a prompt that is to be scored."""
+        return () if sequence.scores_prompt else sequence.token_ids[:-1]
 
     def _open_at_prefix(self, sequence: LiveSequence, reusable_ids: Sequence[int]) -> int:
         """Open at the longest cached prefix, or a little earlier if a head needs that and the model allows it."""
@@ -195,7 +242,7 @@ class Scheduler:
     def _preempt_youngest(self) -> LiveSequence:
         sequence = self.running[-1]
         self._close(sequence)
-        bisect.insort(self.waiting, sequence, key=ARRIVAL)
+        bisect.insort(self.waiting, sequence, key=PLACE)
         self._short_of_kv.add(sequence)
         self.num_preemptions += 1
         return sequence
@@ -205,3 +252,7 @@ class Scheduler:
         sequence.is_decoding = False
         self._runner.close(sequence.id)
         self._on_close(sequence)
+
+
+def _request_of(sequence: LiveSequence) -> str:
+    return sequence.request.request_id or sequence.id

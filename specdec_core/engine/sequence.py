@@ -1,14 +1,24 @@
 """One request inside the engine."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from time import monotonic
+from typing import NamedTuple
 
+from specdec_core.control.interface import Candidate, Offer
 from specdec_core.errors import InvalidRequest
 from specdec_core.request import FinishReason, SequenceRequest, TokenLogprobs
 from specdec_core.runner.interface import RunnerInfo
 from specdec_core.sampling.grammar import GrammarCompiler
 from specdec_core.sampling.state import SamplingState
 from specdec_core.sampling.validation import check_options, check_token_ids
+from specdec_core.settings import DrafterName
+
+
+class Place(NamedTuple):
+    """A sequence's place in line. The lesser has the first claim on a slot and on KV."""
+
+    is_spare: bool  # its request has its share of the slots without it
+    arrival: int
 
 
 class LiveSequence:
@@ -17,7 +27,7 @@ class LiveSequence:
     def __init__(self, request: SequenceRequest, info: RunnerInfo, grammars: GrammarCompiler) -> None:
         _check(request, info)
         options = request.sampling
-        grammar = grammars.compile(options.grammar) if options.grammar else None
+        grammar = grammars.compile(options.grammar, request.caller) if options.grammar else None
         self.request = request
         self.id = request.sequence_id
         self.token_ids = list(request.prompt_ids)
@@ -26,7 +36,7 @@ class LiveSequence:
         self.finish_reason: FinishReason | None = None
         self.commit(request.output_ids)
 
-        self.arrival = 0  # its place in line
+        self.place = Place(is_spare=False, arrival=0)
         self.num_computed_tokens = 0  # tokens in the KV cache; all but the last, once it decodes
         self.is_decoding = False
         self.is_suspect = False  # it was in a forward that failed, and runs alone until it has decoded
@@ -44,12 +54,24 @@ class LiveSequence:
         return len(self.token_ids) - self.num_computed_tokens
 
     @property
-    def num_generated(self) -> int:
-        return self.request.max_tokens - self.num_remaining
-
-    @property
     def scores_prompt(self) -> bool:
         return self.request.prompt_logprobs and not self.has_reported
+
+    def candidate(self, offers: Mapping[DrafterName, Offer]) -> Candidate:
+        request = self.request
+        return Candidate(
+            sequence_id=self.id,
+            context_length=len(self.token_ids),
+            num_remaining=self.num_remaining,
+            offers=offers,
+            fixed_depth=request.depth,
+            ahead=request.ahead,
+            caller=request.caller,
+            can_stop=bool(request.sampling.stop_token_ids),
+            num_prompt_tokens=len(request.prompt_ids),
+            num_prefill_tokens=len(request.prompt_ids) - self.num_cached_tokens,
+            num_generated=request.max_tokens - self.num_remaining,
+        )
 
     def commit(self, token_ids: Sequence[int]) -> None:
         self.sampling.commit(token_ids)

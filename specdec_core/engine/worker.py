@@ -25,6 +25,8 @@ from specdec_core.engine.streams import Stream, Streams
 from specdec_core.errors import Unavailable
 from specdec_core.link import messages
 from specdec_core.link.client import LinkClient, LinkStatus
+from specdec_core.link.connection import Connection
+from specdec_core.link.contention import contention, placement
 from specdec_core.link.transport import LinkTls
 from specdec_core.loading.parallel.leader import Followers, Launch
 from specdec_core.loading.selftest import self_test
@@ -67,7 +69,14 @@ class TargetWorker:
         self._release_draft_after_s = release_draft_after_s
         self._thread = ModelThread("specdec-target", self._turn, self._on_exit)
         self._link: LinkClient | None = None
+        self._connection: Connection | None = None  # as the engine's thread last saw it
+        self._contention: float | None = None
         self._followers = Followers(model, launch_rank) if model.tensor_parallel > 1 else None
+
+    @property
+    def max_length(self) -> int:
+        """The longest sequence that fits both the model's context and the KV budget."""
+        return min(self.info.context_length, self._engine.scheduler.max_length)
 
     @property
     def drafters(self) -> tuple[DrafterName, ...]:
@@ -136,7 +145,7 @@ class TargetWorker:
     async def _prepare(self, request: SequenceRequest) -> LiveSequence:
         if not request.sampling.grammar:
             return self._engine.prepare(request)
-        compiled = self._engine.grammars.submit(request.sampling.grammar)
+        compiled = self._engine.grammars.submit(request.sampling.grammar, request.caller)
         with contextlib.suppress(Exception):  # `prepare` reports it
             await asyncio.wrap_future(compiled)
         return await asyncio.to_thread(self._engine.prepare, request)
@@ -159,7 +168,7 @@ class TargetWorker:
         if runner.device.type == "cuda" and (note := fused.fault(runner.device)):
             info = replace(info, notes=(*info.notes, note))
         controller = DepthController(self._speculation, release_after_s=self._release_draft_after_s)
-        self._remote = RemoteDrafter(info.vocab_size, lambda link_s: controller.observe_link(monotonic(), link_s))
+        self._remote = RemoteDrafter(info.vocab_size, controller.observe_link, controller.observe_prefill)
         drafters: list[Drafter] = []
         if reason := self_test(runner):
             info = replace(info, notes=(*info.notes, f"Served without speculation: {reason}"))
@@ -176,19 +185,29 @@ class TargetWorker:
             controller.observe(monotonic(), measurement)
         self._streams = Streams(self._engine, loop)
         self._hello = messages.hello(tokenizer, info.vocab_size)
-        self.info = info
+        self.info, self._placement = info, placement(runner.device, info.num_threads * info.num_ranks)
         self._publish()
 
     def _turn(self) -> bool:
-        link = self._link
-        self._remote.poll(link.connection if link else None)
-        self._publish()
+        self._poll_link()
         if not self._engine.has_work:
+            self._publish()
             return False
         events = self._engine.step()
         self._publish()  # first, so that whoever has seen a sequence finish also sees it freed
         self._streams.deliver(events)
         return True
+
+    def _poll_link(self) -> None:
+        link = self._link
+        connection = link.connection if link else None
+        if connection is not self._connection:
+            self._connection = connection
+            self._contention = contention(self._placement, connection.placement) if connection else None
+        if connection:
+            connection.keep_measured(is_busy=self._engine.has_work)
+        self._remote.poll(connection)
+        self._engine.controller.set_draft(is_answering=self._remote.is_answering, contention=self._contention)
 
     def _publish(self) -> None:
         scheduler = self._engine.scheduler

@@ -1,6 +1,7 @@
 """One stream to a draft server, from the target's side. Sending never blocks."""
 
 import collections
+import math
 import queue
 import threading
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from specdec_core.runner.interface import RunnerInfo
 
 # Often enough that a link which recovers is noticed within a few rounds of plain decoding.
 HEARTBEAT_INTERVAL_S = 0.5
+NUM_FIRST_HEARTBEATS = 4  # in a row, when the link is new or its added delay has changed
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,8 +27,11 @@ class Reply:
 
 
 class Connection:
+    """`run` reads the stream on a thread of its own. All else is called on the engine's thread."""
+
     def __init__(self, hello: wire.Hello, added_delay_s: Callable[[], float]) -> None:
         self.draft: RunnerInfo | None = None  # known between the handshake and the end
+        self.placement = wire.Placement()  # the draft's
         self.was_up = False
         self.round_trips_s: collections.deque[float] = collections.deque(maxlen=16)  # of heartbeats
         self._added_delay_s = added_delay_s
@@ -34,28 +39,53 @@ class Connection:
         self._replies: queue.SimpleQueue[Reply | None] = queue.SimpleQueue()
         self._ended = threading.Event()
         self._heartbeat_sent_s: float | None = None  # only one is under way at a time
+        self._measured_delay_s: float | None = None
+        self._num_heartbeats_due = 0
+        self._measured_s = -math.inf
+        self._is_busy = False
         self.send(wire.TargetMessage(hello=hello))
+
+    @property
+    def silence_s(self) -> float:
+        """For how long a heartbeat has had no answer."""
+        sent_s = self._heartbeat_sent_s
+        return 0.0 if sent_s is None else monotonic() - sent_s
 
     def send(self, message: wire.TargetMessage) -> None:
         self._outbox.put((monotonic() + self._added_delay_s(), message))
 
+    def keep_measured(self, *, is_busy: bool) -> None:
+        """Send a heartbeat if one is due. A target at rest sends none, once it knows the round trip."""
+        self._is_busy = is_busy
+        if (delay_s := self._added_delay_s()) != self._measured_delay_s:
+            self._measured_delay_s, self._num_heartbeats_due = delay_s, NUM_FIRST_HEARTBEATS
+        is_due = self._num_heartbeats_due > 0 or (is_busy and monotonic() - self._measured_s > HEARTBEAT_INTERVAL_S)
+        if is_due and self._heartbeat_sent_s is None:
+            self._num_heartbeats_due -= 1
+            self._measured_s = self._heartbeat_sent_s = monotonic()
+            self.send(wire.TargetMessage(heartbeat=wire.Heartbeat()))
+
     def receive(self, timeout_s: float) -> Reply | None:
         """The next reply or push, or None after the timeout. When the stream breaks, the wait ends at once."""
+        if timeout_s <= 0 and self._replies.empty():
+            return None
         try:
             return self._replies.get(timeout=0 if self._ended.is_set() else timeout_s)
         except queue.Empty:
             return None
 
     def run(self, channel: grpc.Channel, authorization: tuple[str, str], on_change: Callable[[], None]) -> None:
-        """Read the stream until it ends, calling `on_change` for all but the guesses that a round takes in."""
+        """Read the stream until it ends, calling `on_change` for all but the replies that the next round takes in."""
         try:
             for message in DraftLinkStub(channel).Connect(self._outgoing(), metadata=[authorization]):
                 if (kind := message.WhichOneof("kind")) in ("round", "push"):
-                    self._replies.put(Reply(getattr(message, kind), monotonic()))
-                    continue
-                if kind == "welcome":
+                    self._measured_s = arrived_s = monotonic()
+                    self._replies.put(Reply(getattr(message, kind), arrived_s))
+                    if self._is_busy:
+                        continue
+                elif kind == "welcome":
+                    self.placement = message.welcome.placement
                     self.draft, self.was_up = messages.runner_info(message.welcome), True
-                    self._send_heartbeat()
                 elif self._heartbeat_sent_s is not None:
                     self.round_trips_s.append(monotonic() - self._heartbeat_sent_s)
                     self._heartbeat_sent_s = None
@@ -68,16 +98,8 @@ class Connection:
 
     def _outgoing(self) -> Iterator[wire.TargetMessage]:
         """Runs on a thread of gRPC's. The whole added round trip is spent here, on the way out."""
-        while not self._ended.is_set():
-            try:
-                item = self._outbox.get(timeout=HEARTBEAT_INTERVAL_S)
-            except queue.Empty:
-                self._send_heartbeat()
-                continue
-            if item and not self._ended.wait(item[0] - monotonic()):
-                yield item[1]
-
-    def _send_heartbeat(self) -> None:
-        if self.draft and self._heartbeat_sent_s is None:
-            self._heartbeat_sent_s = monotonic()
-            self.send(wire.TargetMessage(heartbeat=wire.Heartbeat()))
+        while item := self._outbox.get():
+            due_s, message = item
+            if (wait_s := due_s - monotonic()) > 0 and self._ended.wait(wait_s):
+                return
+            yield message

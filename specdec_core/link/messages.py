@@ -12,7 +12,7 @@ from specdec_core.runner.interface import RunnerInfo
 
 # The messages name their fields as these classes do, so an option that the proto lacks fails at once.
 _OPTIONS = [field.name for field in dataclasses.fields(SamplingOptions)]
-_INFO = [field.name for field in wire.Welcome.DESCRIPTOR.fields]
+_INFO = [field.name for field in wire.Welcome.DESCRIPTOR.fields if field.name != "placement"]
 
 
 def hello(tokenizer: ModelTokenizer, vocab_size: int) -> wire.Hello:
@@ -38,7 +38,9 @@ def mismatch(target: wire.Hello, draft: wire.Hello) -> str | None:
 
 def opening(request: SequenceRequest) -> wire.Opening:
     options = {name: getattr(request.sampling, name) for name in _OPTIONS}
-    return wire.Opening(num_prompt_tokens=len(request.prompt_ids), cache_salt=request.cache_salt, **options)
+    return wire.Opening(
+        num_prompt_tokens=len(request.prompt_ids), cache_salt=request.cache_salt, caller=request.caller, **options
+    )
 
 
 def sampling_options(message: wire.Opening) -> SamplingOptions:
@@ -49,8 +51,8 @@ def sampling_options(message: wire.Opening) -> SamplingOptions:
     return SamplingOptions(**options)
 
 
-def welcome(info: RunnerInfo) -> wire.Welcome:
-    return wire.Welcome(**{name: getattr(info, name) for name in _INFO})
+def welcome(info: RunnerInfo, placement: wire.Placement) -> wire.Welcome:
+    return wire.Welcome(placement=placement, **{name: getattr(info, name) for name in _INFO})
 
 
 def runner_info(message: wire.Welcome) -> RunnerInfo:

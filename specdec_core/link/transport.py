@@ -13,6 +13,8 @@ from specdec_core.errors import ConfigError
 PROTOCOL_VERSION = 2
 # gRPC's own 4 MB would break the stream when a full batch of long prompts is opened after a reconnection.
 MAX_MESSAGE_BYTES = 128 * 2**20
+MAX_REPLY_BYTES = 16 * 2**20  # a draft sends only guesses
+MAX_STREAMS = 4  # on one connection. A target opens one at a time
 # A peer that vanishes without closing its socket is dropped after two of these, and its sequences are freed.
 KEEPALIVE_MS = 10_000
 # How far and how widely a draft runs ahead of one sequence, whatever is asked. They bound the guesses at both ends.
@@ -23,8 +25,6 @@ MAX_BRANCHES = 16
 MAX_BACKLOG = 64
 
 _BOTH_ENDS = [
-    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.keepalive_time_ms", KEEPALIVE_MS),
     ("grpc.keepalive_timeout_ms", KEEPALIVE_MS),
     ("grpc.http2.ping_timeout_ms", KEEPALIVE_MS),
@@ -33,12 +33,16 @@ _BOTH_ENDS = [
 ]
 SERVER_OPTIONS = [
     *_BOTH_ENDS,
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),  # a stream is read only once its token is checked
+    ("grpc.max_concurrent_streams", MAX_STREAMS),
     # By default a server hangs up on a client that pings more than once in five minutes.
     ("grpc.http2.min_ping_interval_without_data_ms", KEEPALIVE_MS // 2),
     ("grpc.so_reuseport", 0),  # or a taken port would be shared silently
 ]
 CLIENT_OPTIONS = [
     *_BOTH_ENDS,
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_receive_message_length", MAX_REPLY_BYTES),
     ("grpc.enable_http_proxy", 0),  # a proxy meant for the model hub must not see the token
     # By default a draft that was down for long, or has moved, would be found again only after minutes.
     ("grpc.initial_reconnect_backoff_ms", 100),

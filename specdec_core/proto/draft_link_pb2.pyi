@@ -43,7 +43,7 @@ class Hello(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ..., tokenizer_fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., release: _Optional[str] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("model", "revision", "vocab_size", "context_length", "device", "dtype", "kv_dtype", "kernel", "num_threads")
+    __slots__ = ("model", "revision", "vocab_size", "context_length", "device", "dtype", "kv_dtype", "kernel", "num_threads", "placement")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -53,6 +53,7 @@ class Welcome(_message.Message):
     KV_DTYPE_FIELD_NUMBER: _ClassVar[int]
     KERNEL_FIELD_NUMBER: _ClassVar[int]
     NUM_THREADS_FIELD_NUMBER: _ClassVar[int]
+    PLACEMENT_FIELD_NUMBER: _ClassVar[int]
     model: str
     revision: str
     vocab_size: int
@@ -62,7 +63,20 @@ class Welcome(_message.Message):
     kv_dtype: str
     kernel: str
     num_threads: int
-    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kv_dtype: _Optional[str] = ..., kernel: _Optional[str] = ..., num_threads: _Optional[int] = ...) -> None: ...
+    placement: Placement
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kv_dtype: _Optional[str] = ..., kernel: _Optional[str] = ..., num_threads: _Optional[int] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ...) -> None: ...
+
+class Placement(_message.Message):
+    __slots__ = ("device_id", "cores", "num_cores", "num_threads")
+    DEVICE_ID_FIELD_NUMBER: _ClassVar[int]
+    CORES_FIELD_NUMBER: _ClassVar[int]
+    NUM_CORES_FIELD_NUMBER: _ClassVar[int]
+    NUM_THREADS_FIELD_NUMBER: _ClassVar[int]
+    device_id: str
+    cores: _containers.RepeatedScalarFieldContainer[int]
+    num_cores: int
+    num_threads: int
+    def __init__(self, device_id: _Optional[str] = ..., cores: _Optional[_Iterable[int]] = ..., num_cores: _Optional[int] = ..., num_threads: _Optional[int] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
     __slots__ = ()
@@ -79,7 +93,7 @@ class RoundRequest(_message.Message):
     def __init__(self, round_id: _Optional[int] = ..., orders: _Optional[_Iterable[_Union[Order, _Mapping]]] = ..., share: _Optional[float] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("handle", "opening", "base_length", "new_ids", "depth", "min_confidence", "ahead")
+    __slots__ = ("handle", "opening", "base_length", "new_ids", "depth", "min_confidence", "ahead", "usual_depth", "only_cached")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     OPENING_FIELD_NUMBER: _ClassVar[int]
     BASE_LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -87,6 +101,8 @@ class Order(_message.Message):
     DEPTH_FIELD_NUMBER: _ClassVar[int]
     MIN_CONFIDENCE_FIELD_NUMBER: _ClassVar[int]
     AHEAD_FIELD_NUMBER: _ClassVar[int]
+    USUAL_DEPTH_FIELD_NUMBER: _ClassVar[int]
+    ONLY_CACHED_FIELD_NUMBER: _ClassVar[int]
     handle: int
     opening: Opening
     base_length: int
@@ -94,7 +110,9 @@ class Order(_message.Message):
     depth: int
     min_confidence: float
     ahead: Lookahead
-    def __init__(self, handle: _Optional[int] = ..., opening: _Optional[_Union[Opening, _Mapping]] = ..., base_length: _Optional[int] = ..., new_ids: _Optional[_Iterable[int]] = ..., depth: _Optional[int] = ..., min_confidence: _Optional[float] = ..., ahead: _Optional[_Union[Lookahead, _Mapping]] = ...) -> None: ...
+    usual_depth: int
+    only_cached: bool
+    def __init__(self, handle: _Optional[int] = ..., opening: _Optional[_Union[Opening, _Mapping]] = ..., base_length: _Optional[int] = ..., new_ids: _Optional[_Iterable[int]] = ..., depth: _Optional[int] = ..., min_confidence: _Optional[float] = ..., ahead: _Optional[_Union[Lookahead, _Mapping]] = ..., usual_depth: _Optional[int] = ..., only_cached: _Optional[bool] = ...) -> None: ...
 
 class Lookahead(_message.Message):
     __slots__ = ("num_tokens", "num_branches")
@@ -105,7 +123,7 @@ class Lookahead(_message.Message):
     def __init__(self, num_tokens: _Optional[int] = ..., num_branches: _Optional[int] = ...) -> None: ...
 
 class Opening(_message.Message):
-    __slots__ = ("num_prompt_tokens", "cache_salt", "temperature", "top_k", "top_p", "min_p", "seed", "choice_index", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "min_tokens", "stop_token_ids", "grammar")
+    __slots__ = ("num_prompt_tokens", "cache_salt", "temperature", "top_k", "top_p", "min_p", "seed", "choice_index", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "min_tokens", "stop_token_ids", "grammar", "caller")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -128,6 +146,7 @@ class Opening(_message.Message):
     MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
     STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    CALLER_FIELD_NUMBER: _ClassVar[int]
     num_prompt_tokens: int
     cache_salt: str
     temperature: float
@@ -143,22 +162,27 @@ class Opening(_message.Message):
     min_tokens: int
     stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
     grammar: str
-    def __init__(self, num_prompt_tokens: _Optional[int] = ..., cache_salt: _Optional[str] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., choice_index: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., min_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., grammar: _Optional[str] = ...) -> None: ...
+    caller: str
+    def __init__(self, num_prompt_tokens: _Optional[int] = ..., cache_salt: _Optional[str] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., choice_index: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., min_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., grammar: _Optional[str] = ..., caller: _Optional[str] = ...) -> None: ...
 
 class RoundReply(_message.Message):
-    __slots__ = ("round_id", "guesses", "elapsed_s", "num_steps")
+    __slots__ = ("round_id", "guesses", "elapsed_s", "num_steps", "num_caught_up", "catch_up_s")
     ROUND_ID_FIELD_NUMBER: _ClassVar[int]
     GUESSES_FIELD_NUMBER: _ClassVar[int]
     ELAPSED_S_FIELD_NUMBER: _ClassVar[int]
     NUM_STEPS_FIELD_NUMBER: _ClassVar[int]
+    NUM_CAUGHT_UP_FIELD_NUMBER: _ClassVar[int]
+    CATCH_UP_S_FIELD_NUMBER: _ClassVar[int]
     round_id: int
     guesses: _containers.RepeatedCompositeFieldContainer[Guess]
     elapsed_s: float
     num_steps: int
-    def __init__(self, round_id: _Optional[int] = ..., guesses: _Optional[_Iterable[_Union[Guess, _Mapping]]] = ..., elapsed_s: _Optional[float] = ..., num_steps: _Optional[int] = ...) -> None: ...
+    num_caught_up: int
+    catch_up_s: float
+    def __init__(self, round_id: _Optional[int] = ..., guesses: _Optional[_Iterable[_Union[Guess, _Mapping]]] = ..., elapsed_s: _Optional[float] = ..., num_steps: _Optional[int] = ..., num_caught_up: _Optional[int] = ..., catch_up_s: _Optional[float] = ...) -> None: ...
 
 class Guess(_message.Message):
-    __slots__ = ("handle", "base_length", "token_ids", "confidences", "num_read", "second_ids", "second_confidences")
+    __slots__ = ("handle", "base_length", "token_ids", "confidences", "num_read", "second_ids", "second_confidences", "is_refused")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     BASE_LENGTH_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -166,6 +190,7 @@ class Guess(_message.Message):
     NUM_READ_FIELD_NUMBER: _ClassVar[int]
     SECOND_IDS_FIELD_NUMBER: _ClassVar[int]
     SECOND_CONFIDENCES_FIELD_NUMBER: _ClassVar[int]
+    IS_REFUSED_FIELD_NUMBER: _ClassVar[int]
     handle: int
     base_length: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -173,7 +198,8 @@ class Guess(_message.Message):
     num_read: int
     second_ids: _containers.RepeatedScalarFieldContainer[int]
     second_confidences: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, handle: _Optional[int] = ..., base_length: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., confidences: _Optional[_Iterable[float]] = ..., num_read: _Optional[int] = ..., second_ids: _Optional[_Iterable[int]] = ..., second_confidences: _Optional[_Iterable[float]] = ...) -> None: ...
+    is_refused: bool
+    def __init__(self, handle: _Optional[int] = ..., base_length: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., confidences: _Optional[_Iterable[float]] = ..., num_read: _Optional[int] = ..., second_ids: _Optional[_Iterable[int]] = ..., second_confidences: _Optional[_Iterable[float]] = ..., is_refused: _Optional[bool] = ...) -> None: ...
 
 class Push(_message.Message):
     __slots__ = ("growths", "step_s")

@@ -1,7 +1,8 @@
 """The one pipeline that turns a row of logits into a token: argmax(adjusted logits / temperature + shared noise)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from specdec_core.request import SamplingOptions, TokenLogprobs
 from specdec_core.sampling import filters, fused, native, noise
 from specdec_core.sampling.logprobs import logprob_columns, read_logprobs
 from specdec_core.sampling.native import Draw
+from specdec_core.sampling.penalties import PenalisedRow, penalise
 from specdec_core.sampling.state import SamplingState
 from specdec_core.sampling.transfer import download, upload
 
@@ -51,13 +53,11 @@ def pick(
     """Pick a token for each row of `logits`, which is left as it is, with one copy from the device."""
     if not queries:
         return []
-    scores = _adjust(logits, queries)
-    is_greedy = all(query.state.is_greedy for query in queries)
-    draws = [] if is_greedy else [draw for query in queries for draw in query.draws]
+    scores = adjust(logits, queries)
     num_ranks = min(1 + num_alternatives, logits.shape[1]) if with_confidence or num_alternatives else 0
     num_top = max([query.num_logprobs for query in queries if query.num_logprobs is not None], default=None)
     choose = _choose_natively if native.can_choose(scores) else _choose_in_torch
-    columns = choose(logits, scores, draws, num_ranks, num_top)
+    columns = choose(logits, scores, _draws(queries), num_ranks, num_top)
 
     results, start = [], 0
     for query in queries:
@@ -75,13 +75,53 @@ def pick(
     return results
 
 
-def _adjust(logits: torch.Tensor, queries: Sequence[Query]) -> torch.Tensor:
-    scores, start = logits, 0
-    for query in queries:
-        if query.state.changes_logits:
-            scores = logits.clone() if scores is logits else scores
-            query.state.adjust(scores[start : start + query.num_rows], query.guesses)
-        start += query.num_rows
+def best_two(logits: torch.Tensor, queries: Sequence[Query]) -> Iterable[tuple[int, float, int, float]]:
+    """For a drafter: each row's pick with its confidence, then its second choice with its confidence."""
+    scores = adjust(logits, queries)
+    choose = _choose_natively if native.can_choose(scores) else _choose_in_torch
+    columns = choose(logits, scores, _draws(queries), 2, None)
+    second_ids, seconds = [int(row[0]) for row in columns["other_ids"]], [row[0] for row in columns["others"]]
+    return zip(columns["token_id"], columns["confidence"], second_ids, seconds, strict=True)
+
+
+def best_two_on_device(
+    logits: torch.Tensor, states: Sequence[SamplingState], guesses: Sequence[torch.Tensor]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """As `best_two`, after guesses that are still on the device, and with no copy from it. No state has a grammar.
+
+    Returns the picks, and [rows, 4] floats. A pick past the nucleus window may be wrong, which a guess may be.
+    """
+    unknown = [0] * len(guesses)  # only their number matters, except to the penalties
+    queries = [Query(state, unknown) for state in states]
+    columns = _choose(adjust(logits, queries, guesses), _draws(queries), NUCLEUS_WINDOW, 2)
+    picks = (columns["token_id"], columns["confidence"], columns["other_ids"][:, 0], columns["others"][:, 0])
+    return picks[0], torch.stack([column.float() for column in picks], dim=1)
+
+
+def _draws(queries: Sequence[Query]) -> list[Draw]:
+    """One for each row, or none if all are greedy."""
+    if all(query.state.is_greedy for query in queries):
+        return []
+    return [draw for query in queries for draw in query.draws]
+
+
+def adjust(logits: torch.Tensor, queries: Sequence[Query], device_guesses: Sequence[torch.Tensor] = ()) -> torch.Tensor:
+    """The logits after bias, penalties, grammar and `min_tokens`, in that order."""
+    if not any(query.state.changes_logits for query in queries):
+        return logits
+    scores, penalised = logits.clone(), []
+    spans = list(zip(queries, accumulate((query.num_rows for query in queries), initial=0), strict=False))
+    for query, start in spans:
+        if query.state.has_bias:
+            query.state.add_bias(scores[start : start + query.num_rows])
+        if penalties := query.state.penalties:
+            guesses, first = () if device_guesses else query.guesses, len(query.guesses) + 1 - query.num_rows
+            penalised += [PenalisedRow(start + row, penalties, guesses[: first + row]) for row in range(query.num_rows)]
+    if penalised:
+        penalise(scores, penalised, device_guesses)
+    for query, start in spans:
+        if query.state.has_mask:
+            query.state.mask(scores[start : start + query.num_rows], query.guesses)
     return scores
 
 

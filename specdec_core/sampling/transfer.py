@@ -1,9 +1,21 @@
 """Copies between host and device that keep a step to one synchronisation."""
 
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+
+
+def is_asynchronous(device: torch.device) -> bool:
+    """Whether the device works beside the host, which must then wait for it to read any result."""
+    return device.type != "cpu"
+
+
+def upload_ids(values: Sequence[int], device: torch.device) -> torch.Tensor:
+    """As `upload` to int64, but many times faster, since `torch.tensor` inspects each element."""
+    ids = torch.frombuffer(array("q", values), dtype=torch.int64) if values else torch.empty(0, dtype=torch.int64)
+    return ids if device.type == "cpu" else ids.to(device, non_blocking=True)
 
 
 def upload(values: Sequence[Any], dtype: torch.dtype, device: torch.device) -> torch.Tensor:

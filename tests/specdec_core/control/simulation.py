@@ -5,7 +5,7 @@ import math
 import random
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import takewhile
 from pathlib import Path
@@ -82,7 +82,9 @@ class World:
     num_streams: int = 1
     prompt_length: int = 60
     is_prefill_free: bool = True
+    is_prompt_cached: bool = False  # by the target, and not by the draft
     max_tokens: int = 96
+    reply_length: int | None = None  # where replies stop by themselves
     noise: float = 0.1
     stall_chance: float = 0.0
     is_draft_frozen: bool = False
@@ -105,9 +107,11 @@ def recorded():
 def text(world, number):
     """Request `number` is the same text for every controller, so that they are compared on equal terms."""
     if world.is_recorded:
-        return recorded()[number % len(recorded())][: world.max_tokens]
+        return recorded()[number % len(recorded())][: world.reply_length or world.max_tokens]
     rng, chance = random.Random(number), world.acceptance + world.spread * math.sin(2.4 * number)
-    return [Token(int(rng.random() < chance), rng.uniform(0.3, 0.9)) for _ in range(world.max_tokens)]
+    return [
+        Token(int(rng.random() < chance), rng.uniform(0.3, 0.9)) for _ in range(world.reply_length or world.max_tokens)
+    ]
 
 
 @dataclass
@@ -161,7 +165,7 @@ class Target:
     def run(self, world, seconds=math.inf, *, num_requests=None, fixed_depth=None):
         """Decode for so long, or else exactly requests 0 to `num_requests` - 1."""
         run, numbers = Run(), iter(range(num_requests or 10**9))
-        self._end(self._streams[0 if num_requests else world.num_streams :])
+        self._end(world, self._streams[0 if num_requests else world.num_streams :])
         if self._draft_free_s == math.inf and not world.is_draft_frozen:
             self._draft_free_s = 0.0
         while run.seconds < seconds:
@@ -182,17 +186,24 @@ class Target:
         self._num_requests += 1
         stream = Stream(f"{self._num_requests}", text(world, number), num_behind=world.prompt_length)
         self._streams.append(stream)
-        num_paid = 0 if world.is_prefill_free else world.prompt_length
-        request = ("model", world.num_streams, num_paid, world.max_tokens)
-        if "model" in world.drafters and (
-            fixed_depth or (fixed_depth is None and self.controller.should_prefill(*request))
-        ):
+        if "model" not in world.drafters or fixed_depth == 0:
+            return
+        self._describe_draft(world)
+        candidate = replace(
+            self._candidate(world, stream, None), offers={"model": Offer(max_depth=1, num_behind=world.prompt_length)}
+        )
+        if fixed_depth or self.controller.should_prefill(candidate, "model", world.num_streams):
             stream.num_behind = 0
-            run.seconds += 1e-3 * _draft_ms(world, 0, 1, num_paid)
+            run.seconds += 0 if world.is_prefill_free else 1e-3 * _draft_ms(world, 0, 1, world.prompt_length)
 
-    def _end(self, streams):
+    def _describe_draft(self, world):
+        self.controller.set_draft(is_answering=not world.is_draft_frozen, contention=1 if world.is_prefill_free else 2)
+
+    def _end(self, world, streams):
         for stream in list(streams):
-            self.controller.forget(stream.name)
+            self.controller.end(
+                self._candidate(world, stream, None), reached_limit=stream.num_committed >= world.max_tokens
+            )
             self._streams.remove(stream)
 
     def _round(self, world, fixed_depth, run):
@@ -211,10 +222,15 @@ class Target:
             outcomes += self._commit(stream, drafts.get(stream.name), cuts.get(stream.name, Cut(0)), looks_up, run)
         self.now_s += verify_s + sum(timing.draft_s + timing.link_s for timing in timings)
         measurement = Measurement(
-            width=width, num_sequences=len(self._streams), verify_s=verify_s, timings=timings, outcomes=outcomes
+            width=width,
+            num_sequences=len(self._streams),
+            verify_s=verify_s,
+            timings=timings,
+            outcomes=outcomes,
+            drafted=[(cut.depth, 0) for cut in cuts.values() if cut.depth],
         )
         self.controller.observe(self.now_s, measurement)
-        self._end(stream for stream in self._streams if not stream.tokens)
+        self._end(world, [stream for stream in self._streams if not stream.tokens])
         self._tick(world)
 
         run.seconds += drafting_s + 1e-3 * verify_ms
@@ -227,7 +243,7 @@ class Target:
             run.depths.append((run.seconds, max((order.depth for order in plan.orders.values()), default=0)))
 
     def _candidate(self, world, stream, fixed_depth):
-        room, match_length, offers = len(stream.tokens) - 1, stream.tokens[0].match_length, {}
+        room, match_length, offers = len(stream.tokens) - 1, stream.tokens[0].match_length if stream.tokens else 0, {}
         if "model" in world.drafters and self.now_s >= self._draft_free_s:
             offers["model"] = Offer(max_depth=max(room, 1), num_behind=stream.num_behind)
         if "ngram" in world.drafters and match_length:
@@ -238,6 +254,9 @@ class Target:
             num_remaining=world.max_tokens - stream.num_committed,
             offers=offers,
             fixed_depth=fixed_depth,
+            num_prompt_tokens=world.prompt_length,
+            num_prefill_tokens=0 if world.is_prompt_cached else world.prompt_length,
+            num_generated=stream.num_committed,
         )
 
     def _draft(self, world, plan):
@@ -319,8 +338,9 @@ class Target:
         if self.now_s >= self._heartbeat_s:
             self._heartbeat_s = self.now_s + HEARTBEAT_S
             self._drift = 0.98 * self._drift + self._rng.gauss(0, 0.2 * world.noise)
+            self._describe_draft(world)
             if not world.is_draft_frozen:
-                self.controller.observe_link(self.now_s, self._timed(world, world.link_ms))
+                self.controller.observe_link(self._timed(world, world.link_ms))
         if self.coordinator and self.now_s >= self._report_s:
             self._report_s = self.now_s + TICK_S
             self.report()
@@ -370,11 +390,11 @@ class FixedDepth:
     def should_prefill(self, *_):
         return self._depth > 0
 
-    def observe(self, *_):
+    def observe(self, *_, **__):
         pass
 
     wants_offers = should_prefill
-    observe_link = forget = observe
+    observe_link = end = set_draft = observe
 
 
 @cache

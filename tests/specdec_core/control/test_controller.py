@@ -20,10 +20,16 @@ def calibrated(verify_ms=cpu, **options):
     return controller
 
 
-def candidate(name="a", *, fixed_depth=None, num_remaining=100, **offers):
+def candidate(name="a", *, fixed_depth=None, num_remaining=100, caller="", **offers):
     offers = offers or {"model": Offer(max_depth=50)}
     return Candidate(
-        sequence_id=name, context_length=50, num_remaining=num_remaining, offers=offers, fixed_depth=fixed_depth
+        sequence_id=name,
+        context_length=50,
+        num_remaining=num_remaining,
+        offers=offers,
+        fixed_depth=fixed_depth,
+        caller=caller,
+        can_stop=False,
     )
 
 
@@ -107,15 +113,14 @@ def test_a_prediction_is_trusted_deeply_at_once():
     assert kept(is_prediction=True) >= 16 > 8 >= kept()
 
 
-def test_a_request_says_whether_its_own_draft_runs_ahead():
-    def ahead(setting):
-        able = {"model": Offer(max_depth=9)}
-        batch = [replace(candidate(str(mode), fixed_depth=2, **able), ahead=mode) for mode in ("on", "off", None)]
-        batch += [candidate("plain", fixed_depth=0, **able)]
+def test_requests_force_running_ahead_only_together_and_may_always_forbid_it():
+    def ahead(setting, *modes):
+        batch = [replace(candidate(str(mode), fixed_depth=2), ahead=mode) for mode in modes]
         return set(calibrated(ahead=setting).plan(0.0, batch, 0).ahead)
 
-    assert ahead("on") == {"on", "None"}
-    assert ahead("auto") == ahead("off") == {"on"}
+    assert ahead("on", "on", "off", None) == {"on", "None"}
+    assert ahead("auto", "on") == ahead("off", "on") == {"on"}
+    assert ahead("auto", "on", None) == ahead("off", "on", "off") == set()
 
 
 def test_where_nothing_pays_offers_are_wanted_only_now_and_then():
@@ -173,15 +178,55 @@ def test_trimming_follows_real_acceptance_and_not_the_drafts_own_belief():
 
 
 def test_a_requests_own_depth_is_kept_whole_beside_automatic_ones():
-    controller = calibrated(min_depth=1, max_depth=12)
+    controller = calibrated(min_depth=1, max_depth=7)
     batch = [candidate("deep", fixed_depth=20), candidate("plain", fixed_depth=0), candidate("automatic")]
     orders = controller.plan(0.0, batch, 0).orders
-    assert (orders["deep"].depth, orders["deep"].min_confidence) == (12, 0)
+    assert (orders["deep"].depth, orders["deep"].min_confidence) == (7, 0)
     assert "plain" not in orders
-    assert controller.trim({"deep": draft(*[0.01] * 12), "automatic": draft(0.01)}) == {
-        "deep": Cut(12),
-        "automatic": Cut(1),
-    }
+    kept = controller.trim({"deep": draft(*[0.01] * 7), "automatic": draft(0.01)})
+    assert kept == {"deep": Cut(7), "automatic": Cut(1)}
+
+
+def test_a_requests_own_depth_cannot_hold_up_a_bystander():
+    def asking(name, depth=1024, **offer):
+        return candidate(name, fixed_depth=depth, model=Offer(max_depth=2000, **offer))
+
+    controller, bystander = calibrated(), asking("bystander", 0)
+    assert depths(controller, asking("a")) == {"a": 1024}
+    assert depths(controller, asking("a", 20), asking("b", 20)) == {"a": 20, "b": 20}
+    assert depths(controller, asking("a"), asking("b", 3)) == {"a": 11, "b": 3}
+    assert depths(controller, asking("a"), bystander) == {"a": 8}
+    assert sum(depths(controller, *map(asking, map(str, range(60))), bystander).values()) == 61
+    assert depths(controller, asking("a", 1, num_behind=50_000), bystander) == {}
+    controller.observe_link(0.5)
+    assert depths(controller, asking("a", 1), bystander) == {}
+
+
+def test_a_prediction_at_most_doubles_a_bystanders_round():
+    def kept(*others):
+        controller = calibrated(quantised)
+        batch = [candidate(ngram=Offer(max_depth=60, match_length=16, is_prediction=True)), *others]
+        guesses = DraftTokens(drafter="ngram", token_ids=[0] * depths(controller, *batch)["a"])
+        return controller.trim({"a": guesses})["a"].depth
+
+    assert kept() > 20
+    assert 1.5 < quantised(2 + kept(candidate("bystander", fixed_depth=0))) / quantised(2) <= 2.1
+
+
+@pytest.mark.parametrize("drafter", ["model", "ngram"])
+def test_one_callers_text_moves_nothing_in_anothers_plan(drafter):
+    def plan_after(num_accepted, caller):
+        controller, offers = calibrated(), {drafter: Offer(max_depth=50, match_length=3)}
+        for step in range(30):
+            first = candidate(caller="first", **offers)
+            controller.plan(step, [first], 0)
+            score(controller, num_accepted, 4, drafter=drafter, match_length=3)
+            controller.end(replace(first, num_generated=2 + num_accepted, num_prompt_tokens=9), reached_limit=False)
+        order = controller.plan(99.0, [candidate(caller=caller, **offers)], 0).orders.get("a")
+        return order, controller.trim({"a": DraftTokens(drafter=drafter, token_ids=[0] * 4)}) if order else None
+
+    assert plan_after(0, "first") != plan_after(4, "first")
+    assert plan_after(0, "second") == plan_after(4, "second")
 
 
 @pytest.mark.parametrize(("num_accepted", "depth"), [(5, 8), (3, 5), (2, 2), (1, 0)])
@@ -191,7 +236,7 @@ def test_the_ladder_warms_up_at_depth_5_and_then_follows_acceptance(num_accepted
         assert depths(controller, candidate()) == {"a": 5}
         score(controller, num_accepted, 5)
     assert depths(controller, candidate()).get("a", 0) == depth
-    controller.forget("a")
+    controller.end(candidate(), reached_limit=False)
     assert depths(controller, candidate()) == {"a": 5}
 
 
@@ -203,15 +248,17 @@ def test_new_settings_hold_from_the_next_round():
 
 def test_a_prompt_is_prefilled_only_where_the_draft_would_be_used():
     controller = calibrated(ahead="off")
+    controller.set_draft(is_answering=True, contention=2)
 
     def reads(num_sequences=1, num_pending_tokens=60, num_remaining=100):
-        return controller.should_prefill("model", num_sequences, num_pending_tokens, num_remaining)
+        sequence = candidate(num_remaining=num_remaining, model=Offer(max_depth=1, num_behind=num_pending_tokens))
+        return controller.should_prefill(sequence, "model", num_sequences)
 
     assert reads()
     assert not reads(num_sequences=32)
     assert reads(num_pending_tokens=700)
     assert not reads(num_pending_tokens=700, num_remaining=8), "too few tokens are left to repay the reading"
-    controller.observe_link(0.0, 0.4)
+    controller.observe_link(0.4)
     controller.plan(0.0, [candidate()], 0)
     assert not reads()
 

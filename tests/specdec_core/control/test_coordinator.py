@@ -1,4 +1,5 @@
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -107,16 +108,24 @@ def test_a_target_that_stopped_or_fell_silent_leaves_the_status():
 @pytest.mark.parametrize(
     ("world", "settings", "reason"),
     [
-        (BASE, {}, "with the draft model, because that pays best"),
+        (BASE, {}, "with the draft model, because about"),
         (FAR, {}, "on the link costs more"),
         (replace(BASE, num_streams=32), {}, "with 32 sequences in the batch"),
         (FAR, {}, "The next try comes after"),
-        (USELESS, {}, "do not clearly repay"),
+        (USELESS, {}, "not right often enough"),
         (DEEP_ONLY, {"max_depth": 1}, "Depth 0 with the draft model, because max_depth is 1"),
-        (replace(BASE, verify_ms=steep), {"min_depth": 2}, "Depth 2 with the draft model, because min_depth"),
-        (BASE, {"max_depth": 1}, "Depth 1 with the draft model, because max_depth"),
+        (
+            replace(BASE, verify_ms=steep),
+            {"min_depth": 2},
+            "Up to 2 tokens a round with the draft model, because min_depth",
+        ),
+        (BASE, {"max_depth": 1}, "Up to 1 token a round with the draft model, because max_depth"),
         (BASE, {"max_depth": 0}, "max_depth is 0"),
-        (BASE, {"policy": "fixed", "fixed_depth": 3}, "Depth 3 with the draft model, because the policy is a fixed"),
+        (
+            BASE,
+            {"policy": "fixed", "fixed_depth": 3},
+            "Up to 3 tokens a round with the draft model, because the policy is a fixed",
+        ),
         (BASE, {"policy": "ladder"}, "the ladder"),
         (replace(BASE, drafters=()), {"drafters": ()}, "no drafter"),
         (
@@ -128,11 +137,15 @@ def test_a_target_that_stopped_or_fell_silent_leaves_the_status():
     ],
 )
 def test_the_status_is_json_and_gives_the_reason(world, settings, reason):
-    status = trained(world, 30 if world == USELESS else 6, **settings).coordinator.status()
+    target = trained(world, 30 if world == USELESS else 6, **settings)
+    status = target.coordinator.status()
     assert json.loads(json.dumps(status, allow_nan=False)) == status
     (pair,) = status["pairs"]
     assert reason in pair["reason"]
-    assert pair["reason"].startswith(f"Depth {pair['depth']}")
+    allowed = int(re.search(r"\d+", pair["reason"])[0])
+    assert allowed >= pair["depth"] and (allowed == 0) == pair["reason"].startswith("Depth 0")
+    assert pair["recent"]["mean_depth"] <= max(allowed, 2)
+    assert pair["recent"]["num_plain_rounds"] <= pair["recent"]["num_rounds"] > 0
 
 
 def test_the_status_shows_the_measured_terms():

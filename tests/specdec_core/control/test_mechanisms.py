@@ -10,6 +10,7 @@ from functools import cache
 
 import pytest
 
+from specdec_core.control import payback
 from specdec_core.control.acceptance import Acceptance
 from specdec_core.control.costs import AheadCosts
 from specdec_core.control.interface import Cut
@@ -57,8 +58,8 @@ def keep_all(self, drafts, min_depths):
     return {name: Cut(len(draft.token_ids)) for name, draft in drafts.items()}
 
 
-def no_leaves(self, draft, gains_of=Acceptance.gains_of):
-    return gains_of(self, replace(draft, second_confidences=()))
+def no_leaves(self, drafts, depth, gains_of=Acceptance.gains_of):
+    return gains_of(self, [replace(draft, second_confidences=()) for draft in drafts], depth)
 
 
 ONE_STREAM = scenario(RECORDED, 12)
@@ -119,8 +120,8 @@ FAILURES = {
         constant("NUM_LINK_SAMPLES", 1),
     ),
     "the draft reads a long prompt for a short answer": (
-        scenario(replace(RECORDED, prompt_length=8000, max_tokens=4096), 4),
-        constant("PAYBACK_TOKENS", math.inf),
+        scenario(replace(RECORDED, prompt_length=1000, is_prompt_cached=True, max_tokens=4096, reply_length=8), 4),
+        method(payback, "repays", lambda *_: True),
     ),
     "a stall passes for a dead draft": (
         scenario(replace(BASE, stall_chance=0.05), 8),

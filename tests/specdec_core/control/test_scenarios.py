@@ -143,7 +143,9 @@ def test_the_draft_runs_ahead_only_for_a_sequence_that_repays_its_catching_up():
 
     def ahead(name, num_behind, num_prefill_tokens=0):
         offers = {"model": Offer(max_depth=20, num_behind=num_behind)}
-        batch = [Candidate(sequence_id=name, context_length=num_behind, num_remaining=20, offers=offers)]
+        batch = [
+            Candidate(sequence_id=name, context_length=num_behind, num_remaining=20, offers=offers, can_stop=False)
+        ]
         return name in target.controller.plan(target.now_s, batch, num_prefill_tokens).ahead
 
     assert not any(ahead("far behind", 5000) for _ in range(50))  # which outlasts a trial of either way

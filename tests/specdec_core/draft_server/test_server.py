@@ -43,7 +43,7 @@ async def test_the_draft_stops_on_confidence_and_caches_prefixes_by_salt(tiny_dr
         cut = await ask(call, **first_order(2, asked, depth=6, min_confidence=first * second * third**0.5))
         assert cut.token_ids == whole.token_ids[:3]
         await ask(call, **first_order(3, again(asked, cache_salt="other"), depth=1))
-        assert widths[0] == widths[-1] == 100 and widths[6] < 50
+        assert widths == [100, 4, 100]
 
 
 @pytest.mark.parametrize(

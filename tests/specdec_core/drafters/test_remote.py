@@ -60,7 +60,7 @@ def start(monkeypatch):
         link, asked = Link(round_trip_s), request(max_tokens=500, depth=None)
         monkeypatch.setattr(remote, "monotonic", lambda: link.now_s)
         sequence = SimpleNamespace(request=asked, token_ids=list(asked.prompt_ids))
-        drafter = remote.RemoteDrafter(100, lambda _: None)
+        drafter = remote.RemoteDrafter(100, lambda _: None, lambda _: None)
         drafter.poll(link)
         drafter.open(sequence)
         key = asked.sequence_id

@@ -13,7 +13,7 @@ from specdec_core.control.interface import Cut, DraftTiming, DraftTokens, Offer,
 from specdec_core.drafters.interface import Drafted, Drafter
 from specdec_core.engine.engine import Engine
 from specdec_core.engine.reporting import SequenceFailure
-from specdec_core.errors import InvalidRequest, RequestFailed, Unavailable
+from specdec_core.errors import ContextOverflow, RequestFailed, Unavailable
 from specdec_core.loading.load import load_runner
 from specdec_core.runner.paged import PagedRunner
 from specdec_core.sampling.grammar import GrammarCompiler
@@ -78,7 +78,7 @@ class Obedient:
     def configure(self, settings):
         pass
 
-    def forget(self, sequence_id):
+    def end(self, sequence, reached_limit):
         pass
 
 
@@ -184,20 +184,50 @@ def test_small_requests_pass_a_large_one_which_starts_no_later_for_it(loaded):
     ]
 
 
-def test_a_short_prompt_does_not_wait_for_a_long_prefill(loaded):
+@pytest.mark.parametrize("length", [8, 100])
+def test_a_shorter_prompt_is_answered_in_the_middle_of_a_long_prefill(loaded, length):
     rig = Rig(loaded, prefill_chunk=16)
-    long = rig.add(request("a" * 160, 1))
-    for _ in range(20):
-        short = rig.add(request("b" * 8, 1))
+    long = rig.add(request("a" * 600, 1))
+    rig.step()
+    short = rig.add(request("b" * length, 10))
+    while not short.finish_reason:
         rig.step()
-        if long.updates:
-            break
-        assert short.updates or rig.engine.scheduler.running[0].num_pending_tokens < 32
+    assert rig.engine.scheduler.running[0].num_pending_tokens > 400
+    rig.run()
     assert long.updates
 
 
+def test_short_prompts_leave_a_long_one_half_of_each_chunk(loaded):
+    rig = Rig(loaded, prefill_chunk=16)
+    long = rig.add(request("a" * 160, 1))
+    for index in range(20):
+        rig.add(request([10 + index] * 12, 1))
+        rig.step()
+    assert long.updates
+
+
+def test_a_long_prefill_reports_its_progress_if_asked(loaded):
+    (result,) = Rig(loaded, prefill_chunk=16).run(request("a" * 50, 2, extra={"report_progress": True}))
+    assert [update.num_prefilled_tokens for update in result.updates] == [16, 32, 48, None, None]
+    assert result.updates[3].prefill_s > 0
+
+
+def test_one_request_takes_every_slot_only_while_nobody_else_wants_one(loaded):
+    rig = Rig(loaded, max_sequences=8)
+    asked = [request("a", 30, temperature=1.0, choice_index=index, extra={"request_id": "n"}) for index in range(16)]
+    choices = list(map(rig.add, asked))
+    rig.step(2)
+    assert len(rig.engine.scheduler.running) == 8
+    bystanders = [rig.add(request(letter, 5)) for letter in "bcd"]
+    rig.step(5)
+    assert all(each.finish_reason for each in bystanders) and not any(each.finish_reason for each in choices)
+    rig.run()
+    assert [each.token_ids for each in choices] == [each.token_ids for each in Rig(loaded).run(*asked)]
+    assert not rig.engine.scheduler._siblings
+
+
 def test_a_prompt_that_can_never_fit_is_refused_before_it_queues(loaded):
-    with pytest.raises(InvalidRequest, match="kv_budget_mb"):
+    with pytest.raises(ContextOverflow, match="length is 64 tokens"):
         Rig(loaded, num_pages=4).engine.prepare(request("a" * 65))
 
 

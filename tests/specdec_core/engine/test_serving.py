@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from specdec_core.errors import InvalidRequest, ModelError, Overloaded, Unavailable
+from specdec_core.errors import ContextOverflow, InvalidRequest, ModelError, Overloaded, Unavailable
 from specdec_core.settings import BatchSettings, SpeculationSettings
 from tests import pair, tiny
 from tests.pair import again, request, run, run_all
@@ -51,7 +51,7 @@ async def test_a_sequence_too_large_for_the_budget_ends_and_others_go_on(tiny_ta
     async with pair.target(with_room_for(tiny_target, 128)) as worker:
         asked = [request("x" * 200), request("a", 500), request("a", 500, 4, ("ngram",)), request("b", 10)]
         refused, plain, drafted, small = await asyncio.gather(*(run(worker, r) for r in asked), return_exceptions=True)
-        assert isinstance(refused, InvalidRequest) and "KV budget" in str(refused)
+        assert isinstance(refused, ContextOverflow) and refused.limit == worker.max_length == 128
         assert (len(plain.token_ids), plain.finish_reason) == (128, "length")
         assert drafted.token_ids == plain.token_ids
         assert len(small.token_ids) == 10

@@ -1,5 +1,6 @@
 """A real draft that runs ahead of a real target."""
 
+import asyncio
 import itertools
 import json
 import random
@@ -146,7 +147,9 @@ async def test_a_target_gathers_its_commits_while_the_draft_is_stuck(tiny_target
         asked = request(max_tokens=4 * transport.MAX_BACKLOG)
         try:
             result = await run(worker, ahead(asked, depth=None))
-            await pair.until(lambda: worker.snapshot().link.state == "late")
+            async with asyncio.timeout(60):
+                while worker.snapshot().link.state != "late":  # a target at rest does not look
+                    await run(worker, request(max_tokens=2))
         finally:
             thaw.set()
         assert result.token_ids == (await run(worker, asked)).token_ids

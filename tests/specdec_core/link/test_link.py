@@ -101,17 +101,10 @@ async def test_depth_zero_sends_nothing_to_the_draft(tiny_target, tiny_draft, mo
 async def test_added_delay_holds_rounds_and_heartbeats_and_stops_speculation(tiny_target):
     speculation = SpeculationSettings(added_link_delay_ms=100)
     async with pair.linked(tiny_target, tiny_target, speculation=speculation) as (worker, _):
-        heartbeats_s = []
-
-        def listen(engine):
-            observe = engine.controller.observe_link
-            engine.controller.observe_link = lambda now_s, link_s: (heartbeats_s.append(link_s), observe(now_s, link_s))
-
-        await worker.call(listen)
+        await pair.until(lambda: len(worker._engine.controller.estimates.link.recent_s) >= 3)
+        assert min(worker._engine.controller.estimates.link.recent_s) >= 0.1
         fixed = await run(worker, request(max_tokens=16, depth=4))
         assert fixed.num_accepted and all(record.link_s >= 0.1 for record in fixed.rounds if record.num_drafted)
-        await pair.until(lambda: heartbeats_s)
-        assert min(heartbeats_s) >= 0.1
         # Every guess would be accepted, but a round trip costs as much as a hundred plain rounds.
         automatic = await run(worker, request(max_tokens=20, depth=None))
         assert not any(record.num_drafted for record in automatic.rounds if not record.is_probe)

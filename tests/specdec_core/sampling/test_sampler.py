@@ -13,7 +13,7 @@ from specdec_core.request import SamplingOptions
 from specdec_core.sampling import native, noise, sampler
 from specdec_core.sampling.acceptance import accept
 from specdec_core.sampling.grammar import GrammarCompiler
-from specdec_core.sampling.sampler import Query, pick
+from specdec_core.sampling.sampler import Query, adjust, pick
 from specdec_core.sampling.state import SamplingState
 from tests import tiny
 
@@ -155,7 +155,7 @@ def test_each_row_is_adjusted_for_its_own_prefix_and_guesses_leave_no_trace():
     sampling.commit([1])
     for _ in range(2):
         scores = torch.tensor([[-8.0, 8.0, 8.0, 8.0]] * 3)
-        sampling.adjust(scores, [1, 2])
+        scores = adjust(scores, [Query(sampling, [1, 2], 3)])
         assert scores.tolist() == [[-16, 2.75, 12, -math.inf], [-16, 2.5, 12, 8], [-16, 2.5, 4.75, 8]]
 
 
@@ -168,7 +168,7 @@ def test_a_grammar_masks_each_position_rolls_back_and_outranks_min_tokens():
 
     def allowed(guesses):
         scores = torch.zeros(len(guesses) + 1, tiny.VOCAB_SIZE)
-        sampling.adjust(scores, guesses)
+        scores = adjust(scores, [Query(sampling, guesses, len(scores))])
         return [row.isfinite().nonzero()[:, 0].tolist() for row in scores]
 
     assert allowed([a, b, c]) == [[a], [b], [c], [tiny.EOS]]

@@ -1,0 +1,109 @@
+"""Drafts a straight run of guesses for each sequence of a batch, for targets that take turns with the draft."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from specdec_core.runner.interface import Runner
+from specdec_core.sampling import transfer
+from specdec_core.sampling.sampler import Query, best_two, best_two_on_device
+from specdec_core.sampling.state import SamplingState
+
+
+@dataclass(slots=True)
+class Chain:
+    """One sequence's order and its guesses so far. All but the last guess are in the KV cache."""
+
+    key: str  # in the runner
+    sampling: SamplingState
+    vocab_size: int  # the target's
+    depth: int
+    usual_depth: int
+    min_confidence: float
+    belief: float = 1.0  # that all the guesses are right
+    token_ids: list[int] = field(default_factory=list)
+    confidences: list[float] = field(default_factory=list)
+    second_ids: list[int] = field(default_factory=list)
+    second_confidences: list[float] = field(default_factory=list)
+
+    def add(self, token_id: int, confidence: float, second_id: int, second_confidence: float) -> bool:
+        """Append a guess, and say whether to draft another."""
+        self.token_ids.append(token_id)
+        self.confidences.append(confidence)
+        self.second_ids.append(second_id)
+        self.second_confidences.append(second_confidence)
+        self.belief *= confidence
+        is_wanted = len(self.token_ids) < self.depth and self.belief >= self.min_confidence
+        return is_wanted and token_id not in self.sampling.options.stop_token_ids
+
+    def columns(self) -> dict[str, list]:
+        return {
+            "token_ids": self.token_ids,
+            "confidences": self.confidences,
+            "second_ids": self.second_ids,
+            "second_confidences": self.second_confidences,
+        }
+
+
+def draft_chains(runner: Runner, logits: torch.Tensor, chains: Sequence[Chain]) -> int:
+    """Fill in the chains, given the logits that follow their committed tokens. Returns the number of steps."""
+    if transfer.is_asynchronous(logits.device) and not any(chain.sampling.has_grammar for chain in chains):
+        return _draft_on_device(runner, logits, chains)
+    for chain in chains:
+        chain.depth = _reserve(runner, chain, chain.depth)
+    going = _add_guesses(logits, chains)
+    while going:
+        batch, num_fed = going, len(going[0].token_ids) - 1
+        steps = runner.begin_steps([chain.key for chain in batch], min([chain.depth for chain in batch]) - num_fed - 1)
+        while len(going) == len(batch):  # a chain that has ended would only make the steps wider
+            token_ids = transfer.upload_ids([chain.token_ids[-1] for chain in batch], logits.device)
+            going = _add_guesses(steps.forward(token_ids), batch)
+        steps.end([chain.token_ids[num_fed:-1] for chain in batch])
+    return max([len(chain.token_ids) for chain in chains])
+
+
+def mask_padding(logits: torch.Tensor, vocab_sizes: Sequence[int]) -> torch.Tensor:
+    """Rule out the rows of the draft's head that each target lacks."""
+    if min(vocab_sizes) >= logits.shape[1]:
+        return logits
+    limits = transfer.upload_ids(vocab_sizes, logits.device)[:, None]
+    return logits.masked_fill(torch.arange(logits.shape[1], device=logits.device) >= limits, -math.inf)
+
+
+def _add_guesses(logits: torch.Tensor, chains: Sequence[Chain]) -> list[Chain]:
+    """Pick each chain's next guess, and return those that go on."""
+    logits = mask_padding(logits, [chain.vocab_size for chain in chains])
+    picks = best_two(logits, [Query(chain.sampling, chain.token_ids) for chain in chains])
+    return [chain for chain, picked in zip(chains, picks, strict=True) if chain.add(*picked)]
+
+
+def _draft_on_device(runner: Runner, logits: torch.Tensor, chains: Sequence[Chain]) -> int:
+    """Queue every step with no look at a result, and fetch once. So all chains take the same number of steps."""
+    num_steps = max([min(chain.usual_depth or chain.depth, chain.depth) for chain in chains])
+    num_steps = min([_reserve(runner, chain, num_steps) for chain in chains])
+    steps = runner.begin_steps([chain.key for chain in chains], num_steps - 1) if num_steps > 1 else None
+    states, vocab_sizes = [chain.sampling for chain in chains], [chain.vocab_size for chain in chains]
+    guesses: list[torch.Tensor] = []
+    rows = []
+    for _ in range(num_steps):
+        if steps and guesses:
+            logits = steps.forward(guesses[-1])
+        token_ids, row = best_two_on_device(mask_padding(logits, vocab_sizes), states, guesses)
+        guesses.append(token_ids)
+        rows.append(row)
+    for chain, picks in zip(chains, torch.stack(rows, dim=1).cpu().tolist(), strict=True):
+        for token_id, confidence, second_id, second_confidence in picks:
+            if not chain.add(int(token_id), confidence, int(second_id), second_confidence):
+                break
+    if steps:
+        steps.end([chain.token_ids[:-1] for chain in chains])
+    return num_steps
+
+
+def _reserve(runner: Runner, chain: Chain, depth: int) -> int:
+    """Make room for a chain of this depth, and return the depth that there is room for."""
+    length = runner.length(chain.key)
+    depth = min(depth, runner.info.context_length - length + 1)
+    return depth if runner.reserve(chain.key, length + depth - 1) else 1
