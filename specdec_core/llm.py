@@ -72,6 +72,8 @@ class LLM:
             draft = replace(draft, model=choice.model)
             _, draft = split_gpu_memory(target, draft)  # the draft loads first, and the target's share then includes it
         self._text = TextModel(checkpoint)
+        for note in self._text.notes:
+            logger.warning("%s", note)
 
         batch, token = batch or BatchSettings(), secrets.token_hex(16)
         self._worker = TargetWorker(target, batch, speculation or SpeculationSettings(), link_token=token)
@@ -104,7 +106,7 @@ class LLM:
         runs = (self._answer(job, meter, deltas.append) for job, meter, deltas in answers)
         _wait_for(self._submit(run_all(runs), timeout_s))
         wholes = [meter.count_sent(whole) for _, meter, deltas in answers for whole in merge(deltas)]
-        return [write_reply(whole, bool(options.get("return_rounds"))) for whole in wholes]
+        return [write_reply(replace(whole, call_deltas=[]), bool(options.get("return_rounds"))) for whole in wholes]
 
     def stream(
         self, prompt: Prompt, *, timeout_s: float | None = None, **options: Any

@@ -5,16 +5,27 @@ That is exact because one seed gives one text.
 
 import secrets
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from specdec_core.errors import Unavailable
 from specdec_core.frontend.request import Request
 from specdec_core.frontend.wire import write_request
-from specdec_core.proto.inference_pb2 import GenerateReply, GenerateRequest
+from specdec_core.proto.inference_pb2 import GenerateReply, GenerateRequest, ToolCallDelta
 
 RANDOM_SEED = -1
 
 _MUST_REPEAT = ("token_ids", "text", "reasoning")
 _GROWING = (*_MUST_REPEAT, "token_origins", "logprobs", "tool_calls", "warnings")
+
+
+@dataclass(slots=True)
+class _StreamedCall:
+    """A tool call whose deltas have begun. Each new gRPC call sends them from the start, under a new id."""
+
+    id: str  # as the caller knows it
+    latest_id: str = ""
+    num_received: int = 0  # characters of its arguments, on the present gRPC call
+    num_passed_on: int = 0
 
 
 class Resumption:
@@ -29,6 +40,7 @@ class Resumption:
         self._warnings = validated.warnings  # of what was left out here, which the service never sees
         self._passed_on: dict[int, list[bytes]] = {}  # by choice; serialised, since the caller may change a reply
         self._repeats: dict[int, GenerateReply] = {}  # by choice, what the present call will say again
+        self._calls: dict[tuple[int, int], _StreamedCall] = {}  # by choice and index
 
     def next_request(self) -> GenerateRequest:
         """The request for the next call, which holds the tokens that have come so far."""
@@ -48,11 +60,32 @@ class Resumption:
             reply.warnings.extend(self._warnings)
         if (repeat := self._repeats.get(reply.choice_index)) is not None:
             _cut_repeat(reply, repeat)
+        self._keep_new_arguments(reply)
         if all(field.name == "choice_index" for field, _ in reply.ListFields()):  # or it only keeps the call alive
             return False
         self._passed_on.setdefault(reply.choice_index, []).append(reply.SerializeToString())
         self.is_complete = reply.HasField("usage")
         return True
+
+    def _keep_new_arguments(self, reply: GenerateReply) -> None:
+        """Cut the repeated part from the deltas of tool calls, and give each call the id that it first had."""
+        new_pieces = []
+        for piece in reply.tool_call_deltas:
+            call = self._calls.setdefault((reply.choice_index, piece.index), _StreamedCall(piece.id))
+            is_first = not call.latest_id
+            if piece.id:
+                call.latest_id, call.num_received = piece.id, 0
+            new_text = piece.arguments_json[call.num_passed_on - call.num_received :]
+            call.num_received += len(piece.arguments_json)
+            call.num_passed_on += len(new_text)
+            if is_first:
+                new_pieces.append(piece)
+            elif new_text:
+                new_pieces.append(ToolCallDelta(index=piece.index, arguments_json=new_text))
+        reply.ClearField("tool_call_deltas")
+        reply.tool_call_deltas.extend(new_pieces)
+        for whole in reply.tool_calls:
+            whole.id = next((call.id for call in self._calls.values() if call.latest_id == whole.id), whole.id)
 
 
 def join_replies(replies: Iterable[GenerateReply]) -> GenerateReply:
@@ -64,6 +97,7 @@ def join_replies(replies: Iterable[GenerateReply]) -> GenerateReply:
         thoughts.append(reply.reasoning)
     whole.text, whole.reasoning = "".join(texts), "".join(thoughts)
     whole.ClearField("prompt_progress")
+    whole.ClearField("tool_call_deltas")
     return whole
 
 

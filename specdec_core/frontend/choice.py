@@ -93,10 +93,13 @@ class Choice:
             self._stop_string = self._answer_stops.match or self._stop_string
         delta.text += piece
 
-    def _parse(self, parser: ReplyParser, piece: str, delta: Delta, *, is_last: bool = False) -> str:
+    def _parse(
+        self, parser: ReplyParser, piece: str, delta: Delta, *, is_last: bool = False, is_cut: bool = False
+    ) -> str:
         """Give the answer's share of the piece, and put the rest in the delta."""
-        parts = parser.push(piece, is_last=is_last)
+        parts = parser.push(piece, is_last=is_last, is_cut=is_cut)
         delta.reasoning += parts.reasoning
+        delta.call_deltas += parts.call_deltas
         if parts.tool_calls:
             delta.tool_calls += parts.tool_calls
             self._has_called = True
@@ -109,14 +112,15 @@ class Choice:
             if self._stop_string is None:
                 rest = (self._raw_stops.flush() if self._raw_stops else "") + self._detokenizer.flush()
             if self._parser:
-                rest = self._parse(self._parser, rest, delta, is_last=True)
+                rest = self._parse(self._parser, rest, delta, is_last=True, is_cut=reason == "length")
             if self._answer_stops:
                 rest = self._answer_stops.push(rest, may_stop=self._num_before_stop < 0) + self._answer_stops.flush()
                 self._stop_string = self._answer_stops.match or self._stop_string
             delta.text += rest
         reason = reason if self._stop_string is None else "stop"
         delta.finish_reason = "tool_calls" if reason == "stop" and self._has_called else reason
-        delta.stop_string, delta.warnings = self._stop_string, self._job.warnings
+        delta.stop_string = self._stop_string
+        delta.warnings = [*self._job.warnings, *(self._parser.warnings if self._parser else ())]
 
     def _score_prompt(self, prompt: str, logprobs: Sequence[TokenLogprobs]) -> list[Position]:
         positions, offset, detokenizer = [], 0, Detokenizer(self._codec)

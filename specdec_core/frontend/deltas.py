@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from specdec_core.request import RoundRecord
 from specdec_core.settings import DrafterName
-from specdec_core.text.tools.calls import ToolCall
+from specdec_core.text.tools.calls import ToolCall, ToolCallDelta
 
 
 @dataclass(slots=True)
@@ -86,7 +86,8 @@ class Delta:
     index: int  # of the choice
     text: str = ""
     reasoning: str = ""
-    tool_calls: list[ToolCall] = field(default_factory=list)
+    tool_calls: list[ToolCall] = field(default_factory=list)  # each when it is complete
+    call_deltas: list[ToolCallDelta] = field(default_factory=list)  # the same calls, while they are written
     tokens: list[Token] = field(default_factory=list)
     num_reasoning_tokens: int = 0
     logprobs: list[Position] = field(default_factory=list)  # with `echo`, the prompt's come first
@@ -104,6 +105,7 @@ class Delta:
         self.text += later.text
         self.reasoning += later.reasoning
         self.tool_calls += later.tool_calls
+        self.call_deltas += later.call_deltas
         self.tokens += later.tokens
         self.num_reasoning_tokens += later.num_reasoning_tokens
         self.logprobs += later.logprobs

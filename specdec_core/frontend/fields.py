@@ -107,6 +107,11 @@ class Metadata(Fields):
     user_id: UserName = ""
 
 
+class OtherFile(Fields):
+    filename: Name = ""
+    text: str = ""
+
+
 class ResponseFormat(Fields):
     """OpenAI nests the schema and `strict` under `json_schema`. Clients of llama.cpp put them here."""
 

@@ -66,10 +66,14 @@ def tokenize(request: Request, model: TextModel) -> list[int]:
 
 
 def _prompt_ids(prompt: str | list[int], request: Request, model: TextModel) -> list[int]:
-    if isinstance(prompt, str):
+    if not isinstance(prompt, str):
+        model.check_ids(prompt, "prompt")
+        return prompt
+    if request.suffix is None:
         return _encode(prompt, request, model)
-    model.check_ids(prompt, "prompt")
-    return prompt
+    files = [(file.filename, file.text) for file in request.input_extra]
+    _check_length("".join([prompt, request.suffix, *(name + text for name, text in files)]), model, "prompt")
+    return model.infill_ids(prompt, request.suffix, files)
 
 
 def _encode(text: str, request: Request, model: TextModel) -> list[int]:
@@ -113,7 +117,7 @@ def _prepare_completion(request: Request, model: TextModel, answer: AnswerFormat
     shared = _shared_fields(request, model, grammar, caller)
     sequences, echoes = [], []
     for prompt in request.prompt or [""]:
-        if not prompt:
+        if not prompt and request.suffix is None:
             raise InvalidRequest("is empty", "prompt")
         if isinstance(prompt, str):
             _check_length(prompt, model, "prompt")
@@ -161,7 +165,7 @@ def _prepare_chat(request: Request, model: TextModel, answer: AnswerFormat | Non
         chat=prompt,
         call_reader=CallReader(parameters, prompt.call_format, is_held=bool(grammar)) if parameters else None,
         num_prefilled=len(prefill_ids),
-        warnings=builder.warnings,
+        warnings=[*prompt.warnings, *builder.warnings],
     )
 
 
@@ -201,7 +205,11 @@ def _shared_fields(request: Request, model: TextModel, grammar: str | None, call
     logit_bias = {int(token_id): bias for token_id, bias in request.logit_bias.items()}
     model.check_ids(logit_bias, "logit_bias")
     model.check_ids(request.stop_token_ids, "stop_token_ids")
-    ignores_eos = request.ignore_eos and grammar is None  # nothing can follow a finished grammar
+    stop_token_ids = frozenset(request.stop_token_ids)
+    if grammar or not request.ignore_eos:  # nothing can follow a finished grammar
+        stop_token_ids |= model.eos_token_ids
+        if request.suffix is not None:
+            stop_token_ids |= model.infill_stop_ids
     sampling = SamplingOptions(
         temperature=(request.temperature or 0.0) if request.top_p else 0.0,  # an empty nucleus leaves the best token
         top_k=max(request.top_k, 0),
@@ -212,7 +220,7 @@ def _shared_fields(request: Request, model: TextModel, grammar: str | None, call
         frequency_penalty=request.frequency_penalty,
         repetition_penalty=request.repetition_penalty,
         logit_bias=logit_bias,
-        stop_token_ids=frozenset(request.stop_token_ids).union(() if ignores_eos else model.eos_token_ids),
+        stop_token_ids=stop_token_ids,
         grammar=grammar,
     )
     speculation = request.speculation

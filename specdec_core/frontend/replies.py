@@ -6,6 +6,7 @@ from google.protobuf.json_format import ParseDict
 
 from specdec_core.frontend.deltas import Delta, Logprob, Position, round_fields
 from specdec_core.proto import inference_pb2 as pb
+from specdec_core.text.tools.calls import ToolCallDelta
 
 
 def write_reply(delta: Delta, with_rounds: bool = False) -> pb.GenerateReply:
@@ -17,6 +18,7 @@ def write_reply(delta: Delta, with_rounds: bool = False) -> pb.GenerateReply:
         logprobs=map(_position, delta.logprobs),
         reasoning=delta.reasoning,
         tool_calls=[pb.ToolCall(id=c.id, name=c.name, arguments_json=c.arguments) for c in delta.tool_calls],
+        tool_call_deltas=map(_call_delta, delta.call_deltas),
         finish_reason=delta.finish_reason,
         stop_string=delta.stop_string,
         warnings=delta.warnings,
@@ -26,6 +28,10 @@ def write_reply(delta: Delta, with_rounds: bool = False) -> pb.GenerateReply:
     if delta.metrics:
         ParseDict({"usage": asdict(delta.usage), "metrics": delta.metrics}, reply, ignore_unknown_fields=True)
     return reply
+
+
+def _call_delta(piece: ToolCallDelta) -> pb.ToolCallDelta:
+    return pb.ToolCallDelta(index=piece.index, id=piece.id, name=piece.name, arguments_json=piece.arguments)
 
 
 def _position(position: Position) -> pb.TokenLogprobs:

@@ -20,6 +20,7 @@ from specdec_core.frontend.fields import (
     Message,
     Metadata,
     Name,
+    OtherFile,
     ResponseFormat,
     Speculation,
     TokenIds,
@@ -111,6 +112,10 @@ class Request(Fields):
     json_schema: JsonObject | None = None
     strict: bool = False
 
+    # To fill in the middle, after a prompt of text.
+    suffix: str | None = None
+    input_extra: list[OtherFile] = Field(default=[], max_length=limits.MAX_MESSAGES, fail_fast=True)
+
     # For messages alone.
     tools: Tools = Field(default=[])
     tool_choice: ToolChoice = Field(default={"type": "auto"})
@@ -167,6 +172,10 @@ class Request(Fields):
             raise InvalidRequest(f"times the number of prompts is over the limit of {limits.MAX_CHOICES} choices", "n")
         if self.messages and self.echo:
             raise InvalidRequest("needs a prompt, not messages", "echo")
+        if self.suffix is not None and (self.messages or self.echo or not all(isinstance(p, str) for p in self.prompt)):
+            raise InvalidRequest("needs a prompt of text, and no echo", "suffix")
+        if self.input_extra and self.suffix is None:
+            raise InvalidRequest("needs a suffix", "input_extra")
         needs_messages = {
             "tools": self.tools,
             "tool_choice": self.tool_choice["type"] not in ("auto", "none"),

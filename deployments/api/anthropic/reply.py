@@ -7,7 +7,6 @@ from deployments.api.common.calls import new_reply_id
 from deployments.api.common.errors import anthropic_error, status_of
 from specdec_core.frontend.deltas import Delta, Usage
 from specdec_core.frontend.strict_json import Json
-from specdec_core.text.tools.calls import ToolCall
 
 SIGNATURE = "unsigned"  # some clients drop a thinking block that has none. Nothing checks it on the way back
 _BLOCK_TYPES = {"reasoning": "thinking", "text": "text"}  # each is also the name of the field that holds the text
@@ -39,21 +38,23 @@ class MessageWriter(BlockWriter):
         name = _BLOCK_TYPES[kind]
         yield self._add({"type": name, name: ""} | ({"signature": ""} if kind == "reasoning" else {}))
 
-    def _fill_block(self, kind: Kind, text: str) -> Json:
-        name = _BLOCK_TYPES[kind]
-        return self._event("delta", delta={"type": f"{name}_delta", name: text})
+    def _open_call(self, call_id: str, name: str) -> Events:
+        yield self._add({"type": "tool_use", "id": call_id, "name": name, "input": {}})
+
+    def _fill_block(self, kind: Kind, text: str) -> Events:
+        if kind == "call":
+            yield self._event("delta", delta={"type": "input_json_delta", "partial_json": text})
+        else:
+            yield self._event("delta", delta={"type": f"{_BLOCK_TYPES[kind]}_delta", _BLOCK_TYPES[kind]: text})
 
     def _close_block(self, kind: Kind, text: str, *, is_cut: bool) -> Events:
-        self._blocks[-1][_BLOCK_TYPES[kind]] = text
+        if kind != "call":
+            self._blocks[-1][_BLOCK_TYPES[kind]] = text
+        elif not is_cut:
+            self._blocks[-1]["input"] = json.loads(text)
         if kind == "reasoning":
             self._blocks[-1]["signature"] = SIGNATURE
             yield self._event("delta", delta={"type": "signature_delta", "signature": SIGNATURE})
-        yield self._event("stop")
-
-    def _write_call(self, call: ToolCall) -> Events:
-        yield self._add({"type": "tool_use", "id": call.id, "name": call.name, "input": {}})
-        self._blocks[-1]["input"] = json.loads(call.arguments)
-        yield self._event("delta", delta={"type": "input_json_delta", "partial_json": call.arguments})
         yield self._event("stop")
 
     def _finish(self, last: Delta) -> Events:

@@ -2,33 +2,34 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from typing import Literal
 
 from deployments.api.common.calls import current_call
 from deployments.api.common.streaming import data_event
 from specdec_core.frontend.deltas import NO_USAGE, Delta, Usage, merge
 from specdec_core.frontend.strict_json import Json
-from specdec_core.text.tools.calls import ToolCall
+from specdec_core.text.tools.calls import ToolCallDelta
 
-Kind = Literal["reasoning", "text"]
+Kind = Literal["reasoning", "text", "call"]
 Events = Iterator[Json]
 
 
 class BlockWriter(ABC):
-    """Writes the reply to one request. A whole reply is what its stream would have built.
-
-    Calls come last, so that the blocks are the same however rounds grouped the tokens.
-    """
+    """Writes the reply to one request. A whole reply is what its stream would have built."""
 
     def __init__(self, reply: Json) -> None:
         self._reply = reply
         self._has_started = False
         self._open: Kind | None = None
         self._pieces: list[str] = []  # of the open block
-        self._calls: list[ToolCall] = []
+        self._call_id: str | None = None  # of the open block, if it is a call
+        self._complete_call_ids: set[str | None] = set()
 
     def body(self, deltas: list[Delta]) -> Json:
         [whole] = merge(deltas)
+        # A call that was cut short or is malformed has deltas, which a whole reply need not show.
+        whole.call_deltas = [ToolCallDelta(i, c.arguments, c.id, c.name) for i, c in enumerate(whole.tool_calls)]
         for _ in self._read(whole):
             pass
         return self._reply
@@ -52,19 +53,20 @@ class BlockWriter(ABC):
 
     def _read(self, delta: Delta) -> Events:
         yield from self._start_once(delta.usage)
+        self._complete_call_ids.update(call.id for call in delta.tool_calls)
+        continued = list(takewhile(lambda piece: piece.name is None, delta.call_deltas))
+        yield from self._write_calls(continued)
         if delta.reasoning:
             yield from self._write("reasoning", delta.reasoning)
         if delta.text:
             yield from self._write("text", delta.text)
-        self._calls += delta.tool_calls
+        yield from self._write_calls(delta.call_deltas[len(continued) :])
         if not delta.finish_reason:
             return
         is_cut = delta.finish_reason == "length"
-        if not (self._calls or self._open == "text" or (self._open and is_cut)):
-            yield from self._switch("text")  # clients take the last block for the answer, even an empty one
-        yield from self._switch(None, is_cut=is_cut)
-        for call in self._calls:
-            yield from self._write_call(call)
+        if not (self._complete_call_ids or self._open == "text" or (self._open and is_cut)):
+            yield from self._write("text", "")  # clients take the last block for the answer, even an empty one
+        yield from self._close(is_cut=is_cut)
         self._reply["metrics"] = delta.metrics
         if warnings := list(delta.warnings):
             self._reply["warnings"] = warnings
@@ -72,16 +74,29 @@ class BlockWriter(ABC):
 
     def _write(self, kind: Kind, text: str) -> Events:
         if kind != self._open:
-            yield from self._switch(kind)
-        self._pieces.append(text)
-        yield self._fill_block(kind, text)
+            yield from self._close()
+            self._open = kind
+            yield from self._open_block(kind)
+        if text:
+            self._pieces.append(text)
+            yield from self._fill_block(kind, text)
 
-    def _switch(self, kind: Kind | None, *, is_cut: bool = False) -> Events:
+    def _write_calls(self, pieces: list[ToolCallDelta]) -> Events:
+        for piece in pieces:
+            if piece.name is not None:
+                yield from self._close()
+                self._open, self._call_id = "call", piece.id
+                yield from self._open_call(piece.id or "", piece.name)
+            yield from self._write("call", piece.arguments)
+        if self._open == "call" and self._call_id in self._complete_call_ids:
+            yield from self._close()
+
+    def _close(self, *, is_cut: bool = False) -> Events:
+        if self._open == "call":
+            is_cut = self._call_id not in self._complete_call_ids
         if self._open:
             yield from self._close_block(self._open, "".join(self._pieces), is_cut=is_cut)
-        self._open, self._pieces = kind, []
-        if kind:
-            yield from self._open_block(kind)
+        self._open, self._pieces = None, []
 
     @abstractmethod
     def _start(self, usage: Usage) -> Events: ...
@@ -93,13 +108,13 @@ class BlockWriter(ABC):
     def _open_block(self, kind: Kind) -> Events: ...
 
     @abstractmethod
-    def _fill_block(self, kind: Kind, text: str) -> Json: ...
+    def _fill_block(self, kind: Kind, text: str) -> Events: ...
 
     @abstractmethod
     def _close_block(self, kind: Kind, text: str, *, is_cut: bool) -> Events: ...
 
     @abstractmethod
-    def _write_call(self, call: ToolCall) -> Events: ...
+    def _open_call(self, call_id: str, name: str) -> Events: ...
 
     @abstractmethod
     def _finish(self, last: Delta) -> Events: ...

@@ -28,6 +28,8 @@ class ServedModel(TextModel):
         self.names = tuple(dict.fromkeys(names)) or (self.root,)
         self.name = self.names[0]
         self._known_names = {*self.names, self.root, settings.model}
+        for note in self.notes:
+            logger.warning("%s", note)
         self.loaded_at = int(time.time())
         advised = _advised_sampling(checkpoint) if sampling_defaults == "model" else {}
         self.sampling_defaults = {"temperature": 1.0} | advised  # on HTTP, for what a request leaves out

@@ -26,7 +26,7 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("functions", "bad_words", "documents", "images", "context", "lora", "suppress_tokens"), ([],)),
     **dict.fromkeys(("use_beam_search", "include_stop_str_in_output", "no_stop_trim", "raw"), (False,)),
     **dict.fromkeys(("repeat_last_n", "reasoning_budget", "thinking_budget", "thinking_token_budget"), (-1,)),
-    **dict.fromkeys(("system", "template", "chat_template", "suffix"), ("",)),
+    **dict.fromkeys(("system", "template", "chat_template"), ("",)),
     **dict.fromkeys(("audio", "web_search_options", "moderation", "structural_tag", "stop_regex", "samplers"), ()),
     **dict.fromkeys(("allowed_token_ids", "logits_processors", "truncate_prompt_tokens", "prompt_logprobs"), ()),
     **dict.fromkeys(("prompt_embeds", "lora_path", "thread", "compaction"), ()),

@@ -30,6 +30,8 @@ class HttpRequest(Request):
     @classmethod
     def normalise(cls, data: Json) -> Json:
         translate_other_fields(data)
+        if data.get("suffix") == "":  # as editors send it at the end of a file
+            del data["suffix"]
         data = super().normalise(data)
         data["warnings"] += check_other_fields(data, cls)
         return data

@@ -17,6 +17,7 @@ from specdec_core.frontend.deltas import Delta
 from specdec_core.frontend.strict_json import Json
 
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # or nginx in front holds chunks back
+COMMENT = ": waiting\n\n"  # a heartbeat that no client takes for a token
 
 # ASCII only, since some clients also end a line at U+2028 or U+0085.
 _encode = json.JSONEncoder(separators=(",", ":")).encode

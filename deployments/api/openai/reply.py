@@ -1,16 +1,15 @@
 """Writes deltas in the shapes of OpenAI's completions and chat APIs."""
 
 import time
-from collections import Counter
 
 from deployments.api.common.calls import new_reply_id
 from deployments.api.common.errors import openai_error
 from deployments.api.common.request import HttpRequest
-from deployments.api.common.streaming import data_event
+from deployments.api.common.streaming import COMMENT, data_event
 from specdec_core.frontend.deltas import Delta, Logprob, Position, Usage, merge, round_fields
 from specdec_core.frontend.strict_json import Json
-from specdec_core.text.codec import REPLACEMENT
-from specdec_core.text.tools.calls import ToolCall
+from specdec_core.text.quoting import REPLACEMENT
+from specdec_core.text.tools.calls import ToolCall, ToolCallDelta
 
 DONE = "data: [DONE]\n\n"
 
@@ -30,7 +29,6 @@ class ChoiceWriter:
         }
         self._started: set[int] = set()  # choices that have had a chunk
         self._held: dict[int, Delta] = {}  # by choice, tokens that have given no text yet
-        self._num_calls = Counter[int]()  # sent so far, by choice
 
     def body(self, deltas: list[Delta]) -> Json:
         choices, last = [self._choice(whole) for whole in merge(deltas)], deltas[-1]
@@ -60,8 +58,7 @@ class ChoiceWriter:
         return "".join(map(data_event, chunks)) + DONE
 
     def heartbeat(self) -> str:
-        """A comment, since benchmarks would take a chunk for a token."""
-        return ": waiting\n\n"
+        return COMMENT
 
     def failure(self, error: Exception) -> str:
         return data_event({"error": openai_error(error)})
@@ -90,12 +87,10 @@ class ChoiceWriter:
         message = _reasoning(delta)
         if delta.index not in self._started:
             message["role"] = "assistant"
-        if delta.text or not (delta.reasoning or delta.tool_calls):
+        if delta.text or not (delta.reasoning or delta.call_deltas):
             message["content"] = delta.text
-        if delta.tool_calls:
-            numbered = enumerate(delta.tool_calls, self._num_calls[delta.index])
-            message["tool_calls"] = [{"index": i} | _tool_call(call) for i, call in numbered]
-            self._num_calls[delta.index] += len(delta.tool_calls)
+        if delta.call_deltas:
+            message["tool_calls"] = _call_deltas(delta.call_deltas)
         return message
 
 
@@ -117,6 +112,18 @@ def _reasoning(delta: Delta) -> Json:
 
 def _tool_call(call: ToolCall) -> Json:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _call_deltas(pieces: list[ToolCallDelta]) -> list[Json]:
+    """One entry for each call, as OpenAI's chunks have."""
+    entries: dict[int, Json] = {}
+    for piece in pieces:
+        entry = entries.setdefault(piece.index, {"index": piece.index, "function": {"arguments": ""}})
+        entry["function"]["arguments"] += piece.arguments
+        if piece.name:
+            entry |= {"id": piece.id, "type": "function"}
+            entry["function"]["name"] = piece.name
+    return list(entries.values())
 
 
 def _usage(usage: Usage) -> Json:

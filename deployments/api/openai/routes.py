@@ -1,4 +1,4 @@
-"""OpenAI's routes for completions, chat and models, and vLLM's for tokens."""
+"""OpenAI's routes for completions, chat and models, with vLLM's for tokens and llama.cpp's for filling in the middle."""
 
 from datetime import UTC, datetime
 
@@ -10,6 +10,7 @@ from deployments.api.common.request import HttpRequest
 from deployments.api.common.streaming import GenerationResponse
 from deployments.api.common.threads import run_in_thread
 from deployments.api.common.transport import TheService, guarded_router, speaks_anthropic
+from deployments.api.openai.infill import InfillRequest, InfillWriter
 from deployments.api.openai.reply import ChoiceWriter
 from deployments.api.openai.request import DetokenizeRequest, TokenizeRequest
 from specdec_core.frontend.strict_json import Json
@@ -33,6 +34,12 @@ async def chat(body: HttpRequest, service: TheService) -> Response:
     body = body.resolved(service.model.sampling_defaults)
     deltas = service.generate(body, stream=body.stream)
     return GenerationResponse(deltas, ChoiceWriter(body, service.model.name), stream=body.stream)
+
+
+@router.post("/infill")
+async def infill(body: InfillRequest, service: TheService) -> Response:
+    deltas = service.generate(body.resolved(service.model.sampling_defaults), stream=body.stream)
+    return GenerationResponse(deltas, InfillWriter(service.model.name), stream=body.stream)
 
 
 @router.get("/v1/models")

@@ -6,6 +6,8 @@ import time
 import uuid
 from typing import Any
 
+from pydantic_core import from_json
+
 from deployments.api.common.blocks import BlockWriter, Events, Kind
 from deployments.api.common.calls import new_reply_id
 from deployments.api.common.errors import openai_error
@@ -13,7 +15,6 @@ from deployments.api.common.request import HttpRequest
 from deployments.api.responses.request import ResponsesRequest
 from specdec_core.frontend.deltas import Delta, Usage
 from specdec_core.frontend.strict_json import Json
-from specdec_core.text.tools.calls import ToolCall
 
 _PART_TYPES = {"reasoning": "reasoning_text", "text": "output_text"}  # each also names the part's events
 
@@ -25,6 +26,7 @@ class ResponseWriter(BlockWriter):
         self._numbers = itertools.count()
         self._logprobs: list[Json] = []
         self._num_logprobs_sent = 0
+        self._num_input_chars = 0  # sent of the open call, if its tool is a custom one
         response = {
             "id": new_reply_id("resp_"),
             "object": "response",
@@ -61,31 +63,47 @@ class ResponseWriter(BlockWriter):
             yield self._add({"id": _new_id("msg"), "type": "message", "role": "assistant", "content": []})
         yield self._item_event("content_part.added", content_index=0, part=_part(kind, "", []))
 
-    def _fill_block(self, kind: Kind, text: str) -> Json:
-        event = self._item_event(f"{_PART_TYPES[kind]}.delta", content_index=0, delta=text)
-        if kind == "text":
-            event["logprobs"] = self._logprobs[self._num_logprobs_sent :]
-            self._num_logprobs_sent = len(self._logprobs)
-        return event
+    def _open_call(self, call_id: str, name: str) -> Events:
+        tool, self._num_input_chars = self._offered[name], 0
+        if tool.is_custom:
+            item = {"id": _new_id("ctc"), "type": "custom_tool_call", "input": ""}
+        else:
+            item = {"id": _new_id("fc"), "type": "function_call", "arguments": ""}
+        item |= {"call_id": call_id, "name": tool.name}
+        yield self._add(item | ({"namespace": tool.namespace} if tool.namespace else {}))
+
+    def _fill_block(self, kind: Kind, text: str) -> Events:
+        if kind == "reasoning":
+            yield self._item_event("reasoning_text.delta", content_index=0, delta=text)
+        elif kind == "text":
+            logprobs, self._num_logprobs_sent = self._logprobs[self._num_logprobs_sent :], len(self._logprobs)
+            yield self._item_event("output_text.delta", content_index=0, delta=text, logprobs=logprobs)
+        elif "arguments" in self._items[-1]:
+            yield self._item_event("function_call_arguments.delta", delta=text)
+        else:
+            yield from self._fill_input(_input_so_far("".join(self._pieces)))
+
+    def _fill_input(self, text: str) -> Events:
+        """Send what is new in a custom tool's input."""
+        if new_text := text[self._num_input_chars :]:
+            self._num_input_chars = len(text)
+            yield self._item_event("custom_tool_call_input.delta", delta=new_text)
 
     def _close_block(self, kind: Kind, text: str, *, is_cut: bool) -> Events:
+        status = "incomplete" if is_cut else "completed"
+        if kind == "call":
+            item, field = self._items[-1], "arguments"
+            if "input" in item:
+                field, text = "input", _input_so_far(text) if is_cut else _custom_input(text)
+                yield from self._fill_input(text)
+            yield self._item_event(f"{item['type']}_{field}.done", name=item["name"], **{field: text})
+            yield self._done(status=status, **{field: text})
+            return
         part = _part(kind, text, self._logprobs)
         scores = {"logprobs": self._logprobs} if kind == "text" else {}
         yield self._item_event(f"{_PART_TYPES[kind]}.done", content_index=0, text=text, **scores)
         yield self._item_event("content_part.done", content_index=0, part=part)
-        yield self._done(content=[part], status="incomplete" if is_cut else "completed")
-
-    def _write_call(self, call: ToolCall) -> Events:
-        tool = self._offered[call.name]
-        if tool.is_custom:
-            kind, prefix, field, value = "custom_tool_call", "ctc", "input", _custom_input(call.arguments)
-        else:
-            kind, prefix, field, value = "function_call", "fc", "arguments", call.arguments
-        item = {"id": _new_id(prefix), "type": kind, "call_id": call.id, "name": tool.name, field: ""}
-        yield self._add(item | ({"namespace": tool.namespace} if tool.namespace else {}))
-        yield self._item_event(f"{kind}_{field}.delta", delta=value)
-        yield self._item_event(f"{kind}_{field}.done", name=tool.name, **{field: value})
-        yield self._done(status="completed", **{field: value})
+        yield self._done(content=[part], status=status)
 
     def _finish(self, last: Delta) -> Events:
         if last.finish_reason == "length":
@@ -127,10 +145,20 @@ def _part(kind: Kind, text: str, logprobs: list[Json]) -> Json:
     return {"type": _PART_TYPES[kind], "text": text, **extras}
 
 
+def _input_so_far(arguments: str) -> str:
+    """The start of a custom tool's input, from the start of the arguments that hold it."""
+    try:
+        text = from_json(arguments, allow_partial="trailing-strings").get("input")
+    except ValueError:  # as between the two escapes of one character
+        return ""
+    return text if isinstance(text, str) else ""
+
+
 def _custom_input(arguments: str) -> str:
-    """A model that is not held to the schema may give the one parameter another name, or none."""
-    match list(json.loads(arguments).items()):
-        case [(_, str(text))]:
+    """A custom tool's input. A model that is not held to the schema may give the parameter another name, or none."""
+    values = json.loads(arguments)
+    match [values["input"]] if "input" in values else list(values.values()):
+        case [str(text)]:
             return text
     return arguments
 

@@ -43,6 +43,8 @@ CASES = {
     "structured_outputs": ({"json_object": True}, {}),
     "json_schema": (UNIQUE, {}),
     "strict": (True, {"json_schema": UNIQUE}),
+    "suffix": ("the end", {}),
+    "input_extra": ([{"filename": "a.py", "text": "a"}], {}),
     "tools": (TOOLS, {"messages": HI}),
     "tool_choice": ("wind", {"messages": HI, "tools": TOOLS}),
     "allowed_tools": (["wind"], {"messages": HI, "tools": TOOLS}),

@@ -63,6 +63,12 @@ def by_choice(replies):
     for reply in replies:
         choices.setdefault(reply.choice_index, []).append(reply)
     wholes = {index: join_replies(each) for index, each in choices.items()}
+    for index, whole in wholes.items():
+        streamed = {}
+        for piece in (piece for reply in choices[index] for piece in reply.tool_call_deltas):
+            assert bool(piece.id) == (piece.index not in streamed)
+            streamed.setdefault(piece.index, [piece.id, ""])[1] += piece.arguments_json
+        assert list(streamed.values()) == [[call.id, call.arguments_json] for call in whole.tool_calls]
     assert sum(bool(reply.finish_reason) for reply in replies) == len(wholes)
     return {
         index: (
@@ -75,8 +81,8 @@ def by_choice(replies):
 
 
 def test_a_stream_that_breaks_anywhere_is_the_same_stream(scripted):
-    call = '<tool_call>{"name": "f", "arguments": {}}</tool_call>'
-    scripted.backend.say(f"<think>Hmm é.</think>So 日本.{call}{call}", per_round=14)
+    call = '<tool_call>{"name": "f", "arguments": {"port": "Brest, by the old harbour wall"}}</tool_call>'
+    scripted.backend.say(f"<think>Hmm é.</think>So 日本.{call}{call}", per_round=34)
     options = {"tools": [{"name": "f"}], "n": 2}
     with Client(scripted.grpc_address) as client:
         replies = list(client.stream(HELLO, **options))
