@@ -1,4 +1,4 @@
-"""OpenAI's routes for completions, chat and models, with vLLM's for tokens and llama.cpp's for filling in the middle."""
+"""OpenAI's routes for completions, chat and models, vLLM's for tokens, and llama.cpp's `/infill`."""
 
 from datetime import UTC, datetime
 
