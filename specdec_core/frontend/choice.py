@@ -99,7 +99,7 @@ class Choice:
         """Give the answer's share of the piece, and put the rest in the delta."""
         parts = parser.push(piece, is_last=is_last, is_cut=is_cut)
         delta.reasoning += parts.reasoning
-        delta.call_deltas += parts.call_deltas
+        delta.add_call_deltas(parts.call_deltas)
         if parts.tool_calls:
             delta.tool_calls += parts.tool_calls
             self._has_called = True
@@ -112,7 +112,8 @@ class Choice:
             if self._stop_string is None:
                 rest = (self._raw_stops.flush() if self._raw_stops else "") + self._detokenizer.flush()
             if self._parser:
-                rest = self._parse(self._parser, rest, delta, is_last=True, is_cut=reason == "length")
+                is_cut = reason == "length" or self._stop_string is not None
+                rest = self._parse(self._parser, rest, delta, is_last=True, is_cut=is_cut)
             if self._answer_stops:
                 rest = self._answer_stops.push(rest, may_stop=self._num_before_stop < 0) + self._answer_stops.flush()
                 self._stop_string = self._answer_stops.match or self._stop_string

@@ -4,7 +4,7 @@ Some of these are made for every token, and so are not frozen, which would tripl
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from specdec_core.request import RoundRecord
@@ -101,11 +101,19 @@ class Delta:
     usage: Usage = NO_USAGE  # so far
     metrics: Mapping[str, Any] | None = None  # on its last delta only
 
+    def add_call_deltas(self, pieces: Iterable[ToolCallDelta]) -> None:
+        """Add these, so that there is at most one for each call."""
+        for piece in pieces:
+            if piece.name is None and self.call_deltas:
+                last = self.call_deltas.pop()
+                piece = replace(last, arguments=last.arguments + piece.arguments)
+            self.call_deltas.append(piece)
+
     def extend(self, later: "Delta") -> None:
         self.text += later.text
         self.reasoning += later.reasoning
         self.tool_calls += later.tool_calls
-        self.call_deltas += later.call_deltas
+        self.add_call_deltas(later.call_deltas)
         self.tokens += later.tokens
         self.num_reasoning_tokens += later.num_reasoning_tokens
         self.logprobs += later.logprobs

@@ -90,7 +90,7 @@ class ChoiceWriter:
         if delta.text or not (delta.reasoning or delta.call_deltas):
             message["content"] = delta.text
         if delta.call_deltas:
-            message["tool_calls"] = _call_deltas(delta.call_deltas)
+            message["tool_calls"] = [_call_delta(piece) for piece in delta.call_deltas]
         return message
 
 
@@ -110,20 +110,14 @@ def _reasoning(delta: Delta) -> Json:
     return {"reasoning": delta.reasoning, "reasoning_content": delta.reasoning} if delta.reasoning else {}
 
 
-def _tool_call(call: ToolCall) -> Json:
+def _tool_call(call: ToolCall | ToolCallDelta) -> Json:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
-def _call_deltas(pieces: list[ToolCallDelta]) -> list[Json]:
-    """One entry for each call, as OpenAI's chunks have."""
-    entries: dict[int, Json] = {}
-    for piece in pieces:
-        entry = entries.setdefault(piece.index, {"index": piece.index, "function": {"arguments": ""}})
-        entry["function"]["arguments"] += piece.arguments
-        if piece.name:
-            entry |= {"id": piece.id, "type": "function"}
-            entry["function"]["name"] = piece.name
-    return list(entries.values())
+def _call_delta(piece: ToolCallDelta) -> Json:
+    if piece.name is None:
+        return {"index": piece.index, "function": {"arguments": piece.arguments}}
+    return {"index": piece.index} | _tool_call(piece)
 
 
 def _usage(usage: Usage) -> Json:

@@ -1,5 +1,7 @@
 """Requests whose meaning is plain, though taken to the letter they would fail or mislead."""
 
+import dataclasses
+
 import pytest
 
 from specdec_core.errors import ContextOverflow, InvalidRequest
@@ -191,3 +193,10 @@ def test_only_a_named_user_has_a_history_and_the_name_does_not_split_the_cache()
     assert len(set(salts)) == 1 and histories[0] == "" and len(set(histories)) == len(histories)
     assert scopes("key", user="u") == scopes("key", user="u")
     assert scopes("other", user="u")[1] not in histories and scopes("key", cache_salt="u")[1] not in histories
+
+
+def test_the_warning_of_a_call_format_that_is_not_parsed_reaches_the_reply(monkeypatch):
+    model = templates.model("tiny")
+    render = model.render
+    monkeypatch.setattr(model, "render", lambda *given: dataclasses.replace(render(*given), warnings=("odd calls",)))
+    assert Chat(model, tools=[tool()]).reply("Hello").warnings == ["odd calls"]
