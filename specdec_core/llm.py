@@ -25,6 +25,7 @@ from specdec_core.client import CallFailed, GenerateReply, Message, Prompt
 from specdec_core.draft_server.server import DraftServer
 from specdec_core.engine.worker import TargetWorker
 from specdec_core.errors import InvalidRequest, Unavailable
+from specdec_core.files import read_text
 from specdec_core.frontend.arguments import make_request
 from specdec_core.frontend.deltas import Delta, merge
 from specdec_core.frontend.generation import run_all, run_job
@@ -59,10 +60,10 @@ class LLM:
         batch: BatchSettings | None = None,
         speculation: SpeculationSettings | None = None,
     ) -> None:
-        target = target if isinstance(target, ModelSettings) else ModelSettings(model=str(target))
+        target = target if isinstance(target, ModelSettings) else ModelSettings(model=target)
         if not isinstance(draft, ModelSettings):
             shared = {"device": target.device, "num_threads": target.num_threads, "prefix_cache": target.prefix_cache}
-            draft = ModelSettings(model=str(draft), **shared)  # type: ignore[arg-type]
+            draft = ModelSettings(model=draft, **shared)  # type: ignore[arg-type]
         checkpoint = fetch(target, weights=False)
         choice = choose_draft(checkpoint, draft)
         logger.info("%s", choice.reason)
@@ -71,7 +72,7 @@ class LLM:
         if choice.model:
             draft = replace(draft, model=choice.model)
             _, draft = split_gpu_memory(target, draft)  # the draft loads first, and the target's share then includes it
-        self._text = TextModel(checkpoint)
+        self._text = TextModel(checkpoint, target.chat_template and read_text(target.chat_template))
         for note in self._text.notes:
             logger.warning("%s", note)
 

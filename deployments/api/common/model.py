@@ -8,6 +8,7 @@ from typing import Any
 from deployments.api.common.errors import UnknownModel
 from deployments.settings.api import SamplingDefaults
 from specdec_core.errors import InvalidRequest
+from specdec_core.files import read_text
 from specdec_core.frontend import limits
 from specdec_core.frontend.job import tokenize
 from specdec_core.frontend.request import Request
@@ -23,7 +24,7 @@ class ServedModel(TextModel):
         self, settings: ModelSettings, *, names: Sequence[str] = (), sampling_defaults: SamplingDefaults = "openai"
     ) -> None:
         checkpoint = fetch(settings, weights=False)
-        super().__init__(checkpoint)
+        super().__init__(checkpoint, settings.chat_template and read_text(settings.chat_template))
         self.root = checkpoint.short_name
         self.names = tuple(dict.fromkeys(names)) or (self.root,)
         self.name = self.names[0]

@@ -5,9 +5,11 @@ import shutil
 
 import pytest
 
+from deployments.api.common.model import ServedModel
 from deployments.api.common.request import HttpRequest
 from specdec_core.client import Client
 from specdec_core.errors import ContextOverflow
+from specdec_core.settings import ModelSettings
 from tests.deployments.api.harness import TIDE, ScriptedBackend, serving_backend
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
@@ -159,3 +161,9 @@ def test_http_samples_as_the_checkpoint_advises_and_grpc_is_greedy(tiny_target, 
         (0, 20, 1, 1),
         (0, 0, 1, 1),
     ]
+
+
+def test_a_chat_template_from_a_file_takes_the_models_place(tiny_target, tmp_path):
+    (file := tmp_path / "chat.jinja").write_text("{% for m in messages %}[{{ m.content }}]{% endfor %}")
+    model = ServedModel(ModelSettings(model=tiny_target, chat_template=str(file)))
+    assert model.detokenize(model.tokenize(HttpRequest.parse({"messages": HI})), None) == "[Hi]"

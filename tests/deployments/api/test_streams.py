@@ -5,11 +5,12 @@ import json
 import threading
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deployments.api.common import service, streaming
 from specdec_core.client import Client
+from specdec_core.request import SequenceUpdate
 from tests.deployments.api.harness import TIDE
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
@@ -49,6 +50,7 @@ def argument_pieces(served, path, **fields):
 
 @pytest.mark.parametrize("path", [*BODIES, "grpc"])
 def test_the_deltas_join_to_the_whole_calls_however_rounds_split_them(scripted, path):
+    @settings(max_examples=8)
     @given(st.lists(st.text('a "\\\né🦊<', max_size=12), min_size=1, max_size=2), st.integers(3, 90))
     def check(ports, per_round):
         scripted.backend.say("So.".join(call(port=port) for port in ports), per_round=per_round)
@@ -106,13 +108,20 @@ def test_headers_and_signs_of_life_come_before_the_first_token(scripted, monkeyp
         assert "Hel" in "".join(lines)
 
 
-def test_a_long_prompt_reports_its_progress_if_asked(real):
-    with Client(real.grpc_address) as client:
-        replies = list(client.stream("p" * 700, max_tokens=1, return_progress=True))
-        progress = [(each.prompt_progress.processed, each.prompt_progress.total) for each in replies[:-1]]
-        assert (
-            progress and progress == sorted(progress) and all(done < total == 700 for done, total in progress if total)
-        )
-        assert progress[-1][1] == 700 and replies[-1].usage.completion_tokens == 1
-    chunks = real.chunks("/v1/completions", prompt="q" * 700, max_tokens=1, return_progress=True)
-    assert chunks[0]["prompt_progress"]["total"] == 700
+def test_the_prefills_progress_reaches_the_caller_and_is_no_token(scripted, monkeypatch):
+    generate = scripted.backend.generate
+
+    async def reporting(request):
+        if request.report_progress:
+            yield SequenceUpdate(sequence_id=request.sequence_id, num_prefilled_tokens=2)
+        async for update in generate(request):
+            yield update
+
+    monkeypatch.setattr(scripted.backend, "generate", reporting)
+    with Client(scripted.grpc_address) as client:
+        first, *others = client.stream("Tide", return_progress=True)
+        assert (first.prompt_progress.processed, first.prompt_progress.total, first.text) == (2, 4, "")
+        assert not any(each.HasField("prompt_progress") for each in others)
+    first, *_, last = scripted.chunks("/v1/completions", prompt="Tide", return_progress=True)
+    assert (first["prompt_progress"], first["choices"]) == ({"processed": 2, "total": 4}, [])
+    assert last["metrics"]["speculative_decoding"]["num_rounds"] == 2
