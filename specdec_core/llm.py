@@ -87,6 +87,7 @@ class LLM:
         except BaseException:
             self.close()
             raise
+        self._text.context_length = self._worker.max_length  # less than the model's own if the KV cache is small
 
     def generate(
         self, prompts: Prompt | Iterable[Prompt], *, timeout_s: float | None = None, **options: Any

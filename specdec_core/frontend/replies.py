@@ -4,39 +4,34 @@ from dataclasses import asdict
 
 from google.protobuf.json_format import ParseDict
 
-from specdec_core.frontend.deltas import Delta, Logprob, Position, round_fields
+from specdec_core.frontend.deltas import Delta, Logprob, round_fields
 from specdec_core.proto import inference_pb2 as pb
-from specdec_core.text.tools.calls import ToolCallDelta
 
 
 def write_reply(delta: Delta, with_rounds: bool = False) -> pb.GenerateReply:
-    reply = pb.GenerateReply(
-        text=delta.text,
-        choice_index=delta.index,
-        token_ids=[token.id for token in delta.tokens],
-        token_origins=[token.origin for token in delta.tokens],
-        logprobs=map(_position, delta.logprobs),
-        reasoning=delta.reasoning,
-        tool_calls=[pb.ToolCall(id=c.id, name=c.name, arguments_json=c.arguments) for c in delta.tool_calls],
-        tool_call_deltas=map(_call_delta, delta.call_deltas),
-        finish_reason=delta.finish_reason,
-        stop_string=delta.stop_string,
-        warnings=delta.warnings,
-        prompt_progress=delta.progress._asdict() if delta.progress else None,
-        rounds=map(round_fields, delta.rounds) if with_rounds else None,
-    )
+    """This runs for every chunk, and protobuf is slow to set a field, so only those with a value are set."""
+    reply = pb.GenerateReply(text=delta.text, choice_index=delta.index, reasoning=delta.reasoning)
+    reply.token_ids.extend([token.id for token in delta.tokens])
+    reply.token_origins.extend([token.origin for token in delta.tokens])
+    for position in delta.logprobs:
+        top = [_logprob(logprob) for logprob in position.top]
+        reply.logprobs.add(token=_logprob(position.token), top=top, text_offset=position.text_offset)
+    for piece in delta.call_deltas:
+        reply.tool_call_deltas.add(index=piece.index, id=piece.id, name=piece.name, arguments_json=piece.arguments)
+    for call in delta.tool_calls:
+        reply.tool_calls.add(id=call.id, name=call.name, arguments_json=call.arguments)
+    if with_rounds:
+        reply.rounds.extend([pb.Round(**round_fields(record)) for record in delta.rounds])
+    if delta.progress:
+        reply.prompt_progress.processed, reply.prompt_progress.total = delta.progress
+    if delta.finish_reason:
+        reply.finish_reason = delta.finish_reason
+        reply.warnings.extend(delta.warnings)
+        if delta.stop_string is not None:
+            reply.stop_string = delta.stop_string
     if delta.metrics:
         ParseDict({"usage": asdict(delta.usage), "metrics": delta.metrics}, reply, ignore_unknown_fields=True)
     return reply
-
-
-def _call_delta(piece: ToolCallDelta) -> pb.ToolCallDelta:
-    return pb.ToolCallDelta(index=piece.index, id=piece.id, name=piece.name, arguments_json=piece.arguments)
-
-
-def _position(position: Position) -> pb.TokenLogprobs:
-    top = map(_logprob, position.top)
-    return pb.TokenLogprobs(token=_logprob(position.token), top=top, text_offset=position.text_offset)
 
 
 def _logprob(logprob: Logprob) -> pb.Logprob:
