@@ -124,7 +124,11 @@ class Transformer(SpecNetwork):
         return last, torch.cat([tapped.get(index, x) for index in self._taps], dim=1) if self._taps else last
 
     def logits(self, x: torch.Tensor) -> torch.Tensor:
-        logits, spec = self._head(x).float(), self.spec
+        return self._finish_logits(self._head(x).float())
+
+    def _finish_logits(self, logits: torch.Tensor) -> torch.Tensor:
+        """Scale, cap and suppress the head's outputs, in place."""
+        spec = self.spec
         if spec.logit_scale != 1:
             logits *= spec.logit_scale
         if spec.logit_cap:

@@ -24,14 +24,19 @@ from specdec_core.weights.load import open_shard
 logger = logging.getLogger(__name__)
 
 
-def load_heads(target: PagedRunner, model: Checkpoint, head: Checkpoint | None) -> dict[DrafterName, list[HeadLayer]]:
-    """Raises `ModelError` if a named head cannot run. The model's own MTP layers are left out with a note."""
+def load_heads(
+    target: PagedRunner, model: Checkpoint, head: Checkpoint | None, *, head_required: bool = True
+) -> dict[DrafterName, list[HeadLayer]]:
+    """Raises `ModelError` if a required head cannot run. Any other, such as an MTP layer, is left out with a note."""
     loaded: dict[DrafterName, list[HeadLayer]] = {}
     if head:
         try:
             loaded["head"] = _runners(target, [_head_network(target, head)])
         except Exception as error:
-            raise ModelError(f"{head.name} cannot be run: {error}") from error
+            if head_required:
+                raise ModelError(f"{head.name} cannot be run: {error}") from error
+            logger.warning(note := f"Going on without the head {head.name}, which cannot be run: {error}")
+            target.add_notes(note)
     if model.has_mtp_head:
         try:
             loaded["mtp"] = _runners(target, _mtp_networks(target, model))

@@ -11,7 +11,7 @@ import torch
 from specdec_core.backends import attention, hardware
 from specdec_core.backends.cpu import attention as native_attention
 from specdec_core.backends.cpu import library
-from specdec_core.backends.cpu.loader import NativeBuilder
+from specdec_core.backends.cpu.loader import NativeBuilder, NativeTransformer
 from specdec_core.backends.cuda import streams
 from specdec_core.backends.cuda.graphs import GraphRecorder, Record
 from specdec_core.backends.cuda.load import checked_attention
@@ -84,9 +84,9 @@ def load_runner(settings: ModelSettings, *, is_draft: bool = False, ranks: Ranks
     else:
         eagle = head.spec.drafts_as if head and head.spec else None
         taps = eagle.tapped_layers if isinstance(eagle, Eagle3) else ()
-        network = Transformer(
-            _builder(checkpoint, plan, num_threads, ranks, experts), taps, checkpoint.suppressed_token_ids
-        )
+        builder = _builder(checkpoint, plan, num_threads, ranks, experts)
+        network_class: type[Transformer] = NativeTransformer if plan.is_native else Transformer
+        network = network_class(builder, taps, checkpoint.suppressed_token_ids)
     with contextlib.suppress(AttributeError):  # glibc keeps what the load freed, unless it is asked
         ctypes.CDLL(None).malloc_trim(0)
     if plan.device.type == "cuda" and isinstance(network, Transformer):

@@ -1,7 +1,7 @@
 """Loads a target's model together with its heads."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, count
 from typing import Any
 
@@ -35,4 +35,7 @@ class LoadedTarget:
 def load_target(settings: ModelSettings, ranks: Ranks | None = None) -> LoadedTarget:
     settings = pin_head(pin_revision(settings))  # so that the hub is asked only once
     model, checkpoint = load_runner(settings, ranks=ranks), fetch(settings)
-    return LoadedTarget(model, load_heads(model, checkpoint, fetch_head(checkpoint, settings)))
+    heads = load_heads(model, checkpoint, fetch_head(checkpoint, settings), head_required=settings.head_required)
+    if "head" not in heads:
+        model.info = replace(model.info, head=None)
+    return LoadedTarget(model, heads)

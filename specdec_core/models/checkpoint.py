@@ -157,7 +157,7 @@ def _with_mtp_side_file(files: ModelFiles) -> tuple[ModelFiles, list[str]]:
 def _from_gguf(files: ModelFiles, settings: ModelSettings) -> Checkpoint:
     files, side_file_notes = _with_mtp_side_file(files)
     model = read_gguf(files)
-    generation_config = generation.from_gguf(model.header.metadata.values)
+    generation_config = generation.from_gguf(model.header.metadata.values, files.generation_overrides)
     context_length, notes = limits_of(Config(model.config)).apply(settings)
     return Checkpoint(
         files=files,
@@ -176,7 +176,7 @@ def _from_gguf(files: ModelFiles, settings: ModelSettings) -> Checkpoint:
 
 
 def _from_config(files: ModelFiles, settings: ModelSettings) -> Checkpoint:
-    raw_config = files.read_json("config.json")
+    raw_config = files.read_config()
     if not raw_config:
         files.refuse_adapter()
         raise ModelError(f"{files.name} has no config.json and no GGUF file, so it is not a checkpoint.")
@@ -243,7 +243,12 @@ def _with_stored_mtp_head(checkpoint: Checkpoint) -> Checkpoint:
     after_the_last = "" if spec else rf"|^model\.layers\.{checkpoint.text_config.num_hidden_layers}\."
     if any(map(re.compile(rf"(^|\.)mtp[._]{after_the_last}").search, names)):
         return checkpoint
-    return replace(checkpoint, has_mtp_head=False, spec=spec and replace(spec, mtp_layers=()))
+    spec, notes = spec and replace(spec, mtp_layers=()), checkpoint.notes
+    if "mtp_num_hidden_layers" in str(checkpoint.raw_config):
+        notes += (
+            "The config has MTP layers and the weights do not. If they are published apart, give them as --draft.",
+        )
+    return replace(checkpoint, has_mtp_head=False, spec=spec, notes=notes)
 
 
 def _check_rank_count(checkpoint: Checkpoint, num_ranks: int) -> None:

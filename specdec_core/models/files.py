@@ -1,19 +1,21 @@
 """Find a model's files, in a folder or on the hub, and download only those that are needed."""
 
+import fnmatch
 import glob
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import safetensors
 
 from specdec_core.errors import ModelError
-from specdec_core.models import gguf_names, hub
+from specdec_core.models import gguf_names, hub, ollama_store
 from specdec_core.settings import ModelSettings
 
 SINGLE_FILE = "model.safetensors"
@@ -29,8 +31,11 @@ TOKENIZER_FILES = (
     "chat_template.*",
     "additional_chat_templates/*",
 )
+# Some quantisers leave config.json as it was, and describe their work in a file of their own.
+QUANTISER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 # By name, because repositories also hold the same weights as ONNX, GGUF and pickles.
-SMALL_FILES = ("config.json", "generation_config.json", SHARD_INDEX, *TOKENIZER_FILES)
+SMALL_FILES = ("config.json", "generation_config.json", SHARD_INDEX, *QUANTISER_FILES, *TOKENIZER_FILES)
+HUB_ADDRESS = re.compile(r"^(https://)?(hf\.co|huggingface\.co)/")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +48,7 @@ class ModelFiles:
     repo: str | None = None  # None: a folder of the user's
     gguf_parts: tuple[str, ...] = ()
     mtp_parts: tuple[str, ...] = ()  # of a GGUF side file that holds the model's MTP layers
+    generation_overrides: dict[str, Any] = field(default_factory=dict)  # from Ollama's Modelfile
 
     @property
     def commit(self) -> str | None:
@@ -74,6 +80,14 @@ class ModelFiles:
             raise ModelError(f"{self.name}: {name} does not hold a JSON object.")
         return content
 
+    def read_config(self) -> dict[str, Any]:
+        """config.json, with a quantiser's own file as its `quantization_config` if it has none."""
+        config = self.read_json("config.json")
+        for name, method in QUANTISER_FILES.items():
+            if config and not config.get("quantization_config") and (stated := self.read_json(name)):
+                config["quantization_config"] = {"quant_method": method, **stated}
+        return config
+
     def weight_files(self) -> list[str]:
         """The weight files that transformers would load, whatever else lies beside them."""
         if self.gguf_parts:
@@ -83,7 +97,10 @@ class ModelFiles:
         if name.endswith(".safetensors"):
             return [name]
         if isinstance(shards := self.read_json(name).get("weight_map"), dict) and shards:
-            return sorted(set(map(str, shards.values())))
+            listed = sorted(set(map(str, shards.values())))
+            # MLX's converter writes new shards, and may leave the original's index beside them.
+            present = sorted(fnmatch.filter(self.sizes, "model-*-of-*.safetensors"))
+            return present if present and self.sizes.keys().isdisjoint(listed) else listed
         self.refuse_adapter()
         raise ModelError(
             f"{self.name} has no {SINGLE_FILE} and no {SHARD_INDEX}. Only safetensors weights and GGUF are loaded: "
@@ -155,7 +172,10 @@ def format_bytes(num_bytes: float) -> str:
 
 def _locate(settings: ModelSettings) -> ModelFiles:
     name = settings.model
-    source, quant = _split_quant(name)
+    if name.startswith(ollama_store.PREFIX):
+        blob, parameters = ollama_store.find(name)
+        return replace(_locate_file(name, blob), generation_overrides=parameters)
+    source, quant = _split_quant(HUB_ADDRESS.sub("", name))
     place = Path(os.path.expanduser(source))
     if source and place.exists():
         if settings.revision is not None:

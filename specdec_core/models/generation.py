@@ -18,10 +18,11 @@ SAMPLING_KEYS = {
 GGUF_KEYS = SAMPLING_KEYS | {"suppress_tokens": "tokenizer.ggml.suppress_tokens"}
 
 
-def from_gguf(metadata: Mapping[str, Any]) -> Config:
+def from_gguf(metadata: Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:
     """A GGUF header's values, as generation_config.json would state them."""
     stated = {name: metadata[key] for name, key in GGUF_KEYS.items() if key in metadata}
-    return Config({name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in stated.items()})
+    stated = {name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in stated.items()}
+    return Config(stated | dict(overrides))
 
 
 def sampling_defaults(config: Config) -> dict[str, Any]:

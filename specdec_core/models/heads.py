@@ -1,5 +1,6 @@
 """Fitting a head, which drafts from hidden states, to its target. Configs alone decide."""
 
+import logging
 from dataclasses import replace
 
 from specdec_core.errors import ModelError
@@ -7,6 +8,8 @@ from specdec_core.models.checkpoint import Checkpoint, Settings, fetch, pin_revi
 from specdec_core.models.layers import Attention
 from specdec_core.models.spec import Assistant, Eagle3, ModelSpec
 from specdec_core.settings import ModelSettings
+
+logger = logging.getLogger(__name__)
 
 
 def kind_of(head: Checkpoint) -> str:
@@ -27,8 +30,14 @@ def fetch_head(target: Checkpoint, settings: ModelSettings, *, weights: bool = T
     if settings.head is None:
         return None
     own = ModelSettings(model=settings.head, revision=settings.head_revision, tensor_parallel=settings.tensor_parallel)
-    head = fit_head(fetch(own, weights=False), target)
-    return fit_head(fetch(own), target) if weights else head
+    try:
+        head = fit_head(fetch(own, weights=False), target)
+        return fit_head(fetch(own), target) if weights else head
+    except ModelError as error:
+        if settings.head_required:
+            raise
+        logger.warning("Going on without the head %s. %s", settings.head, error)
+        return None
 
 
 def fit_head(head: Checkpoint, target: Checkpoint) -> Checkpoint:

@@ -116,7 +116,7 @@ def _explain(error: Exception, repo: str, revision: str | None) -> str:
     if status in (401, 403, 404):
         return (
             f"{repo} is not a folder, and the hub has no such model for you. Check the spelling; "
-            "for a private model, run `hf auth login` or set HF_TOKEN."
+            "for a private or gated model, run `hf auth login` or set HF_TOKEN."
         )
     if isinstance(error, hub_errors.LocalEntryNotFoundError):
         why = "HF_HUB_OFFLINE is set" if hub.constants.HF_HUB_OFFLINE else "the hub cannot be reached"

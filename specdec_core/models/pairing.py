@@ -5,15 +5,17 @@ import re
 import tomllib
 from dataclasses import dataclass, replace
 from importlib import resources
-from typing import Any
+from typing import Any, Final
 
 from specdec_core.errors import ModelError
 from specdec_core.models import heads, vocabulary
-from specdec_core.models.checkpoint import Checkpoint, Settings, fetch
+from specdec_core.models.checkpoint import Checkpoint, Settings, fetch, pinned
 from specdec_core.settings import ModelSettings
 
 # A draft of more than half the target's size saves no time even when it is always right, and takes the KV's memory.
 MAX_DRAFT_SHARE = 0.5
+SELF_QUANTIZATION: Final = "int4"
+MIN_SELF_BITS = 7  # for each of the target's weights. With fewer, 4 bits save too little time
 # Fine-tunes add tokens to a vocabulary, and drop or add rows of padding.
 VOCAB_SIZE_TOLERANCE = 0.01
 
@@ -23,9 +25,24 @@ class DraftChoice:
     checkpoint: Checkpoint | None  # None: only the drafters that live beside the target
     reason: str  # one or two sentences for the user
     head: Checkpoint | None = None  # it runs inside the target
+    is_automatic: bool = False  # so the service starts without a head that fails to load
+    is_self: bool = False  # the draft is the target's own checkpoint, at fewer bits
 
     def with_head(self, target: Settings) -> Settings:
-        return replace(target, head=self.head.name, head_revision=self.head.files.commit) if self.head else target
+        """The target's settings, with any head that was chosen."""
+        if self.head is None:
+            return target
+        commit = self.head.files.commit
+        return replace(target, head=self.head.name, head_revision=commit, head_required=not self.is_automatic)
+
+    def settings(self, draft: Settings) -> Settings:
+        """The draft's settings, with the chosen model and its commit, or with `none`."""
+        if self.checkpoint is None:
+            return replace(draft, model="none")
+        if self.is_self:
+            quantization = SELF_QUANTIZATION if draft.quantization == "auto" else draft.quantization
+            draft = replace(draft, quantization=quantization, trust_remote_code=self.checkpoint.trust_remote_code)
+        return pinned(draft, self.checkpoint)
 
     @property
     def model(self) -> str | None:
@@ -66,7 +83,7 @@ def _table() -> dict[str, Any]:
 
 
 def choose_draft(target: ModelSettings | Checkpoint, draft: str | ModelSettings) -> DraftChoice:
-    """Resolve a model's name, `auto` or `none`. Downloads configs and tokenizers, but no safetensors."""
+    """Resolve a model's name, `auto`, `self` or `none`. Downloads configs and tokenizers, but no safetensors."""
     settings = ModelSettings(model=draft) if isinstance(draft, str) else draft
     checkpoint = target if isinstance(target, Checkpoint) else fetch(target, weights=False)
     if checkpoint.is_head:
@@ -75,6 +92,8 @@ def choose_draft(target: ModelSettings | Checkpoint, draft: str | ModelSettings)
         return _choose_from_table(checkpoint)
     if settings.model == "none":
         return _without_model(checkpoint, "No draft model was asked for.")
+    if settings.model == "self":
+        return _choose_self(checkpoint, target if isinstance(target, ModelSettings) else None)
     named = fetch(settings, weights=False)
     if named.is_head:
         return _with_head(checkpoint, named)
@@ -88,11 +107,23 @@ def _with_head(target: Checkpoint, head: Checkpoint) -> DraftChoice:
     return DraftChoice(None, reason, heads.fit_head(head, target))
 
 
+def _choose_self(target: Checkpoint, settings: ModelSettings | None) -> DraftChoice:
+    bits = 8 * target.weight_bytes / max(target.num_parameters, 1)
+    if settings and settings.quantization == SELF_QUANTIZATION:
+        bits = 4
+    if bits < MIN_SELF_BITS:
+        raise ModelError(
+            f"{target.name} cannot draft for itself: its weights take about {bits:.0f} bits each, so a 4-bit copy "
+            "would be little faster. `--draft self` is for targets in 8 or 16 bits."
+        )
+    return DraftChoice(target, "Drafting with the target's own weights at 4 bits.", is_self=True)
+
+
 def _choose_from_table(target: Checkpoint) -> DraftChoice:
     failures = []
     if head := known_head(target):
         try:
-            return _with_head(target, fetch(ModelSettings(model=head), weights=False))
+            return replace(_with_head(target, fetch(ModelSettings(model=head), weights=False)), is_automatic=True)
         except ModelError as error:
             failures.append(str(error))
     for row in known_drafts():

@@ -312,7 +312,7 @@ class _Steps:
 
     def forward(self, token_ids: torch.Tensor) -> torch.Tensor:
         runner, batch = self.runner, next(self.batches)
-        batch.token_ids = token_ids
+        batch.token_ids = token_ids.contiguous()
         if runner.network.state_bytes:
             batch.recurrent = [runner._recurrent_step(sequence, sequence.num_final) for sequence in self.sequences]
         with torch.inference_mode():

@@ -1,11 +1,12 @@
 """The native back end's `Builder`: structs for the kernels, built a slice of a tensor at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
+from specdec_core.backends.cpu import attention as native_attention
 from specdec_core.backends.cpu import library, structs
 from specdec_core.backends.cpu.callbacks import Callbacks
 from specdec_core.backends.cpu.library import Buffer
@@ -15,8 +16,9 @@ from specdec_core.backends.cpu.recurrent import RULES
 from specdec_core.backends.cpu.stack import NativeStack
 from specdec_core.backends.cpu.streaming import Streamer
 from specdec_core.backends.expert_cache import ExpertCache
-from specdec_core.backends.interface import ForwardBatch
-from specdec_core.backends.network import Embedding, Function
+from specdec_core.backends.interface import ForwardBatch, Output
+from specdec_core.backends.kv_cache import KvCache
+from specdec_core.backends.network import Embedding, Function, Transformer
 from specdec_core.backends.ranks import Ranks
 from specdec_core.models.layers import Attention, Block, Experts, Layer, Mlp, Recurrent, Rope
 from specdec_core.models.spec import ModelSpec
@@ -53,6 +55,7 @@ class NativeBuilder:
         self._arena, self._callbacks = Arena(), Callbacks()
         self._ranks = self._keep(self._callbacks.view_ranks(ranks)) if ranks else None
         self._streamer = experts and Streamer(experts, weights, self._pack, self._callbacks)
+        self.outer_structs: dict[str, Any] = {}  # of the tables and norms outside the layers, by name
         self._ropes: dict[Rope | None, structs.Rope] = {None: structs.Rope()}
 
     def of(self, spec: ModelSpec, weights: Weights) -> "NativeBuilder":
@@ -67,7 +70,7 @@ class NativeBuilder:
         return self.table(name).project
 
     def norm(self, name: str) -> Function:
-        norm = self.norm_struct(name)
+        self.outer_structs[name] = norm = self.norm_struct(name)
 
         def normalise(x: torch.Tensor) -> torch.Tensor:
             y = torch.empty(x.shape, dtype=torch.float32)
@@ -78,14 +81,12 @@ class NativeBuilder:
 
     def table(self, name: str, *, is_head: bool = False) -> Embedding:
         matrix = self._pack(name, self._arena.take)
+        self.outer_structs[name] = matrix.struct
         num_rows, size = matrix.struct.num_outputs, matrix.struct.num_inputs
 
         def look_up(ids: torch.Tensor) -> torch.Tensor:
-            listed = ids.tolist()
-            if not 0 <= min(listed) <= max(listed) < num_rows:  # C would read whatever lies there
-                raise IndexError(f"an id lies outside the table of {num_rows}")
-            rows = torch.empty(len(listed), size, dtype=torch.float32)
-            library.call("embed", self.num_threads, matrix.struct, ids, rows, len(listed))
+            rows = torch.empty(_count_valid_ids(ids, num_rows), size, dtype=torch.float32)
+            library.call("embed", self.num_threads, matrix.struct, ids, rows, len(rows))
             return rows
 
         return Embedding(look_up, partial(multiply, matrix, num_threads=self.num_threads))
@@ -194,3 +195,45 @@ class NativeBuilder:
         if buffer is not None:
             self._owned.append(buffer)
         return library.address(buffer)
+
+
+class NativeTransformer(Transformer):
+    """Runs a whole forward as one call into C where the model allows that.
+
+    A forward pushes the interpreter out of the processor's caches, so each Python call around it is several times
+    slower than usual, and together they would be a sixth of a small draft's step.
+    """
+
+    def __init__(self, builder: NativeBuilder, taps: Sequence[int] = (), suppressed_ids: Sequence[int] = ()) -> None:
+        super().__init__(builder, taps, suppressed_ids)
+        spec, built, self._num_threads = self.spec, builder.outer_structs, builder.num_threads
+        self._is_one_call = not (
+            taps or builder.ranks or spec.state_bytes or spec.num_positions or spec.layer_input_size
+        )
+        self._model = structs.Model(built["embedding"], built["embedding" if spec.is_tied else "head"], built["norm"])
+        self._model.num_layers, self._model.embedding_scale = len(spec.layers), spec.embedding_scale
+        self._cache: KvCache | None = None
+
+    def forward(self, batch: ForwardBatch, cache: KvCache) -> Output:
+        stack, spec, model = self._stack, self.spec, self._model
+        if not self._is_one_call:
+            return super().forward(batch, cache)
+        assert isinstance(stack, NativeStack)
+        if cache is not self._cache:
+            self._cache = cache
+            model.layers, model.kv = library.address(stack.layers), library.address(stack.view_cache(cache))
+        ids, rows, num_logits = batch.token_ids, batch.logit_rows, batch.logit_rows.shape[0]
+        hidden = torch.empty(_count_valid_ids(ids, spec.vocab_size), spec.hidden_size, dtype=torch.float32)
+        logits = torch.empty(num_logits, spec.vocab_size, dtype=torch.float32)
+        view = native_attention.view_batch(batch)
+        library.call("forward", self._num_threads, model, view, ids, rows, num_logits, hidden, logits)
+        stack.callbacks.check()
+        return Output(self._finish_logits(logits), hidden)
+
+
+def _count_valid_ids(ids: torch.Tensor, num_rows: int) -> int:
+    """Raises if an id is outside a table, where C would read whatever lies there."""
+    listed = ids.tolist()
+    if not 0 <= min(listed) <= max(listed) < num_rows:
+        raise IndexError(f"an id lies outside the table of {num_rows}")
+    return len(listed)

@@ -26,8 +26,8 @@ class NativeStack:
         num_threads: int,
         owner: object,
     ) -> None:
-        self._specs, self._layers, self._rules = specs, layers, rules
-        self._callbacks, self._num_threads, self._owner = callbacks, num_threads, owner
+        self._specs, self.layers, self._rules = specs, layers, rules
+        self.callbacks, self._num_threads, self._owner = callbacks, num_threads, owner
         self._cuts = {0, len(specs), *rules}  # a call ends before each recurrent layer, whose state Python keeps
         self._cache_view: tuple[KvCache, ctypes.Array] | None = None
 
@@ -41,18 +41,18 @@ class NativeStack:
         layer_inputs: torch.Tensor | None = None,
         attention_input: torch.Tensor | None = None,
     ) -> Mapping[int, torch.Tensor]:
-        kv, view, tapped = self._view(cache), attention.view_batch(batch, layer_inputs), {}
+        kv, view, tapped = self.view_cache(cache), attention.view_batch(batch, layer_inputs), {}
         for first, end in pairwise(sorted(self._cuts.union(taps))):
             if first in taps:
                 tapped[first] = x.clone()
             given = attention_input if first == 0 else None
             if first in self._rules:
                 given = self._run_recurrence(first, x, batch)
-            library.call("layers", self._num_threads, self._layers, kv, first, end, view, x, given)
-            self._callbacks.check()
+            library.call("layers", self._num_threads, self.layers, kv, first, end, view, x, given)
+            self.callbacks.check()
         return tapped
 
-    def _view(self, cache: KvCache) -> ctypes.Array:
+    def view_cache(self, cache: KvCache) -> ctypes.Array:
         if self._cache_view is None or self._cache_view[0] is not cache:
             views = (structs.KvLayer * len(self._specs))()
             for index, layer in enumerate(self._specs):
@@ -65,5 +65,5 @@ class NativeStack:
         mixer = self._specs[index].mixer
         assert isinstance(mixer, Recurrent)
         inputs = hidden.new_empty(len(hidden), mixer.input_size)
-        library.call("recurrent_inputs", self._num_threads, self._layers[index], hidden, inputs, len(hidden))
+        library.call("recurrent_inputs", self._num_threads, self.layers[index], hidden, inputs, len(hidden))
         return recurrent.advance(batch, index, mixer, inputs, self._rules[index])

@@ -44,6 +44,8 @@ def scheme_of(config: Mapping[str, Any]) -> Scheme | None:
 def _method(stated: Mapping[str, Any]) -> str:
     if method := stated.get("quant_method"):
         return str(method).lower()
+    if "quant_algo" in stated:
+        return "modelopt"
     if "load_in_4bit" in stated or "load_in_8bit" in stated:
         return "bitsandbytes"
     return "mlx" if "bits" in stated else "an unnamed scheme"
@@ -54,6 +56,16 @@ def _fp8(stated: Config) -> Scheme:
         raise _unsupported(f"FP8 {kind}")
     heights, widths = _block(stated, "weight_block_size")
     return Scheme("fp8", 8, widths, heights)
+
+
+def _modelopt(stated: Config) -> Scheme | None:
+    """hf_quant_config.json has these fields under `quantization`, and config.json at the top."""
+    algorithm = Config(stated.section("quantization") or stated.fields).get("quant_algo")
+    if algorithm is None:
+        return None  # it quantises the KV cache alone
+    if algorithm not in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN"):
+        raise _unsupported(f"ModelOpt's {algorithm}")
+    return Scheme("fp8", 8)
 
 
 def _gptq(stated: Config) -> Scheme:
@@ -73,6 +85,7 @@ def _gptq(stated: Config) -> Scheme:
 def _awq(stated: Config) -> Scheme:
     if (layout := str(stated.get("version", stated.get("format", "gemm"))).lower()) != "gemm":
         raise _unsupported(f"AWQ in the {layout} layout")
+    stated = Config({"bits": stated.get("w_bit"), "group_size": stated.get("q_group_size"), **stated.fields})
     return Scheme("awq", _bits(stated, "AWQ", (4,)), _group(stated))
 
 
@@ -147,4 +160,5 @@ READERS = {
     "fp8": _fp8,
     "gptq": _gptq,
     "mlx": _mlx,
+    "modelopt": _modelopt,
 }

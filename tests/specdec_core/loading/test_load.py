@@ -23,7 +23,7 @@ from specdec_core.loading.selftest import relative_error, self_test
 from specdec_core.models.checkpoint import fetch
 from specdec_core.settings import ModelSettings
 from specdec_core.weights.load import open_weights
-from tests import gguf_files, tiny
+from tests import families, gguf_files, tiny
 from tests.networks import logits_of
 
 ROOT = Path(__file__).parents[3]
@@ -74,6 +74,15 @@ def test_the_settings_choose_the_back_end(llama, changes, is_draft, network, ker
     assert (info.kernel, info.quantization, info.kv_dtype, info.notes) == (kernel, quantization, kv_dtype, ())
     assert info.is_batch_invariant == (network is NativeBuilder)
     assert self_test(runner) is None
+
+
+@pytest.mark.parametrize("family", ["gemma3", "granitemoe"])
+def test_a_forward_in_one_call_gives_the_bits_of_its_steps(family):
+    runner = load_runner(ModelSettings(model=families.saved(family), device="cpu", quantization="int8"))
+    in_one_call = logits_of(runner)
+    assert runner.network._is_one_call
+    runner.network._is_one_call = False
+    assert torch.equal(logits_of(runner), in_one_call)
 
 
 def test_torch_leaves_the_cores_to_the_native_network(llama):

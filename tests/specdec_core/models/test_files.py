@@ -40,6 +40,18 @@ def test_every_shard_is_downloaded_and_no_other_copy_of_the_weights(hub, sharded
     assert checkpoint.weight_bytes == sum((sharded / shard).stat().st_size for shard in shards)
 
 
+def test_an_index_of_shards_that_were_replaced_is_passed_over(sharded):
+    index = (sharded / "model.safetensors.index.json").read_text()
+    (sharded / "model.safetensors.index.json").write_text(index.replace("-of-0", "-of-1"))
+    assert get(sharded).weight_files == tuple(sorted(sharded.glob("*.safetensors")))
+
+
+@pytest.mark.parametrize("address", ["hf.co", "https://huggingface.co"])
+def test_a_hub_id_may_start_with_the_hubs_address(hub, folder, address):
+    commit = hub.publish(NAME, folder)
+    assert get(f"{address}/{NAME}").revision == commit
+
+
 def test_the_size_is_known_before_the_weights_are_downloaded(hub, folder):
     hub.publish(NAME, folder)
     assert get(weights=False).weight_bytes == (folder / "model.safetensors").stat().st_size

@@ -1,14 +1,16 @@
 import json
 
 import pytest
+import torch
 
 from specdec_core.errors import ModelError
+from specdec_core.loading.target import load_target
 from specdec_core.models import pairing, vocabulary
 from specdec_core.models.checkpoint import fetch
 from specdec_core.models.families import FAMILIES
 from specdec_core.models.pairing import KnownDraft, choose_draft
 from specdec_core.settings import ModelSettings
-from tests import families, gguf_files, pair, tiny
+from tests import eagles, families, gguf_files, pair, tiny
 
 
 def settings(folder):
@@ -130,3 +132,31 @@ async def test_models_that_differ_only_in_markers_and_added_tokens_pair_and_link
         plain, drafted = [await pair.run(worker, pair.request(prompt_ids, depth=depth)) for depth in (0, 3)]
     assert drafted.token_ids == plain.token_ids
     assert drafted.num_accepted > 0
+
+
+async def test_a_target_drafts_for_itself_at_4_bits(tiny_target, tmp_path):
+    draft = choose_draft(settings(tiny_target), "self").settings(pair.settings("self"))
+    assert (draft.model, draft.quantization) == (tiny_target, "int4")
+    async with pair.target(pair.settings(tiny_target)) as worker, pair.draft(draft) as server:
+        await pair.link(worker, server.port)
+        answer = await families.ask(worker, families.prompt(9), 24, 3, ("model",))
+    assert answer.token_ids == tiny.reference_greedy(tiny_target, families.prompt(9), 24)
+
+    assert choose_draft(settings(gguf_files.save(tiny_target, tmp_path / "8.gguf", "Q8_0")), "self").is_self
+    with pytest.raises(ModelError, match="cannot draft for itself: its weights take about 5 bits"):
+        choose_draft(settings(gguf_files.save(tiny_target, tmp_path / "4.gguf", "Q4_0")), "self")
+
+
+def test_only_a_head_that_auto_picked_may_fail_to_load(tmp_path, monkeypatch):
+    model = families.build("llama", num_hidden_layers=6)
+    target, head = (
+        tiny.save(model, tmp_path / "target"),
+        eagles.save(eagles.Head(model.config), tmp_path / "h", "authors"),
+    )
+    families.add_tensors(head, {"fc.weight": torch.ones(3, 3)})
+    monkeypatch.setattr(pairing, "known_head", lambda target: head)
+    loaded = load_target(choose_draft(settings(target), "auto").with_head(pair.settings(target)))
+    assert not loaded.heads and loaded.model.info.head is None
+    assert loaded.model.info.notes[-1].startswith("Going on without the head")
+    with pytest.raises(ModelError, match="cannot be run"):
+        load_target(choose_draft(settings(target), head).with_head(pair.settings(target)))
