@@ -9,7 +9,7 @@ from huggingface_hub import CacheNotFound, scan_cache_dir
 from deployments.profile.check import PairTrial, run_trial
 from deployments.profile.ranking import Entry
 from specdec_core.errors import ModelError
-from specdec_core.models.checkpoint import Checkpoint, fetch, pinned
+from specdec_core.models.checkpoint import Checkpoint, fetch
 from specdec_core.models.pairing import MAX_DRAFT_SHARE, DraftChoice, choose_draft
 from specdec_core.settings import DrafterName, ModelSettings
 
@@ -64,7 +64,7 @@ class Comparison:
             choice = choose_draft(self.target, draft)
             if any(_models_of(choice) == _models_of(earlier) for earlier, _ in self.trials):
                 return
-            chosen = pinned(draft, choice.checkpoint) if choice.checkpoint else None
+            chosen = choice.settings(draft) if choice.checkpoint else None
             skipped = BUILT_IN_TITLES if self.trials else ()  # the first trial has measured them
             work = self.prompts, self.max_tokens, self.target.eos_token_ids
             trial = asyncio.run(run_trial(choice.with_head(self.settings), chosen, *work, on_step, skipped))
