@@ -24,7 +24,7 @@ class Weights(Protocol):
         """
 
     def extent(self, name: str) -> Extent | None:
-        """For a back end that reads the file itself. None unless the file holds just what `read` would give."""
+        """Where a matrix lies, for a back end that reads the file itself. None if an `Extent` cannot describe it."""
 
 
 def read_float32(weights: Weights, name: str) -> torch.Tensor:
