@@ -1,4 +1,4 @@
-"""The HTTP routes."""
+"""The HTTP application, and the routes that belong to no dialect."""
 
 from importlib.metadata import version
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Body, FastAPI, Request, Response
 from fastapi.responses import FileResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
+from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
 from deployments.api.common.middleware import add_middleware
@@ -30,7 +31,7 @@ guarded = guarded_router()
 
 
 def create_app(service: Service) -> FastAPI:
-    app = FastAPI(title="specdec", version=version("specdec"), redoc_url=None)
+    app = FastAPIOffline(title="specdec", version=version("specdec"), redoc_url=None)  # /docs loads no outside script
     app.state.service = service
     for router in (*ROUTERS, guarded, public):
         app.include_router(router)

@@ -10,6 +10,8 @@ LOAD_METRIC = "num_sequences"
 
 def scale_targets(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
     """Follow the sequences that run or wait, which travel on feeds where Serve cannot count them."""
+    if context.current_num_replicas == 0:  # Serve itself wakes them, for a gateway's queued call
+        return context.target_num_replicas, {}
     return _num_needed(context), {}
 
 
@@ -21,9 +23,11 @@ def scale_drafts(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
     """
     if context.current_num_replicas == 0:
         return context.target_num_replicas, {}
-    return min(_num_needed(context), math.ceil(context.total_num_requests)), {}
+    return min(max(1, _num_needed(context)), math.ceil(context.total_num_requests)), {}
 
 
 def _num_needed(context: AutoscalingContext) -> int:
-    num_sequences = sum((context.aggregated_metrics or {}).get(LOAD_METRIC, {}).values())
-    return max(1, math.ceil(num_sequences / context.config.target_ongoing_requests))
+    loads = (context.aggregated_metrics or {}).get(LOAD_METRIC, {})
+    if not loads:  # a replica that has yet to report is not idle
+        return 1
+    return math.ceil(sum(loads.values()) / context.config.target_ongoing_requests)

@@ -6,49 +6,13 @@ import dataclasses
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from deployments.service.serve_patches import CLUSTER_ENV, GATEWAY_ENV, MODEL_ENV, ON_HEAD  # noqa: F401
+
 if TYPE_CHECKING:
     from deployments.settings.config import ReplicaConfig, Resources
 
-# The head is the one node that outlives scaling, so it has the gateways, the coordinator and the state folder.
-ON_HEAD = {"node:__internal_head__": 0.001}
-
-# Ray runs its workers at niceness 15, where any busy process on the machine starves a model or a heartbeat.
-_PRIORITY_ENV = {"RAY_worker_niceness": "0"}
-
-LOAD_SHEDDER_ENV = {
-    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "deployments.service.gateway.load_shedding.middlewares"
-}
-
-# For the environment of Ray's head.
-CLUSTER_ENV = {
-    **_PRIORITY_ENV,
-    **LOAD_SHEDDER_ENV,
-    # Otherwise a frozen replica is left to drain, and keeps the GPU that its replacement needs.
-    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
-    # Otherwise one new replica that dies during an update ends it, and no replica is replaced until the next.
-    "RAY_SERVE_STOP_FAILED_ROLLING_UPDATES": "0",
-    # The proxy's router needs no thread of its own, and the hop costs every chunk.
-    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-    # uvloop accepts one connection in each turn of its loop, and a busy proxy's turns are long.
-    "RAY_USE_UVLOOP": "0",
-}
-
-_REPLICA_ENV = {
-    **_PRIORITY_ENV,
-    # Serve wakes ten times a second to flush its own metrics, on cores that the models need.
-    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
-    "RAY_USE_UVLOOP": "1",  # it is faster, and only the proxy must do without
-}
-# Nothing in a gateway blocks, and the hop costs every chunk.
-_GATEWAY_ENV = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0"}
-_MODEL_ENV = {
-    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "1",  # the other way is only for code that runs on Serve's own thread
-    # Target and draft take turns on the same cores: OpenMP's default spin steals them, and no spin wakes too slowly.
-    "GOMP_SPINCOUNT": "10000",
-    # A lease is rare and long, so choose its replica by fresh counts, and wait for those of a busy one.
-    "RAY_SERVE_QUEUE_LENGTH_CACHE_TIMEOUT_S": "0",
-    "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",
-}
+# Target and draft take turns on the same cores: OpenMP's default spin steals them, and no spin wakes too slowly.
+_OPENMP_ENV = {"GOMP_SPINCOUNT": "10000"}
 _NO_GPU_ENV = {"CUDA_VISIBLE_DEVICES": ""}  # Ray leaves every card visible to a process that it gave none
 
 TARGET_SHARE_OF_ONE_GPU = 0.8
@@ -96,7 +60,7 @@ def _with_gpus(replica: ReplicaConfig, offered: float) -> ReplicaConfig:
 
 def model_actor_options(replica: ReplicaConfig, env: Mapping[str, str]) -> dict[str, Any]:
     resources = replica.resources
-    env = {**env, **_REPLICA_ENV, **_MODEL_ENV, **({} if resources.num_gpus else _NO_GPU_ENV)}
+    env = {**env, **MODEL_ENV, **_OPENMP_ENV, **({} if resources.num_gpus else _NO_GPU_ENV)}
     return {
         "num_cpus": resources.num_cpus,
         "num_gpus": resources.num_gpus or 0,
@@ -114,9 +78,13 @@ def rank_bundles(replica: ReplicaConfig) -> dict[str, Any]:
     return {"placement_group_bundles": bundles, "placement_group_strategy": "STRICT_PACK"} if len(bundles) > 1 else {}
 
 
-def gateway_actor_options(env: Mapping[str, str]) -> dict[str, Any]:
-    env = {**env, **_REPLICA_ENV, **_GATEWAY_ENV, **_NO_GPU_ENV}
-    return {"num_cpus": 0, "resources": ON_HEAD, "runtime_env": {"env_vars": env}}
+def gateway_actor_options(env: Mapping[str, str], resources: Resources | None = None) -> dict[str, Any]:
+    """Unless a custom resource names their nodes, gateways run on the head, the one node that outlives scaling."""
+    return {
+        "num_cpus": resources.num_cpus if resources else 0,
+        "resources": resources.custom if resources and resources.custom else ON_HEAD,
+        "runtime_env": {"env_vars": {**env, **GATEWAY_ENV, **_NO_GPU_ENV}},
+    }
 
 
 def lacking(needs: Resources, resources: Mapping[str, float], num_ranks: int = 1) -> list[str]:

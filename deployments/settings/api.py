@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
-from deployments.settings.errors import bad_value
+from specdec_core.validation import bad_value
 
 SamplingDefaults = Literal["openai", "model"]
 

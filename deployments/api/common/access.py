@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 from urllib.parse import unquote
 
+from deployments.api.common.calls import current_call
 from deployments.api.common.errors import Forbidden, WrongKey, WrongPeer
 from deployments.settings.api import ApiSettings, is_loopback
 
@@ -48,7 +49,12 @@ class Access:
         if settings.admin_key:
             self._roles[settings.admin_key] = {"use", "admin", "metrics"}
 
-    def check(self, headers: Mapping[str, str], peer: str, need: Need | None = "use") -> Caller:
+    def authorize(self, headers: Mapping[str, str], peer: str, need: Need | None) -> None:
+        """Note on the current call who makes it, or raise the refusal."""
+        call, caller = current_call(), self.identify(headers, peer, need)
+        call.caller, call.is_operator = caller.id, caller.is_operator
+
+    def identify(self, headers: Mapping[str, str], peer: str, need: Need | None) -> Caller:
         """Return the caller, or raise the refusal. With no `need`, as for health checks, no key is asked for."""
         sent = self._keys_sent(headers)
         for key in sent:
@@ -69,7 +75,7 @@ class Access:
         return Caller(is_operator=is_operator)
 
     def check_grpc_peer(self, peer: str) -> None:
-        """Serve's gRPC port listens on every interface, whatever the host."""
+        """A Serve config may bind other addresses than the host that specdec was given."""
         if self._settings.is_loopback and not is_loopback(peer):
             raise WrongPeer("this service takes calls only from its own machine; --host opens it to others")
 

@@ -1,4 +1,4 @@
-"""What the operator learns of each call, on either API: one log line, one count, and a trace if traces are on.
+"""Records each call on either API: one log line, one count, and a trace if traces are on.
 
 All of it is made when the call ends, so a streamed token costs nothing here.
 """
@@ -18,6 +18,8 @@ from deployments.api.common.backend import FinishedRequest, Outcome
 from specdec_core.frontend.meter import Meter
 
 MAX_FIELD_CHARS = 200  # a caller chooses the id, the path and the name of a bad field
+TIMEOUT_ROUNDING = 0.02  # gRPC rounds a timeout up to three figures
+TRANSIT_S = 0.05  # the client's clock began to run before the call got here
 
 # Under Serve's logger, so that lines go to the replica's log file and follow Serve's `logging_config`.
 logger = logging.getLogger("ray.serve.specdec.requests")
@@ -27,7 +29,7 @@ _current: ContextVar["Call | None"] = ContextVar("call", default=None)
 
 @dataclass(kw_only=True, slots=True)
 class Call:
-    """Holds no text of the request or of its answer."""
+    """One call on either API. It holds no text of the request or of its answer."""
 
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     api: str = ""  # "http" or "grpc"
@@ -36,6 +38,7 @@ class Call:
     is_operator: bool = False
     num_bytes: int = 0  # of its body or message
     is_poll: bool = False  # of a route that monitors read every few seconds
+    is_health_check: bool = False  # neither logged nor counted
     arrival_s: float = field(default_factory=time.monotonic)
     deadline_s: float | None = None  # on the same clock
     status: int | str | None = None  # HTTP's code or gRPC's name for it, once one is sent
@@ -43,6 +46,10 @@ class Call:
     details: dict[str, str] = field(default_factory=dict)
     meter: Meter | None = None  # once a request to generate has passed validation
     counted: FinishedRequest | None = None
+
+    def set_timeout(self, timeout_s: float) -> None:
+        """The deadline is the soonest that a client with this timeout may give up."""
+        self.deadline_s = self.arrival_s + timeout_s * (1 - TIMEOUT_ROUNDING) - TRANSIT_S
 
     def ending(self) -> Outcome:
         """Serve cancels a call whose deadline has passed just as it does one whose client has left."""
@@ -66,14 +73,14 @@ class CallLog:
         self._record = record
         self._traces = None
         if otlp_endpoint:
-            from deployments.api.common.traces import (
-                Traces,  # here, so that a service without traces does not load them
-            )
+            # Imported here, so that a service without traces does not load OpenTelemetry.
+            from deployments.api.common.traces import Traces
 
             self._traces = Traces(otlp_endpoint)
 
     @contextmanager
     def following(self, call: Call, headers: Mapping[str, str]) -> Iterator[None]:
+        """Make this the current call, and record it when the block ends."""
         _current.set(call)  # never reset: each call has a task of its own, and another task may close a generator
         try:
             yield
@@ -81,13 +88,8 @@ class CallLog:
             call.outcome = "error"
             raise
         finally:
-            call.outcome = call.ending()
-            if call.meter or call.outcome != "ok":
-                self.count(call)
-            if call.is_poll and call.outcome == "ok":
-                logger.debug(json.dumps(_fields(call)))
-            else:
-                self._publish(call, headers)
+            if not call.is_health_check:
+                self._finish(call, headers)
 
     def count(self, call: Call) -> None:
         """Once, though both the generation and the call around it end here, in either order."""
@@ -109,8 +111,13 @@ class CallLog:
         if self._traces:
             await asyncio.to_thread(self._traces.close)
 
-    def _publish(self, call: Call, headers: Mapping[str, str]) -> None:
+    def _finish(self, call: Call, headers: Mapping[str, str]) -> None:
+        call.outcome = call.ending()
+        if call.meter or call.outcome != "ok":
+            self.count(call)
         fields = _fields(call)
+        if call.is_poll and call.outcome == "ok":
+            return logger.debug(json.dumps(fields))
         if self._traces:
             fields["trace_id"] = self._traces.add(call.route, fields, headers)
         logger.info(json.dumps(fields))  # ASCII on one line, whatever a caller put in a field

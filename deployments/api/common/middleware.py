@@ -1,25 +1,31 @@
-"""What surrounds every HTTP route: the call's log line, and CORS."""
+"""What surrounds every HTTP route: the call's log line, CORS, who may call, and its share of memory."""
 
 import contextlib
 
-from fastapi import FastAPI
-from starlette.datastructures import Headers
+from fastapi import FastAPI, Request
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from deployments.api.common import limits
 from deployments.api.common.backend import Outcome
 from deployments.api.common.calls import Call, CallLog
 from deployments.api.common.service import Service
-from deployments.api.common.transport import CLIENT_LEFT
-from deployments.api.grpc.deadlines import earliest_expiry_s
+from deployments.api.common.transport import CLIENT_LEFT, authorize, error_response
+from specdec_core.errors import SpecdecError
 
 ID_HEADER = "x-request-id"  # Serve's proxy makes one for a request that has none, and returns it
 TIMEOUT_HEADER = "x-request-timeout-seconds"  # Serve's proxy enforces it
 HEALTH_PATH = "/health"
 POLLS = ("GET /metrics", "GET /v1/speculation")
+# A page in which a key is typed loads nothing from elsewhere, and no other page may frame it.
+PAGE_POLICY = "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:; frame-ancestors 'none'"
+DOCS_POLICY = f"{PAGE_POLICY}; script-src 'self' 'unsafe-inline'"  # FastAPI starts Swagger UI from an inline script
 
 
 def add_middleware(app: FastAPI, service: Service) -> None:
+    """The last that is added is the outermost."""
+    app.add_middleware(_Guarded)
     if origins := service.settings.allow_origin:
         app.add_middleware(
             CORSMiddleware,
@@ -32,13 +38,42 @@ def add_middleware(app: FastAPI, service: Service) -> None:
     app.add_middleware(_Logged, log=service.calls)
 
 
+class _Guarded:
+    """The rules for every path, those that need no key included."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        request = Request(scope)
+
+        async def send_with_policy(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                headers["X-Content-Type-Options"] = "nosniff"
+                if headers.get("content-type", "").startswith("text/html"):
+                    is_docs = scope["path"].endswith("/docs")
+                    headers["Content-Security-Policy"] = DOCS_POLICY if is_docs else PAGE_POLICY
+            await send(message)
+
+        with contextlib.ExitStack() as stack:
+            try:
+                authorize(request, None)
+                request.state.reservation = stack.enter_context(limits.GATEWAY_MEMORY.reserve())
+            except SpecdecError as error:
+                return await error_response(error, request)(scope, receive, send)
+            await self._app(scope, receive, send_with_policy)
+
+
 class _Logged:
     def __init__(self, app: ASGIApp, log: CallLog) -> None:
         self._app = app
         self._log = log
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] == HEALTH_PATH:
+        if scope["type"] != "http":
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
         call = _new_call(scope, headers)
@@ -66,9 +101,9 @@ def _outcome(call: Call) -> Outcome | None:
 
 def _new_call(scope: Scope, headers: Headers) -> Call:
     route = f"{scope['method']} {scope['path']}"
-    call = Call(api="http", route=route, is_poll=route in POLLS)
+    call = Call(api="http", route=route, is_poll=route in POLLS, is_health_check=scope["path"] == HEALTH_PATH)
     call.id = headers.get(ID_HEADER) or call.id
     with contextlib.suppress(KeyError, ValueError):
         if (timeout_s := float(headers[TIMEOUT_HEADER])) > 0:
-            call.deadline_s = call.arrival_s + earliest_expiry_s(timeout_s)
+            call.set_timeout(timeout_s)
     return call

@@ -52,7 +52,8 @@ class Outbox:
         if (held := self._held.setdefault(delta.index, delta)) is not delta:
             held.extend(delta)
         if delta.finish_reason or delta.index not in self._has_begun:
-            self._has_begun.add(delta.index)
+            if delta.progress is None:
+                self._has_begun.add(delta.index)
             self._unread.append(self._held.pop(delta.index))
             self._has_unread.set()
         elif len(self._unread) < MAX_UNREAD:

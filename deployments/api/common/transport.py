@@ -1,4 +1,4 @@
-"""HTTP's plumbing: bounded bodies, each dialect's errors and event streams, and noticing a client that has left."""
+"""HTTP's plumbing: routes that check the key and bound the body, and errors in each dialect's shape."""
 
 from collections.abc import Callable, Coroutine
 from typing import Annotated, Any
@@ -11,10 +11,10 @@ from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from deployments.api.common import limits
-from deployments.api.common.access import http_need
+from deployments.api.common.access import Need, http_need
+from deployments.api.common.body import JSON_VALUE_MARKS, estimate_parsed_bytes, read_body
 from deployments.api.common.calls import current_call
-from deployments.api.common.errors import TooLarge, anthropic_error, openai_error, status_of
+from deployments.api.common.errors import anthropic_error, missing_route, openai_error, status_of
 from deployments.api.common.service import Service
 from deployments.api.common.threads import run_by_size
 from specdec_core.errors import InvalidRequest
@@ -48,10 +48,7 @@ class GuardedRoute(APIRoute):
 
         async def guarded(request: Request) -> Response:
             try:
-                peer, call = request.client.host if request.client else "", current_call()
-                need = http_need(request.method, self.path)
-                caller = request.app.state.service.access.check(request.headers, peer, need)
-                call.caller, call.is_operator = caller.id, caller.is_operator
+                authorize(request, http_need(request.method, self.path))
                 return await handle(await _ParsedRequest.read(request) if self.body_field else request)
             except ClientDisconnect:
                 return Response(status_code=CLIENT_LEFT)
@@ -64,8 +61,12 @@ class GuardedRoute(APIRoute):
         return guarded
 
 
+def authorize(request: Request, need: Need | None) -> None:
+    request.app.state.service.access.authorize(request.headers, request.client.host if request.client else "", need)
+
+
 class _ParsedRequest(Request):
-    """Hands FastAPI a body that was read within the limit, and if large, parsed off the event loop."""
+    """Hands FastAPI a body that was read within the limits, and if large, parsed off the event loop."""
 
     content: bytes
     parsed: Any
@@ -75,15 +76,11 @@ class _ParsedRequest(Request):
         # A browser lets any page post a form to a local service, but not JSON.
         if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise InvalidRequest("should be application/json", "Content-Type")
-        content = bytearray()
-        async for piece in request.stream():
-            content += piece
-            if len(content) > limits.MAX_BODY_BYTES:
-                raise TooLarge(f"is longer than the limit of {limits.MAX_BODY_BYTES} bytes", "body")
-        self = cls(request.scope, request.receive)
-        self.content = bytes(content)
-        current_call().num_bytes = len(content)
-        self.parsed = await run_by_size(len(content), parse_json, self.content)
+        self, reservation = cls(request.scope, request.receive), request.state.reservation
+        self.content = await read_body(request.headers, request.receive, reservation)
+        current_call().num_bytes = len(self.content)
+        reservation.add(estimate_parsed_bytes(self.content, JSON_VALUE_MARKS))
+        self.parsed = await run_by_size(len(self.content), parse_json, self.content)
         return self
 
     async def body(self) -> bytes:
@@ -102,11 +99,15 @@ def error_response(error: Exception, request: Request) -> Response:
     headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
     if status in (429, 503):
         headers["Retry-After"] = str(RETRY_AFTER_S)
+    if status == 408:  # the rest of the body will never be read
+        headers["Connection"] = "close"
     return JSONResponse(_error_body(error, status, request), status, headers)
 
 
 async def routing_error_response(request: Request, error: HTTPException) -> Response:
-    body = _error_body(InvalidRequest(error.detail), error.status_code, request)
+    is_missing = error.status_code == 404
+    cause = missing_route(request.method, request.url.path) if is_missing else InvalidRequest(error.detail)
+    body = _error_body(cause, error.status_code, request)
     return JSONResponse(body, error.status_code, error.headers)
 
 

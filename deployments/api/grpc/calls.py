@@ -1,37 +1,47 @@
-"""What surrounds every gRPC method: who may call, the status of a failure, and the call's log line.
+"""What surrounds every gRPC method: who may call, parsing its message, the status of a failure, and the log line.
 
-A failure sets the status and sends an empty reply, which carries that status through Serve. Raising would do it too,
-but Serve would then log a traceback in the replica and another in the proxy, for every refusal.
+A failure sets the status and sends an empty reply, which carries that status through Serve and is dropped in the proxy.
+Raising would do it too, but Serve would then log a traceback in the replica and another in the proxy.
 """
 
 import contextlib
 import time
+import typing
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager
 from typing import Any
 
+from google.protobuf.message import DecodeError
+
+from deployments.api.common import limits
 from deployments.api.common.access import Need, grpc_peer_host
+from deployments.api.common.body import PROTOBUF_VALUE_MARKS, estimate_parsed_bytes
 from deployments.api.common.calls import Call, current_call
 from deployments.api.common.errors import report, status_of
 from deployments.api.common.service import Service
+from deployments.api.common.threads import run_by_size
 from deployments.api.grpc.deadlines import DEADLINE_KEY
-from specdec_core.frontend.wire import OWN_FAILURE
+from specdec_core.errors import InvalidRequest, Overloaded
+from specdec_core.frontend.wire import ERROR_CODE_KEY, OWN_FAILURE
 
-ID_KEY = "request_id"  # Serve's proxy makes one for a call that has none, and returns it in the trailing metadata
-SERVES_CODES = ("INTERNAL", "UNAVAILABLE")  # also those of a gateway that died, which a client must tell apart
+ID_KEY = "request_id"  # Serve's proxy makes one for a call that has none. It is returned in the trailing metadata
+AMBIGUOUS_CODES = ("INTERNAL", "UNAVAILABLE")  # Serve gives these for a gateway that died, which a client must tell
 
 Unary = Callable[..., Awaitable[Any]]
 Streaming = Callable[..., AsyncGenerator[Any, None]]
 
 
 def unary(reply_type: type, *, need: Need | None = "use") -> Callable[[Unary], Unary]:
-    """For `async def Method(self, request)`. With no `need`, as for health checks, there is no key and no log line."""
+    """For `async def Method(self, request: Type)`. With no `need`, as for health checks, it has no key or log line."""
 
     def decorate(method: Unary) -> Unary:
-        async def guarded(self: Any, request: Any, grpc_context: Any) -> Any:  # Serve looks for that name
+        request_type = typing.get_type_hints(method)["request"]
+
+        async def guarded(self: Any, data: bytes, grpc_context: Any) -> Any:  # Serve looks for the last name
             with _handling(self.service, grpc_context, method.__name__, need):
                 _check_access(self.service, grpc_context, need)
-                return await method(self, request)
+                with limits.GATEWAY_MEMORY.reserve() as reservation:
+                    return await method(self, await _parse(data, request_type, reservation))
             return reply_type()
 
         return guarded
@@ -43,10 +53,18 @@ def streaming(reply_type: type, *, need: Need | None = "use") -> Callable[[Strea
     """The same, for a method that yields its replies."""
 
     def decorate(method: Streaming) -> Streaming:
-        async def guarded(self: Any, request: Any, grpc_context: Any) -> AsyncGenerator[Any, None]:
-            with _handling(self.service, grpc_context, method.__name__, need):
+        request_type = typing.get_type_hints(method)["request"]
+        open_calls: set[Any] = set()
+
+        async def guarded(self: Any, data: bytes, grpc_context: Any) -> AsyncGenerator[Any, None]:
+            with _handling(self.service, grpc_context, method.__name__, need), contextlib.ExitStack() as stack:
                 _check_access(self.service, grpc_context, need)
-                async with aclosing(method(self, request)) as replies:
+                if need is None and len(open_calls) >= limits.MAX_HEALTH_WATCHES:
+                    raise Overloaded(f"the server is at its limit of {limits.MAX_HEALTH_WATCHES} such calls")
+                reservation = stack.enter_context(limits.GATEWAY_MEMORY.reserve())
+                open_calls.add(reservation)
+                stack.callback(open_calls.remove, reservation)
+                async with aclosing(method(self, await _parse(data, request_type, reservation))) as replies:
                     async for reply in replies:
                         yield reply
                 return
@@ -58,27 +76,41 @@ def streaming(reply_type: type, *, need: Need | None = "use") -> Callable[[Strea
 
 
 def _check_access(service: Service, context: Any, need: Need | None) -> None:
-    peer, call = grpc_peer_host(context.peer()), current_call()
+    peer = grpc_peer_host(context.peer())
     service.access.check_grpc_peer(peer)
-    caller = service.access.check(dict(context.invocation_metadata()), peer, need)
-    call.caller, call.is_operator = caller.id, caller.is_operator
+    service.access.authorize(dict(context.invocation_metadata()), peer, need)
+
+
+async def _parse(data: bytes, request_type: Any, reservation: limits.Reservation) -> Any:
+    current_call().num_bytes = len(data)
+    reservation.add(len(data) + estimate_parsed_bytes(data, PROTOBUF_VALUE_MARKS))
+    try:
+        return await run_by_size(len(data), request_type.FromString, data)
+    except DecodeError:
+        raise InvalidRequest(f"is not a valid {request_type.DESCRIPTOR.full_name}", "request") from None
 
 
 @contextmanager
 def _handling(service: Service, context: Any, route: str, need: Need | None) -> Iterator[None]:
     """Turns an error into the call's status, and goes on after the block."""
     metadata = dict(context.invocation_metadata())
-    call = Call(api="grpc", route=route)
-    call.id = dict(context.trailing_metadata() or ()).get(ID_KEY) or metadata.get(ID_KEY) or call.id
+    call = Call(api="grpc", route=route, is_health_check=need is None)
+    proxys_id = dict(context.trailing_metadata() or ()).get(ID_KEY)
+    call.id = proxys_id or metadata.get(ID_KEY) or call.id
+    trailers = [] if proxys_id else [(ID_KEY, call.id)]  # Serve's context keeps its own
+    context.set_trailing_metadata(trailers)
     with contextlib.suppress(KeyError, ValueError):
-        call.deadline_s = call.arrival_s + float(metadata[DEADLINE_KEY]) - time.time()
-    with service.calls.following(call, metadata) if need else contextlib.nullcontext():
+        call.set_timeout(float(metadata[DEADLINE_KEY]) - time.time())
+    with service.calls.following(call, metadata):
         try:
             yield
         except Exception as error:
-            code = status_of(error).grpc
+            status = status_of(error)
+            if status.code:
+                context.set_trailing_metadata([*trailers, (ERROR_CODE_KEY, status.code)])
+            code = status.grpc
             context.set_code(code)
-            context.set_details((OWN_FAILURE if code.name in SERVES_CODES else "") + report(error))
+            context.set_details((OWN_FAILURE if code.name in AMBIGUOUS_CODES else "") + report(error))
             call.status = code.name
         else:
             call.status, call.outcome = "OK", "ok"

@@ -1,53 +1,80 @@
-"""What travels on a feed."""
+"""What travels on a feed, and the request that opens one."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
+from deployments.service.feed.channel import Address
 from specdec_core.errors import SpecdecError
 from specdec_core.request import SequenceRequest, SequenceUpdate
 
+if TYPE_CHECKING:
+    from deployments.service.coordinator import LiveSettings
+
 
 @dataclass(frozen=True, slots=True)
-class Open:
+class JoinRequest:
+    """Asks a target, through Serve, to open a feed to a gateway."""
+
+    address: Address
+    compatibility_hash: str
+    settings: "LiveSettings"  # as last deployed, which a target that kept running learns this way
+
+
+# From a gateway to a target.
+
+
+@dataclass(frozen=True, slots=True)
+class StartSequence:
     request: SequenceRequest
     prefix_keys: list[int]
-    capacity: int | None  # a target that holds this many refuses it; None for one that was admitted before
-    is_suspect: bool = False
+    max_load: int | None  # a target that already holds this many sequences sends it back; None: no limit
+    is_suspect: bool = False  # it may have crashed its earlier targets
 
 
 @dataclass(frozen=True, slots=True)
-class Abort:
+class AbortSequence:
     sequence_id: str
 
 
 @dataclass(frozen=True, slots=True)
-class Hello:
-    """The target's first message."""
+class QueueLength:
+    """This target's share of the sequences that wait at the gateway, which autoscaling must see."""
+
+    num_sequences: int
+
+
+# From a target to a gateway.
+
+
+@dataclass(frozen=True, slots=True)
+class TargetHello:
+    """The first message."""
 
     replica_id: str
     max_prefix_keys: int  # as many as its prefix cache could hold
 
 
 @dataclass(frozen=True, slots=True)
-class Failure:
+class SequenceFailed:
     sequence_id: str
     error: SpecdecError
 
 
 @dataclass(frozen=True, slots=True)
-class SoloRun:
+class SoloRunStarted:
     """A suspect now has the target to itself."""
 
     sequence_id: str
 
 
 @dataclass(frozen=True, slots=True)
-class Paused:
-    """The sequence has passed its trial, or made way for another's. The gateway opens it again."""
+class SequenceReturned:
+    """The gateway must start it again: it found no slot, ended its solo run, or made way for another's."""
 
     sequence_id: str
 
 
-Event = SequenceUpdate | Failure | SoloRun | Paused
+Event = SequenceUpdate | SequenceFailed | SoloRunStarted | SequenceReturned
 
 
 @dataclass(kw_only=True, slots=True)
@@ -57,5 +84,6 @@ class UpdateBatch:
     events: list[Event] = field(default_factory=list)
     prefixes: list[list[int]] = field(default_factory=list)  # the keys of prompts that other gateways sent
     num_foreign: int = 0  # the sequences that it holds for other gateways
+    num_gateways: int = 1
     is_draining: bool = False
     fault: str | None = None

@@ -10,7 +10,7 @@ TOKENS_PER_KEY = 32
 
 
 def prefix_keys(request: SequenceRequest) -> list[int]:
-    """Each names the prompt up to a point, the same in every process. A collision costs only a worse route."""
+    """A hash of each prefix of the prompt, the same in every process. The salt, and so the caller, is part of each."""
     key = int.from_bytes(hashlib.sha256(request.cache_salt.encode(errors="surrogatepass")).digest())
     ids, keys = request.prompt_ids, []
     for end in range(TOKENS_PER_KEY, len(ids) + 1, TOKENS_PER_KEY):
@@ -33,6 +33,6 @@ class PrefixIndex:
     def num_cached_tokens(self, keys: Sequence[int]) -> int:
         return TOKENS_PER_KEY * next((i for i, key in enumerate(keys) if key not in self._keys), len(keys))
 
-    def everything(self) -> list[int]:
+    def all_keys(self) -> list[int]:
         """Adding these to an empty index copies this one."""
         return list(reversed(self._keys))

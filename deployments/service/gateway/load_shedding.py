@@ -1,77 +1,86 @@
-"""Refuses a flood in Serve's HTTP proxy, where a refusal costs a tenth of what it does in a gateway.
+"""Refuses in Serve's HTTP proxy what the gateways would, since a refusal there costs far less.
 
-Without it every request is passed on to a gateway, and that gateway's health checks queue behind them. The door only
-turns away what the gateways would: they tell it the service's capacity with each response, and it tells them with the
-next request how many it has refused. The proxy loads this module, so it imports little.
+Without it every request is passed on to a gateway, whose health checks then queue behind them. Gateways tell the proxy
+the service's capacity with each response, and it tells them with the next request how many it has refused. The proxy
+loads this module, so it imports little.
 """
 
 import json
 import logging
 import uuid
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from collections import Counter
+from collections.abc import Callable
 
 from starlette.datastructures import Headers, MutableHeaders
-from starlette.middleware import Middleware
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-logger = logging.getLogger("ray.serve.specdec.requests")
-T = TypeVar("T")
+from deployments.api.common import limits
+from deployments.api.common.body import read_body
+from deployments.api.common.limits import MemoryBudget, TooLarge, TooSlow
+from deployments.service.gateway.http_server import error_body
+from specdec_core.errors import Overloaded
 
-ROUTES = frozenset({"/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"})
+logger = logging.getLogger("ray.serve.specdec.requests")
+
+GENERATION_ROUTES = frozenset({"/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/infill"})
 CAPACITY_HEADER, REFUSED_HEADER = "x-specdec-capacity", "x-specdec-refused"
 FIRST_CAPACITY = 1024  # until a gateway has answered anything, a health check included
+CAPACITY_FOR_ALL_KEYS = 2  # times that for one, so that one caller's flood leaves the others a way in
 
-_CAUSE = "the target replicas hold all the requests that they can; try again shortly"
-_ERROR = {"message": _CAUSE, "type": "rate_limit_error", "param": None, "code": "overloaded"}
-_BODY = json.dumps({"type": "error", "error": _ERROR})  # both OpenAI's shape and Anthropic's
-
-
-def middlewares() -> list[Middleware]:
-    """Serve's proxy calls this, by the name in `placement.CLUSTER_ENV`."""
-    return [Middleware(LoadShedder)]
+_STATUSES: dict[type[Exception], int] = {TooSlow: 408, TooLarge: 413, Overloaded: 429}
 
 
 class LoadShedder:
+    """The proxy's side. It passes a request on once its body is whole, so a slow upload costs a gateway nothing."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
+        self._budget = MemoryBudget(limits.MAX_PROXY_BYTES)
         self._capacity = FIRST_CAPACITY
-        self._num_inside = 0
+        self._num_generating = Counter[tuple[str | None, str | None]]()  # by the keys sent, which it cannot check
         self._num_unreported = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            await self._app(scope, receive, send)
-        elif scope["method"] != "POST" or scope["path"] not in ROUTES:
-            await self._pass_on(scope, receive, send)
-        elif self._num_inside < self._capacity:
-            await self._let_in(scope, receive, send)
-        else:
-            await self._refuse(scope, receive, send)
-
-    async def _let_in(self, scope: Scope, receive: Receive, send: Send) -> None:
-        has_body = False
-
-        async def receive_body() -> Message:
-            nonlocal has_body
-            message = await (receive() if has_body else self._outside(receive()))
-            has_body = not message.get("more_body")
-            return message
-
-        self._num_inside += 1
+            return await self._app(scope, receive, send)
+        headers = Headers(scope=scope)
         try:
-            await self._pass_on(scope, receive_body, lambda message: self._outside(send(message)))
-        finally:
-            self._num_inside -= 1
+            with self._budget.reserve() as reservation:
+                receive = _replaying(await read_body(headers, receive, reservation), receive)
+                if scope["method"] == "POST" and scope["path"] in GENERATION_ROUTES:
+                    await self._generate(headers, scope, receive, send)
+                else:
+                    await self._pass_on(scope, receive, send)
+        except ClientDisconnect:
+            pass
+        except (TooSlow, TooLarge, Overloaded) as error:
+            await self._refuse(error, scope, receive, send)
 
-    async def _outside(self, client: Awaitable[T]) -> T:
-        """A request that waits for a slow client holds no place in a target, so it holds none here."""
-        self._num_inside -= 1
+    async def _generate(self, headers: Headers, scope: Scope, receive: Receive, send: Send) -> None:
+        counts, keys = self._num_generating, (headers.get("authorization"), headers.get("x-api-key"))
+        if counts[keys] >= self._capacity or counts.total() >= CAPACITY_FOR_ALL_KEYS * self._capacity:
+            raise Overloaded(f"the service is at its limit of {self._capacity} requests; try again shortly")
+
+        def count(change: int) -> None:
+            counts[keys] += change
+            if not counts[keys]:
+                del counts[keys]
+
+        async def send_uncounted(message: Message) -> None:
+            """A request that waits for a slow client holds no place in a target, so it holds none here."""
+            count(-1)
+            try:
+                await send(message)
+            finally:
+                count(+1)
+
+        count(+1)
         try:
-            return await client
+            await self._pass_on(scope, receive, send_uncounted)
         finally:
-            self._num_inside += 1
+            count(-1)
 
     async def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def learn_capacity(message: Message) -> None:
@@ -85,17 +94,31 @@ class LoadShedder:
             MutableHeaders(scope=scope)[REFUSED_HEADER], self._num_unreported = str(self._num_unreported), 0
         await self._app(scope, receive, learn_capacity)
 
-    async def _refuse(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._num_unreported += 1
+    async def _refuse(self, error: Exception, scope: Scope, receive: Receive, send: Send) -> None:
+        status = _STATUSES[type(error)]
         request_id = Headers(scope=scope).get("x-request-id", "")[:200] or uuid.uuid4().hex
-        headers = {"Retry-After": "1", "X-Request-ID": request_id}
-        await Response(_BODY, 429, headers, "application/json")(scope, receive, send)
-        line = {"id": request_id, "api": "http", "route": f"POST {scope['path']}", "status": 429}
-        logger.info(json.dumps(line | {"outcome": "overloaded"}))
+        line = {"id": request_id, "api": "http", "route": f"{scope['method']} {scope['path'][:200]}", "status": status}
+        headers = {"X-Request-ID": request_id}
+        if isinstance(error, Overloaded):
+            self._num_unreported += 1
+            headers["Retry-After"] = "1"
+        elif isinstance(error, TooSlow):
+            headers["Connection"] = "close"
+        await Response(error_body(str(error), status), status, headers, "application/json")(scope, receive, send)
+        logger.info(json.dumps(line | {"outcome": "overloaded" if isinstance(error, Overloaded) else "invalid"}))
+
+
+def _replaying(body: bytes, receive: Receive) -> Receive:
+    unread = [{"type": "http.request", "body": body, "more_body": False}]
+
+    async def replay() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return replay
 
 
 class CapacityReporter:
-    """The gateway's side. Use it only behind a door, which keeps clients from setting the header."""
+    """The gateway's side. Use it only behind a `LoadShedder`, which keeps clients from setting the header."""
 
     def __init__(self, app: ASGIApp, capacity: Callable[[], int], on_refused: Callable[[int], None]) -> None:
         self._app = app

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from deployments.api.common.backend import FinishedRequest
-from deployments.service.gateway.tally import Tally
+from deployments.service.gateway.totals import ServiceTotals
 from specdec_core.request import RoundRecord
 
 PREFIX = "specdec"
@@ -20,7 +20,7 @@ MAX_POSITION = 32  # depth has no cap, but the number of label values must have 
 class Metrics(Collector):
     def __init__(self, gateway_id: str = "") -> None:
         self._registry = CollectorRegistry()
-        self.tally = Tally(gateway_id, self._registry)
+        self.totals = ServiceTotals(gateway_id, self._registry)
         self._status: Mapping[str, Any] | None = None
         self._requests = self._counter("requests", "Requests, by how they ended.", "outcome")
         self._prompt_tokens = self._counter("prompt_tokens", "Prompt tokens.")
@@ -81,8 +81,8 @@ class Metrics(Collector):
         return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
-        self.tally.count()
-        yield from self.tally.collect()
+        self.totals.refresh()
+        yield from self.totals.collect()
         yield _gauge("coordinator_up", "Whether the coordinator answered.", (), [(self._status is not None,)])
         if self._status is not None:
             yield from _replica_gauges(self._status["replicas"])

@@ -9,21 +9,16 @@ import threading
 import time
 from types import SimpleNamespace
 
-import grpc
 import httpx
-import uvicorn
-from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 
 from deployments.api.common.backend import Backend
 from deployments.api.common.calls import CallLog
 from deployments.api.common.service import Service
-from deployments.api.grpc.methods import GrpcApi
-from deployments.api.http import create_app
+from deployments.service.gateway import servers
 from deployments.settings.api import ApiSettings
 from deployments.settings.config import change_speculation
 from specdec_core.draft_server.server import DraftServer
 from specdec_core.engine.worker import TargetWorker
-from specdec_core.proto.inference_pb2_grpc import add_InferenceServicer_to_server
 from specdec_core.request import RoundRecord, SequenceUpdate
 from specdec_core.settings import BatchSettings, ModelSettings, SpeculationSettings
 from tests import tiny
@@ -149,11 +144,6 @@ class ScriptedBackend(LocalBackend):
             self.num_open -= 1
 
 
-class PlainGrpcApi(GrpcApi):
-    def __init__(self, service):
-        self.service = service
-
-
 class WatchedCallLog(CallLog):
     num_open = 0
 
@@ -238,20 +228,10 @@ def serving(target, draft=None, *, batch=None, **access):
 @contextlib.asynccontextmanager
 async def _running(service):
     await service.backend.start()
-    listener = socket.socket(proto=socket.IPPROTO_TCP)  # asyncio turns Nagle's delay off only where this is named
-    listener.bind(("127.0.0.1", 0))
-    listener.listen(256)
-    web = uvicorn.Server(uvicorn.Config(create_app(service), log_level="warning", timeout_graceful_shutdown=1))
-    web_task = asyncio.create_task(web.serve([listener]))
-    rpc = grpc.aio.server(options=[("grpc.max_receive_message_length", -1)])
-    add_InferenceServicer_to_server(PlainGrpcApi(service), rpc)
-    add_HealthServicer_to_server(PlainGrpcApi(service), rpc)
-    ports = SimpleNamespace(http=listener.getsockname()[1], grpc=rpc.add_insecure_port("127.0.0.1:0"))
-    await rpc.start()
+    listener = socket.create_server(("127.0.0.1", 0))
     try:
-        yield ports
+        async with servers.serving(service, listener, "127.0.0.1", 0) as grpc_port:
+            yield SimpleNamespace(http=listener.getsockname()[1], grpc=grpc_port)
     finally:
-        web.should_exit = True
-        await asyncio.gather(web_task, rpc.stop(None))
         await service.backend.stop()
         await service.calls.close()

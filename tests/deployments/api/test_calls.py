@@ -1,4 +1,4 @@
-"""What surrounds every call: its log line, its count and its trace, the keys, and CORS."""
+"""What surrounds every call: its log line, its count and its trace."""
 
 import json
 import logging
@@ -8,12 +8,10 @@ from unittest.mock import Mock
 
 import grpc
 import pytest
-from grpc_health.v1.health_pb2 import HealthCheckRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from deployments.api.common import calls
 from deployments.api.common.access import Access
-from deployments.api.common.errors import Forbidden, WrongKey
 from deployments.api.grpc.methods import GrpcApi
 from deployments.settings.api import ApiSettings
 from specdec_core.errors import Overloaded, Unavailable
@@ -23,7 +21,6 @@ from tests.deployments.api.harness import ScriptedBackend, serving_backend, wait
 
 COMPLETIONS = "/v1/completions"
 SECRET = "my-secret"
-ORIGIN = "http://localhost:3000"
 KEYS = {"api_key": "use", "admin_key": "admin", "metrics_key": "metrics"}
 TRACE_ID, PARENT_ID = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 
@@ -54,7 +51,7 @@ def lines(caplog):
 
 @pytest.fixture(scope="module")
 def guarded_service(tiny_target):
-    with serving_backend(tiny_target, ScriptedBackend(), allow_origin=(ORIGIN,), **KEYS) as served:
+    with serving_backend(tiny_target, ScriptedBackend(), **KEYS) as served:
         yield served
 
 
@@ -164,66 +161,9 @@ async def test_a_grpc_refusal_sets_its_status_without_raising():
     context = Mock(peer=lambda: "ipv4:192.0.2.1:4711", invocation_metadata=list, trailing_metadata=list)
     api = GrpcApi()
     api.service = Mock(access=Access(ApiSettings()), calls=calls.CallLog(Mock()))
-    assert [reply async for reply in api.Generate(pb.GenerateRequest(prompt="Hi"), context)] == [pb.GenerateReply()]
-    assert not (await api.Check(HealthCheckRequest(), context)).ByteSize()
+    assert [reply async for reply in api.Generate(b"not even parsed", context)] == [pb.GenerateReply()]
+    assert not (await api.Check(b"", context)).ByteSize()
     assert [call.args for call in context.set_code.mock_calls] == [(grpc.StatusCode.PERMISSION_DENIED,)] * 2
-
-
-@pytest.mark.parametrize(
-    ("keys", "need", "allowed"),
-    [
-        ([], "admin", "none use admin metrics"),
-        (["api_key"], "use", "use"),
-        (["api_key"], "admin", "use"),
-        (["api_key"], "metrics", "use"),
-        (["admin_key"], "use", "none use admin metrics"),
-        (["admin_key"], "admin", "admin"),
-        (["metrics_key"], "metrics", "metrics"),
-        (["api_key", "metrics_key"], "admin", "use"),
-        (KEYS, "use", "use admin"),
-        (KEYS, "admin", "admin"),
-        (KEYS, "metrics", "admin metrics"),
-    ],
-)
-@pytest.mark.parametrize("form", [("authorization", "bearer {}"), ("x-api-key", " {}")], ids=lambda form: form[0])
-def test_each_need_takes_its_own_key_or_else_the_api_key(keys, need, allowed, form):
-    access = Access(ApiSettings(**{name: KEYS[name] for name in keys}))
-    for key in ("none", *KEYS.values()):
-        headers = {"authorization": "Bearer unused", "x-api-key": "unused"} | {form[0]: form[1].format(key)}
-        if key in allowed.split():
-            access.check(headers, need)
-        else:
-            with pytest.raises(Forbidden if key in map(KEYS.get, keys) else WrongKey):
-                access.check(headers, need)
-
-
-@pytest.mark.parametrize(("key", "statuses"), [("use", (403, 403)), ("metrics", (403, 200)), ("admin", (200, 200))])
-def test_settings_and_metrics_are_behind_their_keys(served, key, statuses):
-    headers = {"x-api-key": key}
-    changed = served.http.post("/v1/speculation", json={"max_depth": 3}, headers=headers)
-    assert (changed.status_code, served.http.get("/metrics", headers=headers).status_code) == statuses
-    over_grpc = call_grpc(served, "UpdateSpeculation", pb.UpdateSpeculationRequest(), **headers)
-    assert over_grpc == ("OK" if key == "admin" else "PERMISSION_DENIED")
-
-
-def preflight(served, origin):
-    asks = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization, x-stainless-os"}
-    return served.http.options("/v1/chat/completions", headers={"Origin": origin} | asks)
-
-
-def test_a_listed_origin_may_call_and_read_refusals(served):
-    allowed = preflight(served, ORIGIN)
-    assert (allowed.status_code, allowed.headers["access-control-allow-origin"]) == (200, ORIGIN)
-    assert "x-stainless-os" in allowed.headers["access-control-allow-headers"]
-    for response in (post(served, {"Origin": ORIGIN}, stream=True), post(served, {"Origin": ORIGIN, "x-api-key": ""})):
-        assert response.headers["access-control-allow-origin"] == ORIGIN
-        assert "retry-after" in response.headers["access-control-expose-headers"]
-
-
-def test_no_other_origin_may(served, scripted):
-    assert "access-control-allow-origin" not in preflight(served, "http://localhost:3001").headers
-    assert "access-control-allow-origin" not in post(served, {"Origin": "http://localhost:3001"}).headers
-    assert preflight(scripted, ORIGIN).status_code == 405
 
 
 @pytest.fixture

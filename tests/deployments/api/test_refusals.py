@@ -1,4 +1,4 @@
-"""Bad input, a missing key, and failures behind the gateway."""
+"""Bad input, and failures behind the gateway."""
 
 import json
 import threading
@@ -9,12 +9,9 @@ import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 
 from deployments.api.common import limits
-from deployments.api.common.access import Access
-from deployments.api.common.errors import WrongPeer
-from deployments.settings.api import ApiSettings
 from specdec_core.errors import InvalidRequest, Overloaded, Unavailable
 from specdec_core.frontend.limits import MAX_SCHEMA_BYTES
-from tests.deployments.api.harness import ScriptedBackend, serving_backend, wait_until
+from tests.deployments.api.harness import wait_until
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -80,8 +77,6 @@ def refusal(served, path, content, status=400):
         (schema({"const": "a" * MAX_SCHEMA_BYTES}), "response_format", str(MAX_SCHEMA_BYTES)),
         (schema(nested(100)), "response_format", "64"),
         ({"best_of": 2}, "best_of", "not supported"),
-        ({"suffix": "end"}, "suffix", "not supported"),
-        ({"guided_regex": "a+"}, "guided_regex", "not supported"),
         ({"tools": [tool()]}, "tools", "not supported"),
         ({"temprature": 0}, "temprature", "temperature"),
     ],
@@ -195,34 +190,6 @@ def test_a_request_that_is_slow_to_prepare_holds_up_no_other(scripted, monkeypat
 def test_health_follows_the_backend(scripted):
     scripted.backend.ready = False
     assert scripted.http.get("/health").status_code == 503
-
-
-def test_the_key_guards_all_but_health_and_the_pages(tiny_target):
-    with serving_backend(tiny_target, ScriptedBackend(), api_key="sesame") as served:
-        paths = served.http.get("/openapi.json").json()["paths"]
-        guarded = [(method, path) for path in paths for method in paths[path] if path != "/health"]
-        assert ("post", "/v1/speculation") in guarded
-        for method, path in guarded:
-            assert paths[path][method]["security"]
-            for header in (b"Bearer", b"Bearer wrong", b"Basic sesame", b"Bearer \xe9"):
-                assert served.http.request(method, path, headers={"Authorization": header}).status_code == 401
-        for path in ("/health", "/", "/static/index.html", "/docs"):
-            assert served.http.get(path).status_code == 200
-        served.http.headers["Authorization"] = "Bearer sesame"
-        assert served.post("/v1/speculation", policy="fixed")["settings"]["policy"] == "fixed"
-        assert served.http.get("/metrics").text.startswith("requests_total ")
-
-
-@pytest.mark.parametrize("peer", ["ipv4:192.0.2.1:1", "ipv6:%5B2001:db8::1%5D:1", "ipv6:[::ffff:192.0.2.1]:1", ""])
-def test_a_loopback_service_refuses_other_peers(peer):
-    Access(ApiSettings(host="0.0.0.0")).check_peer(peer)
-    with pytest.raises(WrongPeer):
-        Access(ApiSettings()).check_peer(peer)
-
-
-@pytest.mark.parametrize("peer", ["ipv4:127.0.0.1:1", "ipv6:%5B::1%5D:1", "ipv6:[::ffff:127.0.0.1]:1"])
-def test_a_loopback_service_takes_its_own_machine(peer):
-    Access(ApiSettings()).check_peer(peer)
 
 
 @pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))

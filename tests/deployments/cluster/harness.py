@@ -8,6 +8,7 @@ import signal
 import socket
 import time
 from dataclasses import dataclass, field
+from unittest import mock
 
 import httpx
 import psutil
@@ -18,13 +19,13 @@ from ray.cluster_utils import Cluster
 
 from deployments import app
 from deployments.api.grpc.methods import SERVICER_FUNCTIONS
-from deployments.local import ray_environment
-from deployments.service import coordinator, placement
+from deployments.local import ray_environment, ray_node
+from deployments.service import coordinator_actor, serve_patches
 from deployments.settings.config import parse_config
 from specdec_core.client import AsyncClient
 from specdec_core.runner.paged import PagedRunner
 
-API_KEY = "a-key-for-tests"
+API_KEY, OTHER_KEY = "the-operators-key", "a-callers-key"
 SILENT_AFTER_S = 8
 PATIENCE_S = 200  # only a failing test waits this long
 # The byte tokenizer's printable ASCII. Favouring it gives the tiny models one character for each token.
@@ -61,12 +62,14 @@ class Nodes:
     def __init__(self):
         self.http_port, self.grpc_port = free_port(), free_port()
         head = {"include_dashboard": False, "_system_config": {"health_check_period_ms": 500}}
-        self.ray = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, **head})
+        with ray_node.without_dashboard_agent():
+            self.ray = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, **head})
         self.target_node = self.add("target_node")
         self.draft_node = self.add("draft_node")
 
-    def add(self, group):
-        return self.ray.add_node(num_cpus=0, resources={group: 2})
+    def add(self, group, count=2, **env):
+        with ray_node.without_dashboard_agent(), mock.patch.dict(os.environ, env):
+            return self.ray.add_node(num_cpus=0, resources={group: count})
 
     def replace_draft_node(self):
         self.ray.remove_node(self.draft_node, allow_graceful=False)
@@ -87,7 +90,7 @@ def delete(args):
     """And the coordinator, which would stay for a minute and be taken for that of the next test."""
     serve.delete(app.APP_NAME)
     with contextlib.suppress(ValueError):  # a deployment that failed may have none
-        ray.kill(ray.get_actor(**coordinator.actor_address(app.APP_NAME, args["state_dir"])))
+        ray.kill(ray.get_actor(**coordinator_actor.actor_address(app.APP_NAME, args["state_dir"])))
 
 
 def deploy(config):
@@ -97,7 +100,7 @@ def deploy(config):
 @contextlib.contextmanager
 def running_cluster():
     before = os.environ.copy()
-    os.environ.update(ray_environment.LOW_IDLE_CPU | placement.CLUSTER_ENV)
+    os.environ.update(ray_environment.LOW_IDLE_CPU | serve_patches.CLUSTER_ENV)
     with contextlib.ExitStack() as stack:
         stack.callback(os.environ.update, before)
         stack.callback(os.environ.clear)
@@ -126,7 +129,8 @@ def service_args(target, draft, state_dir, *, targets=None, drafts=None, **secti
         "target": replica(target, "target_node", targets),
         "draft": replica(draft, "draft_node", drafts),
         "state_dir": str(state_dir),
-        "api_key": API_KEY,
+        "api_key": [API_KEY, OTHER_KEY],
+        "admin_key": API_KEY,
         "health": {"silent_after_s": SILENT_AFTER_S},
     } | sections
 
@@ -255,7 +259,11 @@ def freeze(pid):
 
 
 def coordinator_pid(state_dir):
-    actor = ray.get_actor(**coordinator.actor_address(app.APP_NAME, str(state_dir)))
+    actor = ray.get_actor(**coordinator_actor.actor_address(app.APP_NAME, str(state_dir)))
+    return pid_of(actor)
+
+
+def pid_of(actor):
     return ray.get(actor.__ray_call__.remote(lambda _: os.getpid()))
 
 
@@ -269,7 +277,7 @@ def slow_down(replica_id, seconds, *, once=False):
     """Lengthen the target's forwards."""
 
     def patch(target):
-        runner = target._worker._engine.runner
+        runner = target.worker._engine.runner
 
         def forward(*args, **kwargs):
             if once:

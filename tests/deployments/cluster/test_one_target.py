@@ -204,7 +204,7 @@ async def test_a_change_in_link_time_reaches_the_coordinator_whose_policy_change
 
     near = await until_policy(0, lambda link_ms, planned, used: link_ms < 300 and planned > 0 and used > 0.5)
     far = await until_policy(600, lambda link_ms, planned, used: link_ms > 300 and planned == 0 and used == 0)
-    applied = harness.in_replica("Target", target["id"], lambda t: t._worker._engine.controller.policy.version)
+    applied = harness.in_replica("Target", target["id"], lambda t: t.worker._engine.controller.policy.version)
     assert near < far <= applied + 1
     slow_down(target["id"], 0)
 

@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import itertools
 
+from deployments.api.common.calls import Call, CallLog
 from deployments.service.feed.target_end import Feeds
-from deployments.service.gateway.fleet import Fleet, FleetLimits
+from deployments.service.gateway.pool import PoolLimits, TargetPool
 from specdec_core.request import SequenceRequest, SequenceUpdate
 
 PATIENCE_S = 60  # only a failing test waits this long
@@ -17,8 +18,14 @@ def request(max_tokens=6, prompt_ids=(9,), **fields):
     return SequenceRequest(sequence_id=f"s{next(_ids)}", prompt_ids=tuple(prompt_ids), max_tokens=max_tokens, **fields)
 
 
-async def tokens_of(fleet, sequence):
-    return [token async for update in fleet.generate(sequence) for token in update.token_ids]
+async def tokens_of(pool, sequence):
+    return [token async for update in pool.generate(sequence) for token in update.token_ids]
+
+
+def calling(caller="", *, is_operator=False):
+    """Tasks that start in this block belong to one call."""
+    call = Call(caller=caller, is_operator=is_operator, is_health_check=True)
+    return CallLog(lambda _: None).following(call, {})
 
 
 async def until(condition):
@@ -52,11 +59,11 @@ class ScriptedTarget:
 
     def kill(self):
         self.is_dead = True
-        for feed in self.feeds._feeds:
+        for feed in self.feeds.open_feeds:
             feed._channel.close()
 
     def freeze(self):
-        for feed in self.feeds._feeds:
+        for feed in self.feeds.open_feeds:
             feed._channel.send = lambda message: None
 
     async def _generate(self, request):
@@ -82,10 +89,10 @@ class Site:
         self.gateways, self.targets = {}, []
 
     async def gateway(self, **limits):
-        fleet = Fleet(FleetLimits(**LIMITS | limits))
-        self.gateways[fleet] = await fleet.listen("127.0.0.1")
+        pool = TargetPool(PoolLimits(**LIMITS | limits))
+        self.gateways[pool] = await pool.listen("127.0.0.1")
         await self._join()
-        return fleet
+        return pool
 
     async def target(self, *args, **kwargs):
         self.targets.append(target := ScriptedTarget(*args, **kwargs))
@@ -114,11 +121,11 @@ class Site:
         for target, address in itertools.product(targets, self.gateways.values()):
             target.feeds.join(address)
         ids = {target.feeds.replica_id for target in targets}
-        await until(lambda: all(ids <= {t.replica_id for t in fleet.targets} for fleet in self.gateways))
+        await until(lambda: all(ids <= {t.replica_id for t in pool.targets} for pool in self.gateways))
 
     async def close(self):
-        for fleet in self.gateways:
-            await fleet.close()
+        for pool in self.gateways:
+            await pool.close()
         for target in self.targets:
             await target.feeds.drain()
             assert target.num_open == 0

@@ -3,7 +3,8 @@ import asyncio
 import pytest
 
 from specdec_core.errors import InvalidRequest, RequestFailed, Unavailable
-from tests.deployments.service.scripted import request, tokens_of, until
+from specdec_core.request import SequenceUpdate
+from tests.deployments.service.scripted import calling, request, tokens_of, until
 
 POISON = (666,)
 CUDA_ERROR = "RuntimeError: CUDA error: an illegal memory access"
@@ -16,12 +17,12 @@ def break_down(target, request, token):
 
 @pytest.mark.parametrize("fate", ["dies", "freezes", "is stuck", "breaks down"])
 async def test_a_lost_sequence_resumes_from_its_committed_tokens(site, fate):
-    fleet = await site.gateway(silent_after_s=1)
+    pool = await site.gateway(silent_after_s=1)
     first = await site.target(is_paused=True, silent_after_s=0.1)
     updates = []
 
     async def read():
-        async for update in fleet.generate(request(prompt_logprobs=True)):
+        async for update in pool.generate(request(prompt_logprobs=True)):
             updates.append(update)
 
     stream = asyncio.create_task(read())
@@ -45,9 +46,9 @@ async def test_a_lost_sequence_resumes_from_its_committed_tokens(site, fate):
 
 
 async def test_heartbeats_carry_a_sequence_through_a_slow_forward(site):
-    fleet, target = await site.gateway(silent_after_s=1), await site.target(is_paused=True, silent_after_s=0.1)
+    pool, target = await site.gateway(silent_after_s=1), await site.target(is_paused=True, silent_after_s=0.1)
     asyncio.get_running_loop().call_later(1.5, target.resume)
-    assert await tokens_of(fleet, request(2)) == [0, 1]
+    assert await tokens_of(pool, request(2)) == [0, 1]
     assert len(target.requests) == 1
 
 
@@ -57,37 +58,53 @@ async def test_a_request_that_crashes_its_replicas_is_given_up_and_no_bystander_
         if request.prompt_ids == POISON and token == fatal_token:
             target.kill()
 
-    async def poison_and_retry(fleet):
+    async def poison_and_retry(pool):
         for _ in range(2):
             with pytest.raises(Unavailable, match="gave up after losing 3 target replicas"):
-                await tokens_of(fleet, request(60, POISON))
+                await tokens_of(pool, request(60, POISON))
 
     first, second = await site.gateway(), await site.gateway()
     async with site.replacing(crash):
-        bystanders = [tokens_of(fleet, request(300)) for fleet in (first, second) * 2]
+        bystanders = [tokens_of(pool, request(300)) for pool in (first, second) * 2]
         *answers, _ = await asyncio.gather(*bystanders, poison_and_retry(first))
     assert answers == [list(range(300))] * 4
     assert sum(target.is_dead for target in site.targets) == 6
 
 
-async def test_when_every_forward_fails_the_error_names_the_cause(site):
-    fleet = await site.gateway()
+@pytest.mark.parametrize("is_operator", [True, False])
+async def test_when_every_forward_fails_only_the_operator_is_told_the_cause(site, is_operator):
+    pool = await site.gateway()
     async with site.replacing(break_down):
-        with pytest.raises(Unavailable, match=CUDA_ERROR):
-            await tokens_of(fleet, request())
+        with calling(is_operator=is_operator), pytest.raises(Unavailable, match="gave up") as raised:
+            await tokens_of(pool, request())
+    assert (CUDA_ERROR in str(raised.value)) == is_operator
+
+
+async def test_reports_of_a_prefills_progress_pass_through_and_are_not_its_first_update(site):
+    async def prefilling(sequence):
+        for count in range(20):
+            yield SequenceUpdate(sequence_id=sequence.sequence_id, num_prefilled_tokens=count)
+        yield SequenceUpdate(sequence_id=sequence.sequence_id, token_ids=(1,), finish_reason="length", prefill_s=1)
+
+    pool, target = await site.gateway(), await site.target()
+    target.feeds.generate = prefilling
+    updates = [update async for update in pool.generate(request(report_progress=True))]
+    assert [update.num_prefilled_tokens for update in updates] == [*range(20), None]
+    assert updates[-1].prefill_s == 1
 
 
 async def test_the_wait_for_a_target_is_bounded_and_says_why_the_last_was_lost(site):
-    fleet = await site.gateway(wait_for_target_s=0.05)
+    pool = await site.gateway(wait_for_target_s=0.05)
     await site.target(break_down)
-    with pytest.raises(Unavailable, match=f"no target replica was ready within 0.05 s.*{CUDA_ERROR}"):
-        await tokens_of(fleet, request())
+    expected = f"no target replica was ready within 0.05 s.*{CUDA_ERROR}"
+    with calling(is_operator=True), pytest.raises(Unavailable, match=expected):
+        await tokens_of(pool, request())
 
 
 async def test_a_gateway_whose_model_has_been_replaced_keeps_nobody_waiting(site):
-    fleet = await site.gateway()
-    stream = asyncio.create_task(tokens_of(fleet, request()))
-    asyncio.get_running_loop().call_soon(fleet.expect_no_target, "replaced")
+    pool = await site.gateway()
+    stream = asyncio.create_task(tokens_of(pool, request()))
+    asyncio.get_running_loop().call_soon(pool.expect_no_target, "replaced")
     with pytest.raises(Unavailable, match="replaced"):
         await stream
 
@@ -97,7 +114,7 @@ async def test_a_requests_own_fault_reaches_its_caller_and_no_other_replica(site
     def refuse(*_):
         raise error
 
-    fleet, targets = await site.gateway(), [await site.target(refuse), await site.target(refuse)]
+    pool, targets = await site.gateway(), [await site.target(refuse), await site.target(refuse)]
     with pytest.raises(type(error), match=str(error)):
-        await tokens_of(fleet, request())
+        await tokens_of(pool, request())
     assert sum(len(target.requests) for target in targets) == 1

@@ -26,7 +26,7 @@ def scrape(status):
     counts = {"num_prompt_tokens": 5, "num_cached_tokens": 0, "num_output_tokens": 4}
     times = {"total_s": 1, "time_to_first_token_s": 0.4, "time_per_token_s": 0.2}
     metrics.record_request(FinishedRequest(outcome="ok", **counts, **times))
-    metrics.tally.count()
+    metrics.totals.refresh()
     families = text_string_to_metric_families(metrics.render(status).decode())
     return [sample for family in families for sample in family.samples]
 
@@ -65,7 +65,7 @@ def test_the_dashboard_names_only_metrics_and_labels_that_exist():
 
 def test_every_gateway_gives_the_same_totals_and_they_outlive_the_gateway_that_counted():
     def totals(metrics):
-        metrics.tally.count()
+        metrics.totals.refresh()
         families = text_string_to_metric_families(metrics.render(None).decode())
         values = {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
         return values["specdec:requests_total", "overloaded"], values["specdec:depth_bucket", "4.0"]
@@ -73,12 +73,12 @@ def test_every_gateway_gives_the_same_totals_and_they_outlive_the_gateway_that_c
     first, second, third = Metrics("first"), Metrics("second"), Metrics("third")
     first.record_refusals(2)
     assert totals(first) == (2, 0)
-    stale = dict(first.tally.ledger)
+    stale = dict(first.totals.by_gateway)
     for metrics in (first, second):
         metrics.record_refusals(3)
         metrics.record_round(RoundRecord(drafter="ngram", num_drafted=4))
-        metrics.tally.count()
-    second.tally.merge(first.tally.ledger)
-    third.tally.merge(second.tally.ledger)
-    third.tally.merge(stale)
+        metrics.totals.refresh()
+    second.totals.merge(first.totals.by_gateway)
+    third.totals.merge(second.totals.by_gateway)
+    third.totals.merge(stale)
     assert totals(second) == totals(third) == (8, 2)

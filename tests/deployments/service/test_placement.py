@@ -4,7 +4,7 @@ import pytest
 
 from deployments import app
 from deployments.service import placement
-from deployments.service.autoscaling import LOAD_METRIC, scale_drafts
+from deployments.service.autoscaling import LOAD_METRIC, scale_drafts, scale_targets
 from deployments.settings.config import parse_config
 from specdec_core.errors import ConfigError
 
@@ -74,6 +74,19 @@ def test_drafts_follow_their_sequences_but_never_outnumber_their_targets(num_lea
         config=SimpleNamespace(target_ongoing_requests=16),
     )
     assert scale_drafts(context) == (expected, {})
+
+
+@pytest.mark.parametrize(
+    ("num_replicas", "loads", "expected"), [(1, [0], 0), (1, [0.1], 1), (2, [16, 17], 3), (1, [], 1), (0, [], 7)]
+)
+def test_targets_follow_their_sequences_down_to_zero_and_are_left_to_wake(num_replicas, loads, expected):
+    context = SimpleNamespace(
+        current_num_replicas=num_replicas,
+        target_num_replicas=7,
+        aggregated_metrics={LOAD_METRIC: dict(enumerate(loads))},
+        config=SimpleNamespace(target_ongoing_requests=16),
+    )
+    assert scale_targets(context) == (expected, {})
 
 
 def test_a_draft_address_needs_the_links_token(monkeypatch):

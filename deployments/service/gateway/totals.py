@@ -1,4 +1,4 @@
-"""The service's totals, from the counts of all its gateways.
+"""Sums the counters and histograms of all gateways.
 
 Each gateway keeps the latest counts that it has heard of every other. So any of them can answer a scrape, and the
 totals do not fall when one stops.
@@ -18,33 +18,33 @@ class Counts(NamedTuple):
     families: dict[str, dict[Series, float]]
 
 
-class Tally(Collector):
+class ServiceTotals(Collector):
     def __init__(self, gateway_id: str, own: Collector) -> None:
         """`own` has counters and histograms only."""
-        self.ledger = {gateway_id: Counts(0, {})}
+        self.by_gateway = {gateway_id: Counts(0, {})}
         self._id = gateway_id
         self._own = own
 
-    def count(self) -> bool:
+    def refresh(self) -> bool:
         """Bring this gateway's entry up to date, and say whether it changed."""
         families = {
             family.name: {(sample.name, tuple(sample.labels.items())): sample.value for sample in family.samples}
             for family in self._own.collect()
         }
-        last = self.ledger[self._id]
+        last = self.by_gateway[self._id]
         if has_changed := families != last.families:
-            self.ledger[self._id] = Counts(last.version + 1, families)
+            self.by_gateway[self._id] = Counts(last.version + 1, families)
         return has_changed
 
-    def merge(self, ledger: Mapping[str, Counts]) -> None:
-        for gateway_id, counts in ledger.items():
-            if gateway_id not in self.ledger or counts.version > self.ledger[gateway_id].version:
-                self.ledger[gateway_id] = counts
+    def merge(self, by_gateway: Mapping[str, Counts]) -> None:
+        for gateway_id, counts in by_gateway.items():
+            if gateway_id not in self.by_gateway or counts.version > self.by_gateway[gateway_id].version:
+                self.by_gateway[gateway_id] = counts
 
     def collect(self) -> Iterator[Metric]:
         for family in self._own.collect():
             values: dict[Series, list[float]] = {}
-            for counts in self.ledger.values():
+            for counts in self.by_gateway.values():
                 for series, value in counts.families.get(family.name, {}).items():
                     values.setdefault(series, []).append(value)
             total = Metric(family.name, family.documentation, family.type)
