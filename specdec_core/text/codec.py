@@ -21,7 +21,6 @@ class Codec:
         self.tag_ids = {text: token_id for text, token_id in self.added_ids.items() if text in tags}
         # Some models mark the tags as special, but the reply's parser has to see them.
         self.hidden_ids = frozenset(self.special_ids.values()).difference(self.tag_ids.values())
-        self.whole_texts: dict[int, str] = {}  # of the tokens seen so far that hold no part of a character
         self._newline_ids = self._encode(["\n"])[0]
         self._anchor = self._encode(["a"])[0]
         self._anchor_text = self.decode(self._anchor)
@@ -49,12 +48,9 @@ class Codec:
         return self.tokenizer.decode_batch([token_ids], skip_special_tokens=False)[0]
 
     def token_text(self, token_id: int) -> str:
-        if (text := self.whole_texts.get(token_id)) is None:
-            # After another token, since SentencePiece drops the leading space of the first.
-            text = self.tokenizer.decode([*self._anchor, token_id], skip_special_tokens=False)[len(self._anchor_text) :]
-            if REPLACEMENT not in text:
-                self.whole_texts[token_id] = text
-        return text
+        """Not cached, since the time of a reply would then tell which tokens other callers have seen."""
+        # After another token, since SentencePiece drops the leading space of the first.
+        return self.tokenizer.decode([*self._anchor, token_id], skip_special_tokens=False)[len(self._anchor_text) :]
 
     def token_bytes(self, token_id: int) -> bytes:
         """Exact also for a token that holds part of a character."""

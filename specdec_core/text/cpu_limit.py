@@ -31,6 +31,12 @@ def cpu_limit(seconds: float, work: str, field: str) -> Iterator[None]:
         _deadline.reset(token)
 
 
-def check_cpu_time() -> None:
-    if time.thread_time() > _deadline.get():
+def check_cpu_time(needed_seconds: float = 0.0) -> None:
+    """Stop the work if its time is up, or if less is left than a step that cannot be interrupted may need."""
+    if time.thread_time() + needed_seconds > _deadline.get():
         raise _DeadlinePassed
+
+
+def charge_cpu_time(seconds: float) -> None:
+    """Count the time of a child process."""
+    _deadline.set(_deadline.get() - seconds)

@@ -3,7 +3,8 @@
 import codecs
 from collections.abc import Collection, Sequence
 
-from specdec_core.text.codec import REPLACEMENT, Codec
+from specdec_core.text.codec import Codec
+from specdec_core.text.quoting import REPLACEMENT
 
 
 class Detokenizer:
@@ -24,8 +25,8 @@ class Detokenizer:
             self._is_first = False
             if REPLACEMENT not in (text := self._codec.tokenizer.decode([token_id], skip_special_tokens=False)):
                 return text
-        if not self._held and (whole := self._codec.whole_texts.get(token_id)) is not None:
-            return whole
+        if not self._held and REPLACEMENT not in (text := self._codec.token_text(token_id)):
+            return text
         data = self._held + self._codec.token_bytes(token_id)
         text, num_used = codecs.utf_8_decode(data, "replace", False)
         self._held = data[num_used:]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from specdec_core.errors import InvalidRequest
-from specdec_core.text import lark, user_grammar
+from specdec_core.text import isolated_check, lark
 from specdec_core.text.cpu_limit import cpu_limit
 from specdec_core.text.lark import ANY_TEXT
 from specdec_core.text.tools import harmony, schemas
@@ -73,11 +73,12 @@ class GrammarBuilder:
 
             rule = _check(f"/{regex_to_lark(options.regex, 'dw')}/", "structured_outputs.regex")
         else:
-            try:
-                rule = user_grammar.to_lark_rule(options.grammar or "")
-            except ValueError as error:
-                reason = lark.short_error(str(error))
-                raise InvalidRequest(f"cannot be enforced: {reason}", "structured_outputs.grammar") from None
+            with _blaming("structured_outputs.grammar"):
+                rule, is_error, messages, _ = isolated_check.check(options.grammar or "", is_whole_grammar=True)
+            if is_error:
+                raise InvalidRequest(
+                    f"cannot be enforced: {lark.short_error(messages[0])}", "structured_outputs.grammar"
+                )
         self._answer = self._rules.add("answer", rule)
 
     def add_calls(
@@ -191,11 +192,14 @@ def _blaming(field: str) -> Iterator[None]:
         yield
     except SchemaError as error:
         raise InvalidRequest(f"this JSON schema cannot be enforced: {error}", field) from None
+    except isolated_check.TooLarge as error:
+        raise InvalidRequest(f"cannot be enforced: {error}", field) from None
     except RecursionError:
         raise InvalidRequest("this JSON schema cannot be enforced: it is nested too deeply", field) from None
 
 
 def _check(rule: str, field: str) -> str:
-    if error := lark.rule_error(rule):
-        raise InvalidRequest(f"cannot be enforced: {error}", field)
+    with _blaming(field):
+        if error := lark.rule_error(rule):
+            raise InvalidRequest(f"cannot be enforced: {error}", field)
     return rule

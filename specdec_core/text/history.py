@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from specdec_core.errors import InvalidRequest
+from specdec_core.text.cpu_limit import check_cpu_time
 from specdec_core.text.tools import harmony
 from specdec_core.text.tools.formats import HERMES, THINK, CallFormat, ReasoningFormat
 
@@ -160,6 +161,7 @@ def _nesting(value: Any) -> int:
 
 
 def _merged(first: Turn, second: Turn) -> Turn:
+    check_cpu_time()  # merging many long turns takes quadratic time
     texts = {
         key: "\n\n".join(filter(None, (first.get(key), second.get(key)))) for key in ("content", "reasoning_content")
     }
@@ -238,6 +240,7 @@ def _with_results_as_user_turns(turns: Sequence[Turn], *, only_strays: bool) -> 
         if turn["role"] != "tool" or (only_strays and is_answer):
             fitted.append(turn)
         elif previous.get("role") == "tool":
+            check_cpu_time()
             fitted[-1]["content"] += f"\n{result}"
         else:
             fitted.append({"role": "user", "content": result})

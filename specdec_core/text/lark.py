@@ -6,13 +6,18 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from specdec_core.text.cpu_limit import check_cpu_time
+from specdec_core.text import isolated_check
+from specdec_core.text.cpu_limit import charge_cpu_time, check_cpu_time
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 ANY_TEXT = "/(?s:.*)/"
 NOTHING = r"/[^\s\S]/"  # matches no text at all
+# A longer rule could overflow llguidance's stack or compile for long, so a child process tries it. A schema's patterns
+# are compared in pairs, which takes long sooner.
+MAX_IN_PROCESS_CHARS = 8192
+MAX_IN_PROCESS_CHARS_WITH_PATTERNS = 2048
 MAX_ERROR_CHARS = 300  # llguidance may quote the whole grammar
 
 
@@ -77,11 +82,16 @@ def json_rule(schema: Mapping[str, Any], whitespace: str | None = None) -> str:
 
 
 def check_rule(rule: str) -> tuple[str, str]:
-    """llguidance's error for a rule and its first warning. Each is empty if there is none."""
+    """llguidance's error for a rule and its first warning. Each is empty if there is none. Raises `TooLarge`."""
     from llguidance import LLMatcher
 
-    check_cpu_time()
-    is_error, messages = LLMatcher.validate_grammar_with_warnings(f"start: {rule}")
+    if len(rule) <= (MAX_IN_PROCESS_CHARS_WITH_PATTERNS if '"pattern' in rule else MAX_IN_PROCESS_CHARS):
+        check_cpu_time()
+        is_error, messages = LLMatcher.validate_grammar_with_warnings(f"start: {rule}")
+    else:
+        check_cpu_time(needed_seconds=1.0)
+        _, is_error, messages, seconds = isolated_check.check(rule)
+        charge_cpu_time(seconds)
     message = short_error(messages[0]) if messages else ""
     return (message, "") if is_error else ("", message)
 
@@ -99,7 +109,7 @@ def accepts(grammar: str, text: str) -> bool:
     """Whether the grammar matches all of `text`. Unlike Python's `re`, no pattern can make this take long."""
     from llguidance import LLMatcher
 
-    check_cpu_time()
+    check_cpu_time(needed_seconds=len(grammar) / 1e6)
     matcher, data = LLMatcher(_byte_tokenizer(), grammar, log_level=0), list(text.encode(errors="replace"))
     return matcher.consume_tokens(data) and matcher.is_accepting()
 

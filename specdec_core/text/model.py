@@ -9,8 +9,9 @@ from specdec_core.errors import ContextOverflow, InvalidRequest
 from specdec_core.models.checkpoint import Checkpoint
 from specdec_core.models.tokenizer import BARRED_MARK, marks_in
 from specdec_core.text import jinja
-from specdec_core.text.chat import ChatPrompt, ChatTemplate, ReasoningEffort, Tools
+from specdec_core.text.chat import MAX_RENDER_SECONDS, ChatPrompt, ChatTemplate, ReasoningEffort, Tools
 from specdec_core.text.codec import Codec
+from specdec_core.text.cpu_limit import cpu_limit
 from specdec_core.text.history import Turn, read_messages
 from specdec_core.text.infill import find_infill_format
 from specdec_core.text.quoting import ControlTokens
@@ -85,7 +86,8 @@ class TextModel:
         quote = self.control_tokens.quote
         if len(json.dumps(dict(options.chat_template_kwargs), ensure_ascii=False)) > MAX_TEMPLATE_KWARGS_CHARS:
             raise InvalidRequest(f"is over the limit of {MAX_TEMPLATE_KWARGS_CHARS} characters", "chat_template_kwargs")
-        turns = [self._quote_turn(turn) for turn in read_messages(messages)]
+        with cpu_limit(MAX_RENDER_SECONDS, "reading them", "messages"):
+            turns = [self._quote_turn(turn) for turn in read_messages(messages)]
         if not turns:
             raise InvalidRequest("is empty", "messages")
         shown = [{"type": "function", "function": _without_strict(tool["function"])} for tool in tools]

@@ -5,6 +5,7 @@ transformers can build one too, but importing it takes seconds in each process t
 
 from dataclasses import dataclass
 
+import numpy as np
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
@@ -33,10 +34,12 @@ class Vocabulary:
     types: list[int]
     splitting: Splitting | None  # of a byte-level vocabulary; None for SentencePiece
     special_ids: dict[str, int]  # by GGUF's name for the role, such as "bos"
+    more_end_ids: tuple[int, ...] = ()  # as Ollama's files list them
 
     @property
     def end_ids(self) -> frozenset[int]:
         stated = {self.special_ids[role] for role in ("eos", "eot", "eom") if role in self.special_ids}
+        stated.update(self.more_end_ids)
         named = {token: index for index, token in enumerate(self.tokens) if token in END_TOKENS or token == "</s>"}
         if "</s>" in named and self.types[named["</s>"]] != TokenType.CONTROL:  # it is HTML
             del named["</s>"]
@@ -64,7 +67,9 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
     roles = (*TEMPLATE_VARIABLES, "eot", "eom")
     ids = {role: metadata.get(f"tokenizer.ggml.{role}_token_id", int, -1) for role in roles}
     special_ids = {role: index for role, index in ids.items() if 0 <= index < len(tokens)}
-    return Vocabulary(tokens, types, splitting_of(metadata) if kind == "gpt2" else None, special_ids)
+    listed = metadata.get("tokenizer.ggml.eos_token_ids", np.ndarray, np.zeros(0, int)).tolist()
+    more_end_ids = tuple(index for index in listed if type(index) is int and 0 <= index < len(tokens))
+    return Vocabulary(tokens, types, splitting_of(metadata) if kind == "gpt2" else None, special_ids, more_end_ids)
 
 
 def build_tokenizer(metadata: Metadata) -> ModelTokenizer:

@@ -3,15 +3,15 @@
 A string has no quotes and no escapes, and every other value is JSON. So only the schema tells 42 from "42".
 """
 
+import contextlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from specdec_core.errors import InvalidRequest
 from specdec_core.text import lark
-from specdec_core.text.cpu_limit import cpu_limit
+from specdec_core.text.cpu_limit import TooCostly, cpu_limit
 from specdec_core.text.scanner import Malformed, Parsing, Scanner, Write, parse_whole
 from specdec_core.text.tools import schemas
 from specdec_core.text.tools.alternatives import TYPES, Alternative, Schema, SchemaDocument, SchemaError, types_of
@@ -112,12 +112,10 @@ class _Value:
         self.write = write
         self._parameters, self._key = parameters, key
         self._held: str | None = ""  # None once the value is known to be a string
-        try:
-            with cpu_limit(MAX_TYPING_SECONDS, "reading the schema", "tools"):
-                document = SchemaDocument(parameters)
-                self.types = {each.type for each in document.alternatives(_schemas_of(document, key))} or set(TYPES)
-        except (SchemaError, InvalidRequest):
-            self.types = set(TYPES)
+        self.types = set(TYPES)
+        with _briefly():
+            document = SchemaDocument(parameters)
+            self.types = {each.type for each in document.alternatives(_schemas_of(document, key))} or self.types
         if self.types == {"string"}:
             self.begin_string()
 
@@ -155,13 +153,18 @@ class _Value:
         return value if self.types.intersection(types_of(json.loads(value))) and self._is_valid(value) else None
 
     def _is_valid(self, value: str) -> bool:
-        try:
-            with cpu_limit(MAX_TYPING_SECONDS, "reading the schema", "tools"):
-                values = ValueRules(lark.Rules({}), schemas.fit_parameters(self._parameters).schema)
-                rule = values.value(_schemas_of(values.document, self._key), "")
-                return rule is not None and lark.accepts(values.rules.source(rule), value)
-        except (SchemaError, InvalidRequest, RecursionError):
-            return False
+        with _briefly():
+            values = ValueRules(lark.Rules({}), schemas.restate(self._parameters))
+            rule = values.value(_schemas_of(values.document, self._key), "")
+            return rule is not None and lark.accepts(values.rules.source(rule), value)
+        return True  # the schema is too large to tell, and the type fits
+
+
+@contextlib.contextmanager
+def _briefly() -> Iterator[None]:
+    """Give up on a schema that is malformed or slow to read. Only under a grammar has it been checked before."""
+    with contextlib.suppress(SchemaError, TooCostly, RecursionError), cpu_limit(MAX_TYPING_SECONDS, "typing", "tools"):
+        yield
 
 
 def _descriptions(document: SchemaDocument, key: str | None) -> list[list[Any]]:

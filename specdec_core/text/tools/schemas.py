@@ -9,11 +9,11 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from specdec_core.text.cpu_limit import check_cpu_time
 from specdec_core.text.lark import check_rule, json_rule, rule_error
 from specdec_core.text.tools.alternatives import REGEX_ATOM, Schema, SchemaDocument, SchemaError, pattern_terminal
 
 MAX_OPTIONAL_PROPERTIES = 1200  # of one object: the most that the sampler's parser has room for
-MAX_LEVELS_TO_REFERENCES = 1500  # llguidance recurses through each, and a stack overflow would kill the process
 
 _ONE_SCHEMA = ("items", "additionalItems", "additionalProperties")
 _SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
@@ -29,9 +29,7 @@ class Fitted(NamedTuple):
 
 
 def fit(schema: Schema) -> Fitted:
-    root = json.loads(json.dumps(schema))  # plain dicts and lists, whatever the caller used
-    if (num_levels := _levels_to_references(root)) > MAX_LEVELS_TO_REFERENCES:
-        raise SchemaError(f"{num_levels} of its objects contain a $ref, over the limit of {MAX_LEVELS_TO_REFERENCES}")
+    root = _rewrite(json.loads(json.dumps(schema)), _without_remarks)
     _rewrite(root, _check_size)
     if not any(check_rule(json_rule(root))):
         return Fitted(root, ())
@@ -80,20 +78,16 @@ def _fits(schema: Schema) -> bool:
     return True
 
 
-def _levels_to_references(value: Any) -> int:
-    """The number of objects that have a `$ref` in them or below them. No chain of references is longer."""
-    if isinstance(value, list):
-        return sum(map(_levels_to_references, value))
-    if not isinstance(value, dict):
-        return 0
-    below = sum(map(_levels_to_references, value.values()))
-    return below + 1 if below or "$ref" in value else 0
+def restate(schema: Schema) -> Schema:
+    """The first step of `fit` alone, which is quick."""
+    return _rewrite(schema, lambda node, _: _restated(node, schema))
 
 
 def _rewrite(node: Any, change: Callable[[dict[str, Any], str], dict[str, Any]], path: str = "") -> Any:
     """Apply `change` to a schema and its path, and then to each schema inside the result."""
     if not isinstance(node, Mapping):
         return node
+    check_cpu_time()
     node = dict(change(dict(node), path))
     for key, value in node.items():
         if key in _SCHEMA_MAPS and isinstance(value, Mapping):
@@ -103,6 +97,10 @@ def _rewrite(node: Any, change: Callable[[dict[str, Any], str], dict[str, Any]],
         elif key in _ONE_SCHEMA:
             node[key] = _rewrite(value, change, f"{path}/{key}")
     return node
+
+
+def _without_remarks(node: dict[str, Any], _: str) -> dict[str, Any]:
+    return {key: value for key, value in node.items() if key not in _REMARKS}
 
 
 def _check_size(node: dict[str, Any], path: str) -> dict[str, Any]:
@@ -160,7 +158,7 @@ def _without_unenforceable(node: dict[str, Any]) -> tuple[dict[str, Any], list[s
     def opened(key: str) -> Any:
         return dict.fromkeys(node[key], True) if key in _SCHEMA_MAPS and isinstance(node[key], dict) else node[key]
 
-    demands = [key for key in node if key not in _STRUCTURE and key not in _REMARKS]
+    demands = [key for key in node if key not in _STRUCTURE]
     kept: dict[str, Any] = {key: opened(key) for key in ("type", "properties", "required") if key in node}
     if not demands or holds(kept | {key: opened(key) for key in demands}) or not holds(kept):
         return node, []

@@ -1,6 +1,5 @@
 """Schemas as pydantic and zod write them: all that can be enforced is, and the rest is named."""
 
-import contextlib
 import json
 from typing import Annotated, Literal
 
@@ -123,34 +122,31 @@ def test_a_schema_is_checked_once_for_all_choices_and_no_request_learns_from_ano
         assert len(checked) == num_requests
 
 
-def chain(length, link):
-    definitions = {f"d{i}": link({"$ref": f"#/$defs/d{i + 1}"}) for i in range(length)}
+def chain(length):
+    definitions = {f"d{i}": {"items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(length)}
     return {"$defs": definitions | {f"d{length}": {}}, "$ref": "#/$defs/d0"}
 
 
+RULES = "".join(f"a{i}: a{i + 1}\n" for i in range(10_000))
+
+
 @pytest.mark.parametrize(
-    "link",
+    ("options", "field"),
     [
-        lambda ref: ref,
-        lambda ref: {"items": ref},
-        lambda ref: {"allOf": [ref]},
-        lambda ref: {"additionalProperties": ref},
+        ({"json_schema": chain(5000)}, "response_format"),
+        ({"tools": [tool(required=[f"{i:x}" for i in range(30_000)])], "tool_choice": "tide"}, "tools.tide.parameters"),
+        ({"grammar": f'start: a0\n{RULES}a10000: "a"'}, "structured_outputs.grammar"),
     ],
-    ids=["alone", "items", "allOf", "additionalProperties"],
 )
-def test_no_chain_of_references_overflows_the_stack(link):
-    with pytest.raises(InvalidRequest, match="over the limit of 1500"):
-        Chat("tiny", json_schema=chain(2000, link))
-    longest = chain(1490 // json.dumps(link({})).count("{"), link)
-    for options in ({"json_schema": longest}, {"tools": [tool(strict=True, **longest)]}):
-        with contextlib.suppress(InvalidRequest):
-            assert not Chat("tiny", **options).matcher().is_error()
+def test_what_would_overflow_llguidances_stack_is_refused(options, field):
+    with pytest.raises(InvalidRequest, match=f"^{field}: cannot be enforced: compiling it passes a limit: .* of stack"):
+        Chat("tiny", **options)
 
 
-def test_a_grammar_that_overflows_the_stack_is_refused():
-    rules = "".join(f"a{i}: a{i + 1}\n" for i in range(10_000))
-    with pytest.raises(InvalidRequest, match=r"grammar: .*depth of rules"):
-        Chat("tiny", grammar=f'start: a0\n{rules}a10000: "a"')
+def test_a_large_schema_that_is_harmless_is_enforced():
+    request = Chat("tiny", json_schema={"enum": [f"word{i}" for i in range(2000)]})
+    assert request.allows('"word1999"')
+    assert not request.allows('"word2000"')
 
 
 def test_the_time_to_check_schemas_is_bounded(monkeypatch):

@@ -99,6 +99,11 @@ def test_the_end_of_a_harmony_message_does_not_end_the_reply(stored, tokens, end
     assert read_vocabulary(stored(with_tokens(tokens, "Hi"))).end_ids == end_ids
 
 
+def test_ollamas_list_of_end_tokens_counts(stored):
+    metadata = with_tokens(["<a>", "<b>"], "Hi") | {"tokenizer.ggml.eos_token_ids": [1, 9999]}
+    assert read_vocabulary(stored(metadata)).end_ids == {1}
+
+
 def train_sentencepiece(**options):
     """The model, and its metadata as the converter writes it."""
     model = io.BytesIO()
