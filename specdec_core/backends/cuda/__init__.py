@@ -1,1 +1,1 @@
-"""The GPU path. `graphs`, `load`, `padding` and `timing` can be imported without Triton."""
+"""The GPU path. `graphs`, `load`, `padding`, `streams` and `timing` can be imported without Triton."""

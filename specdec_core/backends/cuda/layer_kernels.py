@@ -1,4 +1,4 @@
-"""Triton kernels for what lies between a layer's matrix products. All compute in float32."""
+"""Triton kernels for norms, RoPE and gated activations. All compute in float32."""
 
 import torch
 import triton
@@ -18,13 +18,13 @@ def add_and_norm(
     return output
 
 
-def rotate_heads(
+def apply_rope(
     x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, norms: torch.Tensor | None, eps: float
 ) -> torch.Tensor:
     """RoPE on [num_tokens, heads, head_dim], after an RMS norm by each head's row of `norms`, if there are any."""
     width, num_heads, size = x.shape
     output = x.new_empty(x.shape)
-    _rotate_heads[width, num_heads](
+    _apply_rope[width, num_heads](
         x, x.stride(0), cos, sin, norms, output, eps, cos.shape[1], size, triton.next_power_of_2(size), num_warps=1
     )
     return output
@@ -52,25 +52,24 @@ def _add_and_norm(residual, update, scale, weight, output, eps, SIZE: tl.constex
 
 
 @triton.jit
-def _rotate_heads(
+def _apply_rope(
     heads, token_stride, cos, sin, norms, output, eps, NUM_PAIRS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr
 ):
-    """Channel i turns with channel i + NUM_PAIRS. Those past the last pair stay as they are."""
+    """Channel i rotates with channel i + NUM_PAIRS. Those past the last pair stay as they are."""
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     channels = tl.arange(0, BLOCK)
-    mask, is_first, turns = channels < SIZE, channels < NUM_PAIRS, channels < 2 * NUM_PAIRS
+    mask, is_first, is_rotated = channels < SIZE, channels < NUM_PAIRS, channels < 2 * NUM_PAIRS
     partners = tl.where(is_first, channels + NUM_PAIRS, channels - NUM_PAIRS)
     heads += token * token_stride + head * SIZE
     x = tl.load(heads + channels, mask, 0.0).to(tl.float32)
-    partner = tl.load(heads + partners, turns, 0.0).to(tl.float32)
+    partner = tl.load(heads + partners, is_rotated, 0.0).to(tl.float32)
     if norms is not None:
         factor = tl.rsqrt(tl.sum(x * x, 0) / SIZE + eps)
         x *= factor * tl.load(norms + head * SIZE + channels, mask, 0.0).to(tl.float32)
-        partner *= factor * tl.load(norms + head * SIZE + partners, turns, 0.0).to(tl.float32)
+        partner *= factor * tl.load(norms + head * SIZE + partners, is_rotated, 0.0).to(tl.float32)
     angles = token * NUM_PAIRS + channels % NUM_PAIRS
-    x = x * tl.load(cos + angles, turns, 1.0) + tl.where(is_first, -partner, partner) * tl.load(
-        sin + angles, turns, 0.0
-    )
+    cosine, sine = tl.load(cos + angles, is_rotated, 1.0), tl.load(sin + angles, is_rotated, 0.0)
+    x = x * cosine + tl.where(is_first, -partner, partner) * sine
     tl.store(output + (token * tl.num_programs(1) + head) * SIZE + channels, x.to(output.dtype.element_ty), mask)
 
 

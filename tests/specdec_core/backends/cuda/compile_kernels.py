@@ -1,23 +1,57 @@
-"""Compile the kernels for GPUs that are not here, from real launches. Prints a line of JSON for each.
+"""Compile the kernels for a GPU that is not here, from launches at real models' shapes. Prints JSON for each.
 
 It needs a process of its own, since Triton decides at import whether it interprets.
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from specdec_core.backends.cuda import attention, layer_kernels, matmul, recurrent, sampling
+from specdec_core.backends.cuda import attention, dequantise, layer_kernels, matmul, routing, sampling, wide_attention
 from specdec_core.backends.cuda.padding import StaticBatch
+from specdec_core.backends.cuda.recurrent import FusedRecurrence
+from specdec_core.backends.eager.matrices import Form
 from specdec_core.backends.kv_cache import KvLayer, KvShape
 from specdec_core.models.families import spec_of
-from tests.specdec_core.backends.cuda.test_matmul import FORMS, on_device
 
-CPU = torch.device("cpu")
+CPU, DTYPE = torch.device("cpu"), torch.bfloat16
+PLAIN, FP8 = Form(0), Form(8, is_fp8=True, group_size=128, scale_dtype=torch.float32)
+Q4_K, Q6_K = Form(4, group_size=32, has_offsets=True), Form(8, group_size=16, zero=32)
+IQ4 = Form(4, group_size=32, zero=128, levels=tuple(range(16)))
+
+
+def spills_in_loops(sass):
+    """The loads and stores of local memory that lie between a backward branch and its target."""
+    lines = [(int(address, 16), text) for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)]
+    branches = [(re.search(r"\bBRA\b.*0x([0-9a-f]+)", text), address) for address, text in lines]
+    loops = [range(int(branch[1], 16), address) for branch, address in branches if branch]
+    spills = [address for address, text in lines if re.search(r"\b(LDL|STL)\b", text)]
+    return sum(any(address in loop for loop in loops) for address in spills)
+
+
+def describe(compiled):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+
+        def dump(what):
+            return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, what, cubin.name], text=True)
+
+        registers, stack_bytes = map(int, re.search(r"REG:(\d+) STACK:(\d+)", dump("-res-usage")).groups())
+        return {
+            "name": compiled.name,
+            "registers": registers,
+            "shared_bytes": compiled.metadata.shared,
+            "spills_in_loops": spills_in_loops(dump("-sass")) if stack_bytes else 0,
+            "integer_conversions": len(re.findall(r"cvt\.rn\.b?f\d+\.[us]\d+", compiled.asm["ptx"])),
+        }
 
 
 def compile_in_place_of_launching(capability):
@@ -27,60 +61,106 @@ def compile_in_place_of_launching(capability):
         get_current_stream=lambda device: 0,
     )
     triton.runtime.driver.set_active(driver)
+    seen = set()
 
     def launch(kernel, grid):
         def compile_only(*arguments, **options):
             compiled = kernel.warmup(*arguments, grid=grid, **options)
-            facts = {"cubin_bytes": len(compiled.asm["cubin"]), "shared_bytes": compiled.metadata.shared}
-            print(json.dumps({"name": compiled.name, "capability": capability} | facts))
+            if compiled.hash not in seen:
+                seen.add(compiled.hash)
+                print(json.dumps(describe(compiled) | {"options": options}), flush=True)
 
         return compile_only
 
     triton.JITFunction.__getitem__ = launch
 
 
-def launch_attention(width, heads, head_dim, dtype, kv_dtype, window):
-    layer = KvLayer(KvShape((0,), heads[1], head_dim), kv_dtype, 2, CPU)
-    queries, keys = (torch.zeros(width, count, head_dim, dtype=dtype) for count in heads)
-    attention.attend(StaticBatch(64, 1, CPU).view(width), layer, queries, keys, keys, 0.1, window)
+def empty(*shape, dtype=DTYPE):
+    """Its pages are never touched, so it takes no memory."""
+    return torch.empty(shape, dtype=dtype)
 
 
-def launch_layer_kernels():
-    x, angles = torch.zeros(8, 4096, dtype=torch.bfloat16), torch.zeros(8, 64)
-    weight = x[0].float()
-    for update in (None, x):
-        layer_kernels.add_and_norm(x, update, 1.0, weight, 1e-5)
-    for is_gelu in (False, True):
-        layer_kernels.gate(x, is_gelu=is_gelu)
-    for norms in (None, weight.view(32, 128)):
-        layer_kernels.rotate_heads(x.view(8, 32, 128), angles, angles, norms, 1e-5)
+def launch_attention(widths, num_heads, num_kv_heads, head_dim=128, kv_dtype="bfloat16", window=0):
+    layer = KvLayer(KvShape((0,), num_kv_heads, head_dim), kv_dtype, 2, CPU)
+    for width in widths:
+        queries, keys = empty(width, num_heads, head_dim), torch.zeros(width, num_kv_heads, head_dim, dtype=DTYPE)
+        attention.attend(StaticBatch(64, 1, CPU).view(width), layer, queries, keys, keys, 0.1, window)
+    return layer
 
 
-def launch_products():
-    for index, build in enumerate(FORMS.values()):
-        matrix = on_device(build(), torch.bfloat16, CPU)
-        x = torch.zeros(64 if index % 2 else 1, matrix.num_inputs, dtype=torch.bfloat16)
-        matmul.multiply(matrix, x, torch.arange(3) if index < 2 else None)
+def matrix_of(form, num_rows, num_inputs):
+    numbers = empty(16, dtype=form.scale_dtype)
+    return SimpleNamespace(
+        **{"form": form, "num_rows": num_rows, "num_inputs": num_inputs, "dtype": DTYPE, "column_order": None},
+        codes=empty(16, dtype=torch.uint8 if form.bits else DTYPE),
+        scales=numbers if form.bits else None,
+        offsets=numbers if form.has_offsets else None,
+        levels=empty(16, dtype=torch.uint8) if form.levels else None,
+    )
+
+
+def launch_products(form, widths, height, num_inputs, num_experts=None):
+    matrix = matrix_of(form, height * (num_experts or 1), num_inputs)
+    for width in widths:
+        matmul.multiply(matrix, empty(width, num_inputs), num_experts and torch.arange(num_experts + 1))
+    return matrix
+
+
+def launch_layer_kernels(hidden_size, mlp_size, num_heads, *, has_head_norms):
+    x, angles = empty(8, hidden_size), empty(8, 64, dtype=torch.float32)
+    layer_kernels.add_and_norm(x, x, 1.0, x[0].float(), 1e-5)
+    layer_kernels.gate(empty(8, 2 * mlp_size), is_gelu=False)
+    norms = empty(num_heads, 128, dtype=torch.float32) if has_head_norms else None
+    layer_kernels.apply_rope(empty(8, num_heads, 128), angles, angles, norms, 1e-5)
+
+
+def launch_sampling(vocab_size):
+    scores, slots = empty(2, vocab_size, dtype=torch.float32), torch.arange(2)
+    sampling.penalise(scores, empty(2, vocab_size, dtype=torch.int32), slots, slots[:, None], scores[:, :3])
+    sampling.choose(scores, empty(2, 6, dtype=torch.float64), 5)
+
+
+def launch_dense_8b():
+    """Llama 3.1 8B in Q4_K_M."""
+    layer = launch_attention((1, 512), 32, 8)
+    wide_attention._gather(layer, layer.keys, None, torch.arange(2), range(32), range(8), DTYPE)
+    launch_layer_kernels(4096, 14336, 40, has_head_norms=False)
+    dequantise.dequantise(launch_products(Q4_K, (1, 32, 128), 6144, 4096), 1, range(64))
+    launch_products(Q6_K, (1, 128), 4096, 14336)
+    launch_sampling(128256)
+
+
+def launch_routed_30b():
+    """Qwen3-30B-A3B, in 16 bits and in Q4_K."""
+    launch_attention((1, 512), 32, 4)
+    launch_layer_kernels(2048, 768, 36, has_head_norms=True)
+    shares, chosen = routing.route(empty(8, 128), 8, renormalises=True)
+    routing.combine(empty(64, 2048), routing.sort_by_expert(chosen, torch.arange(128), 128)[2], shares)
+    launch_products(PLAIN, (8, 16384), 1536, 2048, 128)
+    dequantise.dequantise(launch_products(Q4_K, (8, 16384), 2048, 768, 128), 128, range(64))
+    launch_sampling(151936)
 
 
 def launch_delta_net():
+    """Qwen3.5's."""
     spec = spec_of({"model_type": "qwen3_5_text"})
-    net, batch = spec.layers[0].mixer, StaticBatch(64, 1, CPU, has_states=True).view(8)
-    inputs = torch.zeros(8, net.conv_dim + 2 * net.num_value_heads, dtype=torch.bfloat16)
-    recurrent.FusedRecurrence(spec, CPU)(SimpleNamespace(index=0, constants=(torch.zeros(1),) * 3), inputs, batch)
+    layer = SimpleNamespace(index=0, constants=(torch.zeros(1),) * 3)
+    batch = StaticBatch(64, 1, CPU, has_states=True).view(128)
+    FusedRecurrence(spec, CPU)(layer, empty(128, spec.layers[0].mixer.input_size), batch)
 
 
-def launch_sampling():
-    column = torch.zeros(2, 1)
-    sampling.draw(torch.zeros(2, 128256), column, column, column, torch.zeros(2, 2, dtype=torch.int32))
+def launch_other_forms():
+    """Gemma's large heads, windows and GELU, a quantised cache, greedy sampling, and the other kinds of weights."""
+    launch_attention((1,), 8, 4, 256, "int4", 1024)
+    launch_attention((16,), 8, 1, 512)
+    layer_kernels.gate(empty(8, 4096), is_gelu=True)
+    layer_kernels.add_and_norm(empty(8, 256), None, 1.0, empty(256, dtype=torch.float32), 1e-5)
+    sampling.choose(empty(2, 262144, dtype=torch.float32), None, 0)
+    for form in (FP8, IQ4):
+        launch_products(form, (1,), 4096, 4096)
 
 
 if __name__ == "__main__":
     compile_in_place_of_launching(int(sys.argv[1]))
-    launch_attention(64, (32, 8), 128, torch.bfloat16, "bfloat16", 0)
-    launch_attention(1, (8, 4), 256, torch.bfloat16, "int4", 1024)
-    launch_attention(16, (8, 1), 512, torch.bfloat16, "bfloat16", 0)
-    launch_layer_kernels()
-    launch_products()
-    launch_delta_net()
-    launch_sampling()
+    for name in sys.argv[2:]:
+        globals()[f"launch_{name}"]()

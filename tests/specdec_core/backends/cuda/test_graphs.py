@@ -48,37 +48,41 @@ def network_of(folder, device=DEVICE, quantization="none", taps=()):
     return Transformer(EagerBuilder(Loader(spec, weights, torch.float32, device, TORCH, Kernels(), packs=True)), taps)
 
 
+def info_of(context_length):
+    return RunnerInfo(
+        **{"model": "", "revision": "", "device": "", "dtype": "float32", "kv_dtype": "float32", "kernel": "triton"},
+        **{"vocab_size": tiny.VOCAB_SIZE, "context_length": context_length, "num_threads": 1},
+    )
+
+
 def runner_of(network, record=None, *, is_tried=False):
     """As `load_runner` makes one on a GPU. Untried, the fast kernels are taken on trust, which is quicker."""
-    info = RunnerInfo(
-        **{"model": "", "revision": "", "device": "", "dtype": "float32", "kv_dtype": "float32", "kernel": "triton"},
-        **{"vocab_size": tiny.VOCAB_SIZE, "context_length": len(TEXT), "num_threads": 1},
-    )
+    info = info_of(len(TEXT))
     if is_tried:
         info = load.with_fast_kernels(network, info)
-    for path in () if is_tried else fast_paths(network.spec, DEVICE):
+    for path in () if is_tried else fast_paths(network.spec, torch.float32, DEVICE):
         setattr(network.builder.load.kernels, path.field, path.load())
     page_bytes = sum(shape.page_bytes("float32") for shape in network.kv_shapes)
     runner = PagedRunner(network, info, DEVICE, 2 * NUM_PAGES * (page_bytes + network.state_bytes))
-    record = record or (GraphRecorder() if HAS_GPU else on_first_use)
+    record = record or (GraphRecorder() if HAS_GPU else without_capture)
     if is_tried:
         load.capture_graphs(runner, record)
     else:
-        runner.network, runner.record = GraphedNetwork(network, runner.cache, len(TEXT), record), record
+        runner.network, runner.record = GraphedNetwork(network, runner.cache, len(TEXT)), record
+        for bucket in runner.network.buckets:
+            runner.network.capture(bucket, record)
     return runner
 
 
-def on_first_use(step):
-    """As a capture does, the widest runs first, on padding alone. The others are spared, since they are slow here."""
-    if len(step.args[0].token_ids) == graphs.BUCKETS[-1]:
-        step()
+def without_capture(step):
     return step
 
 
 @pytest.fixture
 def build(tmp_path, monkeypatch):
     for module in () if HAS_GPU else (graphs, padding):
-        monkeypatch.setattr(module, "BUCKETS", BUCKETS[:5])
+        monkeypatch.setattr(module, "BUCKETS", (1, 4, 16))
+        monkeypatch.setattr("specdec_core.loading.gpu.TRIAL_LENGTH", 10)
 
     def build(family, record=None, *, is_tried=False, **overrides):
         model = families.build(family, **SMALL | overrides)
@@ -121,6 +125,23 @@ def test_the_fused_delta_net_goes_on_from_a_snapshot_and_from_a_fork(build):
 
 
 @pytest.mark.slow
+def test_the_fused_delta_net_prefills_in_chunks_beside_decoding_and_keeps_its_states(build, monkeypatch):
+    monkeypatch.setattr("specdec_core.backends.cuda.delta_net.MIN_PREFILL", 8)
+    runner, model = build("qwen3_5", **HYBRID)
+    text = [*TEXT[:20], *[7] * 20, *TEXT[20:22]]  # equal keys are the hardest to invert
+    expected = model(torch.tensor([text])).logits[0].detach()
+    runner.open("a")
+    runner.open("b")
+    rows = [runner.forward([ForwardInput("a", text[:4], num_logits=3, num_guesses=2)]).logits[:2]]
+    runner.truncate("a", 3)
+    rows.append(runner.forward([ForwardInput("b", text[:2]), ForwardInput("a", text[3:40], 37, num_guesses=2)]).logits)
+    runner.truncate("a", 39)
+    assert runner.open("cached", text[:33]) == 2 * PAGE_SIZE
+    rows.append(runner.forward([ForwardInput("a", text[39:]), ForwardInput("cached", text[32:33])]).logits)
+    torch.testing.assert_close(torch.cat(rows).cpu(), expected[[1, 2, 1, *range(3, 40), 41, 32]], rtol=0, atol=2e-4)
+
+
+@pytest.mark.slow
 def test_quantised_weights_stay_so_and_pass_the_trial_at_load(build, tmp_path):
     folder = tiny.save(families.build("qwen3_moe", **SMALL | ONE_LAYER), tmp_path)
     runner = runner_of(network_of(folder, quantization="int4"), is_tried=True)
@@ -158,7 +179,9 @@ def test_a_head_has_graphs_too(build, tmp_path, kind):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "record", [lambda step: 1 / 0, lambda step: step() or (lambda: None)], ids=["fails", "differs"]
+    "record",
+    [lambda step: 1 / 0, lambda step: (lambda: None) if step.args == (1,) else step],
+    ids=["fails", "differs at a width that the trial's text never has"],
 )
 def test_graphs_that_fail_or_differ_are_turned_off_with_a_note(build, record):
     runner, model = build("llama", record, is_tried=True, **ONE_LAYER)
@@ -172,7 +195,7 @@ def test_graphs_that_fail_or_differ_are_turned_off_with_a_note(build, record):
     ("kernel", "wrong", "title"),
     [
         ("attention.attend", lambda batch, layer, queries, *rest: queries, "attention"),
-        ("layer_kernels.gate", lambda x, is_gelu: x.chunk(2, 1)[0], "norms, RoPE and gates"),
+        ("layer_kernels.gate", lambda x, is_gelu: x.chunk(2, 1)[0], "norms, RoPE, gates and routing"),
         ("matmul.multiply", lambda *arguments: 1 / 0, "quantised products and experts"),
         (
             "recurrent.FusedRecurrence.__call__",
@@ -185,7 +208,7 @@ def test_graphs_that_fail_or_differ_are_turned_off_with_a_note(build, record):
 def test_a_kernel_that_fails_or_differs_is_turned_off_with_a_note(build, monkeypatch, kernel, wrong, title):
     monkeypatch.setattr(
         "specdec_core.loading.gpu.fast_paths",
-        lambda spec, device: [p for p in fast_paths(spec, device) if p.title == title],
+        lambda *arguments: [p for p in fast_paths(*arguments) if p.title == title],
     )
     monkeypatch.setattr(f"specdec_core.backends.cuda.{kernel}", wrong)
     runner, model = build("qwen3_5_moe", is_tried=True, **HYBRID)
@@ -193,8 +216,10 @@ def test_a_kernel_that_fails_or_differs_is_turned_off_with_a_note(build, monkeyp
     assert_reads_like(model, runner)
 
 
-def test_padding_writes_to_no_page(build):
+def test_padding_and_the_check_of_a_graph_write_to_no_page(build):
     runner, _ = build("llama", **ONE_LAYER)
+    runner.network.run_eagerly(4)
+    runner.network.check(1)
     pools = [pool for layer in runner.cache.values() for pool in (layer.keys, layer.values)]
     assert not any(pool.any() for pool in pools)
 
@@ -228,8 +253,9 @@ def test_a_model_that_was_given_a_gpu_and_cannot_use_it_fails_with_the_reason(ti
         load.load_runner(ModelSettings(model=tiny_target, device="cuda"))
 
 
-def test_the_cost_curve_can_step_at_every_bucket():
-    assert {size + side for size in BUCKETS for side in (0, 1)} <= set(KNOTS.tolist())
+def test_the_cost_curve_can_step_at_each_narrow_bucket_and_a_wide_batch_gets_little_padding():
+    assert {size + side for size in BUCKETS if size <= 256 for side in (0, 1)} <= set(KNOTS.tolist())
+    assert all(padding.bucket_for(width) < 1.17 * width for width in range(256, BUCKETS[-1] + 1))
 
 
 @pytest.mark.gpu

@@ -3,8 +3,9 @@
 import torch
 
 from specdec_core.backends.cuda import layer_kernels as kernels
+from specdec_core.backends.cuda import routing
 from specdec_core.backends.eager.ops import Angles, Norm, Ops
-from specdec_core.models.layers import Mlp
+from specdec_core.models.layers import Experts, Mlp
 
 
 class FusedOps(Ops):
@@ -24,10 +25,22 @@ class FusedOps(Ops):
         if angles is None or (norm is not None and not _is_rms(norm)):
             return super().apply_rope(heads, angles, norm)
         weights, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
-        return kernels.rotate_heads(heads, *angles, weights, eps)
+        return kernels.apply_rope(heads, *angles, weights, eps)
 
     def activate(self, x: torch.Tensor, mlp: Mlp) -> torch.Tensor:
         return kernels.gate(x, is_gelu=mlp.activation == "gelu_tanh") if mlp.is_gated else super().activate(x, mlp)
+
+    def route(self, scores: torch.Tensor, spec: Experts) -> tuple[torch.Tensor, torch.Tensor]:
+        return routing.route(scores, spec.num_routed, renormalises=spec.renormalises)
+
+    def sort_by_expert(
+        self, x: torch.Tensor, chosen: torch.Tensor, places: torch.Tensor, num_experts: int
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        tokens, starts, rows = routing.sort_by_expert(chosen, places, num_experts)
+        return x.index_select(0, tokens), starts, rows
+
+    def combine(self, outputs: torch.Tensor, rows: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+        return routing.combine(outputs, rows, shares)
 
 
 def _is_rms(norm: Norm) -> bool:
