@@ -38,17 +38,25 @@ class QuantisedWeights:
         return self._weights.shape(name)
 
     def extent(self, name: str) -> Extent | None:
-        return None
+        extent, bits = self._weights.extent(name), self._bits_for(name)
+        if extent is None or bits is None:
+            return extent
+        return None if extent.block_type else extent._replace(quantise_bits=bits)
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> Stored:
-        stored, kind = self._weights.read(name, rows), name.rpartition(".")[2]
-        bits = max(self._bits, MIN_VOCABULARY_BITS) if kind in VOCABULARY_TABLES else self._bits
-        if kind not in PROJECTIONS | VOCABULARY_TABLES or _bits_of(stored) <= bits:
+        stored, bits = self._weights.read(name, rows), self._bits_for(name)
+        if bits is None or _bits_of(stored) <= bits:
             return stored
         matrix = quantise(stored if isinstance(stored, torch.Tensor) else stored.dequantise(), bits)
         if not matrix.scales.blocks.isfinite().all():
             raise ModelError(f"{name} cannot be quantised: it holds numbers that are not finite, or are far too large.")
         return matrix
+
+    def _bits_for(self, name: str) -> int | None:
+        kind = name.rpartition(".")[2]
+        if kind in VOCABULARY_TABLES:
+            return max(self._bits, MIN_VOCABULARY_BITS)
+        return self._bits if kind in PROJECTIONS else None
 
 
 def quantise(matrix: torch.Tensor, bits: int) -> IntegerMatrix:
@@ -91,12 +99,19 @@ def _searched_scales(groups: torch.Tensor, zero: int) -> torch.Tensor:
     best_scales, best_fits = torch.zeros_like(highest), torch.zeros_like(highest)
     for step in SEARCH_STEPS:
         torch.mul(columns, per_level * (zero + step), out=levels).round_().clamp_(-zero, zero - 1)
-        products = torch.mul(levels, columns, out=terms).sum(0)
+        products = _sum_by_halves(torch.mul(levels, columns, out=terms))
         scales = products / levels.mul_(levels).sum(0).clamp_(min=1)
         fits = scales * products  # the squared error is the group's own sum of squares, less this
         best_scales = torch.where(fits <= best_fits, best_scales, scales)  # in this order, a NaN is kept and noticed
         best_fits = torch.maximum(fits, best_fits)
     return best_scales[:, None]
+
+
+def _sum_by_halves(terms: torch.Tensor) -> torch.Tensor:
+    """Down the columns, in a fixed order, so that the native kernels can round to the same scales."""
+    while len(terms) > 1:
+        terms = torch.add(*terms.tensor_split(2))
+    return terms[0]
 
 
 def _inverse(scales: torch.Tensor) -> torch.Tensor:

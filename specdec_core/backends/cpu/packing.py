@@ -16,7 +16,9 @@ import numpy as np
 import torch
 
 from specdec_core.backends.cpu import library, structs
+from specdec_core.backends.cpu.file_rows import load_from_file
 from specdec_core.backends.hardware import lazy_zeros
+from specdec_core.weights.disk import Extent
 from specdec_core.weights.matrices import Fp8Matrix, IntegerMatrix, Scales, Stored
 
 PANEL = 32
@@ -47,7 +49,10 @@ class Arena:
 
 
 class PackedMatrix:
-    """Owns the memory that `struct` points to. `read` gives consecutive rows."""
+    """Owns the memory that `struct` points to.
+
+    `read` gives consecutive rows. With an `extent`, the kernels read the file themselves, which is much faster.
+    """
 
     def __init__(
         self,
@@ -56,27 +61,29 @@ class PackedMatrix:
         bias: torch.Tensor | None,
         allocate: Allocate,
         dtype: torch.dtype = torch.float32,
+        *,
+        extent: Extent | None = None,
+        num_threads: int = 1,
     ) -> None:
         num_outputs, num_inputs = shape
         self._bias = None if bias is None else torch.cat([bias.float(), torch.zeros(-num_outputs % PANEL)])
         self.struct = structs.Matrix(bias=library.address(self._bias), num_inputs=num_inputs, num_outputs=num_outputs)
+        self._describe(read(slice(0, 1)), dtype)
+        self._allocate(allocate)
+        if extent and load_from_file(self.struct, extent, num_threads):
+            return
         step = _round_up(SLICE_WEIGHTS // num_inputs + 1, PANEL)
         for start in range(0, num_outputs, step):
             stored = read(slice(start, min(start + step, num_outputs)))
             if isinstance(stored, IntegerMatrix):
-                stored = _in_kernel_form(stored)
-            if start == 0:
-                self._describe(stored, dtype)
-                self._allocate(allocate)
-            if isinstance(stored, IntegerMatrix):
-                self._pack_integers(stored, start // PANEL)
+                self._pack_integers(_in_kernel_form(stored), start // PANEL)
             else:
                 self._pack_floats(stored, start // PANEL)
 
     def _describe(self, stored: Stored, dtype: torch.dtype) -> None:
         w = self.struct
         if isinstance(stored, IntegerMatrix):
-            self._describe_integers(stored)
+            self._describe_integers(_in_kernel_form(stored))
             return
         if isinstance(stored, Fp8Matrix):
             w.format, w.block_size = structs.FP8, min(stored.block_size, w.num_inputs)
@@ -143,7 +150,9 @@ def _in_kernel_form(matrix: IntegerMatrix) -> IntegerMatrix:
         each.multipliers is not None and each.blocks.dtype == torch.float16 for each in all_scales
     ):
         return matrix
-    size = math.gcd(matrix.group_size, SUPER_BLOCK) if matrix.group_size < num_columns else SUPER_BLOCK
+    size = math.gcd(matrix.group_size, SUPER_BLOCK)
+    if size != matrix.group_size and matrix.group_size >= num_columns:  # one scale for the whole row
+        size = SUPER_BLOCK
     if size == matrix.block_size and matrix.scales.multipliers is None:
         return matrix
     first_columns = torch.arange(0, num_columns, size)

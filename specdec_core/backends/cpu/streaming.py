@@ -1,7 +1,7 @@
 """Experts for the kernels, read when they are routed to.
 
 Plain numbers are read by the kernels' own threads, a panel at a time, and used while they are in the processor's
-cache. Quantised ones are unpacked in Python first, which takes far longer than their read.
+cache. Quantised ones are read and packed whole, before their first product.
 """
 
 import ctypes
@@ -59,7 +59,8 @@ class Streamer:
         return self._files[path]
 
     def _is_plain(self, name: str) -> bool:
-        return self.weights.extent(name) is not None and f"{name}.bias" not in self.weights
+        extent = self.weights.extent(name)
+        return extent is not None and extent.is_plain and f"{name}.bias" not in self.weights
 
     def _check(self) -> None:
         descriptor, code = self.failed_file

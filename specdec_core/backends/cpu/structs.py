@@ -40,6 +40,10 @@ class IntegerRows(ctypes.Structure):
     _fields_ = _fields(c_void_p, "codes scales offsets multipliers offset_multipliers")
 
 
+class FileRows(ctypes.Structure):
+    _fields_ = _fields(c_void_p, "path row_order") + _fields(c_long, "offset row_bytes gguf_type has_failed")
+
+
 class Norm(ctypes.Structure):
     _fields_ = _fields(c_void_p, "weight bias") + _fields(c_long, "size subtracts_mean") + _fields(c_double, "epsilon")
 
@@ -63,7 +67,12 @@ class Batch(ctypes.Structure):
 
 
 class Attention(ctypes.Structure):
-    _fields_ = _fields(c_long, "num_heads window") + _fields(c_double, "scale") + _fields(c_long, "only_reads")
+    _fields_ = (
+        *_fields(c_long, "num_heads window"),
+        ("scale", c_double),
+        ("only_reads", c_long),
+        ("sinks", c_void_p),
+    )
 
 
 class Rope(ctypes.Structure):
@@ -71,7 +80,7 @@ class Rope(ctypes.Structure):
 
 
 class Mlp(ctypes.Structure):
-    _fields_ = _fields(Matrix, "gate up down") + _fields(c_long, "is_gelu")
+    _fields_ = _fields(Matrix, "gate up down") + _fields(c_long, "is_gelu") + _fields(c_double, "clamp alpha")
 
 
 class Routing(ctypes.Structure):

@@ -25,6 +25,7 @@ typedef struct {
     long window;     // a token sees this many, itself included; 0 for all
     double scale;
     long only_reads;  // another layer's keys and values
+    const float *sinks;  // [num_heads], or NULL: a score of each head that joins its softmax and has no value
 } Attention;
 
 enum { BLOCK_QUERIES = 24 };  // queries that share one pass over the pages
@@ -81,7 +82,7 @@ static void score_keys(const QueryBlock *b, const float *queries) {
 }
 
 // Turn scores[begin:end] into weights and the rest into zeros. Returns the weights' sum.
-static float softmax_numerators(float *scores, long length, long begin, long end, float scale) {
+static float softmax_numerators(float *scores, long length, long begin, long end, float scale, float sink) {
     for (long i = 0; i < begin; i++) scores[i] = -INFINITY;
     for (long i = end; i < length; i++) scores[i] = -INFINITY;
     Vec tops = splat(-INFINITY), sums = {0};
@@ -89,7 +90,7 @@ static float softmax_numerators(float *scores, long length, long begin, long end
     float top = -INFINITY;
     for (int i = 0; i < LANES; i++) top = MAX(top, tops[i]);
     for (long i = 0; i < length; i += LANES) sums += VEC(scores + i) = exp_lanes((VEC(scores + i) - top) * scale);
-    return sum_lanes(sums);
+    return sum_lanes(sums) + expf(sink - top * scale);
 }
 
 // sums[strip, BLOCK_QUERIES] holds 2 * LANES channels each. A last strip of one vector takes it twice.
@@ -158,7 +159,8 @@ static void attend_block(const AttentionTask *t, long sequence, long head, long 
         long end = positions[n / group] + 1 - skipped;
         float *scores = b.scores + (n - first) * length, *own = scores + cache_position(t->batch, sequence, n / group) - skipped;
         swap(own, scores + end - 1);  // a leaf's weights are summed as if it lay at its position
-        totals[n - first] = softmax_numerators(scores, length, MAX(0, end - window), end, a->scale);
+        float sink = a->sinks ? a->sinks[head * group + n % group] : -INFINITY;
+        totals[n - first] = softmax_numerators(scores, length, MAX(0, end - window), end, a->scale, sink);
         swap(own, scores + end - 1);
     }
     sum_values(&b, sums[0]);

@@ -8,6 +8,7 @@ enum { TILE_ROWS = 6, MIN_TILE_VECS = 1, MAX_SUM_REGISTERS = 12, BYTE_BIAS = 0 }
 #define KEEP_IN_ORDER(vector) __asm__ volatile("" : "+x"(vector))
 
 INLINE void spin_pause(void) { _mm_pause(); }
+INLINE int all_lanes(Ints mask) { return _mm256_movemask_ps((__m256)mask) == 0xff; }
 INLINE Vec fused(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Vec widen_float16(const void *source) { return _mm256_cvtph_ps(_mm_loadu_si128(source)); }
 

@@ -8,6 +8,7 @@ enum { TILE_ROWS = 12, MIN_TILE_VECS = 2, MAX_SUM_REGISTERS = 24, BYTE_BIAS = 0 
 #define KEEP_IN_ORDER(vector) __asm__ volatile("" : "+v"(vector))
 
 INLINE void spin_pause(void) { _mm_pause(); }
+INLINE int all_lanes(Ints mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask) == 0xffff; }
 INLINE Vec fused(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Vec widen_float16(const void *source) { return _mm512_cvtph_ps(_mm256_loadu_si256(source)); }
 

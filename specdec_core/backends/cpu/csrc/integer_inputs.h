@@ -44,14 +44,11 @@ INLINE int32_t round_pair(const float *restrict x, float factor, LevelRange rang
 
 // The largest input becomes 127, unless a group's dot product could then pass 16 bits. That is rare: it takes inputs
 // that are all about as large, and those lose least by a coarser scale.
-INLINE void quantise_pair(const Matrix *w, const float *restrict x, int32_t *restrict steps, InputPair *restrict out,
-                          int group_size) {
-    int32_t top = bits_of(1e-30f), sums[2];  // as integers, the bits of magnitudes keep their order, with NaN on top
-    NO_UNROLL for (int i = 0; i < 2 * group_size; i++) top = MAX(top, (int32_t)(bits_of(x[i]) & 0x7fffffff));
+INLINE void quantise_pair(const Matrix *w, const float *restrict x, float factor, int32_t *restrict steps,
+                          InputPair *restrict out, int group_size) {
     LevelRange range = level_range(w);
     int8_t bytes[MAX_PAIR];
-    float factor = 127 / from_bits(top);
-    int32_t largest = round_pair(x, factor, range, bytes, sums, group_size);
+    int32_t sums[2], largest = round_pair(x, factor, range, bytes, sums, group_size);
     if (__builtin_expect(largest > INT16_MAX, 0)) {
         float rounding = 0.5f * group_size * MAX(range.above, range.below) + 1;
         factor *= (INT16_MAX - rounding) / (largest + rounding);
@@ -60,8 +57,21 @@ INLINE void quantise_pair(const Matrix *w, const float *restrict x, int32_t *res
     for (int run = 0; run < group_size / INTERLEAVE; run++)
         UNROLL for (int group = 0; group < 2; group++)
             memcpy((char *)steps + (2 * run + group) * INTERLEAVE, bytes + group * group_size + run * INTERLEAVE, INTERLEAVE);
-    *out = (InputPair){1 / factor, {0}, pack_halves(sums[0], sums[1]), {sums[0] / factor, sums[1] / factor}};
+    float scale = 1 / factor;
+    *out = (InputPair){scale, {0}, pack_halves(sums[0], sums[1]), {scale * sums[0], scale * sums[1]}};
     initial_sums(out->starts, w->zero, sums, w->has_8_bit_levels);
+}
+
+INLINE void quantise_pairs(const Matrix *w, const float *x, long count, QuantisedInputs *out, int group_size) {
+    int size = 2 * group_size;
+    float factors[SUPER_BLOCK / CHUNK];
+    NO_UNROLL for (long pair = 0; pair < count / size; pair++) {
+        int32_t top = bits_of(1e-30f);  // as integers, the bits of magnitudes keep their order, with NaN on top
+        NO_UNROLL for (int i = 0; i < size; i++) top = MAX(top, (int32_t)(bits_of(x[pair * size + i]) & 0x7fffffff));
+        factors[pair] = 127 / from_bits(top);
+    }
+    NO_UNROLL for (long pair = 0; pair < count / size; pair++)
+        quantise_pair(w, x + pair * size, factors[pair], out->steps + pair * size / 4, out->pairs + pair, group_size);
 }
 
 // The super-block of a row that starts at input `first`.
@@ -73,10 +83,8 @@ static void quantise_inputs(const Matrix *w, const float *row, long first, Quant
         for (long i = 0; i < padded; i++) gathered[i] = i < count ? row[input_of(w, first + i)] : 0;
         x = gathered;
     }
-    if (w->group_size == 16)
-        NO_UNROLL for (long pair = 0; pair < padded / 32; pair++) quantise_pair(w, x + 32 * pair, out->steps + 8 * pair, out->pairs + pair, 16);
-    else
-        NO_UNROLL for (long pair = 0; pair < padded / 64; pair++) quantise_pair(w, x + 64 * pair, out->steps + 16 * pair, out->pairs + pair, 32);
+    if (w->group_size == 16) quantise_pairs(w, x, padded, out, 16);
+    else quantise_pairs(w, x, padded, out, 32);
 }
 
 // A row of inputs as the product takes them: quantised, and scaled back.

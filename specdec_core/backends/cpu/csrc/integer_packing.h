@@ -6,7 +6,7 @@
 
 // Whole panels of rows, with their columns padded to whole pairs of 64. Each array is [row, items].
 typedef struct {
-    const char *codes, *scales, *offsets, *multipliers, *offset_multipliers;
+    char *codes, *scales, *offsets, *multipliers, *offset_multipliers;
 } IntegerRows;
 
 static long integer_panel_bytes(const Matrix *w) {

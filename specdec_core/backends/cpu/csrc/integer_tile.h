@@ -7,7 +7,7 @@
 
 #include "integer_inputs.h"
 
-enum { MAX_TILE_ROWS = 8, MAX_TILE_VECS = 4 };
+enum { MAX_TILE_ROWS = 6, MAX_TILE_VECS = 4 };
 
 // Where a tile gets its levels. A number from 2 to 8 stands for packed codes of that many bits.
 enum {
@@ -31,7 +31,7 @@ typedef struct {
 } TileShape;
 
 INLINE int stored_bits(int source) { return source == UNPACKED ? 8 : source == TABLE ? 4 : source; }
-INLINE int is_8_bit(int source) { return source == 8 || source == TABLE; }
+#define IS_8_BIT(source) ((source) == 8 || (source) == TABLE)
 
 typedef struct {
     const Matrix *w;
@@ -62,7 +62,7 @@ INLINE void sum_pair(TileSums sums, const char *codes, const uint8_t *levels, co
         }
         FOR_ROWS {
             int32_t inputs = x[row].steps[pair * num_steps + step];
-            FOR_VECS sums[row][v] = accumulate(sums[row][v], weights[v], inputs, step, is_8_bit(shape.source));
+            FOR_VECS sums[row][v] = accumulate(sums[row][v], weights[v], inputs, step, IS_8_BIT(shape.source));
         }
     }
 }
@@ -90,7 +90,7 @@ INLINE void add_by_scales(TileFloats totals, TileSums sums, const Matrix *w, con
     FOR_VECS {
         PairFloats scales = read_pair(w, b->scales, w->scale_bytes, b->multipliers, pair, column + v * LANES);
         FOR_ROWS {
-            PairSums groups = sums_by_group(sums[row][v], is_8_bit(shape.source));
+            PairSums groups = sums_by_group(sums[row][v], IS_8_BIT(shape.source));
             Vec product = fused(to_floats(groups.second), scales.second, to_floats(groups.first) * scales.first);
             totals[row][v] = fused(product, splat(x[row].pairs[pair].scale), totals[row][v]);
             KEEP_IN_ORDER(totals[row][v]);

@@ -22,13 +22,13 @@ enum { MIN_ROWS_TO_UNPACK = 13 };        // from here on, unpacking once costs l
     DO(int8, 8, 32, BY_SCALES)                   \
     DO(int8_by_16, 8, 16, BY_SCALES)
 
-#define MAX_ROWS(source) MIN(6, MAX_SUM_REGISTERS / MIN_TILE_VECS / SUM_REGISTERS((source) == 8 || (source) == TABLE))
-enum { WIDE_ROWS = MAX_SUM_REGISTERS / 4 };
+#define MAX_ROWS(source) MIN(MAX_TILE_ROWS, MAX_SUM_REGISTERS / MIN_TILE_VECS / SUM_REGISTERS(IS_8_BIT(source)))
 
 // Few rows take more outputs at once, so that each input is loaded less often and enough sums are independent.
 INLINE int tile_vecs(int source, int num_rows) {
-    int most = MIN(MAX_TILE_VECS, PANEL / LANES), room = MAX_SUM_REGISTERS / 2 / num_rows / SUM_REGISTERS(is_8_bit(source));
-    return MAX(MIN_TILE_VECS, room >= most ? most : room >= 2 ? 2 : 1);
+    int room = MAX_SUM_REGISTERS * 2 / 3 / SUM_REGISTERS(IS_8_BIT(source)) / num_rows;
+    if (num_rows == 1 && room >= MAX_TILE_VECS) return MIN(MAX_TILE_VECS, PANEL / LANES);
+    return room >= 2 ? 2 : MIN_TILE_VECS;
 }
 
 typedef void IntegerTile(TileWeights *t, const QuantisedInputs *x, float *out);
@@ -45,18 +45,18 @@ typedef void IntegerTile(TileWeights *t, const QuantisedInputs *x, float *out);
     DEFINE_TILE(name##_4, source, group_size, scaling, 4, 0) \
     DEFINE_TILE(name##_5, source, group_size, scaling, 5, 0) \
     DEFINE_TILE(name##_6, source, group_size, scaling, 6, 0) \
-    DEFINE_TILE(name##_wide, UNPACKED, group_size, scaling, WIDE_ROWS, 1)
+    DEFINE_TILE(name##_wide, UNPACKED, group_size, scaling, MAX_TILE_ROWS, 1)
 EACH_KERNEL(DEFINE_TILES)
 
 typedef struct {
     int source, group_size;
     Scaling scaling;
-    IntegerTile *tiles[6];  // by their rows, from 1
+    IntegerTile *tiles[MAX_TILE_ROWS];  // by their rows, from 1
     IntegerTile *wide_tile;  // for unpacked levels, or NULL where a wide batch gains nothing by those
 } IntegerKernel;
 
 #define LIST_KERNEL(name, source, group_size, scaling) \
-    {source, group_size, scaling, {name##_1, name##_2, name##_3, name##_4, name##_5, name##_6}, UNPACKS_AHEAD && source != 8 && source != TABLE ? name##_wide : NULL},
+    {source, group_size, scaling, {name##_1, name##_2, name##_3, name##_4, name##_5, name##_6}, UNPACKS_AHEAD && !IS_8_BIT(source) ? name##_wide : NULL},
 static const IntegerKernel INTEGER_KERNELS[] = {EACH_KERNEL(LIST_KERNEL)};
 
 INLINE int reads_as_stored(const IntegerKernel *kernel, const Matrix *w) {
@@ -75,7 +75,7 @@ static int can_run(const IntegerKernel *kernel, const Matrix *w) {
 
 static void choose_integer_kernel(Matrix *w) {
     for (w->kernel = 0; !can_run(INTEGER_KERNELS + w->kernel, w);) w->kernel++;
-    w->has_8_bit_levels = is_8_bit(INTEGER_KERNELS[w->kernel].source);
+    w->has_8_bit_levels = IS_8_BIT(INTEGER_KERNELS[w->kernel].source);
 }
 
 // out[row, PANEL] += each group's offset times the sum of its inputs.
@@ -100,11 +100,11 @@ static void add_offsets(const Matrix *w, const SuperBlock *b, const QuantisedInp
 static void multiply_integers(const Matrix *w, const char *panel, const QuantisedInputs *x, long num_rows, float *out) {
     const IntegerKernel *kernel = INTEGER_KERNELS + w->kernel;
     int is_packed = kernel->source != UNPACKED && kernel->source != 8;
-    long num_wide_tiles = kernel->wide_tile && num_rows >= MIN_ROWS_TO_UNPACK ? num_rows / WIDE_ROWS : 0;
+    long num_wide_tiles = kernel->wide_tile && num_rows >= MIN_ROWS_TO_UNPACK ? num_rows / MAX_TILE_ROWS : 0;
     int unpacks = !reads_as_stored(kernel, w) || (is_packed && num_wide_tiles);
 
     // The other rows are shared evenly among as few tiles as will hold them. The first `num_larger` have one more.
-    long num_others = num_rows - num_wide_tiles * WIDE_ROWS, num_tiles = CEIL_DIV(num_others, MAX_ROWS(kernel->source));
+    long num_others = num_rows - num_wide_tiles * MAX_TILE_ROWS, num_tiles = CEIL_DIV(num_others, MAX_ROWS(kernel->source));
     long tile_rows = num_others / MAX(num_tiles, 1), num_larger = num_others % MAX(num_tiles, 1);
 
     _Alignas(CACHE_LINE) char unpacked[SUPER_BLOCK * PANEL];
@@ -119,7 +119,7 @@ static void multiply_integers(const Matrix *w, const char *panel, const Quantise
             t.block.codes = unpacked;
         }
         long row = 0;
-        for (long tile = 0; tile < num_wide_tiles; tile++, row += WIDE_ROWS) kernel->wide_tile(&t, x + row, out + row * PANEL);
+        for (long tile = 0; tile < num_wide_tiles; tile++, row += MAX_TILE_ROWS) kernel->wide_tile(&t, x + row, out + row * PANEL);
         if (is_packed) t.block.codes = b.codes;
         for (long tile = 0; tile < num_tiles; tile++) {
             long count = tile < num_larger ? tile_rows + 1 : tile_rows;

@@ -1,8 +1,9 @@
 // The entry points that library.py calls. Python owns every buffer that crosses here, and all are contiguous.
 #include "decoder.h"
 #include "delta_net.h"
-#include "integer_packing.h"
+#include "loading.h"
 #include "sampling.h"
+#include "short_conv.h"
 
 const char *instruction_set(void) { return INSTRUCTION_SET_NAME; }
 
@@ -25,6 +26,14 @@ void pack_integers(long num_threads, const Matrix *w, const IntegerRows *rows, l
 
 void rounded_inputs(long num_threads, const Matrix *w, const float *x, float *y, long num_rows) {
     for (long row = 0; row < num_rows; row++) round_inputs(w, x + row * w->num_inputs, y + row * w->num_inputs);
+}
+
+void load_matrix(long num_threads, const Matrix *w, FileRows *rows) {
+    ThreadPool *pool = begin_call(num_threads);
+    int file = open(rows->path, O_RDONLY | O_CLOEXEC);
+    parallel_for(pool, num_panels(w), load_panel, &(LoadTask){w, rows, file});
+    close(file);
+    end_call(pool);
 }
 
 void linear(long num_threads, const Matrix *w, const float *x, float *y, long num_rows) {

@@ -8,6 +8,7 @@
 typedef struct {
     Matrix gate, up, down;
     long is_gelu;
+    double clamp, alpha;  // of gpt-oss's gate; a clamp of 0 in any other
 } Mlp;
 
 typedef struct {
@@ -15,15 +16,24 @@ typedef struct {
     Rows inner;  // in each row `up`, then `gate`
 } ActivationTask;
 
+INLINE Vec clamped_swiglu(Vec gate, Vec up, float clamp, float alpha) {
+    gate = min_lanes(gate, splat(clamp));
+    return gate * sigmoid(alpha * gate) * (max_lanes(min_lanes(up, splat(clamp)), splat(-clamp)) + 1.0f);
+}
+
 static void activate_row(const void *context, long row) {
-    const ActivationTask *a = context;
-    long size = a->mlp->up.num_outputs, is_gated = a->mlp->gate.panels != NULL, is_gelu = a->mlp->is_gelu;
-    float *up = row_of(a->inner, row), *input = is_gated ? up + size : up;
-    for (long i = 0; i < size; i += LANES) {
-        Vec activated = is_gelu ? gelu_tanh(VEC(input + i)) : silu(VEC(input + i));
-        if (is_gated) activated *= VEC(up + i);
-        VEC(up + i) = activated;
-    }
+    const ActivationTask *task = context;
+    const Mlp *mlp = task->mlp;
+    long size = mlp->up.num_outputs;
+    float *up = row_of(task->inner, row), *gate = up + size;
+    if (mlp->clamp)
+        for (long i = 0; i < size; i += LANES) VEC(up + i) = clamped_swiglu(VEC(gate + i), VEC(up + i), mlp->clamp, mlp->alpha);
+    else if (!mlp->gate.panels)
+        for (long i = 0; i < size; i += LANES) VEC(up + i) = mlp->is_gelu ? gelu_tanh(VEC(up + i)) : silu(VEC(up + i));
+    else if (mlp->is_gelu)
+        for (long i = 0; i < size; i += LANES) VEC(up + i) *= gelu_tanh(VEC(gate + i));
+    else
+        for (long i = 0; i < size; i += LANES) VEC(up + i) *= silu(VEC(gate + i));
 }
 
 // x = mlp(x), a block of rows at a time so that the wide middle stays in the cache.

@@ -15,6 +15,7 @@ INLINE int16x4_t load_four_bytes(const void *source) {
 }
 
 INLINE void spin_pause(void) { __asm__ volatile("yield"); }
+INLINE int all_lanes(Ints mask) { return vminvq_u32((uint32x4_t)mask) != 0; }
 INLINE Vec fused(Vec a, Vec b, Vec c) { return (Vec)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
 INLINE Vec widen_float16(const void *source) { return (Vec)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(source))); }
 INLINE Vec widen_bfloat16(const void *source) { return (Vec)vshll_n_u16(vld1_u16(source), 16); }

@@ -12,6 +12,7 @@ enum { BYTE_BIAS = 0 };          // 128 where `dot_bytes` takes its codes as sig
 #define KEEP_IN_ORDER(vector)
 
 INLINE void spin_pause(void) {}  // one turn of a busy wait
+INLINE int all_lanes(Ints mask) { return mask[0] && mask[1] && mask[2] && mask[3]; }
 INLINE Vec fused(Vec a, Vec b, Vec c) { return a * b + c; }
 
 #define EACH_LANE(type, value) ({ type lanes; for (int i = 0; i < LANES; i++) lanes[i] = (value); lanes; })

@@ -10,7 +10,11 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__
+#define UNROLL _Pragma("clang loop unroll(full)")  // given a count, it unrolls before inlining has made the bounds known
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 #define NO_UNROLL _Pragma("GCC unroll 1")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
@@ -47,6 +51,8 @@ INLINE Vec splat(float x) { return x - (Vec){0}; }
 INLINE Ints splat_int(int32_t x) { return x + (Ints){0}; }
 INLINE Vec to_floats(Ints x) { return __builtin_convertvector(x, Vec); }
 INLINE Vec blend(Ints mask, Vec yes, Vec no) { return (Vec)((mask & (Ints)yes) | (~mask & (Ints)no)); }
+INLINE Vec min_lanes(Vec x, Vec limit) { return blend(x > limit, limit, x); }  // these two keep a NaN of x
+INLINE Vec max_lanes(Vec x, Vec limit) { return blend(x < limit, limit, x); }
 INLINE uint32_t bits_of(float x) { return (union { float f; uint32_t u; }){.f = x}.u; }
 INLINE float from_bits(uint32_t x) { return (union { float f; uint32_t u; }){.u = x}.f; }
 INLINE int32_t pack_halves(int32_t low, int32_t high) { return (low & 0xffff) | (uint32_t)high << 16; }
@@ -69,7 +75,7 @@ INLINE float sum_lanes(Vec v) {
 // e^x = 2^n e^r with |r| <= ln(2)/2, where seven Taylor terms reach float32's precision.
 INLINE Vec exp_lanes(Vec x) {
     Ints underflows = x < -80.0f;  // flushed to 0, since subnormal numbers are slow
-    x = blend(x > 80.0f, splat(80.0f), x);
+    x = min_lanes(x, splat(80.0f));
     Vec n = fused(x, splat(1.44269504f), splat(0x1.8p23f)) - 0x1.8p23f;  // rounds to a whole number
     Vec r = fused(n, splat(2.12194440e-4f), fused(n, splat(-0.693359375f), x));
     Vec series = splat(1.0f / 5040);

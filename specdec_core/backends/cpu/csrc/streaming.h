@@ -20,22 +20,32 @@ static void read_ahead(const Matrix *w) {
 #endif
 }
 
+// Returns 0, an errno, or -1 if the file ends first.
+static long read_fully(int file, long offset, long size, char *buffer) {
+    for (long done = 0; done < size;) {
+        long count = pread(file, buffer + done, size - done, offset + done);
+        if (count == 0) return -1;
+        if (count > 0) done += count;
+        else if (errno != EINTR) return errno;
+    }
+    return 0;
+}
+
+// PANEL rows of plain numbers, as a file holds them, become a panel.
+static void pack_float_panel(const Matrix *w, const char *rows, char *panel) {
+    if (w->format != FLOAT16) return transpose_words(rows, stored_row_bytes(w), stored_row_bytes(w) / 4, panel);
+    for (long input = 0; input < w->num_inputs; input++)
+        for (long row = 0; row < PANEL; row++)
+            ((uint16_t *)panel)[input * PANEL + row] = ((const uint16_t *)rows)[row * w->num_inputs + input];
+}
+
 // A failure is noted for Python, which drops the forward's results.
 static void read_panel(const Matrix *w, long panel) {
     long stride = stored_row_bytes(w), size = MIN(PANEL, w->num_outputs - panel * PANEL) * stride;
-    char *rows = allocate(PANEL * stride), *to = (char *)w->panels + panel * w->panel_bytes;
+    char *rows = allocate(PANEL * stride);
     memset(rows + size, 0, PANEL * stride - size);
-    for (long done = 0, count; done < size; done += MAX(count, 0)) {
-        count = pread(w->file, rows + done, size - done, w->file_offset + panel * PANEL * stride + done);
-        if (count > 0 || (count < 0 && errno == EINTR)) continue;
-        w->failed_file[0] = w->file, w->failed_file[1] = count ? errno : -1;
-        break;
-    }
-    if (w->format == FLOAT16)
-        for (long input = 0; input < w->num_inputs; input++)
-            for (long row = 0; row < PANEL; row++)
-                ((uint16_t *)to)[input * PANEL + row] = ((uint16_t *)rows)[row * w->num_inputs + input];
-    else
-        transpose_words(rows, stride, stride / 4, to);
+    long error = read_fully(w->file, w->file_offset + panel * PANEL * stride, size, rows);
+    if (error) w->failed_file[0] = w->file, w->failed_file[1] = error;
+    pack_float_panel(w, rows, (char *)w->panels + panel * w->panel_bytes);
     free(rows);
 }

@@ -30,6 +30,7 @@ typedef struct ThreadPool {
     Task *task;
     const void *context;
     long num_threads;
+    long num_calls;                  // under way: a callback into Python may call again
     _Atomic int64_t awake_until_ns;  // INT64_MAX during a call
     atomic_bool is_closing;
     _Alignas(CACHE_LINE) atomic_long num_unfinished;
@@ -143,6 +144,10 @@ __attribute__((constructor)) static void create_pool_key(void) { pthread_key_cre
 // The calling thread's pool, with its workers awake until `end_call`. With 0 threads, it keeps the size that it has.
 static ThreadPool *begin_call(long num_threads) {
     ThreadPool *pool = pthread_getspecific(thread_pool_key);
+    if (pool && pool->num_calls) {
+        pool->num_calls++;
+        return pool;
+    }
     if (num_threads == 0) num_threads = pool ? pool->num_threads : 1;
     num_threads = MIN(num_threads, MAX_THREADS);
     int is_near_overflow = pool && pool->loop >> 63;  // the loops' numbers must not wrap around
@@ -150,8 +155,11 @@ static ThreadPool *begin_call(long num_threads) {
         if (pool) destroy_pool(pool);
         pthread_setspecific(thread_pool_key, pool = create_pool(num_threads));
     }
+    pool->num_calls = 1;
     keep_awake(pool, INT64_MAX);
     return pool;
 }
 
-static void end_call(ThreadPool *pool) { pool->awake_until_ns = now_ns() + AWAKE_NS; }
+static void end_call(ThreadPool *pool) {
+    if (--pool->num_calls == 0) pool->awake_until_ns = now_ns() + AWAKE_NS;
+}

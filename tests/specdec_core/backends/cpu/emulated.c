@@ -10,7 +10,8 @@
 int main(int count, char **arguments) {  // the shared file, its address and its size
     const struct { const char *name; void (*run)(); } entries[] = {
         ENTRY(linear), ENTRY(embed), ENTRY(norm), ENTRY(attention), ENTRY(layers), ENTRY(recurrent_inputs), ENTRY(delta_rule),
-        ENTRY(sample), ENTRY(plan_integers), ENTRY(pack_integers), ENTRY(rounded_inputs), ENTRY(forward)};
+        ENTRY(sample), ENTRY(plan_integers), ENTRY(pack_integers), ENTRY(rounded_inputs), ENTRY(forward),
+        ENTRY(short_conv), ENTRY(load_matrix)};
     void *base = (void *)atol(arguments[2]);
     if (mmap(base, atol(arguments[3]), PROT_READ | PROT_WRITE, MAP_SHARED, open(arguments[1], O_RDWR), 0) != base) return 1;
     setlinebuf(stdout);
