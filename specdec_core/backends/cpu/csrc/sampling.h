@@ -26,19 +26,24 @@ INLINE Ints lane_indices(void) {
     return numbers;
 }
 
-// The first index of the greatest value. Here and below, `size` is a whole number of vectors.
+enum { SCAN_BLOCK = 8 * LANES };
+
+// The first index of the greatest value, or -1 if there is a NaN. Here and below, `size` is a whole number of vectors.
 static long argmax(const float *x, long size) {
-    Vec tops = splat(-INFINITY);
-    Ints places = {0}, here = lane_indices();
-    for (long i = 0; i < size; i += LANES, here += LANES) {
-        Ints is_better = VEC(x + i) > tops;
-        tops = blend(is_better, VEC(x + i), tops);
-        places = (Ints)blend(is_better, (Vec)here, (Vec)places);
+    long best = 0;
+    for (long first = 0; first < size; first += SCAN_BLOCK) {
+        long end = MIN(first + SCAN_BLOCK, size);
+        Ints are_no_better = splat_int(-1);  // a NaN fails this test too
+        if (end - first == SCAN_BLOCK) {
+            UNROLL for (long i = 0; i < SCAN_BLOCK; i += LANES) are_no_better &= VEC(x + first + i) <= x[best];
+            if (all_lanes(are_no_better)) continue;
+        }
+        for (long i = first; i < end; i++) {
+            if (isnan(x[i])) return -1;
+            if (x[i] > x[best]) best = i;
+        }
     }
-    int best = 0;
-    for (int i = 1; i < LANES; i++)
-        if (tops[i] > tops[best] || (tops[i] == tops[best] && places[i] < places[best])) best = i;
-    return places[best];
+    return best;
 }
 
 // The sum of the weights (1 each, if there are none) of the values from `floor` up.
@@ -99,13 +104,13 @@ static long draw(const Draw *d, float *x, long size, float top) {
         VEC(x + i) = blend(VEC(tempered + i) >= floor, VEC(tempered + i) + noise, splat(-INFINITY));
     }
     long winner = argmax(x, size);
-    if (mass_at_least(x[winner] - MIN_LEAD, x, NULL, size) > 1) return -1;
+    if (winner < 0 || mass_at_least(x[winner] - MIN_LEAD, x, NULL, size) > 1) return -1;
     float just_above = tempered[winner] ? nextafterf(tempered[winner], 0) : 1;
     return d->top_p < 1 && mass_at_least(just_above, tempered, weights, size) >= nucleus * (1 - TOP_P_MARGIN) ? -1 : winner;
 }
 
-// The softmax of x times `scale`, at its best few places. Overwrites those.
-static void rank(float *x, long size, float scale, long num_ranks, int32_t *token_ids, float *confidences) {
+// The softmax of x times `scale`, at the winner in token_ids[0] and at the next best few. Overwrites those in x.
+static void rank_tokens(float *x, long size, float scale, long num_ranks, int32_t *token_ids, float *confidences) {
     float top = x[token_ids[0]];
     Vec sums = {0};
     for (long i = 0; i < size; i += LANES) sums += exp_lanes((VEC(x + i) - top) * scale);
@@ -119,15 +124,18 @@ static void rank(float *x, long size, float scale, long num_ranks, int32_t *toke
 static void sample_row(const void *context, long row) {
     const SampleTask *s = context;
     const Draw *d = s->draws && s->draws[row].temperature ? s->draws + row : NULL;
-    long size = CEIL_DIV(s->vocab_size, LANES) * LANES;
-    float *x = memcpy(allocate_floats(d ? 3 * size : size), s->scores + row * s->vocab_size, s->vocab_size * sizeof(float));
-    for (long i = s->vocab_size; i < size; i++) x[i] = -INFINITY;
-
+    const float *scores = s->scores + row * s->vocab_size;
+    long size = ROUND_UP(s->vocab_size, LANES);
+    float *copy = NULL;  // for what overwrites the scores, or needs them in whole vectors
+    if (d || s->confidences || size > s->vocab_size) {
+        scores = copy = memcpy(allocate_floats(d ? 3 * size : size), scores, s->vocab_size * sizeof(float));
+        for (long i = s->vocab_size; i < size; i++) copy[i] = -INFINITY;
+    }
     int32_t *token_ids = s->token_ids + row * s->num_ranks;
-    long best = argmax(x, size);
-    int is_finite = isfinite(x[best]) && mass_at_least(-INFINITY, x, NULL, size) == size;  // a NaN is not counted
-    token_ids[0] = !is_finite ? -1 : d ? draw(d, x, size, x[best]) : best;
+    long best = argmax(scores, size);
+    if (best < 0 || !isfinite(scores[best])) token_ids[0] = -1;
+    else token_ids[0] = d ? draw(d, copy, size, scores[best]) : best;
     if (s->confidences && token_ids[0] >= 0)
-        rank(x, size, d ? d->temperature : 1, s->num_ranks, token_ids, s->confidences + row * s->num_ranks);
-    free(x);
+        rank_tokens(copy, size, d ? d->temperature : 1, s->num_ranks, token_ids, s->confidences + row * s->num_ranks);
+    free(copy);
 }
