@@ -5,7 +5,6 @@ import logging
 import os
 import re
 import time
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +13,7 @@ from ray import serve
 from ray.serve.config import AutoscalingConfig
 from ray.serve.schema import ApplicationStatusOverview
 
-from deployments.service import placement, versions
+from deployments.service import placement, serve_patches, versions
 from deployments.service.autoscaling import scale_drafts, scale_targets
 from deployments.service.coordinator import LiveSettings
 from deployments.service.gateway.deployment import Gateway
@@ -48,6 +47,7 @@ NO_KEY_WARNING = (
 def build(args: dict[str, Any]) -> serve.Application:
     """Serve's `import_path`. `args` holds what the config file does."""
     config = parse_config(args)
+    serve_patches.check_node()
     if not (config.api_key or config.no_auth):
         logger.warning(NO_KEY_WARNING)
     return build_from(_pin_revisions(_choose_draft(config)))
@@ -115,7 +115,7 @@ def _link_token(config: ServiceConfig) -> str | None:
 def _gateway(blueprint: Blueprint, env: Mapping[str, str]) -> serve.Deployment:
     config = blueprint.config
     gateway = _deployment(Gateway, config).options(
-        ray_actor_options=placement.gateway_actor_options(env),
+        ray_actor_options=placement.gateway_actor_options(env, config.gateway.resources),
         autoscaling_config=_autoscaling(config.gateway.autoscaling),
         max_surge_percent=100,
         # A check waits in line with the requests, so it is given long. One that finds the process dead fails at once.
@@ -123,24 +123,31 @@ def _gateway(blueprint: Blueprint, env: Mapping[str, str]) -> serve.Deployment:
         health_check_timeout_s=2 * config.health.silent_after_s,
         user_config={"revision": blueprint.settings.revision, "config": versions.live_config(config)},
     )
-    return versions.pin(gateway, versions.of_gateway(config))
+    return serve_patches.pin_version(gateway, versions.of_gateway(config))
 
 
 def _target(blueprint: Blueprint, env: Mapping[str, str]) -> serve.Deployment:
     config = blueprint.config
-    target = _model_deployment(Target, config, config.target, env, policy={"policy_function": scale_targets})
+    scaling: dict[str, Any] = {"policy": {"policy_function": scale_targets}}
+    if config.target.autoscaling.min_replicas == 0:
+        scaling["initial_replicas"] = 1  # so that a model that cannot load fails the deployment, and not a request
+    target = _model_deployment(Target, config, config.target, env, **scaling)
     surge_percent = 1 if _has_room_for_one_more(config.target) else 0  # Serve rounds this up to one replica
     target = target.options(user_config={}, max_surge_percent=surge_percent, **placement.rank_bundles(config.target))
-    return versions.pin(target, versions.of_target(config, blueprint.link_token))
+    return serve_patches.pin_version(target, versions.of_target(config, blueprint.link_token))
 
 
 def _draft(blueprint: Blueprint, env: Mapping[str, str]) -> serve.Deployment:
     config = blueprint.config
     # Targets hold their leases for `downscale_delay_s` after the draft was last of use, so that wait is over by then.
-    scaling = {"policy": {"policy_function": scale_drafts}, "downscale_to_zero_delay_s": LEASE_S}
-    draft = _model_deployment(Draft, config, config.draft, env, **scaling)
+    scaling: dict[str, Any] = {"policy": {"policy_function": scale_drafts}, "downscale_to_zero_delay_s": LEASE_S}
+    replica = config.draft
+    if config.target.autoscaling.min_replicas == 0:  # the draft sleeps with the targets
+        scaling["initial_replicas"] = replica.autoscaling.min_replicas
+        replica = dataclasses.replace(replica, autoscaling=replica.autoscaling.model_copy(update={"min_replicas": 0}))
+    draft = _model_deployment(Draft, config, replica, env, **scaling)
     draft = draft.options(max_constructor_retry_count=NUM_DRAFT_STARTS)
-    return versions.pin(draft, versions.of_draft(config, blueprint.link_token))
+    return serve_patches.pin_version(draft, versions.of_draft(config, blueprint.link_token))
 
 
 def _model_deployment(
@@ -175,15 +182,12 @@ def _autoscaling(wanted: Autoscaling, **extra: Any) -> AutoscalingConfig:
     interval_s = min(max(wanted.upscale_delay_s / 2, 0.5), 10)  # load is sampled at least twice within the delay
     if wanted.min_replicas == wanted.max_replicas:
         interval_s = FIXED_SIZE_INTERVAL_S
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # of `metrics_interval_s`, whose successor is not read yet
-        return AutoscalingConfig(
-            min_replicas=wanted.min_replicas,
-            max_replicas=wanted.max_replicas,
-            target_ongoing_requests=wanted.sequences_per_replica,
-            upscale_delay_s=wanted.upscale_delay_s,
-            downscale_delay_s=wanted.downscale_delay_s,
-            metrics_interval_s=interval_s,
-            look_back_period_s=3 * interval_s,
-            **extra,
-        )
+    return serve_patches.autoscaling_config(
+        interval_s,
+        min_replicas=wanted.min_replicas,
+        max_replicas=wanted.max_replicas,
+        target_ongoing_requests=wanted.sequences_per_replica,
+        upscale_delay_s=wanted.upscale_delay_s,
+        downscale_delay_s=wanted.downscale_delay_s,
+        **extra,
+    )

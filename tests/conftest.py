@@ -6,7 +6,7 @@ import hypothesis
 import pytest
 
 from deployments.local import ray_environment
-from deployments.service import placement
+from deployments.service import serve_patches
 from tests import devices, tiny
 
 if not devices.HAS_GPU:
@@ -22,7 +22,7 @@ hypothesis.settings.load_profile("seeded")
 def pytest_configure(config):
     """Whichever test starts Ray, and on whatever machine, it contacts no other. This runs before Ray is imported."""
     ray_environment.keep_ray_local()
-    os.environ.update(placement.CLUSTER_ENV)
+    os.environ.update(serve_patches.CLUSTER_ENV)
     stack = ExitStack()
     stack.enter_context(ray_environment.moved_home(stack.enter_context(ray_environment.home_for_ray())))
     config.add_cleanup(stack.close)

@@ -15,7 +15,7 @@ from typing import Any
 import httpx
 
 from deployments.local.ray_environment import LOW_IDLE_CPU, ONE_NODE, keep_ray_local
-from deployments.service.placement import CLUSTER_ENV
+from deployments.service.serve_patches import CLUSTER_ENV
 from deployments.settings.config import ServiceConfig, host_and_port
 from deployments.settings.preflight import (
     NoProgress,

@@ -38,7 +38,7 @@ class Target(TargetReplica):
         await self.override_settings(user_config, is_first=is_first)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        return {LOAD_METRIC: self.feeds.num_sequences}
+        return {LOAD_METRIC: self.feeds.take_peak_demand()}
 
     async def __del__(self) -> None:
         """Serve calls this to stop the replica, and gives it `health.drain_s`."""

@@ -16,7 +16,7 @@ from specdec_core.control.messages import PairKey
 from specdec_core.errors import ConfigError, InvalidRequest, Unavailable
 
 if TYPE_CHECKING:
-    from deployments.service.gateway.invitations import Invitation
+    from deployments.service.feed.messages import JoinRequest
     from specdec_core.loading.parallel.leader import Launch
     from specdec_core.runner.interface import RunnerInfo
 
@@ -77,13 +77,13 @@ class TargetReplica(Replica):
     def find_fault(self) -> str | None:
         return self._fault_in(self.worker.snapshot())
 
-    async def join(self, invitation: "Invitation") -> bool:
+    async def join(self, request: "JoinRequest") -> bool:
         """Open a feed to this gateway. False if its compatibility hash differs."""
-        if invitation.compatibility_hash != self._blueprint.compatibility_hash:
+        if request.compatibility_hash != self._blueprint.compatibility_hash:
             return False
-        self.feeds.join(invitation.address)
-        if invitation.settings.revision > self._deployed.revision:
-            self._deployed = invitation.settings
+        self.feeds.join(request.address)
+        if request.settings.revision > self._deployed.revision:
+            self._deployed = request.settings
             await self._redeploy()
         return True
 
@@ -161,7 +161,7 @@ class TargetReplica(Replica):
             self.worker.info,
             now.kv,
             num_sequences=now.num_running,
-            num_queued=now.num_queued,
+            num_queued=now.num_queued + self.feeds.num_waiting,
             experts=now.experts and dataclasses.asdict(now.experts),
             drafters=list(self.worker.drafters),
             link={"state": now.link.state, "address": now.link.address, "detail": now.link.detail},

@@ -10,9 +10,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ray import serve
-from ray.serve._private.config import DeploymentConfig
-
 import deployments
 import specdec_core
 from deployments.settings.config import ReplicaConfig, ServiceConfig
@@ -27,7 +24,8 @@ def compatibility_hash(config: ServiceConfig) -> str:
 
 
 def of_gateway(config: ServiceConfig) -> str:
-    return _digest(compatibility_hash(config), config.api.model_dump(), config.state_dir, config.health.silent_after_s)
+    placed = (config.gateway.resources, config.state_dir, config.health.silent_after_s)
+    return _digest(compatibility_hash(config), config.api.model_dump(), placed)
 
 
 def of_target(config: ServiceConfig, link_token: str | None) -> str:
@@ -43,24 +41,9 @@ def of_draft(config: ServiceConfig, link_token: str | None) -> str:
 
 def live_config(config: ServiceConfig) -> dict[str, Any]:
     """What running gateways take up. Serve shows it to whoever asks, so it holds no key."""
-    parts: Any = {"batch": True, "speculation": True, "health": True, "gateway": True, "target": {"resources"}}
+    target = {"resources", "autoscaling"}
+    parts: Any = {"batch": True, "speculation": True, "health": True, "gateway": True, "target": target}
     return config.model_dump(mode="json", include=parts)
-
-
-def pin(deployment: serve.Deployment, version: str) -> serve.Deployment:
-    """Serve has no public way to do this."""
-    config = deployment._deployment_config
-    config.version = version
-    config.__class__ = _PinnedConfig
-    return deployment
-
-
-class _PinnedConfig(DeploymentConfig):
-    """Refuses the version that Serve assigns as it deploys: a digest of all `args`, or a random one."""
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name != "version":
-            super().__setattr__(name, value)
 
 
 def _of_model(config: ServiceConfig, replica: ReplicaConfig, link_token: str | None) -> str:

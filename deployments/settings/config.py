@@ -112,6 +112,7 @@ class GatewayAutoscaling(Autoscaling):
 
 class GatewayConfig(Section):
     autoscaling: Annotated[GatewayAutoscaling, MAY_BE_EMPTY] = GatewayAutoscaling()
+    resources: Annotated[Resources, MAY_BE_EMPTY] = Resources()  # with no custom resource, gateways run on the head
     max_chunks_per_s: float = Field(default=400, gt=0)  # over all its streams; past it, tokens travel together
 
 
@@ -161,9 +162,10 @@ class ServiceConfig(ApiSettings):
     def _check_together(self) -> Self:
         if self.http_port == self.grpc_port != 0:
             raise bad_value(f"HTTP and gRPC cannot share port {self.http_port}", "grpc_port")
-        for name in ("target", "gateway"):
-            if getattr(self, name).autoscaling.min_replicas == 0:
-                raise bad_value("only the draft can scale to zero", name, "autoscaling", "min_replicas")
+        if self.gateway.autoscaling.min_replicas == 0:
+            raise bad_value("only the target and the draft can scale to zero", "gateway", "autoscaling", "min_replicas")
+        if self.gateway.resources.num_gpus:
+            raise bad_value("a gateway runs no model, so it takes no GPU", "gateway", "resources", "num_gpus")
         for key, unset in (("tensor_parallel", 1), ("head", None), ("chat_template", None)):
             if getattr(self.draft, key) != unset:
                 raise bad_value("only a target can have this", "draft", key)
