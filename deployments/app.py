@@ -2,10 +2,8 @@
 
 import dataclasses
 import logging
-import os
 import re
 import time
-from collections.abc import Mapping
 from typing import Any
 
 import ray
@@ -21,6 +19,7 @@ from deployments.service.lease import LEASE_S
 from deployments.service.replica import Blueprint
 from deployments.service.serve_replicas import Draft, Target
 from deployments.settings.config import Autoscaling, ReplicaConfig, ServiceConfig, parse_config
+from deployments.settings.preflight import link_token
 from specdec_core import errors
 from specdec_core.models.checkpoint import pin_revision
 from specdec_core.models.heads import pin_head
@@ -47,22 +46,23 @@ NO_KEY_WARNING = (
 def build(args: dict[str, Any]) -> serve.Application:
     """Serve's `import_path`. `args` holds what the config file does."""
     config = parse_config(args)
+    if config.runtime == "embedded":
+        raise errors.ConfigError("args: runtime: a Serve application runs on Ray; leave this key out")
     serve_patches.check_node()
     if not (config.api_key or config.no_auth):
         logger.warning(NO_KEY_WARNING)
-    return build_from(_pin_revisions(_choose_draft(config)))
+    return build_from(_pin_target(_choose_draft(config)))
 
 
-def build_from(config: ServiceConfig, replica_env: Mapping[str, str] | None = None) -> serve.Application:
+def build_from(config: ServiceConfig) -> serve.Application:
     """A draft that is named here must already have been checked against the target."""
-    config, card_share = _share_gpus(_choose_draft(config) if config.draft.model == "auto" else config)
+    config, card_share = _share_gpus(_choose_draft(config) if config.draft.model in ("auto", "self") else config)
     settings = LiveSettings(time.time_ns(), config.speculation)
     blueprint = Blueprint(
-        config, settings, versions.compatibility_hash(config), versions.code_hash(), _link_token(config), card_share
+        config, settings, versions.compatibility_hash(config), versions.code_hash(), link_token(config), card_share
     )
-    env = replica_env or {}
-    draft = _draft(blueprint, env).bind(blueprint) if _deploys_draft(config) else None
-    return _gateway(blueprint, env).bind(blueprint, _target(blueprint, env).bind(blueprint, draft))
+    draft = _draft(blueprint).bind(blueprint) if config.has_own_draft else None
+    return _gateway(blueprint).bind(blueprint, _target(blueprint).bind(blueprint, draft))
 
 
 def explain_failure(status: ApplicationStatusOverview) -> errors.SpecdecError:
@@ -76,46 +76,32 @@ def explain_failure(status: ApplicationStatusOverview) -> errors.SpecdecError:
     return errors.Unavailable(f"the service failed to start: {last_line}")
 
 
-def _deploys_draft(config: ServiceConfig) -> bool:
-    return config.draft.address is None and config.draft.model != "none"
-
-
 def _choose_draft(config: ServiceConfig) -> ServiceConfig:
-    if not _deploys_draft(config):
+    if not config.has_own_draft:
         return config
-    is_auto = config.draft.model == "auto"
-    choice = choose_draft(config.target.settings(), "auto" if is_auto else config.draft.settings())
-    if is_auto or choice.head:
+    choice = choose_draft(config.target.settings(), config.draft.settings())
+    if config.draft.model == "auto" or choice.head:
         logger.info(choice.reason)
-    draft = dataclasses.replace(config.draft, model=choice.model or "none")
-    return config.model_copy(update={"target": choice.with_head(config.target), "draft": draft})
+    return config.model_copy(update={"target": choice.with_head(config.target), "draft": choice.settings(config.draft)})
 
 
-def _pin_revisions(config: ServiceConfig) -> ServiceConfig:
-    """Name each model's commit, or a replica that starts after a push to the hub would load other weights."""
-    draft = pin_revision(config.draft) if _deploys_draft(config) else config.draft
-    return config.model_copy(update={"target": pin_head(pin_revision(config.target)), "draft": draft})
+def _pin_target(config: ServiceConfig) -> ServiceConfig:
+    """Name its commit and its head's, or a replica that starts after a push to the hub would load other weights."""
+    return config.model_copy(update={"target": pin_head(pin_revision(config.target))})
 
 
 def _share_gpus(config: ServiceConfig) -> tuple[ServiceConfig, float | None]:
     num_gpus = ray.cluster_resources().get("GPU", 0) if ray.is_initialized() else 0
-    pair = config.target, config.draft if _deploys_draft(config) else None
+    pair = config.target, config.draft if config.has_own_draft else None
     target, draft = placement.share_gpus(*pair, num_gpus)
     card_share = config.target.gpu_memory_share if placement.is_card_shared_by_need(*pair, num_gpus) else None
     return config.model_copy(update={"target": target, "draft": draft or config.draft}), card_share
 
 
-def _link_token(config: ServiceConfig) -> str | None:
-    token = os.environ.get(TOKEN_VARIABLE, "").strip() or None
-    if config.draft.address and not token:
-        raise errors.ConfigError(f"set {TOKEN_VARIABLE} to the token of the draft server at {config.draft.address}")
-    return token
-
-
-def _gateway(blueprint: Blueprint, env: Mapping[str, str]) -> serve.Deployment:
+def _gateway(blueprint: Blueprint) -> serve.Deployment:
     config = blueprint.config
     gateway = _deployment(Gateway, config).options(
-        ray_actor_options=placement.gateway_actor_options(env, config.gateway.resources),
+        ray_actor_options=placement.gateway_actor_options({}, config.gateway.resources),
         autoscaling_config=_autoscaling(config.gateway.autoscaling),
         max_surge_percent=100,
         # A check waits in line with the requests, so it is given long. One that finds the process dead fails at once.
@@ -126,18 +112,18 @@ def _gateway(blueprint: Blueprint, env: Mapping[str, str]) -> serve.Deployment:
     return serve_patches.pin_version(gateway, versions.of_gateway(config))
 
 
-def _target(blueprint: Blueprint, env: Mapping[str, str]) -> serve.Deployment:
+def _target(blueprint: Blueprint) -> serve.Deployment:
     config = blueprint.config
     scaling: dict[str, Any] = {"policy": {"policy_function": scale_targets}}
     if config.target.autoscaling.min_replicas == 0:
         scaling["initial_replicas"] = 1  # so that a model that cannot load fails the deployment, and not a request
-    target = _model_deployment(Target, config, config.target, env, **scaling)
+    target = _model_deployment(Target, config, config.target, **scaling)
     surge_percent = 1 if _has_room_for_one_more(config.target) else 0  # Serve rounds this up to one replica
     target = target.options(user_config={}, max_surge_percent=surge_percent, **placement.rank_bundles(config.target))
     return serve_patches.pin_version(target, versions.of_target(config, blueprint.link_token))
 
 
-def _draft(blueprint: Blueprint, env: Mapping[str, str]) -> serve.Deployment:
+def _draft(blueprint: Blueprint) -> serve.Deployment:
     config = blueprint.config
     # Targets hold their leases for `downscale_delay_s` after the draft was last of use, so that wait is over by then.
     scaling: dict[str, Any] = {"policy": {"policy_function": scale_drafts}, "downscale_to_zero_delay_s": LEASE_S}
@@ -145,17 +131,15 @@ def _draft(blueprint: Blueprint, env: Mapping[str, str]) -> serve.Deployment:
     if config.target.autoscaling.min_replicas == 0:  # the draft sleeps with the targets
         scaling["initial_replicas"] = replica.autoscaling.min_replicas
         replica = dataclasses.replace(replica, autoscaling=replica.autoscaling.model_copy(update={"min_replicas": 0}))
-    draft = _model_deployment(Draft, config, replica, env, **scaling)
+    draft = _model_deployment(Draft, config, replica, **scaling)
     draft = draft.options(max_constructor_retry_count=NUM_DRAFT_STARTS)
     return serve_patches.pin_version(draft, versions.of_draft(config, blueprint.link_token))
 
 
-def _model_deployment(
-    cls: type, config: ServiceConfig, replica: ReplicaConfig, env: Mapping[str, str], **scaling: Any
-) -> serve.Deployment:
+def _model_deployment(cls: type, config: ServiceConfig, replica: ReplicaConfig, **scaling: Any) -> serve.Deployment:
     period_s = config.health.silent_after_s / NUM_FAILED_CHECKS
     return _deployment(cls, config).options(
-        ray_actor_options=placement.model_actor_options(replica, env),
+        ray_actor_options=placement.model_actor_options(replica, {}),
         autoscaling_config=_autoscaling(replica.autoscaling, **scaling),
         health_check_period_s=period_s,
         health_check_timeout_s=period_s,

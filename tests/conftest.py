@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from contextlib import ExitStack
@@ -26,6 +27,7 @@ def pytest_configure(config):
     stack = ExitStack()
     stack.enter_context(ray_environment.moved_home(stack.enter_context(ray_environment.home_for_ray())))
     config.add_cleanup(stack.close)
+    config.add_cleanup(gc.unfreeze)  # an embedded service freezes what was imported, and Triton would report leaks
 
 
 @pytest.hookimpl(tryfirst=True)

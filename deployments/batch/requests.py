@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from specdec_core.files import read_text
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
 ID_PREFIX = "batch_req_"
 
+_BATCH_FIELD = re.compile(r'(?<!\\)"(custom_id"\s*:|body"\s*:\s*\{)')
 _UNDECODED = re.compile("[\udc80-\udcff]")  # how Python keeps a byte that is no part of a character
 
 
@@ -33,6 +35,19 @@ class Request(Line):
 class BadLine(Line):
     code: str
     problem: str
+
+
+def is_batch_format(path: Path) -> bool:
+    return bool(_BATCH_FIELD.search(read_text(path, errors="surrogateescape")))
+
+
+def chat_requests(conversations: Iterable[Sequence[dict[str, Any]]]) -> list[Request | BadLine]:
+    """A request for each prompt, with its place in the file as its `custom_id`."""
+    lines = []
+    for number, messages in enumerate(conversations, 1):
+        fields = {"custom_id": f"prompt-{number}", "url": "/v1/chat/completions", "body": {"messages": messages}}
+        lines.append(_read_line(number, json.dumps(fields), {}))
+    return lines
 
 
 def read_requests(path: Path) -> list[Request | BadLine]:

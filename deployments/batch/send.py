@@ -8,10 +8,9 @@ import httpx
 
 from deployments.batch.requests import Request
 from deployments.batch.results import Results
-from deployments.batch.target import BatchTarget
-from specdec_core.errors import ConfigError, SpecdecError, Unavailable
+from specdec_core.errors import SpecdecError, Unavailable
 
-CONNECT_TIMEOUT_S = 10.0  # an answer has no limit: it may wait behind all the others
+HEALTH_TIMEOUT_S = 10.0
 FULL_QUEUE_PAUSE_S = 1.0
 PAUSES_S = (0.5, 1, 2, 4, 8, 16)  # between the tries of a request that the service fails: time to replace a replica
 
@@ -20,8 +19,7 @@ async def send_all(
     requests: Sequence[Request],
     results: Results,
     *,
-    url: str,
-    api_key: str | None,
+    http_options: dict[str, Any],
     concurrency: int,
     on_result: Callable[[], None],
 ) -> None:
@@ -33,7 +31,7 @@ async def send_all(
             results.add_response(request, response.status_code, response.headers.get("x-request-id"), body)
             on_result()
 
-    async with _client(url, api_key) as http:
+    async with httpx.AsyncClient(**http_options, limits=httpx.Limits(max_connections=None)) as http:
         pending = iter(requests)
         try:
             async with asyncio.TaskGroup() as workers:
@@ -41,42 +39,6 @@ async def send_all(
                     workers.create_task(work(pending))
         except* SpecdecError as errors:
             raise errors.exceptions[0] from None
-
-
-def _client(url: str, api_key: str | None) -> httpx.AsyncClient:
-    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    key = {b"Authorization": f"Bearer {api_key.strip()}".encode()} if api_key else {}
-    try:
-        return httpx.AsyncClient(
-            base_url=base,
-            headers={b"Content-Type": b"application/json"} | key,
-            timeout=httpx.Timeout(None, connect=CONNECT_TIMEOUT_S),
-            limits=httpx.Limits(max_connections=None),
-            trust_env=httpx.URL(base).host not in ("127.0.0.1", "localhost", "::1"),  # which no proxy can reach
-        )
-    except (httpx.InvalidURL, UnicodeError) as error:
-        raise ConfigError(f"--url should look like http://HOST:PORT ({error})") from None
-
-
-async def ask_target(url: str, api_key: str | None) -> BatchTarget:
-    """Which model a running service has."""
-    async with _client(url, api_key) as http:
-        models, status = await _get(http, "/v1/models"), await _get(http, "/v1/speculation")
-    return BatchTarget.from_service(models["data"], status["replicas"])
-
-
-async def _get(http: httpx.AsyncClient, route: str) -> dict[str, Any]:
-    try:
-        response = await http.get(route, timeout=CONNECT_TIMEOUT_S)
-    except httpx.HTTPError as error:
-        raise Unavailable(f"no HTTP answer from {http.base_url} ({error}); is `specdec serve` running there?") from None
-    if response.status_code in (401, 403):
-        raise ConfigError(f"{http.base_url} needs its API key in SPECDEC_API_KEY")
-    if response.is_server_error:
-        raise Unavailable(f"{http.base_url} is starting or restarting; try again in a moment")
-    if not response.is_success or (body := _api_body(response)) is None:
-        raise ConfigError(f"{http.base_url} does not answer as a specdec service does (HTTP {response.status_code})")
-    return body
 
 
 async def _send(http: httpx.AsyncClient, request: Request) -> tuple[httpx.Response, dict[str, Any]]:
@@ -113,6 +75,6 @@ def _api_body(response: httpx.Response) -> dict[str, Any] | None:
 
 async def _is_healthy(http: httpx.AsyncClient) -> bool:
     try:
-        return (await http.get("/health", timeout=CONNECT_TIMEOUT_S)).is_success
+        return (await http.get("/health", timeout=HEALTH_TIMEOUT_S)).is_success
     except httpx.HTTPError:
         return False

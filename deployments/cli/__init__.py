@@ -10,14 +10,19 @@ from typing import Annotated
 
 import typer
 
-from deployments.cli.terminal import console
+from deployments.cli.terminal import console, printable
 from specdec_core.errors import SpecdecError
 
-COMMANDS = ["generate", "batch", "serve", "draft", "status", "check", "profile"]
+COMMANDS = ["generate", "chat", "batch", "serve", "draft", "status", "check", "profile", "cluster-env"]
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 for name in COMMANDS:
-    app.command(name)(importlib.import_module(f"{__name__}.{name}").command)
+    app.command(name)(importlib.import_module(f"{__name__}.{name.replace('-', '_')}").command)
 
 
 def _show_version(asked: bool) -> None:
@@ -44,5 +49,5 @@ def main() -> None:
     try:
         app()
     except SpecdecError as error:
-        console.print(f"Error: {error}", style="red")
+        console.print(f"Error: {printable(str(error))}", style="red")
         sys.exit(1)

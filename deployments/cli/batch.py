@@ -1,66 +1,81 @@
 """specdec batch"""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
-from deployments.cli.flags import Draft, Target, TargetQuantization
-from deployments.cli.terminal import LINE_PERIOD_S, console, started_service
-from specdec_core.errors import ConfigError
+from deployments.cli import flags
+from deployments.cli.terminal import LINE_PERIOD_S, console, printable
 
 if TYPE_CHECKING:
+    from deployments.batch.requests import Line
     from deployments.batch.results import Results
 
 
 def command(
-    file: Annotated[Path, Argument(metavar="IN.jsonl", help="One request on each line, in OpenAI's batch format.")],
+    file: Annotated[
+        Path, Argument(metavar="IN.jsonl", help="One request on each line, in OpenAI's batch format, or prompts.")
+    ],
     out: Annotated[Path, Option(metavar="OUT.jsonl", help="The answers. Those that it already holds are kept.")],
-    url: Annotated[
-        str | None, Option(help="The HTTP address of a running service. Without it, one is started.")
-    ] = None,
-    config: Annotated[Path | None, Option(metavar="FILE", help="The config of the service that is started.")] = None,
-    target: Target = None,
-    draft: Draft = None,
-    quantization: TargetQuantization = None,
+    server: flags.Server = None,
+    target: flags.Target = None,
+    draft: flags.Draft = None,
+    quantization: flags.TargetQuantization = None,
+    tensor_parallel: flags.TensorParallel = None,
+    context_length: flags.ContextLength = None,
+    threads: flags.Threads = None,
+    kv_dtype: flags.TargetKvDtype = None,
+    chat_template: flags.ChatTemplate = None,
+    config: flags.ConfigFile = None,
+    runtime: flags.OwnRuntime = None,
     served_model_name: Annotated[
         list[str] | None, Option(metavar="NAME", help="A name that the requests use for the model. Repeatable.")
     ] = None,
     concurrency: Annotated[int, Option(min=1, max=512, help="Requests under way at once.")] = 64,
 ) -> None:
     """Answer a file of requests. A run that was stopped goes on where it was."""
+    settings = flags.private_config_from(locals())
     import asyncio
 
-    from deployments.batch.requests import BadLine, Request, read_requests
+    from deployments.batch.requests import BadLine, Request
     from deployments.batch.results import Results
-    from deployments.batch.send import ask_target, send_all
+    from deployments.batch.send import send_all
     from deployments.batch.target import BatchTarget
-    from deployments.settings.api import api_keys_from_environment
-    from deployments.settings.config import load_config
+    from deployments.cli.connection import Connection, connect
 
-    if url and (config or target or draft or quantization or served_model_name):
-        raise ConfigError("--url has its own models; leave out --config and the flags that describe a model")
-    flags: dict[str, object] = {"target.model": target, "target.quantization": quantization, "draft.model": draft}
-    flags |= {"served_model_name": served_model_name or None, "host": "127.0.0.1", "http_port": 0, "grpc_port": 0}
-    settings = None if url else load_config(config, flags)
-    lines = read_requests(file)
-    key = settings.client_key if settings else next(iter(api_keys_from_environment()), None)
-    answering = BatchTarget.from_config(settings) if settings else asyncio.run(ask_target(str(url), key))
-    with Results(out, lines, answering) as results, ExitStack() as stack:
+    lines = _read_input(file)
+    if settings:
+        answering = BatchTarget.from_config(settings)
+    else:
+        with Connection(str(server)) as connection:
+            answering = BatchTarget.from_service(connection.models(), connection.status()["replicas"])
+    with Results(out, lines, answering) as results:
         num_kept = len(results)
         for line in lines:
             if isinstance(line, BadLine):
                 results.add_bad_line(line)
         if pending := [line for line in lines if isinstance(line, Request) and line not in results]:
-            address = stack.enter_context(started_service(settings)).http_url if settings else str(url)
-            with _progress(results, len(lines)) as show:
-                sent = send_all(pending, results, url=address, api_key=key, concurrency=concurrency, on_result=show)
-                asyncio.run(sent)
+            with connect(server, settings) as connection, _progress(results, len(lines)) as show:
+                options = connection.http_options
+                asyncio.run(send_all(pending, results, http_options=options, concurrency=concurrency, on_result=show))
         results.put_in_order()
     _summarise(results, num_kept, file, out)
+    if len(results.failures) == len(lines):
+        raise Exit(1)
+
+
+def _read_input(file: Path) -> "Sequence[Line]":
+    """Requests in OpenAI's batch format, or else prompts in any form that `check` and `profile` take."""
+    from deployments.batch.requests import chat_requests, is_batch_format, read_requests
+    from deployments.profile.prompts import read_prompts
+
+    if is_batch_format(file):
+        return read_requests(file)
+    return chat_requests(prompt.messages for prompt in read_prompts(file))
 
 
 @contextmanager
@@ -93,7 +108,4 @@ def _summarise(results: "Results", num_kept: int, file: Path, out: Path) -> None
     console.print(f"{out}: {len(results) - len(results.failures)} answered{kept}, {len(results.failures)} failed")
     if results.failures:
         number, problem = min(results.failures.items())
-        printable = "".join(
-            char if char.isprintable() else ascii(char)[1:-1] for char in problem
-        )  # it may quote a line
-        console.print(f"The first that failed is {file}:{number}: {printable}", style="yellow")
+        console.print(f"The first that failed is {file}:{number}: {printable(problem)}", style="yellow")

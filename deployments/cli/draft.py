@@ -9,14 +9,12 @@ from typer import Option
 
 from deployments.cli.flags import MODEL_FORMS
 from deployments.cli.terminal import TerminalProgress, console
+from deployments.settings.threads import SPIN_COUNT
 from specdec_core.choices import Quantization
 from specdec_core.errors import ConfigError
 
 if TYPE_CHECKING:
     from deployments.settings.config import ServiceConfig
-
-# OpenMP's idle threads spin for this many turns. Its default takes the cores from a target on the same machine.
-SPIN_COUNT = "10000"
 
 
 def command(
@@ -33,12 +31,12 @@ def command(
     config: Annotated[Path | None, Option(metavar="FILE", help="Its `draft` and `link` sections apply.")] = None,
 ) -> None:
     """Draft for a service elsewhere, without Ray. Both ends read SPECDEC_LINK_TOKEN."""
-    os.environ.setdefault("GOMP_SPINCOUNT", SPIN_COUNT)  # read once, when torch loads
     import asyncio
 
     from deployments.settings.config import load_config
     from deployments.settings.preflight import check_link_files, listen
 
+    os.environ.setdefault("GOMP_SPINCOUNT", SPIN_COUNT)  # read once, when torch loads
     # A file that is shared with the service may name a public `host`, for an API that is not served here.
     flags = {"draft.model": model, "draft.quantization": quantization, "host": "127.0.0.1"}
     settings = load_config(config, flags)
@@ -62,12 +60,13 @@ async def _serve(settings: "ServiceConfig", token: str, host: str, port: int) ->
         from specdec_core.link.transport import LinkTls
         from specdec_core.models.checkpoint import fetch
 
-        for note in fetch(settings.draft.settings()).notes:
-            progress.note(note)
+        fetch(settings.draft.settings())
         progress.step(f"Loading {settings.draft.model}")
         tls = LinkTls(**settings.link.model_dump()) if settings.link.cert_file else None
         server = DraftServer(settings.draft.settings(), token=token, host=host, port=port, tls=tls)
         await server.start()
+        for note in server.info.notes:
+            progress.note(note)
     stopping = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
     try:

@@ -12,53 +12,29 @@ from rich.table import Table
 from rich.text import Text
 from typer import Option
 
-from specdec_core.errors import ConfigError, Unavailable
+from deployments.cli.terminal import link_fault, printable
 
-TIMEOUT_S = 10.0
 NUM_SHOWN = 8  # positions and depths; more do not fit a terminal, and --json has them
 
 
 def command(
-    url: Annotated[str, Option(help="The service's HTTP address. Its key is read from SPECDEC_API_KEY.")] = (
-        "http://127.0.0.1:8000"
-    ),
+    server: Annotated[
+        str,
+        Option("--server", "--url", metavar="URL", help="As `serve` prints it. The key is read from SPECDEC_API_KEY."),
+    ] = "http://127.0.0.1:8000",
     as_json: Annotated[bool, Option("--json", help="Print every figure as JSON.")] = False,
 ) -> None:
     """Show what a running service has measured, and why it chose its depth."""
-    from deployments.settings.api import api_keys_from_environment
+    from deployments.cli.connection import Connection
 
-    status = fetch(url, next(iter(api_keys_from_environment()), None))
+    with Connection(server) as connection:
+        status = connection.status()
     if as_json:
         print(json.dumps(status, indent=2))
         return
     console = Console(markup=False, emoji=False, highlight=False)
     for part in render(status):
         console.print(part)
-
-
-def fetch(url: str, api_key: str | None) -> dict[str, Any]:
-    import httpx
-
-    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    headers = {b"Authorization": f"Bearer {api_key.strip()}".encode()} if api_key else {}
-    try:
-        is_local = httpx.URL(base).host in ("127.0.0.1", "localhost", "::1")  # which no proxy can reach
-        response = httpx.get(f"{base}/v1/speculation", headers=headers, timeout=TIMEOUT_S, trust_env=not is_local)
-    except (httpx.InvalidURL, httpx.UnsupportedProtocol, UnicodeError) as error:
-        raise ConfigError(f"--url should look like http://HOST:PORT ({error})") from None
-    except httpx.HTTPError as error:
-        raise Unavailable(f"no HTTP answer from {base} ({error}); is `specdec serve` running there?") from None
-    if response.status_code == 401:
-        raise ConfigError(f"{base} needs its API key in SPECDEC_API_KEY")
-    if response.status_code == 503:
-        raise Unavailable(f"{base} is starting or restarting; try again in a moment")
-    try:
-        status = response.json()
-    except ValueError:
-        status = None
-    if not (isinstance(status, dict) and status.keys() >= {"settings", "pairs", "replicas"}):
-        raise ConfigError(f"{base} does not answer as a specdec service does (HTTP {response.status_code})")
-    return status
 
 
 def render(status: dict[str, Any]) -> Iterator[RenderableType]:
@@ -70,23 +46,29 @@ def render(status: dict[str, Any]) -> Iterator[RenderableType]:
         rows = [[str(replica.get(column, "-")) for column in columns] for replica in status["replicas"]]
         yield _table(["Replica", "Id", "Model", "Dtype", "Quantisation", "Sequences", "Queued"], rows)
     for replica in status["replicas"]:
-        yield from (Text(f"Note from {replica['id']}: {note}", style="yellow") for note in replica.get("notes", ()))
+        yield from (
+            Text(f"Note from {replica['id']}: {printable(note)}", style="yellow") for note in replica.get("notes", ())
+        )
+        if "link" in replica and (fault := link_fault(replica["link"])):
+            yield Text(f"Warning from {replica['id']}: {printable(fault)}", style="yellow")
         if experts := replica.get("experts"):
             rate = experts["num_hits"] / max(1, experts["num_hits"] + experts["num_misses"])
             held, budget, read = (format_bytes(experts[key]) for key in ("bytes_held", "budget_bytes", "bytes_read"))
             yield f"Experts of {replica['id']}: {rate:.0%} found in memory, {held} of {budget} held, {read} read"
     if not status["pairs"]:
-        yield "No target has reported yet."
+        is_hidden = not status.get("is_operator", True)
+        yield "No measurements are shown to this key." if is_hidden else "No target has reported yet."
     for pair in status["pairs"]:
         yield from _render_pair(pair)
 
 
 def _render_pair(pair: dict[str, Any]) -> Iterator[RenderableType]:
-    link = "no draft link" if pair["link_ms"] is None else f"link to {pair['link']} {pair['link_ms']:.1f} ms"
+    link = (
+        "no draft link" if pair["link_ms"] is None else f"link to {pair['link'] or 'a draft'} {pair['link_ms']:.1f} ms"
+    )
     yield f"Target {pair['target_id']}: batch of {pair['num_sequences']}, {link}, policy {pair['policy_version']}"
     yield Text(pair["reason"], style="bold")
-    if "policy" in pair:  # a service of release 0.1.0 has none
-        yield from _render_policy(pair["policy"], pair["hit_rate"])
+    yield from _render_policy(pair["policy"], pair["hit_rate"])
     yield "\nVerify ms, by width"
     costs = [Text(f"{cost['width']:>3}: {cost['verify_ms']:<6.1f}") for cost in pair["cost_by_width"]]
     yield Padding(Columns(costs), (0, 0, 1, 0))

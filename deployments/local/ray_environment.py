@@ -22,7 +22,6 @@ LOW_IDLE_CPU = {
     "RAY_raylet_report_resources_period_milliseconds": "1000",
     "RAY_enable_worker_prestart": "0",  # every process here has its own environment, so spare ones go unused
     "RAY_prestart_worker_first_driver": "0",
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
 }
 
 # With one node there is no other to watch or to balance, and no object is ever large enough to spill.

@@ -5,7 +5,10 @@ They take most of Ray's idle CPU, open ports that need no token, and ask cloud m
 Every use of Ray core's internals is here, and tests/deployments/cli/test_serve.py guards them.
 """
 
+import hashlib
 import os
+import platform
+import shlex
 import shutil
 import socket
 import subprocess
@@ -21,6 +24,10 @@ from ray import _raylet
 from ray._private import ray_constants, services
 from ray._private.node import Node
 from ray._private.parameter import RayParams
+
+from deployments.local import launch_worker
+from specdec_core.cache import cache_folder
+from specdec_core.files import write_atomically
 
 OBJECT_STORE_BYTES = 80 * 2**20  # only small messages pass through it; Ray would take 30% of the memory
 NUM_SESSIONS_KEPT = 5  # of services that have stopped, for their logs
@@ -80,12 +87,27 @@ def running_node(folder: Path) -> Iterator[str]:
             raylet_socket_name=os.path.join(scratch, "s", "raylet"),
             plasma_store_socket_name=os.path.join(scratch, "s", "store"),
             object_store_memory=OBJECT_STORE_BYTES,
+            setup_worker_path=launch_worker.__file__,
+            env_vars={launch_worker.PRELOAD_VARIABLE: _signal_timer_library()},
             no_monitor=True,
             include_log_monitor=False,
         )
         with without_dashboard_agent():
             node = _NodeWithoutDashboard(params, head=True, shutdown_at_exit=False)
         yield node.address
+
+
+def _signal_timer_library() -> str:
+    """The path of signal_timer.c, compiled. Empty where it cannot be, which only costs some idle CPU."""
+    source = Path(__file__).with_name("signal_timer.c")
+    digest = hashlib.sha256(source.read_bytes() + platform.machine().encode()).hexdigest()[:16]
+    library = cache_folder() / f"signal-timer-{digest}.so"
+    if not library.exists():
+        with suppress(OSError, subprocess.CalledProcessError), tempfile.TemporaryDirectory() as scratch:
+            compiler, built = shlex.split(os.environ.get("CC") or "cc"), Path(scratch, library.name)
+            subprocess.run([*compiler, "-shared", "-fPIC", source, "-o", built], check=True, capture_output=True)
+            write_atomically(library, built.read_bytes())
+    return str(library) if library.exists() else ""
 
 
 def _delete_old_sessions(sessions: Path) -> None:

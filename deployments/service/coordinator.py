@@ -131,9 +131,3 @@ class Coordinator:
             if error.strerror != self._save_error:
                 logger.warning("Cannot save %s, so a restart will measure again: %s", self._path, error.strerror)
             self._save_error = error.strerror
-
-
-def actor_address(app_name: str, state_dir: str) -> dict[str, str]:
-    from deployments.service import coordinator_actor
-
-    return coordinator_actor.actor_address(app_name, state_dir)

@@ -10,8 +10,8 @@ from ray.exceptions import RayError
 
 from deployments.service import versions
 from deployments.service.coordinator import ABANDONED_AFTER_S, Coordinator
-from deployments.service.placement import ON_HEAD
 from deployments.service.replica import Blueprint
+from deployments.service.serve_patches import ON_HEAD
 from specdec_core.errors import Unavailable
 
 logger = logging.getLogger("ray.serve")

@@ -32,7 +32,7 @@ class DraftReplica(Replica):
     def find_fault(self) -> str | None:
         return self._fault_in(self.server.snapshot())
 
-    def _status(self) -> dict[str, Any]:
+    def status(self) -> dict[str, Any]:
         now = self.server.snapshot()
         return self._describe(
             "draft", self.server.info, now.kv, address=self.address, num_sequences=now.num_sequences, num_queued=0

@@ -44,22 +44,11 @@ class Blueprint:
             target, draft = split_gpu_memory(dataclasses.replace(target, gpu_memory_share=self.card_share), draft)
         return draft if is_draft else target
 
-    def coordinator(self) -> Any:
-        from deployments.service.coordinator_actor import CoordinatorClient
-
-        return CoordinatorClient(self)
-
     def link_tls(self) -> "LinkTls | None":
         from specdec_core.link.transport import LinkTls
 
         files = self.config.link.model_dump()
         return LinkTls(**files) if any(files.values()) else None
-
-
-def replica_id() -> str:
-    from ray import serve
-
-    return str(serve.get_replica_context().replica_id.unique_id)
 
 
 @dataclass(frozen=True)
@@ -83,11 +72,18 @@ class Replica:
         self._heartbeat_s = min(blueprint.config.health.silent_after_s / 2, MAX_HEARTBEAT_S)
         self._sent_status: dict[str, Any] | None = None
 
+    async def start(self) -> None:
+        raise NotImplementedError
+
+    async def stop(self) -> None:
+        raise NotImplementedError
+
     def find_fault(self) -> str | None:
         """Why this replica must be replaced, if it must."""
         raise NotImplementedError
 
-    def _status(self) -> dict[str, Any]:
+    def status(self) -> dict[str, Any]:
+        """Its entry of `replicas` in GET /v1/speculation."""
         raise NotImplementedError
 
     async def check_health(self) -> None:
@@ -104,11 +100,11 @@ class Replica:
         await self._send_status(None, wait_s)
 
     async def _check_in_if_changed(self) -> None:
-        if self._status() != self._sent_status:
+        if self.status() != self._sent_status:
             await self._check_in(wait_s=0)
 
     async def _send_status(self, held: LiveSettings | None, wait_s: float) -> LiveSettings:
-        self._sent_status = self._status()
+        self._sent_status = self.status()
         return await self._context.coordinator.call("check_in", self._sent_status, held, wait_s)
 
     async def _check_out(self) -> None:
@@ -127,7 +123,6 @@ class Replica:
         return None
 
     def _describe(self, role: str, info: "RunnerInfo", kv: "KvUsage", **counts: Any) -> dict[str, Any]:
-        """One entry of `replicas` in GET /v1/speculation."""
         import torch
 
         peak_rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -63,8 +63,8 @@ class Draft(DraftReplica):
         """Serve calls this once the leases have ended."""
         await self.stop()
 
-    def _status(self) -> dict[str, Any]:
-        return super()._status() | {"num_leases": self._grantor.num_leases}
+    def status(self) -> dict[str, Any]:
+        return super().status() | {"num_leases": self._grantor.num_leases}
 
 
 def replica_context(blueprint: Blueprint) -> ReplicaContext:

@@ -129,10 +129,10 @@ class TargetReplica(Replica):
         if activity != self._activity:
             self._activity, self._active_s = activity, now_s
         if now_s - self._active_s < IDLE_AFTER_S or now_s - self._reported_s >= self._heartbeat_s:
-            await self._report()
+            await self.report()
             self._reported_s = now_s
 
-    async def _report(self) -> None:
+    async def report(self) -> None:
         report = await self.worker.call(lambda engine: engine.controller.take_report())
         policy = await self._context.coordinator.call("report", self._context.replica_id, self._pair_key(), report)
         await self.worker.call(lambda engine: engine.controller.apply(policy))
@@ -154,7 +154,7 @@ class TargetReplica(Replica):
             num_threads=target.num_threads,
         )
 
-    def _status(self) -> dict[str, Any]:
+    def status(self) -> dict[str, Any]:
         now = self.worker.snapshot()
         return self._describe(
             "target",

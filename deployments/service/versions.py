@@ -25,7 +25,7 @@ def compatibility_hash(config: ServiceConfig) -> str:
 
 def of_gateway(config: ServiceConfig) -> str:
     placed = (config.gateway.resources, config.state_dir, config.health.silent_after_s)
-    return _digest(compatibility_hash(config), config.api.model_dump(), placed)
+    return _digest(compatibility_hash(config), config.api.model_dump(), config.target.chat_template, placed)
 
 
 def of_target(config: ServiceConfig, link_token: str | None) -> str:
@@ -47,7 +47,7 @@ def live_config(config: ServiceConfig) -> dict[str, Any]:
 
 
 def _of_model(config: ServiceConfig, replica: ReplicaConfig, link_token: str | None) -> str:
-    model = dataclasses.asdict(replica) | {"autoscaling": None}
+    model = dataclasses.asdict(replica) | {"autoscaling": None, "chat_template": None}
     health = (config.health.stuck_after_s, config.health.silent_after_s)
     return _digest(code_hash(), model, config.link, link_token, config.state_dir, health)
 

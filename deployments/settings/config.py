@@ -21,12 +21,15 @@ from pydantic import (
 
 from deployments.settings.api import ApiSettings
 from deployments.settings.yamlfile import YamlFile
+from specdec_core.choices import Runtime
 from specdec_core.errors import ConfigError, InvalidRequest
 from specdec_core.settings import BatchSettings, ModelName, ModelSettings, SpeculationSettings
 from specdec_core.validation import RULES, KeyPath, bad_value, dotted, explain, validated
 
 CONFIG_VERSION = 1
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+
+_RAY_KEYS = {"autoscaling": ("min_replicas", "max_replicas"), "resources": ("num_cpus", "num_gpus", "custom")}
 
 Port = Annotated[int, Field(ge=0, le=65535)]  # 0: a free one
 Seconds = Annotated[float, Field(gt=0)]
@@ -44,7 +47,7 @@ def host_and_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def _default_state_dir() -> str:
+def default_state_dir() -> str:
     return os.path.join(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "specdec")
 
 
@@ -140,6 +143,7 @@ class Health(Section):
 
 class ServiceConfig(ApiSettings):
     version: int = CONFIG_VERSION
+    runtime: Runtime | None = None  # None: the command's default
     target: Annotated[TargetConfig, MAY_BE_EMPTY] = TargetConfig()
     draft: Annotated[DraftConfig, MAY_BE_EMPTY] = DraftConfig()
     gateway: Annotated[GatewayConfig, MAY_BE_EMPTY] = GatewayConfig()
@@ -147,7 +151,7 @@ class ServiceConfig(ApiSettings):
     speculation: Annotated[SpeculationSettings, MAY_BE_EMPTY] = SpeculationSettings()
     http_port: Port = 8000
     grpc_port: Port = 9000
-    state_dir: Text = Field(default_factory=_default_state_dir)  # a "~" is that of the node that holds it
+    state_dir: Text = Field(default_factory=default_state_dir)  # a "~" is that of the node that holds it
     link: Annotated[LinkConfig, MAY_BE_EMPTY] = LinkConfig()
     health: Annotated[Health, MAY_BE_EMPTY] = Health()
 
@@ -171,7 +175,28 @@ class ServiceConfig(ApiSettings):
                 raise bad_value("only a target can have this", "draft", key)
         if self.draft.address and self.draft.model != "auto":
             raise bad_value("the draft server there has its own model; name no draft beside it", "draft", "address")
+        if self.runtime == "embedded" and (keys := self.key_that_needs_ray()):
+            raise bad_value("needs Ray, as the embedded runtime has one replica of each; use --runtime ray", *keys)
         return self
+
+    def key_that_needs_ray(self) -> tuple[str, ...] | None:
+        """The first key that asks for scaling or for placement."""
+        for name in ("target", "draft", "gateway"):
+            section, default = getattr(self, name), type(self).model_fields[name].default
+            for group, keys in _RAY_KEYS.items():
+                for key in keys if hasattr(section, group) else ():
+                    if getattr(getattr(section, group), key) != getattr(getattr(default, group), key):
+                        return name, group, key
+        return None
+
+    @property
+    def own_models(self) -> list[ReplicaConfig]:
+        return [self.target, self.draft] if self.has_own_draft else [self.target]
+
+    @property
+    def has_own_draft(self) -> bool:
+        """Whether the service runs a draft model itself."""
+        return self.draft.address is None and self.draft.model != "none"
 
     @property
     def api(self) -> ApiSettings:

@@ -12,6 +12,7 @@ from typing import Protocol
 
 from deployments.settings.config import LinkConfig, ReplicaConfig, ServiceConfig
 from specdec_core.errors import ConfigError
+from specdec_core.files import read_text
 
 
 class Progress(Protocol):
@@ -34,31 +35,37 @@ class NoProgress(Progress):
 
 def check_machine(config: ServiceConfig) -> ServiceConfig:
     """Check the ports, folders and files. The result has real ports in place of 0, and an absolute state folder."""
-    if config.draft.address and not os.environ.get("SPECDEC_LINK_TOKEN", "").strip():
-        raise ConfigError("a draft address needs SPECDEC_LINK_TOKEN, set to the token of that `specdec draft`")
+    link_token(config)
     check_link_files(config.link)
     with ExitStack() as held:  # held together, so that two free ports differ
         http = held.enter_context(listen(config.host, config.http_port, "--http-port"))
-        grpc = held.enter_context(listen("", config.grpc_port, "--grpc-port"))  # Serve binds every interface for it
+        grpc = held.enter_context(listen(config.host, config.grpc_port, "--grpc-port"))
         ports = {"http_port": http.getsockname()[1], "grpc_port": grpc.getsockname()[1]}
     return config.model_copy(update=ports | {"state_dir": _writable_folder(config.state_dir)})
 
 
-def reserve_ports(config: ServiceConfig) -> ExitStack:
-    """Keep the ports from another start until Serve listens on them, which a download may put off for minutes.
+def link_token(config: ServiceConfig) -> str | None:
+    """None where each draft replica may draw its own."""
+    token = os.environ.get("SPECDEC_LINK_TOKEN", "").strip()
+    if config.draft.address and not token:
+        raise ConfigError(f"set SPECDEC_LINK_TOKEN to the token of the `specdec draft` at {config.draft.address}")
+    return token or None
 
-    Serve sets SO_REUSEADDR, which a restart needs, only together with SO_REUSEPORT. So it would share a port in
-    silence with a service that passed `check_machine` meanwhile. These sockets let Serve in and fail that check.
+
+def reserve_http_port(config: ServiceConfig) -> socket.socket:
+    """Keep the port from another start until Serve listens on it, which a download may put off for minutes.
+
+    Serve sets SO_REUSEADDR, which a restart needs, only together with SO_REUSEPORT. So it would share the port in
+    silence with a service that passed `check_machine` meanwhile. This socket lets Serve in and fails that check.
     """
-    with ExitStack() as held:
-        for host, port in ((config.host, config.http_port), ("", config.grpc_port)):
-            reserved = held.enter_context(socket.socket(_family(host)))
-            reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # past the last run's closed connections
-            with _explained(host, port, "--http-port" if host else "--grpc-port"):
-                reserved.bind((host, port))
-            reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
-            reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-        return held.pop_all()
+    with ExitStack() as on_failure, _explained(config.host, config.http_port, "--http-port"):
+        reserved = on_failure.enter_context(socket.socket(_family(config.host)))
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # past the last run's closed connections
+        reserved.bind((config.host, config.http_port))
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        on_failure.pop_all()
+        return reserved
 
 
 def check_link_files(link: LinkConfig) -> None:
@@ -108,10 +115,16 @@ def check_models(config: ServiceConfig, progress: Progress, *, download: bool) -
     from specdec_core.models.checkpoint import fetch, pinned
     from specdec_core.models.heads import fetch_head
     from specdec_core.models.pairing import choose_draft
+    from specdec_core.text.model import TextModel
 
     target = fetch(config.target.settings(), weights=False)
     _ = target.tokenizer  # or a fault in it would show only in the replicas, and each would convert it
     models: dict[str, ReplicaConfig] = {"target": pinned(config.target, target)}
+    if template := config.target.chat_template:
+        TextModel(target, chat_template=read_text(template))  # which refuses one that does not compile
+        models["target"] = dataclasses.replace(
+            models["target"], chat_template=str(Path(template).expanduser().absolute())
+        )
     for note in target.notes:
         progress.note(note)
     if config.draft.address:
@@ -120,22 +133,19 @@ def check_models(config: ServiceConfig, progress: Progress, *, download: bool) -
         choice = choose_draft(target, config.draft.settings())
         progress.note(choice.reason)
         models["target"] = choice.with_head(models["target"])
-        if choice.checkpoint:
-            models["draft"] = pinned(config.draft, choice.checkpoint)
-        else:
-            config = config.model_copy(update={"draft": dataclasses.replace(config.draft, model="none")})
-    fetch_head(target, models["target"], weights=download)
-    for model in models.values() if download else ():
+        models["draft"] = choice.settings(config.draft)
+    config = config.model_copy(update=models)
+    fetch_head(target, config.target, weights=download)
+    for model in config.own_models if download else ():
         progress.step(f"Fetching {model.model}")
         fetch(model.settings())
-    return config.model_copy(update=models)
+    return config
 
 
 def check_resources(config: ServiceConfig, available: Mapping[str, float]) -> None:
     """Serve would wait for ever for resources that this machine's Ray does not have."""
-    has_draft = config.draft.model != "none" and config.draft.address is None
     needed: dict[str, float] = defaultdict(float)
-    for model in [config.target, config.draft] if has_draft else [config.target]:
+    for model in config.own_models:
         each = {"CPU": model.resources.num_cpus, "GPU": model.resources.num_gpus or 0, **model.resources.custom}
         for name, amount in each.items():
             needed[name] += amount * max(model.autoscaling.min_replicas, 1) * model.tensor_parallel

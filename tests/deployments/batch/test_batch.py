@@ -7,6 +7,7 @@ import socket
 from pathlib import Path
 
 import pytest
+import typer
 from openai.types.chat import ChatCompletion
 
 from deployments.batch import send
@@ -47,7 +48,11 @@ class Files:
         self.input.write_bytes(b"\n".join(line if isinstance(line, bytes) else line.encode() for line in lines))
 
     def run(self, **flags):
-        batch.command(self.input, self.output, **{"url": self.url} | flags)
+        self.exit_code = 0
+        try:
+            batch.command(self.input, self.output, **{"server": self.url} | flags)
+        except typer.Exit as leaving:
+            self.exit_code = leaving.exit_code
         return self.read()
 
     def read(self):
@@ -216,8 +221,8 @@ def test_the_answers_of_another_target_are_refused_and_left_alone(files, tiny_ta
         "quantization": {"target": tiny_target, "quantization": "int8"},
     }.items():
         with pytest.raises(ConfigError, match=f"out.jsonl:1: was answered by another target: its {what} was"):
-            files.run(url=None, **flags)
-    files.run(url=None, target=str(moved))
+            files.run(server=None, **flags)
+    files.run(server=None, target=str(moved))
     files.run()  # the running service has the same model
     assert files.output.read_bytes() == answered
 
@@ -231,6 +236,26 @@ def test_an_output_of_release_0_1_0_resumes_unchanged_and_only_with_its_model(fi
     with pytest.raises(ConfigError, match="another target: its model was 'HuggingFaceTB/SmolLM2-135M-Instruct'"):
         files.run()
     assert files.output.read_bytes() == (RELEASE / "batch_out.jsonl").read_bytes()
+
+
+def test_the_exit_status_is_1_only_if_every_line_failed(files):
+    files.write(line("bad", "/v1/completions", prompt=""), "oops")
+    files.run()
+    assert files.exit_code == 1
+    files.write(line("good"), "oops")
+    files.run()
+    assert files.exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("in.txt", "Why?\n\nHow?\n"), ("in.jsonl", '{"prompt": "Why?"}\n{"turns": ["How?", "And then?"]}\n')],
+)
+def test_a_file_of_prompts_is_answered_as_chat_turns(service, files, name, text):
+    files.input = files.input.with_name(name)
+    files.input.write_text(text)
+    assert statuses(files.run(concurrency=1)) == [("prompt-1", 200), ("prompt-2", 200)]
+    assert "user\nHow?<|im_end|>" in service.backend.prompt
 
 
 def test_a_full_queue_is_waited_out(service, files, monkeypatch):
@@ -262,13 +287,13 @@ def test_a_wrong_address_or_key_is_said_at_once(files, monkeypatch):
     files.write(line("a"))
     with socket.socket() as unused, pytest.raises(Unavailable, match="no HTTP answer"):
         unused.bind(("127.0.0.1", 0))
-        files.run(url=f"127.0.0.1:{unused.getsockname()[1]}")
+        files.run(server=f"127.0.0.1:{unused.getsockname()[1]}")
     monkeypatch.delenv("SPECDEC_API_KEY")
     with pytest.raises(ConfigError, match="SPECDEC_API_KEY"):
         files.run()
 
 
-@pytest.mark.ray
+@pytest.mark.slow
 def test_it_starts_a_service_of_its_own(files, tiny_target):
     files.write(line("a", "/v1/completions", model="mine", prompt="Hi", max_tokens=4, ignore_eos=True))
     flags = ("--target", tiny_target, "--draft", "none", "--served-model-name", "mine")

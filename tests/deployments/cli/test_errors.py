@@ -1,4 +1,4 @@
-"""A mistake gets one message and no traceback, before Ray starts."""
+"""A mistake gets one message and no traceback, before Ray starts or a model loads."""
 
 import json
 import signal
@@ -18,10 +18,11 @@ FREE_PORTS = ["--http-port", "0", "--grpc-port", "0"]
 @pytest.fixture
 def refusal(monkeypatch, capsys):
     """Run the command in this process, and return its message."""
-    monkeypatch.setattr(local, "_own_ray", lambda *_: pytest.fail("Ray was started"))
+    monkeypatch.setattr(local, "run_on_ray", lambda *_: pytest.fail("Ray was started"))
+    monkeypatch.setattr(local.embedded, "EmbeddedService", lambda *_: pytest.fail("the models were loaded"))
     monkeypatch.setattr(signal, "signal", lambda number, handler: None)
     monkeypatch.delenv("SPECDEC_LINK_TOKEN", raising=False)
-    for name in ("GOMP_SPINCOUNT", "TRANSFORMERS_VERBOSITY", "GRPC_VERBOSITY", "no_grpc_proxy"):
+    for name in ("GOMP_SPINCOUNT", "TRANSFORMERS_VERBOSITY", "GRPC_VERBOSITY"):
         monkeypatch.setenv(name, "")  # so that what the command sets is undone
         monkeypatch.delenv(name)
 
@@ -88,7 +89,7 @@ def test_a_server_that_is_not_there(refusal):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{closed.getsockname()[1]}"
-        assert f"{address} is unavailable" in refusal("generate", "hi", "--server", address)
+        assert f"no HTTP answer from http://{address}" in refusal("generate", "hi", "--server", address)
 
 
 def test_a_link_without_a_token(refusal, tiny_draft):
@@ -104,6 +105,25 @@ def test_a_public_host_with_no_key(refusal, monkeypatch, key):
     assert "--no-auth" in refusal("serve", "--host", "0.0.0.0", *FREE_PORTS)
     monkeypatch.setenv("SPECDEC_LINK_TOKEN", " ")
     assert "SPECDEC_LINK_TOKEN" in refusal("draft", "--model", "any", "--host", "0.0.0.0")
+
+
+def test_what_the_embedded_runtime_cannot_do_is_refused_by_its_key(refusal, tmp_path):
+    config, embedded = tmp_path / "c.yaml", ("--runtime", "embedded")
+    config.write_text("draft:\n  autoscaling:\n    max_replicas: 2\n")
+    for command in (["serve"], ["generate", "hi"]):
+        message = refusal(*command, "--config", config, *embedded)
+        assert message.startswith(f"{config}:3: draft.autoscaling.max_replicas: needs Ray")
+    assert "--ray-address" in refusal("serve", *embedded, "--ray-address", "auto")
+
+
+def test_a_chat_template_that_does_not_compile(refusal, tiny_target, tmp_path):
+    (tmp_path / "t.jinja").write_text("Hello\n{% for %}")
+    assert "2" in refusal("serve", tiny_target, "--chat-template", tmp_path / "t.jinja", *FREE_PORTS)
+    assert "No such file" in refusal("generate", "hi", "--target", tiny_target, "--chat-template", tmp_path / "absent")
+
+
+def test_a_model_that_is_named_twice(refusal):
+    assert "name the model once" in refusal("serve", "a", "--target", "b")
 
 
 def test_a_bad_config_or_state_folder(refusal, tmp_path):

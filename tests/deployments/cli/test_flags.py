@@ -1,12 +1,15 @@
 """Flags reach the config keys that the manual gives them."""
 
+import subprocess
+
 import pytest
 from typer.testing import CliRunner
 
-from deployments.cli import app
+from deployments.cli import app, flags
+from deployments.service.serve_patches import CLUSTER_ENV
 from deployments.settings import config
 
-COMMANDS = [["serve"], ["generate", "Hello"], ["check"], ["profile"], ["draft"]]
+COMMANDS = [["serve"], ["generate", "Hello"], ["chat"], ["check"], ["profile"], ["draft"]]
 
 
 class Loaded(Exception):
@@ -61,3 +64,28 @@ def test_access_flags_and_several_keys(settings_of, monkeypatch):
     assert (api.no_auth, api.allow_host) == (True, ("llm.example.com",))
     monkeypatch.setenv("SPECDEC_API_KEY", "first,second")
     assert settings_of("serve", "--host", "0.0.0.0").api_key == ("first", "second")
+
+
+@pytest.mark.parametrize("command", [["serve"], ["generate", "Hello"], ["chat"], ["batch", "in", "--out", "out"]])
+def test_the_targets_settings_are_flags(settings_of, command):
+    target = settings_of(*command, "--context-length", "99", "--threads", "3", "--kv-dtype", "int8").target
+    assert (target.context_length, target.num_threads, target.kv_dtype) == (99, 3, "int8")
+    assert CliRunner().invoke(app, [command[0], "-h"]).exit_code == 0
+
+
+def test_serve_takes_its_model_as_an_argument(settings_of):
+    assert settings_of("serve", "a.gguf").target.model == "a.gguf"
+
+
+@pytest.mark.parametrize(
+    ("text", "runtime"), [("", "embedded"), ("runtime: ray", "ray"), ("target: {resources: {num_gpus: 1}}", None)]
+)
+def test_a_commands_own_service_is_embedded_unless_its_config_needs_ray(tmp_path, text, runtime):
+    (tmp_path / "c.yaml").write_text(text)
+    assert flags.private_config_from({"server": None, "config": tmp_path / "c.yaml"}).runtime == runtime
+
+
+def test_cluster_env_prints_what_a_shell_can_export():
+    printed = CliRunner().invoke(app, ["cluster-env"]).stdout
+    exported = subprocess.run(["sh", "-c", f"{printed}env"], env={}, capture_output=True, text=True).stdout
+    assert {f"{name}={value}" for name, value in CLUSTER_ENV.items()} <= set(exported.splitlines())

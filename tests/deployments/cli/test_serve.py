@@ -130,7 +130,7 @@ def test_serve_logs_each_call_starts_again_on_its_ports_and_a_kill_leaves_nothin
 
 
 def test_ctrl_c_while_ray_starts_leaves_nothing(tmp_path, users_env, tiny_target):
-    with running(tmp_path, "generate", "hi", "--target", tiny_target, env=users_env) as generate:
+    with running(tmp_path, "generate", "hi", "--target", tiny_target, "--runtime", "ray", env=users_env) as generate:
         generate.wait_for("Starting Ray")
         generate.wait_until(lambda: len(generate.survivors()) >= 3)
         assert generate.stop(signal.SIGINT) == 128 + signal.SIGINT

@@ -58,14 +58,21 @@ def test_json_is_the_services_own_answer(url, document, monkeypatch, capsys):
     assert json.loads(capsys.readouterr().out) == document
 
 
-def test_each_failure_names_its_cause(url):
+def test_each_failure_names_its_cause(url, monkeypatch):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         for address, key, message in [
             (url, None, "SPECDEC_API_KEY"),
             (f"{url}/elsewhere", "key", "does not answer as a specdec service"),
             (f"127.0.0.1:{closed.getsockname()[1]}", None, "is `specdec serve` running"),
-            ("127.0.0.1:port", None, "--url should look like"),
+            ("127.0.0.1:port", None, "--server should look like"),
         ]:
+            monkeypatch.setenv("SPECDEC_API_KEY", key or "")
             with pytest.raises(SpecdecError, match=message):
-                status.fetch(address, key)
+                status.command(address)
+
+
+def test_a_draft_that_cannot_be_reached_is_named_with_the_cause(document):
+    link = {"state": "refused", "address": "spare:9100", "detail": "the link's token is wrong"}
+    shown = [str(part) for part in status.render(document | {"replicas": [document["replicas"][0] | {"link": link}]})]
+    assert any("the draft at spare:9100 refuses this target (the link's token is wrong)" in line for line in shown)

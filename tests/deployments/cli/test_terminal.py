@@ -22,3 +22,15 @@ def test_a_long_step_says_how_long_it_has_taken_since_its_kind_of_wait_began(mon
         has_reported.wait()
 
     assert lines == ["Starting Ray", "Loading a, b", "Loading b", "Loading b (19 s)"]
+
+
+def test_a_note_is_shown_once_and_a_link_whenever_it_changes(capsys):
+    notes = terminal.ReplicaNotes()
+    for state, detail in [("connecting", ""), *[("connecting", "refused")] * 2, ("up", ""), ("late", ""), ("up", "")]:
+        link = {"state": state, "address": "spare:9100", "detail": detail}
+        notes.show_new([{"id": "t", "notes": ["No compiler.\x1b[2J"], "link": link}])
+    assert capsys.readouterr().err.splitlines() == [
+        "No compiler.\\x1b[2J",
+        "Warning: the draft at spare:9100 cannot be reached (refused). Answers come without it until it is back.",
+        "The link to the draft at spare:9100 is up.",
+    ]

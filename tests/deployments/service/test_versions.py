@@ -42,6 +42,7 @@ def deployed(overrides, serves_version):
         ("health.wait_for_target_s", 3, ""),
         ("api_key", "new", "Gateway"),
         ("served_model_name", "new", "Gateway"),
+        ("target.chat_template", "new.jinja", "Gateway"),
         ("batch.max_sequences", 3, "Target"),
         ("target.kv_budget_mb", 3, "Target"),
         ("target.resources.num_cpus", 3, "Target"),

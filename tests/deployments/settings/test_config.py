@@ -63,7 +63,6 @@ def test_a_file_reads_the_same_however_it_was_saved(load, encoding, mark, line_e
         ("target:\n  kv_budget_mb: nan\n", "c.yaml:2: target.kv_budget_mb: should be a finite number"),
         ("target:\n  num_threads: true\n", "c.yaml:2: target.num_threads: should be a valid integer, not 'true'"),
         ("target:\n  resources: {num_gpus: 2}\n", "c.yaml:2: target.resources.num_gpus: "),
-        ("target:\n  autoscaling:\n    min_replicas: 0\n", "c.yaml:3: target.autoscaling.min_replicas: only the"),
         ("gateway:\n  autoscaling:\n    min_replicas: 0\n", "c.yaml:3: gateway.autoscaling.min_replicas: only the"),
         ("speculation:\n  ahead: of\n", "c.yaml:2: speculation.ahead: should be 'auto', 'on' or 'off', not 'of'; did"),
         ("allow_origin:\n- http://a\n- a.com\n", "c.yaml:3: allow_origin[1]: should be * or SCHEME://HOST[:PORT]"),

@@ -5,7 +5,7 @@ import pytest
 
 from deployments.local.ray_environment import moved_home
 from deployments.settings.config import parse_config
-from deployments.settings.preflight import check_machine, check_resources, reserve_ports
+from deployments.settings.preflight import check_machine, check_resources, reserve_http_port
 from specdec_core.errors import ConfigError
 
 
@@ -35,15 +35,14 @@ def test_a_moved_home_keeps_the_users_cache_and_comes_back(monkeypatch):
     assert os.environ["HOME"] == "/users/home"
 
 
-def test_reserved_ports_refuse_another_start_and_let_serve_in(tmp_path):
+def test_a_reserved_port_refuses_another_start_and_lets_serve_in(tmp_path):
     config = check_machine(parse_config({"http_port": 0, "grpc_port": 0, "state_dir": str(tmp_path)}))
-    with reserve_ports(config):
-        for other in ({"http_port": 0}, {"grpc_port": 0}):
-            with pytest.raises(ConfigError, match="is in use"):
-                check_machine(config.model_copy(update=other))
+    with reserve_http_port(config):
+        with pytest.raises(ConfigError, match="is in use"):
+            check_machine(config.model_copy(update={"grpc_port": 0}))
         address = (config.host, config.http_port)
         with socket.create_server(address, reuse_port=True) as serve, socket.create_connection(address):
             serve.accept()[0].close()  # first, so that this end lingers
             with pytest.raises(ConfigError, match="is in use"):
                 check_machine(config)
-    reserve_ports(check_machine(config)).close()
+    reserve_http_port(check_machine(config)).close()
