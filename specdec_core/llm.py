@@ -49,7 +49,7 @@ LINK_TIMEOUT_S = 30.0
 class LLM:
     """A target and its draft, each on a thread of its own. Any thread may call it, and calls share batches.
 
-    `draft` is a model, "auto" or "none". Raises `ModelError` if the pair cannot be served.
+    `draft` is a model, "auto", "self" or "none". Raises `ModelError` if the pair cannot be served.
     """
 
     def __init__(
@@ -70,7 +70,7 @@ class LLM:
         self.draft = choice.model  # None: n-gram lookup, and any head
         target = choice.with_head(target)
         if choice.model:
-            draft = replace(draft, model=choice.model)
+            draft = choice.settings(draft)
             _, draft = split_gpu_memory(target, draft)  # the draft loads first, and the target's share then includes it
         self._text = TextModel(checkpoint, target.chat_template and read_text(target.chat_template))
         for note in self._text.notes:

@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import grpc
 
@@ -27,7 +27,7 @@ RECONNECT_MS = 1_000  # gRPC's own pause grows to two minutes, and a call fails 
 class _Gateways:
     """A channel to each of a service's addresses. Calls go to one of them until it fails, and then to the next."""
 
-    _grpc: ClassVar[Any]  # the module that makes the channels
+    _grpc: Any  # the module that makes the channels
 
     def __init__(
         self,

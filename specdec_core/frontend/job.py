@@ -51,7 +51,7 @@ def prepare(request: Request, model: TextModel, caller: str = "") -> Job:
         job = _prepare_completion(request, model, answer, caller)
     warnings = [*job.warnings, *request.warnings]
     if len(warnings) > limits.MAX_WARNINGS:
-        warnings[limits.MAX_WARNINGS :] = [f"and {len(warnings) - limits.MAX_WARNINGS} more"]
+        warnings[limits.MAX_WARNINGS :] = ["and more"]
     return replace(job, warnings=warnings)
 
 

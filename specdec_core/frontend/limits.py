@@ -2,6 +2,7 @@
 
 MAX_NESTING = 64  # templates and the grammar compiler recurse
 MAX_MESSAGES = 10_000
+MAX_OBJECTS = 100_000  # messages, calls and tools in a gRPC request, where each may take as little as two bytes
 MAX_N = 128
 MAX_CHOICES = 256  # prompts times `n`: more would fill a replica's queue alone
 MAX_STOPS = 64  # each is searched for after each token
@@ -22,4 +23,5 @@ def max_text_chars(context_length: int) -> int:
 
 
 def max_detokenized(context_length: int) -> int:
+    """The most tokens that one call turns into text."""
     return max(2**18, context_length)

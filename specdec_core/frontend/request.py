@@ -12,24 +12,27 @@ from pydantic.json_schema import SkipJsonSchema
 
 from specdec_core.errors import InvalidRequest
 from specdec_core.frontend import limits
+from specdec_core.frontend.conversation import (
+    Message,
+    ToolChoice,
+    ToolChoiceFields,
+    Tools,
+    join_parts,
+    leave_out_old_media,
+)
 from specdec_core.frontend.fields import (
     ONE_OR_MANY,
     AnswerFormat,
     Fields,
     JsonObject,
-    Message,
     Metadata,
     Name,
     OtherFile,
     ResponseFormat,
     Speculation,
     TokenIds,
-    ToolChoice,
-    Tools,
     UserName,
     drop_nulls,
-    join_parts,
-    without_media,
 )
 from specdec_core.frontend.strict_json import Json, parse_json
 from specdec_core.text.chat import ReasoningEffort
@@ -118,7 +121,7 @@ class Request(Fields):
 
     # For messages alone.
     tools: Tools = Field(default=[])
-    tool_choice: ToolChoice = Field(default={"type": "auto"})
+    tool_choice: ToolChoice = Field(default=ToolChoiceFields(type="auto"))
     parallel_tool_calls: bool = True
     reasoning_effort: ReasoningEffort | None = None
     chat_template_kwargs: JsonObject = Field(default={})
@@ -153,15 +156,11 @@ class Request(Fields):
             data["structured_outputs"] = parse_json(data["structured_outputs"], "structured_outputs")
         names, mode = data.pop("allowed_tools", None), data.get("tool_choice", "auto")
         if names and mode in ("auto", "required"):
-            tools = [{"name": name} for name in (names if isinstance(names, list) else [names])]
+            tools = [{"name": name} for name in (names[: limits.MAX_TOOLS + 1] if isinstance(names, list) else [names])]
             data["tool_choice"] = {"allowed_tools": {"mode": mode, "tools": tools}}
-        data["warnings"] = warnings = []
+        data["warnings"] = []
         if isinstance(messages := data.get("messages"), list) and len(messages) <= limits.MAX_MESSAGES:
-            # An image is refused only while the user can take it back. In a history it would end the conversation.
-            data["messages"] = [
-                each if _is_newest(messages, i) else without_media(each, f"messages[{i}]", warnings)
-                for i, each in enumerate(messages)
-            ]
+            data["messages"] = leave_out_old_media(messages, data["warnings"])
         return data
 
     @model_validator(mode="after")
@@ -192,6 +191,8 @@ class Request(Fields):
         outputs = self.structured_outputs or AnswerFormat()
         wanted = self.response_format or ResponseFormat(type="text")
         schema = self.json_schema if wanted.schema_ is None else wanted.schema_
+        if self.json_schema not in (None, schema):
+            raise InvalidRequest("differs from the schema in response_format", "json_schema")
         if outputs.num_constraints:
             if schema is not None:
                 raise InvalidRequest("cannot be combined with a schema in another field", "structured_outputs")
@@ -218,11 +219,6 @@ class Request(Fields):
         """Raise if this unknown name is close to that of a field."""
         if meant := difflib.get_close_matches(name[:100], cls.field_names(), n=1, cutoff=min_likeness):
             raise InvalidRequest(f"is not a field; did you mean {meant[0]!r}?", name)
-
-
-def _is_newest(messages: list[Any], index: int) -> bool:
-    """Whether this is the last message, and is not a tool's result."""
-    return index == len(messages) - 1 and not (isinstance(messages[-1], dict) and messages[-1].get("role") == "tool")
 
 
 def set_field(data: Json, path: str, value: Any, alias: str) -> None:

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable
 
-from specdec_core.frontend.fields import MessageFields
+from specdec_core.frontend.conversation import MessageFields
 
 Messages = list[MessageFields]
 

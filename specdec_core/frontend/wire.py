@@ -5,7 +5,7 @@ from typing import Any
 
 from specdec_core.errors import InvalidRequest
 from specdec_core.frontend import limits
-from specdec_core.frontend.fields import MessageFields, ToolChoiceFields, ToolFields
+from specdec_core.frontend.conversation import MessageFields, ToolChoiceFields, ToolFields
 from specdec_core.frontend.request import Request
 from specdec_core.frontend.strict_json import Json, to_json
 from specdec_core.proto import inference_pb2 as pb
@@ -22,9 +22,11 @@ _IN_ANSWER_FORMAT = {"response_format", "structured_outputs", "json_schema", "st
 def read_request(message: pb.GenerateRequest) -> Request:
     if sum(map(bool, (message.prompt, message.messages, message.prompt_token_ids))) > 1:
         raise InvalidRequest("give only one of prompt, messages and prompt_token_ids", "prompt")
-    for name, limit in (("messages", limits.MAX_MESSAGES), ("tools", limits.MAX_TOOLS)):
-        if len(getattr(message, name)) > limit:  # before the work of converting them
-            raise InvalidRequest(f"should have at most {limit} items", name)
+    num_objects = sum(map(len, (message.messages, message.tools, message.input_extra, message.resume_token_ids)))
+    if num_objects <= limits.MAX_OBJECTS:
+        num_objects += sum(len(each.tool_calls) for each in message.messages)
+    if num_objects > limits.MAX_OBJECTS:
+        raise InvalidRequest(f"has more messages, calls and tools than the limit of {limits.MAX_OBJECTS}", "request")
     fields = to_json(message)
     fields["prompt"] = None if message.messages else fields.pop("prompt_token_ids", fields["prompt"])
     fields["tool_choice"] = message.tool_choice or None

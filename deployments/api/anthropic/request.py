@@ -106,7 +106,7 @@ class MessagesRequest(DialectRequest):
             translation.warnings.append("context_management: not applied, so the model read the whole history")
         last = translation.messages[-1]
         is_prefill = last["role"] == "assistant" and not last["tool_calls"]
-        if is_prefill and not (last["content"] or last.get("reasoning")):
+        if is_prefill and not (last["content"] or last["thoughts"]):
             translation.messages.pop()
             is_prefill = False
         return {

@@ -14,6 +14,7 @@ ALIASES = {
     **{f"guided_{name}": f"structured_outputs.{name}" for name in ("json", "regex", "choice", "whitespace_pattern")},
     "min_new_tokens": "min_tokens",
     "repeat_penalty": "repetition_penalty",
+    "return_tokens": "return_token_ids",
     "stop_sequences": "stop",
     "enable_thinking": "chat_template_kwargs.enable_thinking",
 }
@@ -32,6 +33,7 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("prompt_embeds", "lora_path", "thread", "compaction"), ()),
     "function_call": ("none",),
     "modalities": (["text"],),
+    "reasoning_format": ("auto", "deepseek"),
     "verbosity": ("medium",),
     "include_reasoning": (True,),
     "return_tokens_as_token_ids": (False,),

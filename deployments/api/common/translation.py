@@ -12,8 +12,10 @@ from pydantic import ConfigDict
 from deployments.api.common.model import ServedModel
 from deployments.api.common.request import HttpRequest
 from specdec_core.errors import InvalidRequest
+from specdec_core.frontend import limits
+from specdec_core.frontend.conversation import leave_out
 from specdec_core.frontend.deltas import Delta
-from specdec_core.frontend.fields import Fields, drop_nulls, leave_out
+from specdec_core.frontend.fields import Fields, drop_nulls
 from specdec_core.frontend.strict_json import Json
 
 
@@ -35,8 +37,9 @@ class Translation:
             self.messages.append({"role": role, "content": parts})
 
     def add_reasoning(self, text: str) -> None:
-        turn = self._assistants_turn()
-        turn["reasoning"] = "\n\n".join(filter(None, [turn.get("reasoning"), text])) or None
+        thoughts = self._assistants_turn()["thoughts"]
+        if text:
+            thoughts.append(text)
 
     def add_call(self, call_id: str, name: str, arguments: str) -> None:
         self._assistants_turn()["tool_calls"].append({"id": call_id, "name": name, "arguments": arguments})
@@ -46,6 +49,8 @@ class Translation:
         self.messages[-1]["tool_call_id"] = call_id
 
     def add_tool(self, name: str, description: Any, parameters: Any, strict: Any = None) -> None:
+        if len(self.tools) == limits.MAX_TOOLS or len(name) > limits.MAX_NAME_CHARS:  # a namespace repeats its name
+            raise InvalidRequest(f"should be at most {limits.MAX_TOOLS}, with short names", "tools")
         self.tools.append({"name": name, "description": description, "parameters": parameters, "strict": strict})
 
     def skip_tool(self, kind: str, path: str) -> None:
@@ -62,7 +67,7 @@ class Translation:
     def _assistants_turn(self) -> Json:
         """The assistant's turn that is being gathered. A dialect sends one turn as several items."""
         if not self.messages or self.messages[-1]["role"] != "assistant":
-            self.messages.append({"role": "assistant", "content": [], "tool_calls": []})
+            self.messages.append({"role": "assistant", "content": [], "thoughts": [], "tool_calls": []})
         return self.messages[-1]
 
 
@@ -88,7 +93,8 @@ class DialectRequest(Fields):
             # Such a request is made for the tool's sake, and a model without it invents the results.
             path, kind = next(iter(translation.hosted_tools.items()))
             raise InvalidRequest(f"is the tool {kind!r}, which this service cannot run, and there is no other", path)
-        body = others | own | {"messages": translation.messages, "tools": translation.tools, "stream": self.stream}
+        messages = [each | {"reasoning": "\n\n".join(each.get("thoughts", ()))} for each in translation.messages]
+        body = others | own | {"messages": messages, "tools": translation.tools, "stream": self.stream}
         with self.own_names():
             chat = HttpRequest.parse(body).resolved({**defaults, **self.DEFAULTS})
         return chat.model_copy(update={"warnings": translation.warnings + chat.warnings})

@@ -16,7 +16,6 @@ from specdec_core.frontend.wire import read_request
 from specdec_core.proto import inference_pb2 as pb
 
 SERVICER_FUNCTIONS = [
-    "deployments.api.grpc.deadlines.pass_deadlines",
     "specdec_core.proto.inference_pb2_grpc.add_InferenceServicer_to_server",
     "grpc_health.v1.health_pb2_grpc.add_HealthServicer_to_server",
 ]

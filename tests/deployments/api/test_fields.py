@@ -8,7 +8,9 @@ import pytest
 from deployments.api.common.model import ServedModel
 from deployments.api.common.request import HttpRequest
 from specdec_core.client import Client
-from specdec_core.errors import ContextOverflow
+from specdec_core.errors import ContextOverflow, InvalidRequest
+from specdec_core.frontend.wire import read_request
+from specdec_core.proto.inference_pb2 import GenerateRequest
 from specdec_core.settings import ModelSettings
 from tests.deployments.api.harness import TIDE, ScriptedBackend, serving_backend
 
@@ -142,6 +144,10 @@ def test_what_takes_much_memory_is_refused_before_the_work(scripted):
     assert "limit of 1048576" in refusal(scripted, "/tokenize", prompt="a" * (2**20 + 1))
     assert "limit of 262144" in refusal(scripted, "/detokenize", tokens=[5] * (2**18 + 1))
     assert "limit of 2097152" in refusal(scripted, "/v1/completions", prompt="a" * 999, echo=True, logprobs=20, n=128)
+    namespace = {"type": "namespace", "name": "n" * 2**20, "tools": [{"type": "function", "name": "f"}] * 10**4}
+    assert "short names" in refusal(scripted, RESPONSES, input="Hi", tools=[namespace])
+    with pytest.raises(InvalidRequest, match="limit of 100000"):
+        read_request(GenerateRequest(messages=[{"tool_calls": [{}] * 100_001}]))
 
 
 def test_http_samples_as_the_checkpoint_advises_and_grpc_is_greedy(tiny_target, tmp_path):
