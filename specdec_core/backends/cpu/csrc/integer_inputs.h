@@ -1,4 +1,6 @@
 // Quantises the inputs of integer weights to int8, with one scale for each pair of groups.
+//
+// One scale for a whole super-block would save a few instructions, but outliers then raise the perplexity by percents.
 #pragma once
 
 #include "integer_layout.h"

@@ -1,13 +1,12 @@
 // The inner loop of every integer product: a tile of rows and outputs, over one super-block.
 //
-// The tile keeps its sums in registers, and each code is unpacked once for all its rows. A pair of groups is summed in
-// integers, with the file's own multipliers where it has them, and only then in floats. Integer sums are exact, and
+// The tile keeps its sums in registers, and each code is unpacked once for all its rows. Integer sums are exact, and
 // the float steps are the same in a tile of any shape, so a row's result does not depend on the width.
 #pragma once
 
 #include "integer_inputs.h"
 
-enum { MAX_TILE_ROWS = 6, MAX_TILE_VECS = 4 };
+enum { MAX_TILE_ROWS = 6, MAX_TILE_VECS = 2 };
 
 // Where a tile gets its levels. A number from 2 to 8 stands for packed codes of that many bits.
 enum {
@@ -40,98 +39,111 @@ typedef struct {
     long ahead_stride;  // for each pair and vector of outputs
 } TileWeights;
 
-typedef Vec TileFloats[MAX_TILE_ROWS][MAX_TILE_VECS];
 typedef PairSums TileSums[MAX_TILE_ROWS][MAX_TILE_VECS];
 
 #define FOR_ROWS UNROLL for (int row = 0; row < shape.num_rows; row++)
 #define FOR_VECS UNROLL for (int v = 0; v < shape.num_vecs; v++)
 
+// Where a tile is in its super-block.
+typedef struct {
+    TileWeights *weights;
+    const QuantisedInputs *x;
+    long column;
+    const char *ahead;
+} TileCursor;
+
 // sums = the dot products of one pair of groups.
-INLINE void sum_pair(TileSums sums, const char *codes, const uint8_t *levels, const QuantisedInputs *x, long pair,
-                     TileShape shape) {
+INLINE void sum_pair(TileSums sums, TileCursor *at, long pair, TileShape shape) {
     int bits = stored_bits(shape.source), num_steps = shape.group_size / 2;
-    FOR_ROWS {
-        const int32_t *starts = x[row].pairs[pair].starts;
-        FOR_VECS sums[row][v] = shape.scaling == BY_MULTIPLIERS_WITH_OFFSETS ? (PairSums){0} : (PairSums){splat_int(starts[0]), splat_int(starts[1])};
-    }
-    UNROLL for (int step = 0; step < num_steps; step++) {
-        Words weights[MAX_TILE_VECS];
-        FOR_VECS {
-            weights[v] = read_codes(codes + step / STEPS * bits * WORD_STRIDE + v * sizeof(Words), bits, step % STEPS);
-            if (shape.source == TABLE) weights[v] = look_up(levels, weights[v]);
-        }
-        FOR_ROWS {
-            int32_t inputs = x[row].steps[pair * num_steps + step];
-            FOR_VECS sums[row][v] = accumulate(sums[row][v], weights[v], inputs, step, IS_8_BIT(shape.source));
-        }
-    }
-}
-
-// One instruction applies both groups' multipliers. `totals` and `offsets` are in units of the super-block's scale.
-INLINE void add_by_multipliers(TileFloats totals, TileSums sums, const SuperBlock *b, const Vec *offsets,
-                               const QuantisedInputs *x, long pair, long column, TileShape shape) {
-    FOR_VECS {
-        Ints multipliers = read_multipliers(b->multipliers, pair, column + v * LANES), offset_multipliers;
-        if (shape.scaling == BY_MULTIPLIERS_WITH_OFFSETS)
-            offset_multipliers = read_multipliers(b->offset_multipliers, pair, column + v * LANES);
-        FOR_ROWS {
-            const InputPair *inputs = x[row].pairs + pair;
-            Vec product = to_floats(dot_halves(sums_in_halves(sums[row][v]), multipliers));
-            if (shape.scaling == BY_MULTIPLIERS_WITH_OFFSETS)
-                product = fused(to_floats(dot_halves(splat_int(inputs->sums_in_halves), offset_multipliers)), offsets[v], product);
-            totals[row][v] = fused(product, splat(inputs->scale), totals[row][v]);
-            KEEP_IN_ORDER(totals[row][v]);
-        }
-    }
-}
-
-INLINE void add_by_scales(TileFloats totals, TileSums sums, const Matrix *w, const SuperBlock *b,
-                          const QuantisedInputs *x, long pair, long column, TileShape shape) {
-    FOR_VECS {
-        PairFloats scales = read_pair(w, b->scales, w->scale_bytes, b->multipliers, pair, column + v * LANES);
-        FOR_ROWS {
-            PairSums groups = sums_by_group(sums[row][v], IS_8_BIT(shape.source));
-            Vec product = fused(to_floats(groups.second), scales.second, to_floats(groups.first) * scales.first);
-            totals[row][v] = fused(product, splat(x[row].pairs[pair].scale), totals[row][v]);
-            KEEP_IN_ORDER(totals[row][v]);
-        }
-    }
-}
-
-// out[row, PANEL] += x[row] . the super-block. BY_SCALES leaves any offsets to the caller.
-INLINE void multiply_integer_tile(TileWeights *t, const QuantisedInputs *x, float *out, TileShape shape) {
-    const Matrix *w = t->w;
-    const SuperBlock *b = &t->block;
-    const char *ahead = t->ahead;
-    long pair_bytes = 2 * shape.group_size / CHUNK * stored_bits(shape.source) * WORD_STRIDE;
-    long num_pairs = (uint64_t)b->num_inputs / (2 * shape.group_size);
+    long pair_bytes = num_steps / STEPS * bits * WORD_STRIDE;
     long strip_bytes = pair_bytes * shape.num_vecs * LANES / PANEL * 5 / 4;  // a quarter more, for the scales
     long lines_ahead = CEIL_DIV(shape.is_wide ? strip_bytes / 8 : strip_bytes, CACHE_LINE);
-    NO_UNROLL for (long column = 0; column < PANEL; column += shape.num_vecs * LANES) {
-        TileFloats totals;
-        Vec scales[MAX_TILE_VECS], offsets[MAX_TILE_VECS];
+
+    const char *codes = at->weights->block.codes + pair * pair_bytes + 4 * at->column;
+    FOR_ROWS {
+        const int32_t *starts = at->x[row].pairs[pair].starts;
+        PairSums initial = {splat_int(starts[0]), splat_int(starts[1])};
+        FOR_VECS sums[row][v] = shape.scaling == BY_MULTIPLIERS_WITH_OFFSETS ? (PairSums){0} : initial;
+    }
+    UNROLL for (int step = 0; step < num_steps; step++) {
+        UNROLL for (long line = lines_ahead * step / num_steps; line < lines_ahead * (step + 1) / num_steps; line++)
+            __builtin_prefetch(at->ahead + line * CACHE_LINE);
+        Words levels[MAX_TILE_VECS];
         FOR_VECS {
-            FOR_ROWS totals[row][v] = splat(0);
-            if (shape.scaling == BY_SCALES) scales[v] = splat(1);
-            else scales[v] = widen_float16(b->scales + 2 * (column + v * LANES));
-            if (shape.scaling == BY_MULTIPLIERS_WITH_OFFSETS) {
-                scales[v] = blend(scales[v] == 0, splat(0x1p-60f), scales[v]);  // as good as 0, and it can be divided by
-                offsets[v] = widen_float16(b->offsets + 2 * (column + v * LANES)) / scales[v];
-            }
+            levels[v] = read_codes(codes + step / STEPS * bits * WORD_STRIDE + v * sizeof(Words), bits, step % STEPS);
+            if (shape.source == TABLE) levels[v] = look_up(at->weights->w->levels, levels[v]);
         }
-        long pair = 0;
-        NO_UNROLL do {
-            UNROLL for (long line = 0; line < lines_ahead; line++) __builtin_prefetch(ahead + line * CACHE_LINE);
-            ahead += t->ahead_stride * shape.num_vecs;
-            TileSums sums;
-            sum_pair(sums, b->codes + pair * pair_bytes + 4 * column, w->levels, x, pair, shape);
-            if (shape.scaling == BY_SCALES) add_by_scales(totals, sums, w, b, x, pair, column, shape);
-            else add_by_multipliers(totals, sums, b, offsets, x, pair, column, shape);
-        } while (++pair < num_pairs);
-        FOR_ROWS FOR_VECS {
-            float *total = out + row * PANEL + column + v * LANES;
-            VEC(total) = fused(totals[row][v], scales[v], VEC(total));
+        FOR_ROWS {
+            int32_t inputs = at->x[row].steps[pair * num_steps + step];
+            FOR_VECS sums[row][v] = accumulate(sums[row][v], levels[v], inputs, step, IS_8_BIT(shape.source));
         }
     }
-    t->ahead = ahead;
+    at->ahead += at->weights->ahead_stride * shape.num_vecs;
+}
+
+// For a K-quant, one instruction applies the multipliers of both groups of a pair. The totals, and the offsets that
+// join them, are in units of the super-block's scale.
+INLINE void multiply_by_multipliers(TileCursor *at, float *out, TileShape shape) {
+    const SuperBlock *b = &at->weights->block;
+    int has_offsets = shape.scaling == BY_MULTIPLIERS_WITH_OFFSETS;
+    Vec totals[MAX_TILE_ROWS][MAX_TILE_VECS], scales[MAX_TILE_VECS], offsets[MAX_TILE_VECS];
+    FOR_VECS {
+        FOR_ROWS totals[row][v] = splat(0);
+        scales[v] = widen_float16(b->scales + 2 * (at->column + v * LANES));
+        if (!has_offsets) continue;
+        scales[v] = blend(scales[v] == 0, splat(0x1p-60f), scales[v]);  // as good as 0, and it can be divided by
+        offsets[v] = widen_float16(b->offsets + 2 * (at->column + v * LANES)) / scales[v];
+    }
+    NO_UNROLL for (long pair = 0; pair * 2 * shape.group_size < b->num_inputs; pair++) {
+        TileSums sums;
+        sum_pair(sums, at, pair, shape);
+        FOR_VECS {
+            Ints multipliers = read_multipliers(b->multipliers, pair, at->column + v * LANES), offset_multipliers;
+            if (has_offsets) offset_multipliers = read_multipliers(b->offset_multipliers, pair, at->column + v * LANES);
+            FOR_ROWS {
+                const InputPair *inputs = at->x[row].pairs + pair;
+                Vec product = to_floats(dot_halves(sums_in_halves(sums[row][v]), multipliers));
+                if (has_offsets) {
+                    Ints offset = dot_halves(splat_int(inputs->sums_in_halves), offset_multipliers);
+                    product = fused(to_floats(offset), offsets[v], product);
+                }
+                totals[row][v] = fused(product, splat(inputs->scale), totals[row][v]);
+                KEEP_IN_ORDER(totals[row][v]);
+            }
+        }
+    }
+    FOR_ROWS FOR_VECS {
+        float *total = out + row * PANEL + at->column + v * LANES;
+        VEC(total) = fused(totals[row][v], scales[v], VEC(total));
+    }
+}
+
+// In any other format each group's sum becomes a float. Offsets are left to the caller.
+INLINE void multiply_by_scales(TileCursor *at, float *out, TileShape shape) {
+    const Matrix *w = at->weights->w;
+    const SuperBlock *b = &at->weights->block;
+    Vec totals[MAX_TILE_ROWS][MAX_TILE_VECS];
+    FOR_ROWS FOR_VECS totals[row][v] = VEC(out + row * PANEL + at->column + v * LANES);
+    NO_UNROLL for (long pair = 0; pair * 2 * shape.group_size < b->num_inputs; pair++) {
+        TileSums sums;
+        sum_pair(sums, at, pair, shape);
+        FOR_VECS {
+            PairFloats scales = read_pair(w, b->scales, w->scale_bytes, b->multipliers, pair, at->column + v * LANES);
+            FOR_ROWS {
+                PairSums groups = sums_by_group(sums[row][v], IS_8_BIT(shape.source));
+                Vec product = fused(to_floats(groups.second), scales.second, to_floats(groups.first) * scales.first);
+                totals[row][v] = fused(product, splat(at->x[row].pairs[pair].scale), totals[row][v]);
+            }
+        }
+    }
+    FOR_ROWS FOR_VECS VEC(out + row * PANEL + at->column + v * LANES) = totals[row][v];
+}
+
+// out[row, PANEL] += x[row] . the super-block
+INLINE void multiply_integer_tile(TileWeights *weights, const QuantisedInputs *x, float *out, TileShape shape) {
+    TileCursor at = {weights, x, 0, weights->ahead};
+    NO_UNROLL for (; at.column < PANEL; at.column += shape.num_vecs * LANES)
+        if (shape.scaling == BY_SCALES) multiply_by_scales(&at, out, shape);
+        else multiply_by_multipliers(&at, out, shape);
+    weights->ahead = at.ahead;
 }

@@ -26,9 +26,8 @@ enum { MIN_ROWS_TO_UNPACK = 13 };        // from here on, unpacking once costs l
 
 // Few rows take more outputs at once, so that each input is loaded less often and enough sums are independent.
 INLINE int tile_vecs(int source, int num_rows) {
-    int room = MAX_SUM_REGISTERS * 2 / 3 / SUM_REGISTERS(IS_8_BIT(source)) / num_rows;
-    if (num_rows == 1 && room >= MAX_TILE_VECS) return MIN(MAX_TILE_VECS, PANEL / LANES);
-    return room >= 2 ? 2 : MIN_TILE_VECS;
+    int has_room = 2 * num_rows * SUM_REGISTERS(IS_8_BIT(source)) < MAX_SUM_REGISTERS;
+    return has_room ? 2 : MIN_TILE_VECS;
 }
 
 typedef void IntegerTile(TileWeights *t, const QuantisedInputs *x, float *out);

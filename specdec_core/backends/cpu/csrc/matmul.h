@@ -72,8 +72,8 @@ static void multiply_panel(const void *context, long panel) {
         float *from = sums + row * PANEL, *to = row_of(product->y, m->first_row + row) + column;
         if (w->bias)
             for (long i = 0; i < PANEL; i += LANES) VEC(from + i) += VEC(w->bias + column + i);
-        if (count == PANEL) memcpy(to, from, PANEL * sizeof(float));  // a known size needs no call
-        else memcpy(to, from, count * sizeof(float));
+        if (count < PANEL) memcpy(to, from, count * sizeof(float));
+        else UNROLL for (long i = 0; i < PANEL; i += LANES) VEC(to + i) = VEC(from + i);
     }
 }
 

@@ -50,7 +50,8 @@ def integer_forms():
         yield integers(bits, 160, 64, offsets="plain", dtype=torch.float32)
         yield integers(bits, 512, 256, 16, zero=2 ** (bits - 1))
         yield integers(bits, 512, 256, 16, offsets="multiplied")
-        yield integers(bits, 576, 256, 32, offsets="multiplied")
+        yield integers(bits, 512, 256, 32, offsets="multiplied")
+    yield integers(4, 576, 256, 32, offsets="multiplied")
     yield integers(4, 512, 256, 32, offsets="multiplied", zero=3)
     yield integers(4, 384, 128, 32, offsets="multiplied")
     yield integers(4, 288, 96, zero=16)
@@ -114,11 +115,12 @@ def test_inputs_are_rounded_to_their_nearest_level(kernels):
         assert (error.amax(1) <= x.abs().amax(1) / num_levels / 2).all()
 
 
-def test_an_outlier_costs_only_its_own_64_inputs_their_precision(kernels):
-    x = torch.randn(1, 256)
-    x[0, 70] = 1e4
-    error = (rounded_inputs(packed(integers(4, 256, 256, 32, offsets="multiplied")), x) - x).abs().view(4, 64)
-    assert (error[[0, 2, 3]] <= x.abs().view(4, 64)[[0, 2, 3]].amax(1, keepdim=True) / 253).all()
+def test_an_outlier_coarsens_only_its_own_64_inputs(kernels):
+    x = torch.randn(1, 512)
+    x[0, 0] = 1e4
+    for stored in (integers(4, 512, 32, zero=8), integers(4, 512, 256, 32, offsets="multiplied")):
+        error = (rounded_inputs(packed(stored), x) - x).abs().view(-1, 64)
+        assert (error <= x.abs().view(-1, 64).amax(1, keepdim=True) / 253).all()
 
 
 def test_the_largest_codes_times_the_largest_inputs_do_not_overflow(kernels):
