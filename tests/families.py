@@ -86,6 +86,11 @@ GEMMA4_MOE = GEMMA4 | {
     "moe_intermediate_size": 32,
 }
 
+LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "block_multiple_of": 32}
+QWEN3_NEXT = QWEN3_5_MOE | {
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25}
+}
+
 # name: (model type, config fields)
 TEXT_FAMILIES = {
     "llama": ("llama", {"rope_parameters": LLAMA3_ROPE}),
@@ -100,6 +105,8 @@ TEXT_FAMILIES = {
     "gpt2": ("gpt2", {"num_key_value_heads": None, "initializer_range": 0.3}),
     "qwen3_5": ("qwen3_5_text", QWEN3_5),
     "qwen3_5_moe": ("qwen3_5_moe_text", QWEN3_5_MOE),
+    "qwen3_next": ("qwen3_next", QWEN3_NEXT),
+    "lfm2": ("lfm2", LFM2 | {"tie_word_embeddings": False}),
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
     "granite": ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
     "granitemoe": ("granitemoe", GRANITE | {"intermediate_size": 32, "num_local_experts": 4}),

@@ -21,6 +21,7 @@ ARCHITECTURES = {
     "mistral": "llama",
     "gemma3_text": "gemma3",
     "qwen3_moe": "qwen3moe",
+    "qwen3_next": "qwen3next",
     "qwen3_5_text": "qwen35",
     "qwen3_5_moe_text": "qwen35moe",
 }
@@ -38,7 +39,8 @@ KEYS = {
     "attention.head_count": "num_attention_heads n_head",
     "attention.head_count_kv": "num_key_value_heads",
     "attention.key_length": "head_dim",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps norm_eps",
+    "shortconv.l_cache": "conv_L_cache",
     "attention.layer_norm_epsilon": "layer_norm_epsilon",
     "attention.sliding_window": "sliding_window",
     "attention.scale": "attention_multiplier",
@@ -138,7 +140,7 @@ class Contents:
 
 
 def is_quantisable(name, tensor, kind):
-    is_matrix = tensor.ndim > 1 and not re.search("gate_inp|conv1d|position", name)
+    is_matrix = tensor.ndim > 1 and not re.search("gate_inp|conv1d|conv.conv|position", name)
     return is_matrix and tensor.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] == 0
 
 
@@ -184,10 +186,14 @@ def convert(folder):
         stated["feed_forward_length"] = 4 * config["n_embd"]
     if architecture == "smollm3":
         stated["attention.rope_pattern"] = list(map(bool, config["no_rope_layers"]))
-    if architecture.startswith("qwen35"):
+    if architecture.startswith(("qwen35", "qwen3next")):
         stated["ssm.inner_size"] = config["linear_num_value_heads"] * config["linear_value_head_dim"]
         layer_types = config["layer_types"] + ["mtp"] * stated.get("nextn_predict_layers", 0)
         stated["attention.recurrent_layers"] = [each == "linear_attention" for each in layer_types]
+    if architecture == "lfm2":
+        stated["attention.head_count_kv"] = [
+            config["num_key_value_heads"] * (each != "conv") for each in config["layer_types"]
+        ]
     if architecture == "gemma4":
         stated |= _gemma4(config)
         config["head_dim"] = stated["attention.key_length"]
@@ -202,6 +208,10 @@ def convert(folder):
                 f"blk.{num_layers}.nextn.{MTP_NAMES[name.split('.')[1]]}.weight",
                 tensor + ("norm" in name),
             )
+        elif "in_proj_qkvz" in name:
+            qkv, tensor = _split_qkvz(config, tensor)
+            new_name = f"blk.{name.split('.')[2]}.attn_gate.weight"
+            tensors[new_name.replace("gate", "qkv")] = qkv.numpy()
         elif own := GEMMA4_NAMES.get(name.split(".", 3)[-1]):
             new_name = f"blk.{name.split('.')[2]}.{own}"
         else:
@@ -210,6 +220,8 @@ def convert(folder):
                 _transform(architecture, config, name, tensor),
             )
         tensors[new_name] = tensor.contiguous().numpy()
+    if architecture == "lfm2":
+        stated["feed_forward_length"] = len(tensors["blk.0.ffn_up.weight"])
     metadata = {"{arch}." + key: value for key, value in stated.items()}
     return Contents(architecture, metadata | vocabulary(tiny.byte_tokenizer(), config["vocab_size"]), tensors)
 
@@ -297,11 +309,22 @@ def _transform(architecture, config, name, tensor):
     if architecture in ("llama", "smollm3", "granite", "granitemoe") and re.search(r"\.[qk]_proj", name):
         num_heads = config["num_attention_heads" if ".q_proj" in name else "num_key_value_heads"]
         return tensor.unflatten(0, (num_heads, 2, -1)).transpose(1, 2).flatten(0, 2)
+    if "conv.conv" in name:
+        return tensor.squeeze(1)
+    if "linear_attn" in name and architecture == "qwen3next":
+        return -tensor.exp() if "A_log" in name else tensor.squeeze()
     if "linear_attn" in name:
         return _transform_delta_net(config, name, tensor)
-    if architecture in ("gemma3", "qwen35", "qwen35moe") and name.endswith("norm.weight"):
+    if architecture in ("gemma3", "qwen35", "qwen35moe", "qwen3next") and name.endswith("norm.weight"):
         return tensor + 1
     return tensor.squeeze(0) if "shared_expert_gate" in name else tensor
+
+
+def _split_qkvz(config, tensor):
+    by_key_head, key_dim = tensor.unflatten(0, (config["linear_num_key_heads"], -1)), config["linear_key_head_dim"]
+    value_dim = by_key_head.shape[1] // 2 - key_dim
+    *qkv, gate = (part.flatten(0, 1) for part in by_key_head.split([key_dim, key_dim, value_dim, value_dim], 1))
+    return torch.cat(qkv), gate
 
 
 def _transform_delta_net(config, name, tensor):

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from specdec_core.models.layers import Attention, Mlp
+from specdec_core.models.layers import Attention, DeltaNet, Experts, Mlp, ShortConv
 from specdec_core.weights.interface import read_float32, read_optional
 
 
@@ -57,8 +57,8 @@ class Reference:
         return F.layer_norm(x, x.shape[-1:], self.tensor(name), self.tensor(f"{name}.bias"), self.spec.norm_eps)
 
     def layer(self, prefix, layer, x):
-        attend = self.attention if isinstance(layer.mixer, Attention) else self.delta_net
-        mlp = self.mlp if isinstance(layer.mlp, Mlp) else self.experts
+        attend = {Attention: self.attention, DeltaNet: self.delta_net, ShortConv: self.short_conv}[type(layer.mixer)]
+        mlp = {Mlp: self.mlp, Experts: self.experts}[type(layer.mlp)]
         for name, block, part in (("attention", attend, layer.mixer), ("mlp", mlp, layer.mlp)):
             self.residual = x
             y = block(prefix, part, self.norm(f"{prefix}{name}_norm", x))
@@ -108,6 +108,11 @@ class Reference:
             outputs.append(torch.einsum("hk,hkv->hv", q[t], state) * spec.key_dim**-0.5)
         y = self.norm(f"{prefix}delta_norm", torch.stack(outputs)).flatten(1)
         return self.linear(f"{prefix}output", y * F.silu(self.linear(f"{prefix}output_gate", x)))
+
+    def short_conv(self, prefix, spec, x):
+        gated = F.pad((self.linear(f"{prefix}key", x) * self.linear(f"{prefix}value", x)).T, (spec.conv_size - 1, 0))
+        mixed = F.conv1d(gated, self.tensor(f"{prefix}conv")[:, None], groups=spec.size).T
+        return self.linear(f"{prefix}output", self.linear(f"{prefix}query", x) * mixed)
 
     def mlp(self, prefix, spec, x):
         activate = F.silu if spec.activation == "silu" else lambda y: F.gelu(y, approximate="tanh")

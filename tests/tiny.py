@@ -14,6 +14,19 @@ CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+SIZES = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "initializer_range": 0.1,
+    "bos_token_id": 1,
+    "eos_token_id": EOS,
+    "pad_token_id": 0,
+}
 
 
 def byte_tokenizer():
@@ -30,21 +43,8 @@ def byte_tokenizer():
 
 def build(model_type="llama", seed=0, **overrides):
     """A random model. The wide initialisation makes a fault in the cache move the logits visibly."""
-    fields = {
-        "vocab_size": VOCAB_SIZE,
-        "hidden_size": 64,
-        "intermediate_size": 128,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 1024,
-        "initializer_range": 0.1,
-        "bos_token_id": 1,
-        "eos_token_id": EOS,
-        "pad_token_id": 0,
-    }
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(model_type, **fields | overrides)
+    config = transformers.AutoConfig.for_model(model_type, **SIZES | overrides)
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 

@@ -12,22 +12,26 @@ import torch
 from specdec_core.backends.interface import ForwardBatch
 from specdec_core.backends.kv_cache import KvCache, KvShape
 from specdec_core.backends.network import Builder, SpecNetwork, Transformer
-from specdec_core.models.spec import Assistant, Eagle3
+from specdec_core.models.spec import Assistant, Eagle3, Mtp
 from specdec_core.weights.interface import read_float32
 
 UNLISTED_LOGIT = -1e4  # for a token that the head does not know; finite, since a grammar may allow no other
 
 
 class MtpLayer(SpecNetwork):
-    def __init__(self, target: Transformer, builder: Builder, index: int) -> None:
-        prefix, layer = f"mtp.{index}.", builder.spec.mtp_layers[index]
+    def __init__(self, target: Transformer, builder: Builder, which: int | Mtp) -> None:
+        """`which` is the index of one of the target's own MTP layers, or a head that was published apart."""
+        if isinstance(which, Mtp):
+            prefix, layer_prefix, layer = "", "layers.0.", builder.spec.layers[0]
+        else:
+            prefix, layer_prefix, layer = f"mtp.{which}.", f"mtp.{which}.", builder.spec.mtp_layers[which]
         self.builder, self.kv_shapes, self.input_size = builder, KvShape.of([layer]), builder.spec.hidden_size
         self._target = target
         self._embedding_norm, self._hidden_norm, self._norm = (
             builder.norm(prefix + name) for name in ("embedding_norm", "hidden_norm", "norm")
         )
         self._join = builder.linear(prefix + "join")
-        self._stack = builder.stack({prefix: layer})
+        self._stack = builder.stack({layer_prefix: layer})
 
     def body(self, batch: ForwardBatch, cache: KvCache) -> tuple[torch.Tensor, torch.Tensor]:
         assert batch.hidden is not None
@@ -116,7 +120,7 @@ class AssistantHead(SpecNetwork):
         return others.scatter(1, token_ids, chosen)
 
 
-HEADS: dict[type, Callable[..., SpecNetwork]] = {Eagle3: Eagle3Head, Assistant: AssistantHead}
+HEADS: dict[type, Callable[..., SpecNetwork]] = {Eagle3: Eagle3Head, Assistant: AssistantHead, Mtp: MtpLayer}
 
 
 def _indices(builder: Builder, name: str) -> torch.Tensor:

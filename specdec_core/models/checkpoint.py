@@ -192,7 +192,7 @@ def _from_config(files: ModelFiles, settings: ModelSettings) -> Checkpoint:
     if spec and (known := families.family_of(raw_config)):
         text = known[1]
         if spec.family not in ("gemma4_text", *families.HEADS):  # whose specs say what those fields mean
-            support.refuse_by_fields(files.name, Config(raw_config), text)
+            support.refuse_by_fields(files.name, Config(raw_config), Config({**text.fields, "layer_types": None}))
         vocab_size, num_parameters, has_mtp_head = spec.vocab_size, spec.num_parameters, bool(spec.mtp_layers)
     else:
         config = support.read_transformers_config(files, settings.trust_remote_code)
@@ -244,7 +244,7 @@ def _with_stored_mtp_head(checkpoint: Checkpoint) -> Checkpoint:
     if any(map(re.compile(rf"(^|\.)mtp[._]{after_the_last}").search, names)):
         return checkpoint
     spec, notes = spec and replace(spec, mtp_layers=()), checkpoint.notes
-    if "mtp_num_hidden_layers" in str(checkpoint.raw_config):
+    if spec and spec.family.startswith("qwen3_5"):
         notes += (
             "The config has MTP layers and the weights do not. If they are published apart, give them as --draft.",
         )

@@ -39,6 +39,8 @@ def limits_of(config: Config) -> ContextLimits:
     for rope in _ropes(config):
         kind = rope_type(rope.fields)
         original = config.get("original_max_position_embeddings") or rope.get("original_max_position_embeddings")
+        if rope.get("llama_4_scaling_beta"):
+            caps.append((int(original or length), "the model would begin to scale its queries by position"))
         # These two rescale by the largest position in a forward. Past the cap, a token's logits would depend on the
         # draft after it and on its neighbours in the batch.
         if rope.get("short_factor"):

@@ -1,12 +1,14 @@
 """Fitting a head, which drafts from hidden states, to its target. Configs alone decide."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from specdec_core.errors import ModelError
 from specdec_core.models.checkpoint import Checkpoint, Settings, fetch, pin_revision
 from specdec_core.models.layers import Attention
-from specdec_core.models.spec import Assistant, Eagle3, ModelSpec
+from specdec_core.models.spec import Assistant, Eagle3, ModelSpec, Mtp
 from specdec_core.settings import ModelSettings
 
 logger = logging.getLogger(__name__)
@@ -88,4 +90,8 @@ def _compare(what: str, ours: int, theirs: int) -> list[str]:
     return [] if ours == theirs else [f"it expects {what} of {ours}, and the target's is {theirs}"]
 
 
-_FITTERS = {Eagle3: _fit_eagle3, Assistant: _fit_assistant}
+_FITTERS: dict[Any, Callable[[ModelSpec, ModelSpec], tuple[ModelSpec, list[str]]]] = {
+    Eagle3: _fit_eagle3,
+    Assistant: _fit_assistant,
+    Mtp: lambda head, target: (head, []),
+}

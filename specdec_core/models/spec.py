@@ -77,6 +77,24 @@ class Assistant:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Mtp:
+    """An MTP layer in a checkpoint of its own. It computes what one inside a model does."""
+
+    title: ClassVar = "an MTP head"
+    optional_tensors: ClassVar = ("embedding", "head")
+
+    target_hidden_size: int
+
+    def tensors(self, hidden_size: int, vocab_size: int) -> Tensors:
+        return {
+            "join": TensorSpec((hidden_size, 2 * hidden_size), "nextn.eh_proj.weight"),
+            "embedding_norm": TensorSpec((hidden_size,), "nextn.enorm.weight"),
+            "hidden_norm": TensorSpec((hidden_size,), "nextn.hnorm.weight"),
+            "norm": TensorSpec((hidden_size,), "nextn.shared_head_norm.weight"),
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     """`embedding`, `norm` and `head`.
 
@@ -104,7 +122,7 @@ class ModelSpec:
     logit_cap: float = 0.0
     layer_input_size: int = 0
     mtp_layers: tuple[Layer, ...] = ()
-    drafts_as: Eagle3 | Assistant | None = None  # it is a head, and no model of its own
+    drafts_as: Eagle3 | Assistant | Mtp | None = None  # it is a head, and no model of its own
 
     @property
     def named_layers(self) -> dict[str, Layer]:
@@ -162,13 +180,7 @@ class ModelSpec:
 
     def mtp_tensors(self) -> Tensors:
         """What the MTP layers share. Each lists them under its own prefix."""
-        size = self.hidden_size
-        return {
-            "join": TensorSpec((size, 2 * size), "nextn.eh_proj.weight"),
-            "embedding_norm": TensorSpec((size,), "nextn.enorm.weight"),
-            "hidden_norm": TensorSpec((size,), "nextn.hnorm.weight"),
-            "norm": TensorSpec((size,), "nextn.shared_head_norm.weight"),
-        }
+        return Mtp(target_hidden_size=self.hidden_size).tensors(self.hidden_size, self.vocab_size)
 
     def shapes(self) -> Iterator[tuple[str, Shape]]:
         """Of each tensor that the model itself needs. They come lazily, as a bad config may claim 10^9 experts."""

@@ -9,9 +9,6 @@ from specdec_core.models.families.config import Config
 if TYPE_CHECKING:
     from specdec_core.models.files import ModelFiles
 
-# By the text model's `model_type`: those whose linear attention has a state that can be rolled back.
-HYBRID_FAMILIES = frozenset({"qwen3_5_text", "qwen3_5_moe_text"})
-
 # Config fields that, when set, change attention in a way that the paged KV cache does not follow.
 UNSUPPORTED_FIELDS = {
     "is_encoder_decoder": "an encoder and a decoder",
@@ -100,8 +97,5 @@ def _unsupported_features(whole: Config, text: Config) -> Iterator[str]:
     for field, feature in UNSUPPORTED_FIELDS.items():
         if text.get(field) or whole.get(field):
             yield feature
-    known_layers = {"full_attention", "sliding_attention"}
-    if text.get("model_type") in HYBRID_FAMILIES:
-        known_layers.add("linear_attention")
-    for layer_type in sorted(set(map(str, text.entries("layer_types"))) - known_layers):
+    for layer_type in sorted(set(map(str, text.entries("layer_types"))) - {"full_attention", "sliding_attention"}):
         yield f"layers of type {layer_type}"

@@ -5,9 +5,12 @@ markers such as `<|im_start|>` and tokens added on top of the vocabulary, as lon
 models of a family often differ by a few, and a draft that misreads one only guesses worse.
 """
 
+import functools
 import hashlib
 import json
 import re
+
+from tokenizers import Tokenizer
 
 from specdec_core.models.tokenizer import ModelTokenizer
 
@@ -19,7 +22,13 @@ PLACEHOLDER = re.compile(r"reserved|unused|placeholder|dummy|(control|special|ex
 
 def text_fingerprint(tokenizer: ModelTokenizer) -> str:
     """A digest of the tokens that stand for text, which is the same in every file format."""
-    return hashlib.sha256(json.dumps(sorted(_text_tokens(tokenizer).items())).encode()).hexdigest()[:32]
+    return _fingerprint(tokenizer.backend_tokenizer)
+
+
+@functools.lru_cache(maxsize=4)
+def _fingerprint(backend: Tokenizer) -> str:
+    tokens = _text_tokens(ModelTokenizer(backend, None, {}))
+    return hashlib.sha256(json.dumps(sorted(tokens.items())).encode()).hexdigest()[:32]
 
 
 def difference(target: ModelTokenizer, draft: ModelTokenizer) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from specdec_core.backends.cpu import library, structs
-from specdec_core.models.layers import DeltaNet
+from specdec_core.models.layers import DeltaNet, ShortConv
 
 
 class TensorLoader(Protocol):
@@ -47,4 +47,18 @@ class NativeDeltaNet:
         return heads, state
 
 
-RULES: dict[type, Callable[..., Any]] = {DeltaNet: NativeDeltaNet}
+class NativeShortConv:
+    has_silu_gate = False
+
+    def __init__(self, spec: ShortConv, prefix: str, load: TensorLoader) -> None:
+        self._spec, self._num_threads = spec, load.num_threads
+        self._conv = load.float32(prefix + "conv", transposed=True)
+
+    def __call__(self, inputs: torch.Tensor, matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        size, conv_size = self._spec.size, self._spec.conv_size
+        outputs = inputs.new_empty(len(inputs) - (conv_size - 1), size)
+        library.call("short_conv", self._num_threads, self._conv, inputs, outputs, len(outputs), size, conv_size)
+        return outputs, matrix
+
+
+RULES: dict[type, Callable[..., Any]] = {DeltaNet: NativeDeltaNet, ShortConv: NativeShortConv}

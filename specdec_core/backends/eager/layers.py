@@ -11,7 +11,8 @@ from specdec_core.backends.eager.delta_net import EagerDeltaNet
 from specdec_core.backends.eager.loader import Context, Loader
 from specdec_core.backends.eager.mlp import EagerExperts, EagerMlp
 from specdec_core.backends.eager.ops import Norm
-from specdec_core.models.layers import Attention, DeltaNet, Experts, Layer, Mlp
+from specdec_core.backends.eager.short_conv import EagerShortConv
+from specdec_core.models.layers import Attention, DeltaNet, Experts, Layer, Mlp, ShortConv
 
 
 class EagerAttention:
@@ -51,7 +52,7 @@ class EagerAttention:
 
 
 # The arithmetic of each kind of block.
-MIXERS: dict[type, Callable[..., Any]] = {Attention: EagerAttention, DeltaNet: EagerDeltaNet}
+MIXERS: dict[type, Callable[..., Any]] = {Attention: EagerAttention, DeltaNet: EagerDeltaNet, ShortConv: EagerShortConv}
 MLPS: dict[type, Callable[..., Any]] = {Mlp: EagerMlp, Experts: EagerExperts}
 
 

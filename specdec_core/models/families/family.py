@@ -17,7 +17,7 @@ class Source:
     stored: str  # without `.weight`. `{expert}` stands for an expert's number; without it, the experts are stacked
     holds: str  # our names, in the order of their rows and with spaces between. `experts.up` stands for each expert's
     bias: bool | str = False  # whether it has one, or the config's field that says so
-    is_by_head: bool = False  # the rows are in that order within each attention head
+    interleaved_by: str = ""  # the config's field that counts groups, such as heads, each with its rows of them all
     is_transposed: bool = False
     is_index: bool = False  # of whole numbers
     transform: Transform | None = None  # from the stored values to ours

@@ -80,7 +80,7 @@ def _mlp(config: Config, width: int) -> Mlp | Experts:
 
 
 def _assistant(config: Config) -> ModelSpec:
-    text = Config({**DEFAULTS, **config.section("text_config")})
+    text = Config({**config.section("text_defaults"), **config.section("text_config")})
     shared = {"num_kv_shared_layers": text.num_layers, "tie_word_embeddings": config.flag("tie_word_embeddings")}
     model = _describe(Config({**text.fields, **shared, "model_type": config.get("model_type")}))
     num_clusters = config.count("num_centroids") if config.flag("use_ordered_embeddings") else 0
@@ -116,6 +116,8 @@ DEFAULTS = {
     "num_kv_shared_layers": 0,
     "tie_word_embeddings": True,
 }
+UNIFIED_DEFAULTS = {"hidden_size_per_layer_input": 0, "sliding_window": 1024, "max_position_embeddings": 262144}  # 12B
+UNIFIED_ASSISTANT_DEFAULTS = {"backbone_hidden_size": 3840, "text_defaults": DEFAULTS | UNIFIED_DEFAULTS}
 SOURCES = (
     *decoder.EMBEDDINGS,
     *(norm for norm in decoder.NORMS if norm.holds != "mlp_norm"),
@@ -139,12 +141,14 @@ SOURCES = (
     Source("post_feedforward_layernorm_2", "experts_post_norm"),
     Source("post_feedforward_layernorm_1", "shared_post_norm"),
     *decoder.expert_sources(""),
+    *(Source(f"experts.switch_glu.{part}_proj", f"experts.{part}") for part in ("gate", "up", "down")),  # MLX's
 )
 
 GEMMA4 = Family(describe=_describe, defaults=DEFAULTS, sources=SOURCES)
 ASSISTANT = Family(
     describe=_assistant,
     defaults={
+        "text_defaults": DEFAULTS,
         "backbone_hidden_size": 1536,
         "num_centroids": 2048,
         "centroid_intermediate_top_k": 32,

@@ -4,6 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from specdec_core.models.families.config import Config
 from specdec_core.models.families.family import Family, Source
 from specdec_core.models.layers import Layer
 from specdec_core.models.layers.base import Shape, Tensors
@@ -14,57 +17,62 @@ NAME = re.compile(r"(?P<prefix>(?:layers|mtp)\.\d+\.|)(?:experts\.(?P<expert>\d+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Location:
-    """Our rows are `num_runs` runs of the stored ones, evenly spaced. The first starts at `first_row`."""
+    """Where one of our tensors is stored, perhaps together with others."""
 
     source: Source
     module: str  # the stored name in full, without wrappers or `.weight`
     expert: tuple[int, int] | None  # which of how many, if the experts are stacked
     shape: Shape  # of our tensor
-    num_stored_rows: int
-    first_row: int
-    num_runs: int
+    sections: tuple[int, ...]  # the heights of the stored tensor's parts, such as its queries, keys and values
+    first_row: int  # of ours, once the sections lie one after another
+    num_groups: int  # the stored rows are so many groups, each with an equal share of every section
 
-    def stored_rows(self, rows: range) -> Iterator[slice]:
-        length, stride = self.shape[0] // self.num_runs, self.num_stored_rows // self.num_runs
-        for run in range(rows.start // length, -(-rows.stop // length)):
-            shift = self.first_row + run * (stride - length)
-            yield slice(shift + max(rows.start, run * length), shift + min(rows.stop, (run + 1) * length))
+    @property
+    def num_stored_rows(self) -> int:
+        return sum(self.sections)
+
+    def stored_rows(self, rows: range) -> np.ndarray:
+        """The indices of these rows of ours in the stored tensor."""
+        groups = np.arange(self.num_stored_rows).reshape(self.num_groups, -1)
+        sections = np.split(groups, np.cumsum(self.sections[:-1], dtype=int) // self.num_groups, axis=1)
+        return np.concatenate(sections, axis=None)[self.first_row + rows.start : self.first_row + rows.stop]
 
 
 class Scope:
     """Tensors whose stored names share a prefix."""
 
-    def __init__(self, prefix: str, sources: Sequence[Source], tensors: Tensors) -> None:
-        self._prefix, self._tensors = prefix, tensors
+    def __init__(self, prefix: str, sources: Sequence[Source], tensors: Tensors, config: Config) -> None:
+        self._prefix, self._tensors, self._config = prefix, tensors, config
         self._sources = [(each, names) for each in sources if tensors.keys() >= set(names := each.holds.split())]
 
     def locations(self, name: str, expert: int | None) -> Iterator[Location]:
         for source, names in self._sources:
             if name not in names or (expert is not None and expert >= self._tensors[name].num_experts):
                 continue
-            tensor, heights = self._tensors[name], [self._tensors[each].shape[0] for each in names]
-            num_runs = tensor.splits[0].num_units if source.is_by_head else 1
+            tensor, held = self._tensors[name], [self._tensors[each] for each in names]
             is_stacked = "{expert}" not in source.stored
             yield Location(
                 source=source,
                 module=self._prefix + source.stored.format(expert=expert),
                 expert=(expert, tensor.num_experts) if expert is not None and is_stacked else None,
                 shape=tensor.shape,
-                num_stored_rows=sum(heights),
-                first_row=sum(heights[: names.index(name)]) // num_runs,
-                num_runs=num_runs,
+                sections=tuple(
+                    size for each in held for size in [split.size for split in each.splits] or each.shape[:1]
+                ),
+                first_row=sum(each.shape[0] for each in held[: names.index(name)]),
+                num_groups=self._config.count(source.interleaved_by) if source.interleaved_by else 1,
             )
 
 
 class Layout:
-    def __init__(self, spec: ModelSpec, family: Family) -> None:
+    def __init__(self, spec: ModelSpec, family: Family, config: Config) -> None:
         def scope(prefix: str, layer: Layer) -> Scope:
-            return Scope(prefix, family.sources, spec.layer_tensors(layer))
+            return Scope(prefix, family.sources, spec.layer_tensors(layer), config)
 
-        self._scopes = {"": [Scope("", family.sources, spec.outer_tensors())]}  # by the prefix of our names
+        self._scopes = {"": [Scope("", family.sources, spec.outer_tensors(), config)]}  # by the prefix of our names
         for index, layer in enumerate(spec.layers):
             self._scopes[f"layers.{index}."] = [scope(f"{family.layer_prefix}.{index}.", layer)]
-        shared = Scope("mtp.", family.mtp_sources, spec.mtp_tensors())
+        shared = Scope("mtp.", family.mtp_sources, spec.mtp_tensors(), config)
         for index, layer in enumerate(spec.mtp_layers):
             self._scopes[f"mtp.{index}."] = [scope(f"mtp.{family.layer_prefix}.{index}.", layer), shared]
 

@@ -31,3 +31,16 @@ MISTRAL = Family(
     },
     sources=decoder.SOURCES,
 )
+# Its queries are scaled past the original context, so `models/context.py` ends the context there.
+MINISTRAL3_DEFAULTS = {
+    "vocab_size": 131072,
+    "num_hidden_layers": 34,
+    "head_dim": 128,
+    "max_position_embeddings": 262144,
+    "rms_norm_eps": 1e-5,
+    "sliding_window": None,
+    "rope_parameters": {
+        **{"rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, "original_max_position_embeddings": 16384},
+        **{"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1},
+    },
+}

@@ -69,3 +69,9 @@ QWEN3_MOE = Family(
     aliases={"num_local_experts": "num_experts"},
     sources=(*decoder.SOURCES, *EXPERTS),
 )
+# For text alone, their RoPE's three positions are one, so it is the plain kind.
+QWEN2_VL_DEFAULTS = {
+    **{"vocab_size": 152064, "hidden_size": 8192, "intermediate_size": 29568, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
+    **{"num_hidden_layers": 80, "max_window_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8},
+}
+QWEN3_VL_DEFAULTS = {"rope_theta": 5e5, "max_position_embeddings": 128000}

@@ -1,4 +1,4 @@
-"""Qwen3.5 and 3.6: delta nets with gated attention between them, dense or with experts, and MTP layers."""
+"""Qwen3-Next, Qwen3.5 and later: delta nets between gated attention, dense or with experts, and MTP layers."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ from specdec_core.models.families import decoder, qwen
 from specdec_core.models.families.config import MAX_HEAD_DIM, MAX_LAYERS, Config, UnknownVariant, invalid
 from specdec_core.models.families.family import Family, Source
 from specdec_core.models.layers import DeltaNet, Experts, Layer, Mlp
-from specdec_core.models.spec import ModelSpec
+from specdec_core.models.spec import ModelSpec, Mtp
 
 DEFAULTS = {
     **decoder.DEFAULTS,
@@ -27,7 +27,7 @@ DEFAULTS = {
 SOURCES = (
     *decoder.EMBEDDINGS,
     *decoder.with_one_added(*decoder.NORMS),
-    Source("self_attn.q_proj", "query output_gate", bias="attention_bias", is_by_head=True),
+    Source("self_attn.q_proj", "query output_gate", bias="attention_bias", interleaved_by="num_attention_heads"),
     *(source for source in decoder.ATTENTION if source.holds != "query"),
     Source("linear_attn.in_proj_qkv", "delta_qkv"),
     Source("linear_attn.in_proj_z", "output_gate"),
@@ -38,6 +38,8 @@ SOURCES = (
     Source("linear_attn.norm", "delta_norm"),
     Source("linear_attn.A_log", "delta_rate", transform="negative_exp"),
     Source("linear_attn.dt_bias", "delta_step"),
+    Source("linear_attn.in_proj_qkvz", "delta_qkv output_gate", interleaved_by="linear_num_key_heads"),
+    Source("linear_attn.in_proj_ba", "delta_beta delta_alpha", interleaved_by="linear_num_key_heads"),
     *decoder.MLP,
     *qwen.EXPERTS,
     *(Source(f"mlp.shared_expert.{part}_proj", f"shared.{part}") for part in ("gate", "up", "down")),
@@ -82,9 +84,27 @@ def _dense(config: Config) -> ModelSpec:
     return _hybrid(config, decoder.mlp_of(config))
 
 
-def _moe(config: Config) -> ModelSpec:
+def _experts(config: Config) -> Experts:
     shared = decoder.mlp_of(config, "shared_expert_intermediate_size")
-    return _hybrid(config, replace(decoder.experts_of(config, "moe_intermediate_size"), shared=shared))
+    return replace(decoder.experts_of(config, "moe_intermediate_size"), shared=shared)
+
+
+def _moe(config: Config) -> ModelSpec:
+    return _hybrid(config, _experts(config))
+
+
+def _next(config: Config) -> ModelSpec:
+    if config.entries("mlp_only_layers") or config.count("decoder_sparse_step", 1) > 1:
+        raise UnknownVariant
+    return _hybrid(config, replace(_experts(config), renormalises=config.flag("norm_topk_prob", True)))
+
+
+def _mtp_head(config: Config) -> ModelSpec:
+    """MLX publishes the MTP layer apart from its model, with the model's config."""
+    model = _moe(config) if config.get("num_experts") else _dense(config)
+    if len(model.mtp_layers) != 1:
+        raise invalid("mtp_num_hidden_layers", len(model.mtp_layers), "1")
+    return replace(model, layers=model.mtp_layers, mtp_layers=(), drafts_as=Mtp(target_hidden_size=model.hidden_size))
 
 
 QWEN3_5 = Family(describe=_dense, defaults=DEFAULTS, sources=SOURCES, mtp_sources=MTP_SOURCES, mlx_adds_ones=True)
@@ -101,4 +121,19 @@ QWEN3_5_MOE = replace(
         "num_experts": 256,
         "num_experts_per_tok": 8,
     },
+)
+QWEN3_NEXT = replace(
+    QWEN3_5,
+    describe=_next,
+    defaults={
+        **QWEN3_5_MOE.defaults,
+        "vocab_size": 151936,
+        "num_hidden_layers": 48,
+        "num_experts": 512,
+        "num_experts_per_tok": 10,
+        "num_mtp_layers": 1,  # its checkpoints have one that their config does not state
+    },
+)
+MTP_HEAD = replace(
+    QWEN3_5, describe=_mtp_head, defaults={**DEFAULTS, "num_mtp_layers": 1}, sources=(*SOURCES, *MTP_SOURCES)
 )

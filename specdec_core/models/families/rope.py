@@ -112,6 +112,7 @@ def _extension(rope: Config) -> float:
 SCALINGS: dict[str, Callable[[Config, np.ndarray], Scaled]] = {
     "default": _unscaled,
     "dynamic": _unscaled,
+    "mrope": _unscaled,
     "linear": _linear,
     "llama3": _llama3,
     "longrope": _longrope,

@@ -141,7 +141,17 @@ def _qwen3_5_moe(metadata: Metadata, config: Fields) -> Fields:
     return _qwen3_5(metadata, config) | _qwen3_moe(metadata, config) | shared
 
 
+def _lfm2(metadata: Metadata, config: Fields) -> Fields:
+    kv_heads = _by_layer(metadata, "{arch}.attention.head_count_kv", config["num_attention_heads"])
+    return {
+        "layer_types": ["full_attention" if count else "conv" for count in kv_heads],
+        "conv_L_cache": metadata.size("{arch}.shortconv.l_cache"),
+        "block_auto_adjust_ff_dim": False,
+    }
+
+
 QWEN3_5_NAMES = {"ffn_norm.weight": "post_attention_norm.weight"}
+QWEN3_NEXT_NAMES = QWEN3_5_NAMES | dict.fromkeys(["ssm_beta.weight", "ssm_alpha.weight"], "ssm_ba.weight")
 PAIRED_ROPE = GgufConvention(pairs_rope_channels=True)
 
 # By `general.architecture`. Mistral is written as llama.
@@ -151,11 +161,13 @@ ARCHITECTURES = {
     "gpt2": Architecture("gpt2", _gpt2),
     "granite": Architecture("granite", _granite, convention=PAIRED_ROPE),
     "granitemoe": Architecture("granitemoe", _granite_moe, convention=PAIRED_ROPE),
+    "lfm2": Architecture("lfm2", _lfm2, tensor_names={"output_norm.weight": "token_embd_norm.weight"}),
     "llama": Architecture("llama", convention=PAIRED_ROPE),
     "phi3": Architecture("phi3", _phi3),
     "qwen2": Architecture("qwen2"),
     "qwen3": Architecture("qwen3"),
     "qwen3moe": Architecture("qwen3_moe", _qwen3_moe),
+    "qwen3next": Architecture("qwen3_next", _qwen3_5_moe, GgufConvention(tiles_value_heads=False), QWEN3_NEXT_NAMES),
     "qwen35": Architecture("qwen3_5_text", _qwen3_5, tensor_names=QWEN3_5_NAMES),
     "qwen35moe": Architecture("qwen3_5_moe_text", _qwen3_5_moe, tensor_names=QWEN3_5_NAMES),
     "smollm3": Architecture("smollm3", _smollm3, convention=PAIRED_ROPE),
@@ -184,7 +196,7 @@ def config_of(header: Header) -> Fields:
     if "token_embd.weight" not in header.tensors:
         raise ModelError(f"{metadata.file_name} has no tensor token_embd.weight.")
     hidden_size, num_heads = metadata.size("{arch}.embedding_length"), metadata.size("{arch}.attention.head_count")
-    num_kv_heads = _by_layer(metadata, "{arch}.attention.head_count_kv", num_heads)[0]
+    num_kv_heads = next(filter(None, _by_layer(metadata, "{arch}.attention.head_count_kv", num_heads)), num_heads)
     if num_heads % num_kv_heads:
         raise metadata.invalid("{arch}.attention.head_count_kv", f"{num_kv_heads}, for {num_heads} query heads")
     num_blocks = metadata.size("{arch}.block_count", most=MAX_LAYERS)
@@ -202,8 +214,9 @@ def config_of(header: Header) -> Fields:
         "max_position_embeddings": metadata.size("{arch}.context_length", most=MAX_CONTEXT),
         "tie_word_embeddings": "output.weight" not in header.tensors,
     }
-    if num_mtp_layers and f"blk.{num_layers}.nextn.eh_proj.weight" in header.tensors:
-        config["mtp_num_hidden_layers"] = num_mtp_layers
+    config["mtp_num_hidden_layers"] = (
+        num_mtp_layers if f"blk.{num_layers}.nextn.eh_proj.weight" in header.tensors else 0
+    )
     if "position_embd.weight" not in header.tensors:
         config["rms_norm_eps"] = metadata.factor("{arch}.attention.layer_norm_rms_epsilon")
         config["rope_parameters"] = _rope(header, config, architecture)
@@ -267,10 +280,11 @@ def _routing(metadata: Metadata, count_field: str) -> Fields:
 
 
 def _by_layer(metadata: Metadata, key: str, default: int) -> list[int]:
-    """A size for each layer. Only Gemma 4's may differ."""
+    """A size for each layer. Only Gemma 4's may differ, and LFM2's, which is 0 for a convolution."""
     num_blocks = metadata.size("{arch}.block_count", most=MAX_LAYERS)
-    if metadata.get("general.architecture", str) == "gemma4" and isinstance(metadata.get(key, object, 0), np.ndarray):
-        return [max(int(size), 1) for size in metadata.numbers(key, num_blocks)]
+    may_differ = metadata.get("general.architecture", str) in ("gemma4", "lfm2")
+    if may_differ and isinstance(metadata.get(key, object, 0), np.ndarray):
+        return [max(int(size), 0) for size in metadata.numbers(key, num_blocks)]
     return [metadata.size(key, default, least=min(default, 1))] * num_blocks
 
 

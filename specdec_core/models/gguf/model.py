@@ -62,7 +62,7 @@ def read_gguf(files: Sequence[Path], mtp_files: Sequence[Path] = ()) -> GgufMode
 def _read(files: tuple[Path, ...], stamps: object) -> GgufModel:
     header = ollama.restate(read_header(files))
     name, config = header.metadata.file_name, config_of(header)
-    if "mtp_num_hidden_layers" in config and not any(tensor.startswith("blk.0.") for tensor in header.tensors):
+    if config["mtp_num_hidden_layers"] and not any(tensor.startswith("blk.0.") for tensor in header.tensors):
         raise ModelError(
             f"{name} holds a model's MTP layers alone. Name that model's file, and keep this one beside it."
         )

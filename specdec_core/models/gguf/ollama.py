@@ -25,6 +25,10 @@ def restate(header: Header) -> Header:
             values[key] = int(values[key].max(initial=0))
         for name in [name for name in tensors if name.endswith(".ssm_dt")]:
             tensors[f"{name}.bias"] = tensors.pop(name)
+    if architecture == "lfm2" and "output_norm.weight" in tensors:
+        tensors["token_embd_norm.weight"] = tensors.pop("output_norm.weight")
+        if gate := tensors.get("blk.0.ffn_gate.weight"):  # the stated size is that before LFM2's adjustment
+            values["lfm2.feed_forward_length"] = gate.shape[0]
     return Header(Metadata(header.metadata.file_name, values), tensors)
 
 

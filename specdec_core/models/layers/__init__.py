@@ -11,5 +11,6 @@ from specdec_core.models.layers.delta_net import DeltaNet
 from specdec_core.models.layers.experts import Experts
 from specdec_core.models.layers.layer import Layer
 from specdec_core.models.layers.mlp import Activation, Mlp
+from specdec_core.models.layers.short_conv import ShortConv
 
-__all__ = ["Activation", "Attention", "Block", "DeltaNet", "Experts", "Layer", "Mlp", "Recurrent", "Rope"]
+__all__ = ["Activation", "Attention", "Block", "DeltaNet", "Experts", "Layer", "Mlp", "Recurrent", "Rope", "ShortConv"]

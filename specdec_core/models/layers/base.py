@@ -40,6 +40,7 @@ class GgufConvention(NamedTuple):
     """How llama.cpp's converter reorders the weights of one architecture."""
 
     pairs_rope_channels: bool = False  # the two channels of a head that RoPE rotates together are neighbours
+    tiles_value_heads: bool = True  # the first value head of every key head comes first, then the second of each
 
 
 class GgufOrder(NamedTuple):

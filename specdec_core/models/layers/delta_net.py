@@ -78,8 +78,11 @@ class DeltaNet(Recurrent):
         return replace(self, num_key_heads=num_key_heads, num_value_heads=num_value_heads)
 
     def gguf_orders(self, convention: GgufConvention) -> dict[str, GgufOrder]:
-        # The file has the first value head of every key head, then the second of each, and so on.
-        tiles = (1, self.num_value_heads // self.num_key_heads, self.num_key_heads)
+        group_size = self.num_value_heads // self.num_key_heads
+        if not convention.tiles_value_heads:  # then one tensor has each key head's betas, followed by its alphas
+            betas, alphas = transposed_order(1, self.num_key_heads, 2, group_size).reshape(2, -1)
+            return {"delta_beta": GgufOrder(betas), "delta_alpha": GgufOrder(alphas)}
+        tiles = (1, group_size, self.num_key_heads)
         heads, values = transposed_order(*tiles, 1), transposed_order(*tiles, self.value_dim)
         first_value = self.conv_dim - len(values)
         channels = np.concatenate([np.arange(first_value), first_value + values])

@@ -26,12 +26,13 @@ FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF1
 DTYPES = FLOATS | {
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E8M0": torch.float8_e8m0fnu,
+    "U8": torch.uint8,
     "I8": torch.int8,
     "I32": torch.int32,
     "I64": torch.int64,
     "U32": torch.int32,  # only ever a word of packed bits
 }
-WRAPPERS = re.compile(r"^((model|language_model|transformer)\.)+")  # publishers differ in these
+WRAPPERS = re.compile(r"^((model|language_model|text_model|transformer)\.)+")  # publishers differ in these
 EAGLE_LAYER = re.compile(r"^midlayer\.")  # its authors' name for a head's one layer
 
 
@@ -118,8 +119,8 @@ class Module:
 
     def get(self, part: str) -> FileTensor | None:
         tensor = self.files.find(f"{self.name}.{part}")
-        if tensor is None and part.startswith("weight"):  # a bare parameter: `up_proj` and `up_proj_scale_inv`
-            tensor = self.files.find(self.name + part.removeprefix("weight"))
+        if tensor is None:  # a bare parameter: `up_proj`, `up_proj_scale_inv` and `up_proj_bias`
+            tensor = self.files.find(self.name + f"_{part}".removeprefix("_weight"))
         return tensor.unstacked(*self.expert) if tensor and self.expert else tensor
 
     def __getitem__(self, part: str) -> FileTensor:

@@ -17,7 +17,7 @@ from specdec_core.models.layers import Attention
 from specdec_core.weights.checks import INERT_TENSORS, unused_tensor
 from specdec_core.weights.disk import Extent
 from specdec_core.weights.interface import ALL_ROWS
-from specdec_core.weights.matrices import Stored, concatenate
+from specdec_core.weights.matrices import Stored, map_rows
 from specdec_core.weights.safetensors.files import Files, Module
 from specdec_core.weights.safetensors.formats import WEIGHT_PARTS, ReadRows, open_plain, open_weight
 
@@ -30,6 +30,14 @@ class Located:
     location: Location
     read_rows: ReadRows  # of the stored tensor
     transform: Transform | None = None
+
+    def read(self, rows: range) -> Stored:
+        first_row = self.location.first_row
+        if self.location.num_groups == 1 or not rows:
+            return self.read_rows(slice(first_row + rows.start, first_row + rows.start + len(rows)))
+        indices = torch.from_numpy(self.location.stored_rows(rows))
+        first, last = int(indices.min()), int(indices.max())
+        return map_rows(lambda tensor: tensor[indices - first], self.read_rows(slice(first, last + 1)))
 
 
 class SafetensorsWeights:
@@ -46,7 +54,7 @@ class SafetensorsWeights:
         self.spec = spec
         family, self._config = known
         self._family = family
-        self._layout = Layout(spec, family)
+        self._layout = Layout(spec, family, self._config)
         self._scheme = scheme_of(config)
         self._files = Files(paths)
         self._is_mlx = self._files.written_by_mlx or (self._scheme is not None and self._scheme.method == "mlx")
@@ -63,8 +71,7 @@ class SafetensorsWeights:
 
     def read(self, name: str, rows: slice = ALL_ROWS) -> Stored:
         located = self._require(name)
-        runs = list(located.location.stored_rows(range(located.location.shape[0])[rows])) or [slice(0, 0)]
-        stored = concatenate([located.read_rows(run) for run in runs])
+        stored = located.read(range(located.location.shape[0])[rows])
         if located.transform == "add_one":
             return 1 + _float32(stored)
         if located.transform == "negative_exp":
@@ -77,7 +84,7 @@ class SafetensorsWeights:
             located.location,
             Module(self._files, located.location.module, located.location.expert).get("weight"),
         )
-        is_as_stored = location.num_runs == 1 and not (located.transform or location.source.is_transposed)
+        is_as_stored = location.num_groups == 1 and not (located.transform or location.source.is_transposed)
         return tensor.extent(location.first_row) if is_as_stored and tensor and tensor.dtype in PLAIN_DTYPES else None
 
     def refuse_unused(self) -> None:

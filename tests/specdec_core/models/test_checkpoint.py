@@ -20,7 +20,7 @@ def get(folder, **settings):
         ("gemma2", "soft-capped attention"),
         ("gpt_oss", "attention sinks"),
         ("deepseek_v3", "latent attention"),
-        ("qwen3_next", "layers of type linear_attention"),
+        ("minimax", "layers of type linear_attention"),
         ("mamba", "state-space layers"),
         ("bloom", "cannot be given a paged KV cache"),
         ("t5", "an encoder and a decoder"),

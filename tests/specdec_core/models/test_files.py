@@ -216,8 +216,7 @@ def test_an_adapter_is_named_as_one_before_any_download(hub, folder, has_config)
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mistral3"}, "multimodal mistral3 checkpoint, whose mistral text model.*Name a text-only"),
-        ({"model_type": "llava"}, "multimodal llava checkpoint, whose llama text model"),
+        ({"model_type": "llava", "text_config": {"model_type": "olmo2"}}, "whose olmo2 text model.*Name a text-only"),
         ({"model_type": "olmo2", "quantization_config": {"quant_method": "awq"}}, r"quantised weights \(awq\)"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
     ],

@@ -1,5 +1,6 @@
 """Each family's spec and tensors, computed plainly, give transformers' logits, however they are stored."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import torch
 
 from specdec_core.errors import ModelError
 from specdec_core.models.checkpoint import fetch
+from specdec_core.models.families.quantisation import scheme_of
 from specdec_core.settings import ModelSettings
 from specdec_core.weights.checks import check_tensors
 from specdec_core.weights.safetensors import SafetensorsWeights
@@ -229,3 +231,39 @@ def test_a_published_checkpoint_has_just_the_tensors_of_its_spec(name):
             keys = [key for key in list(file.keys()) if not key.endswith(".attn.bias")]  # GPT-2's causal mask
             stored += sum(torch.Size(file.get_slice(key).get_shape()).numel() for key in keys)
     assert sum(torch.Size(weights.shape(each)).numel() for each in names) == stored
+
+
+def test_gemma4s_experts_may_be_stacked_as_mlx_holds_them(tmp_path):
+    def edit(tensors):
+        for layer in ("model.layers.0.experts.", "model.layers.1.experts."):
+            parts = (*tensors.pop(f"{layer}gate_up_proj").chunk(2, 1), tensors.pop(f"{layer}down_proj"))
+            for name, part in zip(("gate", "up", "down"), parts, strict=True):
+                tensors[f"{layer}switch_glu.{name}_proj.weight"] = part.contiguous()
+
+    expected = families.served_logits(families.saved("gemma4_moe"), TOKENS)
+    assert torch.equal(families.served_logits(edited("gemma4_moe", tmp_path, edit), TOKENS), expected)
+
+
+@pytest.mark.parametrize(
+    ("file", "stated"),
+    [
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}),
+        ("config.json", {"quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8"}}),
+    ],
+)
+def test_modelopts_fp8_is_read_from_either_file(tmp_path, file, stated):
+    name = "model.layers.0.mlp.up_proj."
+    codes = torch.randn(128, 64).to(torch.float8_e4m3fn)
+    scales = {f"{name}weight_scale": torch.tensor(0.125), f"{name}input_scale": torch.tensor(3.0)}
+    folder = edited("llama", tmp_path / "fp8", lambda tensors: tensors.update({f"{name}weight": codes} | scales))
+    (folder / file).write_text(json.dumps(stated | (families.read_config(folder) if file == "config.json" else {})))
+    plain = edited("llama", tmp_path / "plain", lambda tensors: tensors.update({f"{name}weight": codes.float() / 8}))
+    logits, expected = (families.served_logits(each, TOKENS) for each in (folder, plain))
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
+
+
+def test_gptq_may_be_stated_in_its_own_file_alone(tmp_path):
+    folder = edited("llama", tmp_path, lambda tensors: None)
+    (folder / "quantize_config.json").write_text('{"bits": 8, "group_size": 32, "desc_act": false, "sym": true}')
+    scheme = scheme_of(fetch(ModelSettings(model=str(folder))).raw_config)
+    assert (scheme.method, scheme.bits, scheme.group_sizes, scheme.zero_shift) == ("gptq", 8, (32,), 1)

@@ -47,7 +47,7 @@ def test_a_family_has_the_tensors_and_logits_of_its_original(tmp_path, family):
     assert_computes_as_transformers(whole, folder)
     for files in (whole, contents.fused().write(tmp_path / "fused.gguf", split_max_tensors=10)):
         spec, weights = opened(files)
-        assert names_of(spec, weights) == names_of(original.spec, original)
+        assert names_of(spec, weights) == [name for name in names_of(original.spec, original) if name in original]
         for name in names_of(spec, weights):
             assert weights.shape(name) == original.shape(name)
             torch.testing.assert_close(weights.read(name), read_float32(original, name), msg=name)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from specdec_core.request import SamplingOptions
-from specdec_core.text.tools.schemas import json_rule
+from specdec_core.text.lark import json_rule
 from tests import families, gguf_files, heads, tiny
 from tests.families import ask, prompt, running
 
