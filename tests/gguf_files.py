@@ -174,8 +174,29 @@ def save(folder, path, matrices="F32"):
     return str(convert(folder).write(path, matrices)[0])
 
 
-def convert(folder):
-    config = json.loads(Path(folder, "config.json").read_text())
+def convert_head(folder):
+    """An EAGLE-3 head in its authors' layout, or a Gemma 4 assistant."""
+    config, stored = families.read_config(folder), safetensors.torch.load_file(Path(folder, "model.safetensors"))
+    if "text_config" in config:
+        own = {f"nextn.{name}.weight": stored.pop(f"{name}.weight") for name in ("pre_projection", "post_projection")}
+        contents, architecture = convert(folder, config["text_config"], stored), "gemma4-assistant"
+        keys = {"embedding_length_out": config["backbone_hidden_size"], "nextn_predict_layers": 2}
+    else:
+        own = {
+            "fc.weight": stored.pop("fc.weight"),
+            "blk.0.attn_norm_2.weight": stored.pop("midlayer.hidden_norm.weight"),
+        }
+        own["d2t"] = stored.pop("t2d").nonzero().flatten()
+        stored = {name.replace("midlayer", "layers.0"): tensor for name, tensor in stored.items() if name != "d2t"}
+        stored = {name if "lm_head" in name else f"model.{name}": tensor for name, tensor in stored.items()}
+        contents, architecture = convert(folder, config, stored), "eagle3"
+        keys = {"target_layers": [2, 3, 3], "target_hidden_size": config["hidden_size"]}
+    metadata = contents.metadata | {"{arch}." + key: value for key, value in keys.items()}
+    return Contents(architecture, metadata, contents.tensors | {name: tensor.numpy() for name, tensor in own.items()})
+
+
+def convert(folder, config=None, stored=None):
+    config = config or json.loads(Path(folder, "config.json").read_text())
     architecture = ARCHITECTURES.get(config["model_type"], config["model_type"])
     stated = {
         key: config[field] for key, fields in KEYS.items() for field in fields.split() if config.get(field) is not None
@@ -201,7 +222,9 @@ def convert(folder):
 
     arch = next(arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(arch, stated["block_count"])
-    for name, tensor in _stack_experts(safetensors.torch.load_file(Path(folder, "model.safetensors"))).items():
+    for name, tensor in _stack_experts(
+        stored or safetensors.torch.load_file(Path(folder, "model.safetensors"))
+    ).items():
         name = name.replace("mtp.layers.0.", f"model.layers.{num_layers}.").replace(".dt_bias", ".dt_proj.bias")
         if name.startswith("mtp."):  # the package's map lacks these
             new_name, tensor = (

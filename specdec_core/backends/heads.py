@@ -59,7 +59,9 @@ class Eagle3Head(SpecNetwork):
         self._stack = builder.stack(spec.named_layers)
         self._token_ids = None
         if head.num_draft_tokens < spec.vocab_size:
-            token_ids = torch.arange(head.num_draft_tokens) + _indices(builder, "token_offsets")
+            token_ids = _indices(builder, "token_offsets")
+            if not head.lists_token_ids:
+                token_ids = token_ids + torch.arange(head.num_draft_tokens)
             self._token_ids = _within(token_ids, spec.vocab_size).to(builder.device)
 
     def prepare(self, batch: ForwardBatch) -> ForwardBatch:

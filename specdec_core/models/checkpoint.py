@@ -143,7 +143,8 @@ def read_gguf(files: ModelFiles) -> "GgufModel":
 
 def _with_mtp_side_file(files: ModelFiles) -> tuple[ModelFiles, list[str]]:
     """Fetch the `mtp-` file beside a model that has no MTP layers of its own. If it is no use, a note says why."""
-    if read_gguf(files).spec.mtp_layers or not (name := files.find_side_file("mtp")):
+    spec, name = read_gguf(files).spec, files.find_side_file("mtp")
+    if not name or spec.mtp_layers or spec.drafts_as or spec.family == "gemma4_text":  # Gemma's is an assistant
         return files, []
     both = replace(files, mtp_parts=tuple(gguf_names.parts_of(name)))
     try:

@@ -193,6 +193,8 @@ def _locate(settings: ModelSettings) -> ModelFiles:
         files = ModelFiles(name=name, path=snapshot, sizes=sizes, repo=source)
 
     models = gguf_names.models_among(files.sizes)
+    if named := [file for file in files.sizes if Path(file).name == quant and gguf_names.is_gguf(file)]:
+        return replace(files, gguf_parts=tuple(gguf_names.parts_of(named[0])))  # which may be a side file
     has_safetensors = "config.json" in files.sizes and any(file.endswith(".safetensors") for file in files.sizes)
     if quant is None and (has_safetensors or not models):
         return files

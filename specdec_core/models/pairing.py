@@ -3,8 +3,10 @@
 import math
 import re
 import tomllib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from importlib import resources
+from pathlib import PurePosixPath
 from typing import Any, Final
 
 from specdec_core.errors import ModelError
@@ -119,11 +121,22 @@ def _choose_self(target: Checkpoint, settings: ModelSettings | None) -> DraftCho
     return DraftChoice(target, "Drafting with the target's own weights at 4 bits.", is_self=True)
 
 
+def _candidate_heads(target: Checkpoint) -> Iterator[ModelSettings]:
+    """The heads in side files beside a GGUF target, then the one that is published under its name."""
+    files = target.files
+    kinds = ("mtp", "eagle3") if target.family == "gemma4_text" else ("eagle3",)  # other MTP files join their model
+    for name in filter(None, map(files.find_side_file, kinds if target.is_gguf else ())):
+        model = f"{files.repo}:{PurePosixPath(name).name}" if files.repo else str(files.path / name)
+        yield ModelSettings(model=model, revision=files.commit)
+    if published := known_head(target):
+        yield ModelSettings(model=published)
+
+
 def _choose_from_table(target: Checkpoint) -> DraftChoice:
     failures = []
-    if head := known_head(target):
+    for head in _candidate_heads(target):
         try:
-            return replace(_with_head(target, fetch(ModelSettings(model=head), weights=False)), is_automatic=True)
+            return replace(_with_head(target, fetch(head, weights=False)), is_automatic=True)
         except ModelError as error:
             failures.append(str(error))
     for row in known_drafts():

@@ -37,6 +37,7 @@ class Eagle3:
     num_join_norms: int = 0  # `join_norm0`, `join_norm1`...: each over an equal part of `join`'s input
     normalises_residual: bool = False  # attention adds to the hidden state after its norm
     passes_on_norm: bool = False  # the next step takes x after the last norm, not before
+    lists_token_ids: bool = False  # `token_offsets` holds the tokens themselves, as in GGUF
 
     def tensors(self, hidden_size: int, vocab_size: int) -> Tensors:
         width = self.target_hidden_size * len(self.tapped_layers)

@@ -43,6 +43,7 @@ def _describe(config: Config) -> ModelSpec:
         num_draft_tokens=config.count("draft_vocab_size", model.vocab_size, most=model.vocab_size),
         num_join_norms=(len(taps) or NUM_DEFAULT_TAPS) if config.flag("fc_norm") else config.flag("norm_before_fc"),
         normalises_residual=config.flag("norm_before_residual"),
+        lists_token_ids=config.flag("d2t_holds_ids"),
         passes_on_norm=config.flag("norm_output"),
     )
     return replace(model, is_tied=False, drafts_as=head)

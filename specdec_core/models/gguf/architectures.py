@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType
 
 from specdec_core.errors import ModelError
 from specdec_core.models.gguf.header import Header
-from specdec_core.models.gguf.metadata import Metadata
+from specdec_core.models.gguf.metadata import Metadata, Strings
 from specdec_core.models.layers.base import GgufConvention
 
 Fields = dict[str, Any]
@@ -25,8 +25,6 @@ NOT_MODELS = {
     "mmproj": "a multimodal projector",
     "clip": "a multimodal projector",
     "dflash": "a DFlash head",
-    "eagle3": "an EAGLE-3 head",
-    "gemma4-assistant": "a Gemma 4 assistant",
 }
 
 
@@ -36,6 +34,8 @@ class Architecture:
     own_fields: Callable[[Metadata, Fields], Fields] = lambda metadata, config: {}  # given the common ones
     convention: GgufConvention = field(default_factory=GgufConvention)
     tensor_names: Mapping[str, str] = field(default_factory=dict)  # the file's, by the usual GGUF name
+    finish: Callable[[Header, Fields], Fields] = lambda header, config: config  # adds what only the tensors tell
+    is_head: bool = False
 
 
 def _gpt2(metadata: Metadata, config: Fields) -> Fields:
@@ -102,6 +102,30 @@ def _gemma4(metadata: Metadata, config: Fields) -> Fields:
     return fields
 
 
+def _finish_gemma4(header: Header, config: Fields) -> Fields:
+    full = f"blk.{[*config['layer_types'][:-1], 'full_attention'].index('full_attention')}"
+    return config | {
+        "attention_k_eq_v": not any(f"{full}.attn_{name}.weight" in header.tensors for name in ("v", "qkv"))
+    }
+
+
+def _finish_assistant(header: Header, config: Fields) -> Fields:
+    size = header.metadata.size("{arch}.embedding_length_out")
+    return config | {"model_type": "gemma4_assistant", "text_config": config, "backbone_hidden_size": size}
+
+
+def _finish_eagle3(header: Header, config: Fields) -> Fields:
+    metadata, head = header.metadata, header.tensors.get("output.weight")
+    return config | {
+        "draft_vocab_size": head.shape[0] if head else config["vocab_size"],
+        "eagle_aux_hidden_state_layer_ids": metadata.get("{arch}.target_layers", np.ndarray).tolist(),
+        "target_hidden_size": metadata.size("{arch}.target_hidden_size"),
+        "norm_before_residual": metadata.get("{arch}.norm_before_residual", bool, False),
+        "norm_before_fc": metadata.get("{arch}.norm_before_fc", bool, False),
+        "d2t_holds_ids": True,
+    }
+
+
 def _granite(metadata: Metadata, config: Fields) -> Fields:
     return {
         "attention_multiplier": metadata.factor("{arch}.attention.scale", config["head_dim"] ** -0.5),
@@ -156,8 +180,10 @@ PAIRED_ROPE = GgufConvention(pairs_rope_channels=True)
 
 # By `general.architecture`. Mistral is written as llama.
 ARCHITECTURES = {
+    "eagle3": Architecture("eagle3", convention=PAIRED_ROPE, finish=_finish_eagle3, is_head=True),
     "gemma3": Architecture("gemma3_text", _gemma3),
-    "gemma4": Architecture("gemma4_text", _gemma4),
+    "gemma4": Architecture("gemma4_text", _gemma4, finish=_finish_gemma4),
+    "gemma4-assistant": Architecture("gemma4_text", _gemma4, finish=_finish_assistant, is_head=True),
     "gpt2": Architecture("gpt2", _gpt2),
     "granite": Architecture("granite", _granite, convention=PAIRED_ROPE),
     "granitemoe": Architecture("granitemoe", _granite_moe, convention=PAIRED_ROPE),
@@ -193,18 +219,21 @@ def architecture_of(metadata: Metadata) -> Architecture:
 def config_of(header: Header) -> Fields:
     """The fields of config.json that decide what the model computes, but for Llama 3's scaling of RoPE."""
     metadata, architecture = header.metadata, architecture_of(header.metadata)
-    if "token_embd.weight" not in header.tensors:
+    embedding = header.tensors.get("token_embd.weight")
+    if embedding is None and not architecture.is_head:
         raise ModelError(f"{metadata.file_name} has no tensor token_embd.weight.")
     hidden_size, num_heads = metadata.size("{arch}.embedding_length"), metadata.size("{arch}.attention.head_count")
     num_kv_heads = next(filter(None, _by_layer(metadata, "{arch}.attention.head_count_kv", num_heads)), num_heads)
     if num_heads % num_kv_heads:
         raise metadata.invalid("{arch}.attention.head_count_kv", f"{num_kv_heads}, for {num_heads} query heads")
     num_blocks = metadata.size("{arch}.block_count", most=MAX_LAYERS)
-    num_mtp_layers = metadata.size("{arch}.nextn_predict_layers", 0, least=0, most=num_blocks - 1)
+    num_mtp_layers = metadata.size("{arch}.nextn_predict_layers", 0, least=0, most=num_blocks)
+    if architecture.is_head:  # llama.cpp counts all of an assistant's layers as such
+        num_mtp_layers = 0
     num_layers = num_blocks - num_mtp_layers
     config: Fields = {
         "model_type": architecture.model_type,
-        "vocab_size": header.tensors["token_embd.weight"].shape[0],
+        "vocab_size": embedding.shape[0] if embedding else metadata.get("tokenizer.ggml.tokens", Strings).count,
         "hidden_size": hidden_size,
         "intermediate_size": _by_layer(metadata, "{arch}.feed_forward_length", 0)[0],
         "num_hidden_layers": num_layers,
@@ -220,11 +249,7 @@ def config_of(header: Header) -> Fields:
     if "position_embd.weight" not in header.tensors:
         config["rms_norm_eps"] = metadata.factor("{arch}.attention.layer_norm_rms_epsilon")
         config["rope_parameters"] = _rope(header, config, architecture)
-    if architecture.model_type == "gemma4_text":  # which the file tells by leaving tensors out
-        slides = _pattern(metadata, "{arch}.attention.sliding_window_pattern", period=6)
-        full = f"blk.{[*slides[:-1], False].index(False)}"
-        config["attention_k_eq_v"] = not any(f"{full}.attn_{name}.weight" in header.tensors for name in ("v", "qkv"))
-    return config | architecture.own_fields(metadata, config)
+    return architecture.finish(header, config | architecture.own_fields(metadata, config))
 
 
 def read_factors(header: Header, name: str, count: int) -> list[float]:
@@ -282,7 +307,7 @@ def _routing(metadata: Metadata, count_field: str) -> Fields:
 def _by_layer(metadata: Metadata, key: str, default: int) -> list[int]:
     """A size for each layer. Only Gemma 4's may differ, and LFM2's, which is 0 for a convolution."""
     num_blocks = metadata.size("{arch}.block_count", most=MAX_LAYERS)
-    may_differ = metadata.get("general.architecture", str) in ("gemma4", "lfm2")
+    may_differ = metadata.get("general.architecture", str) in ("gemma4", "gemma4-assistant", "lfm2")
     if may_differ and isinstance(metadata.get(key, object, 0), np.ndarray):
         return [max(int(size), 0) for size in metadata.numbers(key, num_blocks)]
     return [metadata.size(key, default, least=min(default, 1))] * num_blocks

@@ -83,6 +83,8 @@ def _find(header: Header, name: str, shape: Shape, *, is_matrix: bool = True) ->
     if [size for size in tensor.shape if size != 1] != [size for size in shape if size != 1]:
         raise metadata.invalid(name, f"of shape {tensor.shape}, where the header's sizes make it {shape}")
     may_be_quantised = is_matrix and len(shape) > 1 and shape[-1] > 1
+    if name == "d2t" and tensor.type.name == "I64":  # an EAGLE-3 head's token ids
+        return tensor
     if tensor.type.name not in FLOAT_TYPES + (INTEGER_TYPES if may_be_quantised else ()):
         raise ModelError(
             f"{metadata.file_name}: {name} has the type {tensor.type.name}, which is not "

@@ -16,7 +16,7 @@ from specdec_core.weights.gguf.blocks import decode
 from specdec_core.weights.interface import ALL_ROWS
 from specdec_core.weights.matrices import IntegerMatrix, Stored
 
-DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I64": torch.int64}
 HALF_EXPONENT = 0x7C00  # all of these bits are set in an infinity or a NaN
 
 
@@ -59,7 +59,7 @@ class GgufWeights:
 
     def _source(self, name: str) -> StoredRows:
         if name not in self._sources:
-            raise ModelError(f"{self._sources['embedding'].tensor.path.name} has no tensor for {name}.")
+            raise ModelError(f"{self._sources['norm'].tensor.path.name} has no tensor for {name}.")
         return self._sources[name]
 
 
