@@ -91,6 +91,9 @@ QWEN3_NEXT = QWEN3_5_MOE | {
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25}
 }
 
+GPT_OSS = {"head_dim": 16, "sliding_window": WINDOW, "num_local_experts": 4, "num_experts_per_tok": 2}
+GPT_OSS |= {"intermediate_size": 64, "max_position_embeddings": 131072, "initializer_range": 0.2}
+
 # name: (model type, config fields)
 TEXT_FAMILIES = {
     "llama": ("llama", {"rope_parameters": LLAMA3_ROPE}),
@@ -106,6 +109,7 @@ TEXT_FAMILIES = {
     "qwen3_5": ("qwen3_5_text", QWEN3_5),
     "qwen3_5_moe": ("qwen3_5_moe_text", QWEN3_5_MOE),
     "qwen3_next": ("qwen3_next", QWEN3_NEXT),
+    "gpt_oss": ("gpt_oss", GPT_OSS),
     "lfm2": ("lfm2", LFM2 | {"tie_word_embeddings": False}),
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
     "granite": ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
@@ -139,6 +143,12 @@ def build(family, **overrides):
             weight.data += 0.1 * torch.randn_like(weight)
     if "gemma3" in family:  # its scaled, tied embedding would otherwise make every token predict itself
         model.get_decoder().norm.weight.data[::2] -= 2
+    if family == "gpt_oss":  # so that the biases matter, and some gates pass the clamp
+        for layer in model.model.layers:
+            layer.mlp.experts.gate_up_proj_bias.data.normal_(0, 3)
+            layer.mlp.experts.down_proj_bias.data.normal_()
+            layer.mlp.experts.down_proj.data *= 0.1
+            layer.self_attn.sinks.data.normal_(1, 2)
     if "gemma4" in family:
         model.get_decoder().norm.weight.data[::2] *= -1
         for index, layer in enumerate(model.get_decoder().layers):

@@ -21,6 +21,7 @@ ARCHITECTURES = {
     "mistral": "llama",
     "gemma3_text": "gemma3",
     "qwen3_moe": "qwen3moe",
+    "gpt_oss": "gpt-oss",
     "qwen3_next": "qwen3next",
     "qwen3_5_text": "qwen35",
     "qwen3_5_moe_text": "qwen35moe",
@@ -140,7 +141,7 @@ class Contents:
 
 
 def is_quantisable(name, tensor, kind):
-    is_matrix = tensor.ndim > 1 and not re.search("gate_inp|conv1d|conv.conv|position", name)
+    is_matrix = tensor.ndim > 1 and not re.search("bias|gate_inp|conv1d|conv.conv|position", name)
     return is_matrix and tensor.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] == 0
 
 
@@ -318,6 +319,12 @@ def _stack_experts(tensors):
     for name, tensor in tensors.items():
         if match := re.fullmatch(r"(.*\.experts)\.(\d+)(\..*)", name):
             experts.setdefault(match[1] + match[3], {})[int(match[2])] = tensor
+        elif name.endswith(".sinks"):
+            stacked[f"{name}.weight"] = tensor
+        elif match := re.fullmatch(r"(.*\.mlp\.experts\.)(gate_up|down)_proj(_bias)?", name):  # gpt-oss's
+            parts, tensor = match[2].split("_"), tensor if match[3] else tensor.mT
+            for index, part in enumerate(parts):
+                stacked[f"{match[1]}{part}_proj.{'bias' if match[3] else 'weight'}"] = tensor[:, index :: len(parts)]
         elif name.endswith("block_sparse_moe.input_linear.weight"):
             for part, half in zip(("gate", "up"), tensor.chunk(2, 1), strict=True):
                 stacked[name.replace("block_sparse_moe.input_linear", f"mlp.experts.{part}_proj")] = half

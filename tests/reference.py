@@ -85,6 +85,10 @@ class Reference:
         mask = (age >= 0) & (age < (spec.window or len(x)))
         q, k, v = (each.transpose(0, 1) for each in (q, k, v))
         y = F.scaled_dot_product_attention(q, k, v, mask, scale=spec.scale, enable_gqa=True).transpose(0, 1).flatten(1)
+        if spec.has_sinks:
+            scores = (q @ k.repeat_interleave(len(q) // len(k), 0).mT * spec.scale).masked_fill(~mask, -torch.inf)
+            kept = (scores.logsumexp(2).T - self.tensor(f"{prefix}sinks")).sigmoid()
+            y = y * kept.repeat_interleave(spec.head_dim, 1)
         if spec.has_output_gate:
             y = y * self.linear(f"{prefix}output_gate", x).sigmoid()
         return self.linear(f"{prefix}output", y)
@@ -117,6 +121,9 @@ class Reference:
     def mlp(self, prefix, spec, x):
         activate = F.silu if spec.activation == "silu" else lambda y: F.gelu(y, approximate="tanh")
         up = self.linear(f"{prefix}up", x)
+        if spec.clamp:
+            up = up.clamp(-spec.clamp, spec.clamp) + 1
+            activate = lambda y: F.silu(spec.alpha * y.clamp(max=spec.clamp)) / spec.alpha  # noqa: E731
         y = activate(self.linear(f"{prefix}gate", x)) * up if spec.is_gated else activate(up)
         return self.linear(f"{prefix}down", y)
 

@@ -9,11 +9,9 @@ import torch.nn.functional as F
 from specdec_core.backends.interface import ForwardBatch
 from specdec_core.backends.kv_cache import PAGE_SIZE, KvLayer
 
-# (batch, layer, queries, keys, values, scale, window) -> output. It first stores any keys and values.
-# All tensors are [num_tokens, heads, head_dim]. A token sees `window` tokens, itself included; 0 means all.
-Attend = Callable[
-    [ForwardBatch, KvLayer, torch.Tensor, torch.Tensor | None, torch.Tensor | None, float, int], torch.Tensor
-]
+# (batch, layer, queries, keys, values, scale, window[, sinks]) -> output. It first stores any keys and values.
+# All are [num_tokens, heads, head_dim], and `sinks` is [heads]. A token sees `window` tokens, itself included, or all.
+Attend = Callable[..., torch.Tensor]
 
 
 def attend(
@@ -24,6 +22,7 @@ def attend(
     values: torch.Tensor | None,
     scale: float,
     window: int,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     device, (slots, table) = queries.device, batch.pagings[layer.group]
     if keys is not None and values is not None:
@@ -38,9 +37,11 @@ def attend(
         visible = (distance >= 0) & (distance < window) if window else distance >= 0
         stored = layer.read(pages[first_page : int(positions[-1]) // PAGE_SIZE + 1].to(device))
         keys, values = (x[None, :, : visible.shape[1]].to(queries.dtype) for x in stored)
-        outputs.append(
-            F.scaled_dot_product_attention(
-                queries[None, :, start:end], keys, values, visible.to(device), scale=scale, enable_gqa=True
-            )[0]
-        )
+        mask = visible.to(device)
+        if sinks is not None:  # one more key and value, of zeros, whose score comes from the mask
+            keys, values = F.pad(keys, (0, 0, 0, 1)), F.pad(values, (0, 0, 0, 1))
+            scores = torch.where(mask, 0.0, -torch.inf).expand(len(sinks), -1, -1)
+            mask = torch.cat([scores, sinks[:, None, None].expand(-1, end - start, 1)], dim=2).to(queries.dtype)
+        own = queries[None, :, start:end]
+        outputs.append(F.scaled_dot_product_attention(own, keys, values, mask, scale=scale, enable_gqa=True)[0])
     return layer.unrotate(torch.cat(outputs, dim=1).transpose(0, 1))

@@ -28,6 +28,7 @@ from specdec_core.loading import fit, gpu
 from specdec_core.loading.plan import BITS, NATIVE, LoadPlan, dtype_name, make_plan, peak_bytes
 from specdec_core.models.checkpoint import Checkpoint, fetch, pinned
 from specdec_core.models.heads import fetch_head
+from specdec_core.models.layers import Attention
 from specdec_core.models.spec import Eagle3
 from specdec_core.runner.interface import RunnerInfo
 from specdec_core.runner.page_group import count_pages
@@ -140,8 +141,8 @@ def _builder(
     spec, weights = open_shard(checkpoint, plan.quantization, ranks.shard if ranks else None)
     if plan.is_native:
         return NativeBuilder(spec, weights, plan.dtype, num_threads, ranks, experts)
-    is_gpu = plan.device.type == "cuda"
-    kernels = Kernels() if is_gpu else Kernels(attend=_host_attend(plan, *KvShape.of(spec.layers)))
+    is_gpu, has_sinks = plan.device.type == "cuda", any(each.has_sinks for each in spec.blocks(Attention).values())
+    kernels = Kernels() if is_gpu or has_sinks else Kernels(attend=_host_attend(plan, *KvShape.of(spec.layers)))
     return EagerBuilder(Loader(spec, weights, plan.dtype, plan.device, plan.kernel, kernels, is_gpu, ranks, experts))
 
 

@@ -89,8 +89,11 @@ class Checkpoint:
     @functools.cached_property
     def eos_token_ids(self) -> frozenset[int]:
         """Every end token that is named anywhere: chat models often list the end of a turn in one place alone."""
-        own = None if self.is_gguf else self.tokenizer.eos_token_id
-        return self.stated_eos_ids | ({own} if own is not None and own < self.vocab_size else set())
+        if self.is_gguf:
+            return self.stated_eos_ids
+        named = families.FAMILIES[self.family].end_tokens if self.family in families.FAMILIES else ()
+        own = [self.tokenizer.eos_token_id, *map(self.tokenizer.backend_tokenizer.token_to_id, named)]
+        return self.stated_eos_ids | {each for each in own if each is not None and each < self.vocab_size}
 
     @functools.cached_property
     def config(self) -> Any:

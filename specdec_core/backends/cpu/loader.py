@@ -145,6 +145,8 @@ class NativeBuilder:
             "attention": structs.Attention(attention.num_heads, attention.window, attention.scale, only_reads),
             "rope": self._ropes[rope],
         }
+        if attention.has_sinks:
+            fields["attention"].sinks = self.float32(prefix + "sinks")
         if attention.has_head_norms:
             fields |= {f"{name}_norm": self.norm_struct(f"{prefix}{name}_norm") for name in attention.projections[:2]}
         if attention.has_value_norm:
@@ -155,7 +157,7 @@ class NativeBuilder:
     def _routing(self, spec: Experts, prefix: str) -> structs.Routing:
         experts = (structs.Mlp * spec.num_experts)()
         for index in spec.local_experts:
-            streamed = structs.Mlp(is_gelu=spec.expert.activation == "gelu_tanh")
+            streamed = _mlp_struct(spec.expert)
             experts[index] = streamed if self._streamer else self._mlp(spec.expert, f"{prefix}experts.{index}.")
         routing = structs.Routing(self._keep(experts), self._matrix(prefix + "router"))
         routing.num_routed, routing.renormalises = spec.num_routed, spec.renormalises
@@ -175,7 +177,7 @@ class NativeBuilder:
 
     def _mlp(self, mlp: Mlp, prefix: str, ranks: int | None = None) -> structs.Mlp:
         matrices = {name: self._matrix(prefix + name, ranks if name == "down" else None) for name in mlp.matrices}
-        return structs.Mlp(**matrices, is_gelu=mlp.activation == "gelu_tanh")
+        return _mlp_struct(mlp, **matrices)
 
     def norm_struct(self, name: str, factor: float = 1.0) -> structs.Norm:
         weight, bias = read_float32(self.weights, name) * factor, read_optional(self.weights, f"{name}.bias")
@@ -229,6 +231,10 @@ class NativeTransformer(Transformer):
         library.call("forward", self._num_threads, model, view, ids, rows, num_logits, hidden, logits)
         stack.callbacks.check()
         return Output(self._finish_logits(logits), hidden)
+
+
+def _mlp_struct(mlp: Mlp, **matrices: structs.Matrix) -> structs.Mlp:
+    return structs.Mlp(**matrices, is_gelu=mlp.activation == "gelu_tanh", clamp=mlp.clamp, alpha=mlp.alpha)
 
 
 def _count_valid_ids(ids: torch.Tensor, num_rows: int) -> int:

@@ -24,6 +24,7 @@ class EagerAttention:
         self.value_norm = Norm(torch.ones(spec.head_dim, device=load.device), None, load.spec.norm_eps, False)
         self.head_norms = self._head_norms(load) if spec.has_head_norms else None
         self.output_gate = load.linear("output_gate") if spec.has_output_gate else None
+        self.sinks = [load.float32("sinks")] if spec.has_sinks else []
         self.output = load.linear_out("output")
 
     def __call__(self, x: torch.Tensor, context: Context) -> torch.Tensor:
@@ -37,7 +38,9 @@ class EagerAttention:
             if spec.has_value_norm:
                 values = ops.norm(values.flatten(0, 1), self.value_norm).view(keys.shape)
         kv = context.cache[self.kv_layer]
-        y = self.kernels.attend(context.batch, kv, queries, keys, values, spec.scale, spec.window).flatten(1)
+        y = self.kernels.attend(context.batch, kv, queries, keys, values, spec.scale, spec.window, *self.sinks).flatten(
+            1
+        )
         return self.output(y * self.output_gate(x).sigmoid() if self.output_gate else y)
 
     def _head_norms(self, load: Loader) -> Norm:

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 
 from specdec_core.backends.eager.loader import Loader
 from specdec_core.backends.eager.matrices import form_of
@@ -59,9 +60,24 @@ def _can_stack(spec: Experts, load: Loader) -> bool:
         return False
     for parts in (spec.expert.matrices[:-1], ["down"]):
         names = [f"{load.prefix}experts.{index}.{part}" for index in spec.local_experts for part in parts]
-        if f"{names[0]}.bias" in load.weights or len({form_of(load.weights, name) for name in names}) > 1:
+        if len({form_of(load.weights, name) for name in names}) > 1:
             return False
     return True
+
+
+class _StackedLinear:
+    """One linear layer of each expert. Rows starts[e] to starts[e + 1] take expert e, and any later ones give zeros."""
+
+    def __init__(self, names: list[str], num_experts: int, load: Loader) -> None:
+        self.matrix, self.kernels = load.packed(*names), load.kernels
+        biases = [bias for name in names if (bias := load.bias(name)) is not None]
+        self.biases = F.pad(torch.cat(biases).view(num_experts, -1), (0, 0, 0, 1)).to(load.dtype) if biases else None
+
+    def __call__(self, x: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
+        y = self.kernels.multiply(self.matrix, x, starts)
+        if self.biases is None:
+            return y
+        return y + self.biases[torch.searchsorted(starts, torch.arange(len(x), device=x.device), right=True) - 1]
 
 
 class _StackedExperts:
@@ -71,16 +87,16 @@ class _StackedExperts:
         self.spec, self.kernels = spec, load.kernels
         ups = ("gate", "up") if spec.expert.is_gated else ("up",)
         local = spec.local_experts
-        self.up = load.packed(*(f"experts.{index}.{part}" for index in local for part in ups))
-        self.down = load.packed(*(f"experts.{index}.down" for index in local))
+        self.up = _StackedLinear([f"experts.{index}.{part}" for index in local for part in ups], len(local), load)
+        self.down = _StackedLinear([f"experts.{index}.down" for index in local], len(local), load)
         places = [local.index(index) if index in local else len(local) for index in range(spec.num_experts)]
         self.places = torch.tensor(places, device=load.device)  # another rank's experts sort last
 
     def __call__(self, x: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-        ops, multiply = self.kernels.ops, self.kernels.multiply
+        ops = self.kernels.ops
         inputs, starts, rows = ops.sort_by_expert(x, chosen, self.places, len(self.spec.local_experts))
-        inner = ops.activate(multiply(self.up, inputs, starts), self.spec.expert)
-        return ops.combine(multiply(self.down, inner, starts), rows, shares)
+        inner = ops.activate(self.up(inputs, starts), self.spec.expert)
+        return ops.combine(self.down(inner, starts), rows, shares)
 
 
 class _SeparateExperts:

@@ -46,6 +46,9 @@ class Ops:
     def activate(self, x: torch.Tensor, mlp: Mlp) -> torch.Tensor:
         """Apply an MLP's activation. If it is gated, a row of `x` is the outputs of `gate`, then those of `up`."""
         gate = x[:, : mlp.size]
+        if mlp.clamp:
+            gate, up = gate.clamp(max=mlp.clamp), x[:, mlp.size :].clamp(-mlp.clamp, mlp.clamp)
+            return gate * (mlp.alpha * gate).sigmoid() * (up + 1)
         active = F.silu(gate) if mlp.activation == "silu" else F.gelu(gate, approximate="tanh")
         return active * x[:, mlp.size :] if mlp.is_gated else active
 

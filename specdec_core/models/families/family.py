@@ -31,4 +31,5 @@ class Family:
     mtp_sources: tuple[Source, ...] = ()  # what the MTP layers share, stored under `mtp.`
     aliases: Mapping[str, str] = field(default_factory=dict)  # another spelling of a field: the one that is read
     layer_prefix: str = "layers"
+    end_tokens: tuple[str, ...] = ()  # that end an answer, though some checkpoints do not say so
     mlx_adds_ones: bool = False  # MLX stores its norms with the 1 added

@@ -1,13 +1,13 @@
 """How a safetensors checkpoint says that it is quantised, and which schemes are refused."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from specdec_core.errors import ModelError
 from specdec_core.models.families.config import Config, invalid
 
-Method = Literal["fp8", "gptq", "awq", "compressed-tensors", "mlx"]
+Method = Literal["fp8", "gptq", "awq", "compressed-tensors", "mlx", "mxfp4"]
 
 GPTQ_BITS = (2, 3, 4, 8)
 MLX_BITS = (2, 3, 4, 5, 6, 8)
@@ -153,7 +153,7 @@ def _unsupported(scheme: str) -> ModelError:
     )
 
 
-READERS = {
+READERS: dict[str, Callable[[Config], Scheme | None]] = {
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,
     "fbgemm_fp8": _fp8,
@@ -161,4 +161,5 @@ READERS = {
     "gptq": _gptq,
     "mlx": _mlx,
     "modelopt": _modelopt,
+    "mxfp4": lambda stated: Scheme("mxfp4", 4),
 }

@@ -165,6 +165,17 @@ def _qwen3_5_moe(metadata: Metadata, config: Fields) -> Fields:
     return _qwen3_5(metadata, config) | _qwen3_moe(metadata, config) | shared
 
 
+def _gpt_oss(metadata: Metadata, config: Fields) -> Fields:
+    slides = _pattern(metadata, "{arch}.attention.sliding_window_pattern", period=2)
+    truncate = metadata.get("{arch}.rope.scaling.yarn_truncate", bool, False)  # older files leave it out
+    return _routing(metadata, "num_local_experts") | {
+        "intermediate_size": metadata.size("{arch}.expert_feed_forward_length", config["intermediate_size"]),
+        "sliding_window": _window(metadata),
+        "layer_types": ["sliding_attention" if is_local else "full_attention" for is_local in slides],
+        "rope_parameters": config["rope_parameters"] | {"truncate": truncate},
+    }
+
+
 def _lfm2(metadata: Metadata, config: Fields) -> Fields:
     kv_heads = _by_layer(metadata, "{arch}.attention.head_count_kv", config["num_attention_heads"])
     return {
@@ -174,8 +185,8 @@ def _lfm2(metadata: Metadata, config: Fields) -> Fields:
     }
 
 
-QWEN3_5_NAMES = {"ffn_norm.weight": "post_attention_norm.weight"}
-QWEN3_NEXT_NAMES = QWEN3_5_NAMES | dict.fromkeys(["ssm_beta.weight", "ssm_alpha.weight"], "ssm_ba.weight")
+POST_ATTENTION_NORM = {"ffn_norm.weight": "post_attention_norm.weight"}
+QWEN3_NEXT_NAMES = POST_ATTENTION_NORM | dict.fromkeys(["ssm_beta.weight", "ssm_alpha.weight"], "ssm_ba.weight")
 PAIRED_ROPE = GgufConvention(pairs_rope_channels=True)
 
 # By `general.architecture`. Mistral is written as llama.
@@ -185,6 +196,7 @@ ARCHITECTURES = {
     "gemma4": Architecture("gemma4_text", _gemma4, finish=_finish_gemma4),
     "gemma4-assistant": Architecture("gemma4_text", _gemma4, finish=_finish_assistant, is_head=True),
     "gpt2": Architecture("gpt2", _gpt2),
+    "gpt-oss": Architecture("gpt_oss", _gpt_oss, tensor_names=POST_ATTENTION_NORM),
     "granite": Architecture("granite", _granite, convention=PAIRED_ROPE),
     "granitemoe": Architecture("granitemoe", _granite_moe, convention=PAIRED_ROPE),
     "lfm2": Architecture("lfm2", _lfm2, tensor_names={"output_norm.weight": "token_embd_norm.weight"}),
@@ -194,8 +206,8 @@ ARCHITECTURES = {
     "qwen3": Architecture("qwen3"),
     "qwen3moe": Architecture("qwen3_moe", _qwen3_moe),
     "qwen3next": Architecture("qwen3_next", _qwen3_5_moe, GgufConvention(tiles_value_heads=False), QWEN3_NEXT_NAMES),
-    "qwen35": Architecture("qwen3_5_text", _qwen3_5, tensor_names=QWEN3_5_NAMES),
-    "qwen35moe": Architecture("qwen3_5_moe_text", _qwen3_5_moe, tensor_names=QWEN3_5_NAMES),
+    "qwen35": Architecture("qwen3_5_text", _qwen3_5, tensor_names=POST_ATTENTION_NORM),
+    "qwen35moe": Architecture("qwen3_5_moe_text", _qwen3_5_moe, tensor_names=POST_ATTENTION_NORM),
     "smollm3": Architecture("smollm3", _smollm3, convention=PAIRED_ROPE),
 }
 

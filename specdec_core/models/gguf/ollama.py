@@ -25,11 +25,20 @@ def restate(header: Header) -> Header:
             values[key] = int(values[key].max(initial=0))
         for name in [name for name in tensors if name.endswith(".ssm_dt")]:
             tensors[f"{name}.bias"] = tensors.pop(name)
+    if architecture == "gptoss" and "blk.0.ffn_gate_exps.weight" in tensors:  # its first files interleave the experts
+        values = {key.replace("gptoss.", "gpt-oss.", 1): value for key, value in values.items()}
+        values |= {"general.architecture": "gpt-oss", "gpt-oss.rope.scaling.type": "yarn"}
+        tensors = {_gpt_oss_name(name): tensor for name, tensor in tensors.items()}
     if architecture == "lfm2" and "output_norm.weight" in tensors:
         tensors["token_embd_norm.weight"] = tensors.pop("output_norm.weight")
         if gate := tensors.get("blk.0.ffn_gate.weight"):  # the stated size is that before LFM2's adjustment
             values["lfm2.feed_forward_length"] = gate.shape[0]
     return Header(Metadata(header.metadata.file_name, values), tensors)
+
+
+def _gpt_oss_name(name: str) -> str:
+    name = name.replace(".attn_out.", ".attn_output.").replace(".ffn_norm.", ".post_attention_norm.")
+    return f"{name}.weight" if name.endswith(".attn_sinks") else name
 
 
 def _is_ollamas_gemma3(header: Header) -> bool:

@@ -11,6 +11,7 @@ from specdec_core.models.layers.base import (
     TensorSpec,
     output_matrix,
     transposed_order,
+    vector,
 )
 from specdec_core.models.sharding import Shard, Split
 
@@ -35,6 +36,7 @@ class Attention(Block):
     has_head_norms: bool = False  # `query_norm` and `key_norm`, on each head, before RoPE
     has_output_gate: bool = False  # the heads' output is multiplied by sigmoid(`output_gate`(x))
     has_value_norm: bool = False  # an RMS norm with no weight, on each head
+    has_sinks: bool = False  # each head's softmax has one more score, its entry of `sinks`, which weighs no value
     values_are_keys: bool = False  # there is no `value`: `key` serves as it, before its norm and RoPE
     kv_layer: int | None = None  # it reads that layer's keys and values, and has no `key`, `value` or `key_norm`
     num_inputs: int | None = None  # of `query`, `key` and `value`, where that is not the hidden size
@@ -70,6 +72,8 @@ class Attention(Block):
         if self.has_head_norms:
             for name in self.projections[:2]:
                 tensors[f"{name}_norm"] = TensorSpec((self.head_dim,), f"attn_{name[0]}_norm.weight")
+        if self.has_sinks:
+            tensors["sinks"] = vector(self.num_heads, "attn_sinks.weight", Split("heads", self.num_heads))
         if self.num_inputs:  # an EAGLE-3 head's first layer
             tensors["hidden_norm"] = TensorSpec((hidden_size,), "attn_norm_2.weight")
         return tensors

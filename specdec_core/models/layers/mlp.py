@@ -11,11 +11,17 @@ Activation = Literal["silu", "gelu_tanh"]
 
 @dataclass(frozen=True, kw_only=True)
 class Mlp(Block):
-    """`down`(activation(`gate`(x)) * `up`(x)), or with no gate `down`(activation(`up`(x)))."""
+    """`down`(activation(`gate`(x)) * `up`(x)), or with no gate `down`(activation(`up`(x))).
+
+    With a `clamp`, as in gpt-oss, the product is g * sigmoid(alpha * g) * (u + 1), where g is the gate limited to at
+    most `clamp`, and u is `up`(x) limited to that on both sides.
+    """
 
     size: int
     activation: Activation = "silu"
     is_gated: bool = True
+    clamp: float = 0.0
+    alpha: float = 1.0
 
     @property
     def matrices(self) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """Tells a module's format from its tensors, and says where that format keeps its codes, scales and zero points."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -15,7 +16,7 @@ from specdec_core.weights.safetensors.quantised import Fp8Module, Grid, IntegerM
 
 ReadRows = Callable[[slice], Stored]
 
-WEIGHT_PARTS = ("weight", "qweight", "weight_packed")  # a module that is stored has one of these
+WEIGHT_PARTS = ("weight", "qweight", "weight_packed", "blocks")  # a module that is stored has one of these
 SCALE_DTYPES = ("F16", "BF16", "F32", "F8_E8M0")
 WORD_DTYPES = ("I32", "U32")
 
@@ -118,6 +119,27 @@ def _mlx(module: Module, shape: Shape, scheme: Scheme) -> IntegerModule:
     return IntegerModule(bits=bits, codes=read_codes, scales=scales, zeros=0, offsets=offsets.read)
 
 
+@dataclass(frozen=True)
+class Mxfp4Module:
+    """gpt-oss's experts. GGUF has the same numbers, with each block's exponent before its codes."""
+
+    codes: FileTensor
+    exponents: FileTensor
+
+    def read(self, rows: slice) -> Stored:
+        from specdec_core.weights.gguf import blocks  # imports the `gguf` package
+
+        pairs = self.codes.read(rows)  # two neighbouring codes in each byte
+        low, high = torch.stack([pairs & 15, pairs >> 4], dim=3).flatten(2).chunk(2, dim=2)
+        stored = torch.cat([self.exponents.read(rows)[..., None], low | high << 4], dim=2)
+        return blocks.decode(stored.flatten(1).numpy(), blocks.GGMLQuantizationType.MXFP4)
+
+
+def _mxfp4(module: Module, shape: Shape, scheme: Scheme) -> Mxfp4Module:
+    grid = (shape[0], shape[1] // 32)
+    return Mxfp4Module(module["blocks"].expect(["U8"], (*grid, 16)), module["scales"].expect(["U8"], grid))
+
+
 def _packed_codes(words: FileTensor, shape: Shape, candidate_bits: Iterable[int]) -> tuple[int, ReadTensor]:
     num_rows, num_columns = shape
     bits = _bits(words, 1, num_columns, candidate_bits)
@@ -158,10 +180,11 @@ def _span(scales: FileTensor, count: int, length: int, stated: tuple[int, ...]) 
     return length // count
 
 
-OPENERS: dict[str, Callable[[Module, Shape, Scheme], IntegerModule | Fp8Module]] = {
+OPENERS: dict[str, Callable[[Module, Shape, Scheme], IntegerModule | Fp8Module | Mxfp4Module]] = {
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
     "gptq": _gptq,
     "mlx": _mlx,
+    "mxfp4": _mxfp4,
 }

@@ -18,7 +18,6 @@ def get(folder, **settings):
     ("model_type", "message"),
     [
         ("gemma2", "soft-capped attention"),
-        ("gpt_oss", "attention sinks"),
         ("deepseek_v3", "latent attention"),
         ("minimax", "layers of type linear_attention"),
         ("mamba", "state-space layers"),

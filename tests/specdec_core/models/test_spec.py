@@ -139,7 +139,7 @@ def compressed(layout="pack-quantized", **weights):
     [
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ({"load_in_8bit": True}, "bitsandbytes"),
-        ({"quant_method": "mxfp4"}, "mxfp4"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "ModelOpt's NVFP4"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "FP8 e5m2"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "GPTQ in the marlin layout"),
         ({"quant_method": "gptq", "bits": 5}, "GPTQ with 5 bits"),

@@ -8,8 +8,10 @@ import huggingface_hub
 import pytest
 import safetensors.torch
 import torch
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from specdec_core.errors import ModelError
+from specdec_core.loading.selftest import relative_error
 from specdec_core.models.checkpoint import fetch
 from specdec_core.models.families.quantisation import scheme_of
 from specdec_core.settings import ModelSettings
@@ -267,3 +269,25 @@ def test_gptq_may_be_stated_in_its_own_file_alone(tmp_path):
     (folder / "quantize_config.json").write_text('{"bits": 8, "group_size": 32, "desc_act": false, "sym": true}')
     scheme = scheme_of(fetch(ModelSettings(model=str(folder))).raw_config)
     assert (scheme.method, scheme.bits, scheme.group_sizes, scheme.zero_shift) == ("gptq", 8, (32,), 1)
+
+
+def test_gpt_oss_experts_in_mxfp4_are_what_transformers_makes_of_them(tmp_path):
+    generator, plain = torch.Generator().manual_seed(0), {}
+
+    def quantise(tensors):
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            count, num_inputs, num_outputs = tensors.pop(name).shape
+            grid = (count, num_outputs, num_inputs // 32)
+            tensors[f"{name}_blocks"] = torch.randint(256, (*grid, 16), generator=generator, dtype=torch.uint8)
+            tensors[f"{name}_scales"] = torch.randint(119, 123, grid, generator=generator, dtype=torch.uint8)
+            plain[name] = convert_moe_packed_tensors(tensors[f"{name}_blocks"], tensors[f"{name}_scales"]).float()
+
+    folder = edited("gpt_oss", tmp_path / "mxfp4", quantise)
+    families.edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    ours, expected = (
+        opened(folder),
+        opened(edited("gpt_oss", tmp_path / "plain", lambda tensors: tensors.update(plain))),
+    )
+    for name in (f"layers.1.experts.{index}.{part}" for index in (0, 3) for part in ("gate", "up", "down")):
+        assert torch.equal(ours.read(name, slice(3, 41)).dequantise(), expected.read(name)[3:41])
+    assert relative_error(*(families.served_logits(each, TOKENS) for each in (folder, tmp_path / "plain"))) < 0.1

@@ -5,7 +5,10 @@ from specdec_core.backends import linear
 from specdec_core.backends.eager import matrices
 from specdec_core.backends.eager.builder import EagerBuilder
 from specdec_core.backends.eager.delta_net import CHUNK_SIZE, delta_rule
+from specdec_core.backends.eager.loader import Loader
+from specdec_core.backends.eager.mlp import EagerExperts
 from specdec_core.loading.load import load_runner
+from specdec_core.models.sharding import Shard
 from specdec_core.settings import ModelSettings
 from tests import families, tiny
 from tests.networks import assert_reads_like
@@ -22,6 +25,21 @@ def test_a_family_equals_transformers(family, tmp_path, monkeypatch):
     monkeypatch.setattr(matrices, "SLICE_SIZE", 3000)  # which cuts each matrix unevenly
     model = families.build(family)
     assert_reads_like(model, load(model, tmp_path), prompt_length=CHUNK_SIZE + 15)
+
+
+def test_experts_with_biases_can_be_stacked():
+    weights, cpu = families.open_folder(families.saved("gpt_oss")), torch.device("cpu")
+    spec, x = weights.spec.layers[0].mlp, torch.randn(9, 64)
+    for shard in (Shard(), Shard(1, 2)):
+        stacked, separate = (
+            EagerExperts(
+                spec.sharded(shard),
+                Loader(weights.spec, weights, x.dtype, cpu, linear.TORCH, packs=packs).under("layers.0."),
+            )
+            for packs in (True, False)
+        )
+        assert not stacked.waits_for_device
+        torch.testing.assert_close(stacked(x, x), separate(x, x), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("kernel", [linear.FBGEMM, linear.ONEDNN], ids=lambda kernel: kernel.name)

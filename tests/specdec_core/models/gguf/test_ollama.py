@@ -45,3 +45,14 @@ def test_qwen3_5(tmp_path):
     contents.metadata["{arch}.ssm.v_head_reordered"] = False
     with pytest.raises(ModelError, match=r"its key qwen35\.ssm\.v_head_reordered"):
         read_gguf(contents.write(tmp_path / "other blob"))
+
+
+def test_gpt_oss(tmp_path):
+    folder = families.saved("gpt_oss")
+    contents = gguf_files.convert(folder)
+    del contents.metadata["{arch}.rope.scaling.type"]
+    names = {"attn_output": "attn_out", "post_attention_norm": "ffn_norm", "attn_sinks.weight": "attn_sinks"}
+    for ours, theirs in names.items():
+        contents.tensors = {name.replace(ours, theirs): tensor for name, tensor in contents.tensors.items()}
+    contents.architecture = "gptoss"
+    assert_computes_as_transformers(contents.write(tmp_path / "blob"), folder)
