@@ -11,8 +11,8 @@ from specdec_core.backends.transfer import pinned
 from specdec_core.runner.pages import PagePool
 
 HOST_CACHE_SHARE = 1 / 3  # of the budget: on the host, only live sequences make the pool grow past this
-# Sliding layers are given room for this many sequences, each with its window and a prefill chunk of this many tokens.
-WINDOW_SEQUENCES, WINDOW_CHUNK = 64, 512
+# Sliding layers are given room for this many sequences, each with its window and a prefill chunk.
+WINDOW_SEQUENCES, CPU_CHUNK, GPU_CHUNK = 64, 512, 2048
 
 
 @dataclass(slots=True)
@@ -91,13 +91,15 @@ def count_pages(length: int) -> int:
     return -(-length // PAGE_SIZE)
 
 
-def divide_budget(shapes: Sequence[KvShape], kv_dtype: str, budget_bytes: int, context_length: int) -> list[int]:
+def divide_budget(
+    shapes: Sequence[KvShape], kv_dtype: str, budget_bytes: int, context_length: int, chunk: int
+) -> list[int]:
     """Each group's pages. Sliding layers need only so many, and give up to half the budget for one whole context."""
     sizes = [shape.page_bytes(kv_dtype) for shape in shapes]
     even = max(1, budget_bytes // sum(sizes))
     if len(shapes) == 1 or shapes[0].window:
         return [even] * len(shapes)
-    for_one = count_pages(shapes[1].window + WINDOW_CHUNK) + 1
+    for_one = count_pages(shapes[1].window + chunk) + 1
     beside_context = max(budget_bytes - count_pages(context_length) * sizes[0], budget_bytes // 2) // sizes[1]
     sliding = min(even, WINDOW_SEQUENCES * for_one, max(beside_context, for_one))
     return [max(1, (budget_bytes - sliding * sizes[1]) // sizes[0]), sliding]

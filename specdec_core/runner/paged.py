@@ -12,7 +12,7 @@ from specdec_core.backends.kv_cache import PAGE_SIZE
 from specdec_core.errors import Overloaded
 from specdec_core.runner.batch import GroupPages, pack, pack_steps, slot_of
 from specdec_core.runner.interface import ForwardInput, KvUsage, Leaf, RunnerInfo
-from specdec_core.runner.page_group import WINDOW_CHUNK, BlockTable, PageGroup, count_pages, divide_budget
+from specdec_core.runner.page_group import CPU_CHUNK, GPU_CHUNK, BlockTable, PageGroup, count_pages, divide_budget
 from specdec_core.runner.pages import page_key, root_key
 from specdec_core.runner.snapshots import STATES_PER_SEQUENCE, Snapshots, count_states
 
@@ -51,13 +51,14 @@ class PagedRunner:
         self.has_prefix_cache = prefix_cache
         self.takes_leaves = info.is_batch_invariant and not network.state_bytes
         self._sequences: dict[str, _Sequence] = {}
+        self._chunk = GPU_CHUNK if device.type == "cuda" else CPU_CHUNK
         self._snapshots: Snapshots | None = None
         if network.state_bytes:
             page_bytes = sum(shape.page_bytes(info.kv_dtype) for shape in network.kv_shapes)
             num_states = count_states(budget_bytes, count_pages(info.context_length) * page_bytes, network.state_bytes)
             self._snapshots = Snapshots(num_states)
             budget_bytes = max(budget_bytes - num_states * network.state_bytes, budget_bytes // 2)
-        counts = divide_budget(network.kv_shapes, info.kv_dtype, budget_bytes, info.context_length)
+        counts = divide_budget(network.kv_shapes, info.kv_dtype, budget_bytes, info.context_length, self._chunk)
         self._groups = [
             PageGroup(shape, info.kv_dtype, count, device, index)
             for index, (shape, count) in enumerate(zip(network.kv_shapes, counts, strict=True))
@@ -203,7 +204,7 @@ class PagedRunner:
 
     def _longest_in(self, group: PageGroup) -> int:
         room = group.pool.num_pages * PAGE_SIZE
-        return max(room, self.info.context_length) if 0 < group.window <= room - WINDOW_CHUNK else room
+        return max(room, self.info.context_length) if 0 < group.window <= room - self._chunk else room
 
     def _row(self) -> int:
         return self._free_rows.pop() if self._free_rows else len(self._sequences)

@@ -191,7 +191,15 @@ class NativeBuilder:
 
     def _pack(self, name: str, allocate: Allocate) -> PackedMatrix:
         bias = read_optional(self.weights, f"{name}.bias")
-        return PackedMatrix(partial(self.weights.read, name), self.weights.shape(name), bias, allocate, self._dtype)
+        return PackedMatrix(
+            partial(self.weights.read, name),
+            self.weights.shape(name),
+            bias,
+            allocate,
+            self._dtype,
+            extent=self.weights.extent(name),
+            num_threads=self.num_threads,
+        )
 
     def _keep(self, buffer: Buffer | None) -> int | None:
         if buffer is not None:

@@ -16,6 +16,7 @@ from typing import Protocol
 
 import torch
 
+from specdec_core.backends.cuda.graphs import release_graphs
 from specdec_core.backends.interface import Output
 from specdec_core.backends.ranks import Ranks
 from specdec_core.errors import ConfigError, ModelError, Overloaded
@@ -94,7 +95,8 @@ class Followers:
             process.kill()
             if isinstance(process, subprocess.Popen):
                 process.wait()
-        if self._ranks:  # only now: NCCL's abort waits for peers that are still in a collective
+        if self._ranks:  # last, since NCCL's abort waits for any peer or CUDA graph that is still in a collective
+            release_graphs()
             self._ranks.close()
         shutil.rmtree(self._folder, ignore_errors=True)
 

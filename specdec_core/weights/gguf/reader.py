@@ -53,9 +53,10 @@ class GgufWeights:
     def extent(self, name: str) -> Extent | None:
         source = self._source(name)
         tensor, dtype = source.tensor, DTYPES.get(source.tensor.type.name)
-        if dtype is None or source.row_order is not None or source.head_order is not None:
+        if source.head_order is not None:
             return None
-        return Extent(tensor.path, tensor.offset + source.first_row * source.shape[1] * dtype.itemsize, dtype)
+        offset = tensor.offset + source.first_row * tensor.num_bytes(source.shape[1])
+        return Extent(tensor.path, offset, dtype or torch.uint8, None if dtype else tensor.type.name, source.row_order)
 
     def _source(self, name: str) -> StoredRows:
         if name not in self._sources:
