@@ -135,7 +135,7 @@ class Contents:
             for first in [name for name in tensors if f".{parts[0]}." in name]:
                 names = [first.replace(parts[0], part) for part in parts]
                 if all(name in tensors for name in names):
-                    axis = int(tensors[first].ndim == 3)
+                    axis = int("_exps" in first)
                     tensors[first.replace(parts[0], whole)] = np.concatenate(list(map(tensors.pop, names)), axis)
         return Contents(self.architecture, self.metadata, tensors)
 
@@ -279,14 +279,16 @@ def merges_of(tokenizer):
 def _gemma4(config):
     by_layer = {int(index): own for index, own in config["per_layer_config"].items()}
     layers = [config | by_layer.get(index, {}) for index in range(config["num_hidden_layers"])]
-    num_own = len(layers) - config["num_kv_shared_layers"]
+    first_wide = len(layers) - config["num_kv_shared_layers"] * config["use_double_wide_mlp"]
     return {
         "attention.sliding_window_pattern": [each == "sliding_attention" for each in config["layer_types"]],
         "attention.shared_kv_layers": config["num_kv_shared_layers"],
         "attention.head_count_kv": [layer["num_key_value_heads"] for layer in layers],
         "attention.key_length": layers[-1]["head_dim"],
         "attention.key_length_swa": layers[0]["head_dim"],
-        "feed_forward_length": [config["intermediate_size"] * (1 + (index >= num_own)) for index in range(len(layers))],
+        "feed_forward_length": [
+            config["intermediate_size"] * (1 + (index >= first_wide)) for index in range(len(layers))
+        ],
         "embedding_length_per_layer_input": config["hidden_size_per_layer_input"],
         "final_logit_softcapping": config["final_logit_softcapping"],
     }

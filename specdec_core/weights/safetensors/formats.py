@@ -9,7 +9,7 @@ import torch
 from specdec_core.errors import ModelError
 from specdec_core.models.families.quantisation import GPTQ_BITS, MLX_BITS, Scheme
 from specdec_core.models.layers.base import Shape
-from specdec_core.weights.matrices import Stored
+from specdec_core.weights.matrices import IntegerMatrix, Scales, Stored
 from specdec_core.weights.safetensors.files import FLOATS, FileTensor, Module
 from specdec_core.weights.safetensors.packing import num_words, unpack, unpack_awq, unpack_down
 from specdec_core.weights.safetensors.quantised import Fp8Module, Grid, IntegerModule, ReadTensor
@@ -18,6 +18,7 @@ ReadRows = Callable[[slice], Stored]
 
 WEIGHT_PARTS = ("weight", "qweight", "weight_packed", "blocks")  # a module that is stored has one of these
 SCALE_DTYPES = ("F16", "BF16", "F32", "F8_E8M0")
+FP4_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12)  # twice the value of each code without its sign bit
 WORD_DTYPES = ("I32", "U32")
 
 
@@ -121,18 +122,24 @@ def _mlx(module: Module, shape: Shape, scheme: Scheme) -> IntegerModule:
 
 @dataclass(frozen=True)
 class Mxfp4Module:
-    """gpt-oss's experts. GGUF has the same numbers, with each block's exponent before its codes."""
+    """gpt-oss's experts: 4-bit floats, two in a byte, and a power of two for each block of 32."""
 
     codes: FileTensor
     exponents: FileTensor
 
-    def read(self, rows: slice) -> Stored:
-        from specdec_core.weights.gguf import blocks  # imports the `gguf` package
-
-        pairs = self.codes.read(rows)  # two neighbouring codes in each byte
-        low, high = torch.stack([pairs & 15, pairs >> 4], dim=3).flatten(2).chunk(2, dim=2)
-        stored = torch.cat([self.exponents.read(rows)[..., None], low | high << 4], dim=2)
-        return blocks.decode(stored.flatten(1).numpy(), blocks.GGMLQuantizationType.MXFP4)
+    def read(self, rows: slice) -> IntegerMatrix:
+        pairs, exponents = self.codes.read(rows), self.exponents.read(rows)
+        if exponents.numel() and exponents.max() == 255:
+            raise ModelError(f"{self.exponents.name} is damaged: it holds numbers that are not finite.")
+        return IntegerMatrix(
+            codes=torch.stack([pairs & 15, pairs >> 4], dim=3).flatten(1),
+            bits=4,
+            block_size=32,
+            group_size=32,
+            scales=Scales((exponents.float() - 128).exp2()),  # half of the block's power, as the levels are doubled
+            zero=FP4_DOUBLED[-1],
+            levels=tuple(FP4_DOUBLED[-1] + sign * level for sign in (1, -1) for level in FP4_DOUBLED),
+        )
 
 
 def _mxfp4(module: Module, shape: Shape, scheme: Scheme) -> Mxfp4Module:

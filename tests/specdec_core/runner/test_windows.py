@@ -59,6 +59,6 @@ async def test_a_text_longer_than_the_whole_budget_is_served_and_its_evicted_sta
 
 def test_what_sliding_layers_do_not_need_goes_to_a_longer_context():
     shapes = [KvShape(tuple(range(10)), 16, 128), KvShape(tuple(range(52)), 16, 128, window=1024)]
-    pages = divide_budget(shapes, "bfloat16", 20 << 30, 131072)
+    pages = divide_budget(shapes, "bfloat16", 20 << 30, 131072, 512)
     assert sum(count * shape.page_bytes("bfloat16") for count, shape in zip(pages, shapes, strict=True)) <= 20 << 30
     assert pages[0] * PAGE_SIZE >= 131072

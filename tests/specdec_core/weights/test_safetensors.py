@@ -11,7 +11,7 @@ import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from specdec_core.errors import ModelError
-from specdec_core.loading.selftest import relative_error
+from specdec_core.loading.selftest import row_errors
 from specdec_core.models.checkpoint import fetch
 from specdec_core.models.families.quantisation import scheme_of
 from specdec_core.settings import ModelSettings
@@ -290,4 +290,5 @@ def test_gpt_oss_experts_in_mxfp4_are_what_transformers_makes_of_them(tmp_path):
     )
     for name in (f"layers.1.experts.{index}.{part}" for index in (0, 3) for part in ("gate", "up", "down")):
         assert torch.equal(ours.read(name, slice(3, 41)).dequantise(), expected.read(name)[3:41])
-    assert relative_error(*(families.served_logits(each, TOKENS) for each in (folder, tmp_path / "plain"))) < 0.1
+    errors = row_errors(*(families.served_logits(each, TOKENS) for each in (folder, tmp_path / "plain")))
+    assert errors.median() < 0.02, errors  # inputs are rounded to 8 bits, which sends a few tokens to other experts

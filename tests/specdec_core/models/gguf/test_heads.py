@@ -29,7 +29,9 @@ def test_a_side_file_drafts_for_its_model(hub, tmp_path, kind, place):
         name = "lab/tiny-GGUF:F32"
 
     settings = ModelSettings(model=name, device="cpu")
-    loaded = load_target(choose_draft(settings, "auto").with_head(settings))
+    choice = choose_draft(settings, "auto")
+    assert choice.head, choice.reason
+    loaded = load_target(choice.with_head(settings))
     assert loaded.model.info.notes == ()
     [head] = loaded.heads["head"]
     loaded.model.open("a")
