@@ -21,7 +21,7 @@ setup: $(VENV)/.installed $(VENV)/.downloaded
 setup-all: setup $(VENV)/.downloaded-all
 
 demo: setup
-	HF_HUB_OFFLINE=1 $(BIN)/specdec generate "$$PROMPT"
+	HF_HUB_OFFLINE=1 $(BIN)/specdec generate --runtime ray "$$PROMPT"
 
 test: setup
 	$(PYTEST) -m '$(QUICK)' $(PYTEST_ARGS)

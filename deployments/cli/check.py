@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from deployments.cli.draft import SPIN_COUNT
 from deployments.cli.flags import Target, TargetQuantization, TensorParallel
 from deployments.cli.terminal import TerminalProgress
+from deployments.settings.threads import SPIN_COUNT
 from specdec_core.errors import ConfigError
 
 if TYPE_CHECKING:

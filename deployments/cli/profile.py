@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from deployments.cli.flags import Draft, Target, TargetQuantization, TensorParallel
+from deployments.cli.flags import Draft, Target, TargetQuantization, TensorParallel, config_from
 from deployments.cli.terminal import console
+from specdec_core.choices import Runtime
 from specdec_core.errors import ConfigError, SpecdecError
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ def command(
     fresh: Annotated[bool, Option("--fresh", help="Replace the results in --out.")] = False,
     min_speedup: Annotated[float | None, Option(metavar="X", min=0, help="Exit with 1 under this speed-up.")] = None,
     config: Annotated[Path | None, _service("FILE", "The service's settings in YAML.")] = None,
+    runtime: Annotated[Runtime | None, _service("ray|embedded", "How to run it.", show_default="ray")] = None,
     state_dir: Annotated[str | None, _service("DIR", "Start from what the controller has stored here.")] = None,
     server: Annotated[str | None, _service("URL", "Profile this running service instead of starting one.")] = None,
     prompts: Annotated[Path | None, _work("FILE", "JSON Lines, or text with a prompt on each line.")] = None,
@@ -70,23 +72,15 @@ def command(
     from deployments.profile.prompts import BUILT_IN, fingerprint, read_prompts
     from deployments.profile.results import open_results
     from deployments.profile.run import ProfileRun
-    from deployments.settings.config import load_config
 
-    if server and (target or draft or quantization or tensor_parallel or config or state_dir or kv_dtypes):
+    if server and (target or draft or quantization or tensor_parallel or config or runtime or state_dir or kv_dtypes):
         raise ConfigError(
-            "--server leaves no room for --target, --draft, --quantization, --tensor-parallel, --config, "
+            "--server leaves no room for --target, --draft, --quantization, --tensor-parallel, --config, --runtime, "
             "--state-dir or --kv-dtypes"
         )
     if not (prompts or settings or peer or delays or streams or contexts or kv_dtypes):
         delays, streams = "0" if draft == "none" else DEFAULT_DELAYS, DEFAULT_STREAMS
-    local = {"host": "127.0.0.1", "http_port": 0, "grpc_port": 0}
-    models = {
-        "target.model": target,
-        "target.quantization": quantization,
-        "target.tensor_parallel": tensor_parallel,
-        "draft.model": draft,
-    }
-    service_config = load_config(config, models | local)
+    service_config = config_from(locals() | {"host": "127.0.0.1", "http_port": 0, "grpc_port": 0})
     api_key = options.check_key(service_config.settings_key)
     running = Endpoint(options.parse_url("--server", server), api_key) if server else None
     peers = options.parse_peers(peer or (), peer_key or (), peer_body or ())
