@@ -5,7 +5,6 @@ families replaces the rules that split text. That takes seconds of imports, so i
 """
 
 import contextlib
-import functools
 import hashlib
 import json
 import re
@@ -14,7 +13,7 @@ from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer
 
 from specdec_core.cache import cache_folder
 from specdec_core.errors import ModelError
@@ -47,25 +46,13 @@ class ModelTokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self.backend_tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
 
-    @functools.cached_property
-    def renderer(self) -> Any:
-        """A transformers tokenizer for `apply_chat_template` alone, which needs no vocabulary to write text."""
-        if self.own_code is not None:
-            return self.own_code
-        from transformers import PreTrainedTokenizerFast
-
-        empty = Tokenizer(models.BPE())
-        return PreTrainedTokenizerFast(
-            tokenizer_object=empty, chat_template=self.chat_template, **self.special_tokens_map
-        )
-
     def with_chat_template(self, source: str) -> "ModelTokenizer":
         """A copy with another template. Marks of the template that the vocabulary has become single tokens."""
         backend = self.backend_tokenizer
         unmarked = marks_in(source) - {token.content for token in backend.get_added_tokens_decoder().values()}
         if marks := sorted(mark for mark in unmarked if backend.token_to_id(mark) is not None):
             backend = Tokenizer.from_str(backend.to_str())  # the original is shared
-            backend.add_special_tokens(marks)
+            backend.add_tokens(marks)
         return replace(self, backend_tokenizer=backend, chat_template=source, own_code=None)
 
 
@@ -117,7 +104,7 @@ def _convert(files: ModelFiles, trust_remote_code: bool) -> ModelTokenizer:
 
 
 def _digest(files: ModelFiles) -> str:
-    """Of all that decides what transformers builds."""
+    """A hash of everything that decides what transformers builds."""
     config = files.read_json("config.json")
     stated = [config.get(field) for field in ("model_type", "model_name", "tokenizer_class")]
     digest = hashlib.sha256(repr([CACHE_FORMAT, version("transformers"), version("tokenizers"), stated]).encode())

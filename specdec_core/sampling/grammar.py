@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 MAX_CACHED_GRAMMARS = 64
 MAX_COMPILING = 8  # more than there may be cores, so that a small grammar does not queue behind large ones
-# Ways to go on at one point: four for each optional property. Masks are computed between two forwards, and one takes
+# Earley items at one point: four for each optional property. Masks are computed between two forwards, and one takes
 # about 4 ms at 600 such properties and 400 ms at 5,000.
 MAX_PARSER_ITEMS = 5000
 # The whole batch waits for each mask. A sequence may take this much processor time for one on average, and may be ahead
@@ -32,7 +32,7 @@ class Compiled(NamedTuple):
 
 
 class Grammar:
-    """One sequence's place in its grammar. End tokens are allowed where the text is complete, and move nothing.
+    """One sequence's state in its grammar. End tokens are allowed where the text is complete, and move nothing.
 
     Until the grammar is compiled it allows everything, as it does if it cannot be compiled.
     """
@@ -50,9 +50,9 @@ class Grammar:
         if self._seconds_over > MAX_BURST_SECONDS:
             limit = f"the limit of {MAX_SECONDS_PER_MASK * 1000:g} ms"
             raise InvalidRequest(f"the grammar takes more than {limit} to check each token", "response_format")
-        matcher = self._catch_up()
+        matcher = self._ready_matcher()
         self._committed += token_ids
-        if matcher and not matcher.consume_tokens(self._text(token_ids)):
+        if matcher and not matcher.consume_tokens(self._without_end_ids(token_ids)):
             raise InvalidRequest(
                 f"the output cannot be continued within the grammar: {_why(matcher)}", "response_format"
             )
@@ -63,7 +63,7 @@ class Grammar:
         Rows after a forbidden guess allow everything: that guess is rejected, so they are never used.
         """
         rows = np.ones((num_rows, self._vocab_size), dtype=bool)
-        if not (matcher := self._catch_up()):
+        if not (matcher := self._ready_matcher()):
             return rows
         first = len(guesses) + 1 - num_rows
         num_consumed = 0
@@ -83,21 +83,22 @@ class Grammar:
             self._matcher = None
         return rows
 
-    def _catch_up(self) -> "LLMatcher | None":
+    def _ready_matcher(self) -> "LLMatcher | None":
+        """The matcher at the committed position, once the grammar is compiled."""
         if self._matcher is None and self._compiled.done() and not self._compiled.exception():
             start, self._end_ids = self._compiled.result()
             self._matcher = start.deep_copy()
-            self._matcher.consume_tokens(self._text(self._committed))
+            self._matcher.consume_tokens(self._without_end_ids(self._committed))
         return self._matcher
 
-    def _text(self, token_ids: Sequence[int]) -> list[int]:
+    def _without_end_ids(self, token_ids: Sequence[int]) -> list[int]:
         return [token for token in token_ids if token not in self._end_ids]
 
     def _mask(self, matcher: "LLMatcher") -> np.ndarray:
-        was_sound = not matcher.is_error()
+        was_working = not matcher.is_error()
         bits = np.frombuffer(matcher.compute_bitmask(), dtype=np.uint8)
         if matcher.is_error():
-            if was_sound:
+            if was_working:
                 self._on_limit()
             # The mask now holds only the end token, which would pass off a cut text as a whole one. With no mask,
             # a token that breaks the grammar makes `commit` report the failure.
@@ -144,7 +145,7 @@ class GrammarCompiler:
         return Grammar(self.submit(source, salt), self._vocab_size, functools.partial(self._forget, (salt, source)))
 
     def _forget(self, key: tuple[str, str]) -> None:
-        """Copies of a matcher share their lexer, so one that has met a limit may have spoilt the original."""
+        """Drop a grammar whose matcher has met a limit. Copies share their lexer, so the original may be broken too."""
         with self._lock:
             self._cache.pop(key, None)
 

@@ -1,4 +1,4 @@
-"""A model's tokenizer as the gateway uses it. Any thread may call it."""
+"""Encoding text to token ids and decoding them, with escapes and exact bytes. Any thread may call it."""
 
 import functools
 import itertools
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tokenizers import Tokenizer
 
-from specdec_core.text.quoting import CUT, REPLACEMENT, repair
+from specdec_core.text.escaping import REPLACEMENT, TOKEN_BREAK, repair
 from specdec_core.text.tools import harmony
 from specdec_core.text.tools.formats import TAGS
 
@@ -32,28 +32,28 @@ class Codec:
         return max(map(len, self.tokenizer.get_vocab()))
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        """Text that spells the start token gets no second one."""
-        first, *others = text.split(CUT)
+        """The ids of a prompt. If it spells the BOS token itself, it gets no second one."""
+        first, *others = text.split(TOKEN_BREAK)
         ids, count = self._encode([first], add_special_tokens)[0], self._num_start_ids
         if add_special_tokens and ids[:count] == ids[count : 2 * count]:
             del ids[:count]
         return ids + self._encode_following(others) if others else ids
 
     def encode_following(self, text: str) -> list[int]:
-        """As it is tokenised after other text."""
-        return self._encode_following(text.split(CUT))
+        """The ids of text that follows other text."""
+        return self._encode_following(text.split(TOKEN_BREAK))
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        """Special tokens included."""
+        """The text, with special tokens spelt out."""
         return self.tokenizer.decode_batch([token_ids], skip_special_tokens=False)[0]
 
     def token_text(self, token_id: int) -> str:
-        """Not cached, since the time of a reply would then tell which tokens other callers have seen."""
+        """One token's text. With a cache, the time of a reply would tell which tokens other callers have seen."""
         # After another token, since SentencePiece drops the leading space of the first.
         return self.tokenizer.decode([*self._anchor, token_id], skip_special_tokens=False)[len(self._anchor_text) :]
 
     def token_bytes(self, token_id: int) -> bytes:
-        """Exact also for a token that holds part of a character."""
+        """One token's bytes, which are exact even if it holds part of a character."""
         text = self.token_text(token_id)
         if REPLACEMENT not in text:
             return text.encode()
@@ -68,7 +68,7 @@ class Codec:
         return [encoding.ids for encoding in encodings]
 
     def _encode_following(self, texts: Sequence[str]) -> list[int]:
-        """SentencePiece puts a space before a text, so each comes after a line break, unless that merges with it."""
+        """Encode each after a line break, unless that merges with it, so that SentencePiece adds no leading space."""
         all_ids, count = [], len(self._newline_ids)
         for text, ids in zip(texts, self._encode([f"\n{text}" for text in texts]), strict=True):
             all_ids += ids[count:] if ids[:count] == self._newline_ids else self._encode([text])[0]

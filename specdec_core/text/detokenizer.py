@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Collection, Sequence
 
 from specdec_core.text.codec import Codec
-from specdec_core.text.quoting import REPLACEMENT
+from specdec_core.text.escaping import REPLACEMENT
 
 
 class Detokenizer:

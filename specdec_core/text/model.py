@@ -8,13 +8,13 @@ from typing import Any, Protocol
 from specdec_core.errors import ContextOverflow, InvalidRequest
 from specdec_core.models.checkpoint import Checkpoint
 from specdec_core.models.tokenizer import BARRED_MARK, marks_in
-from specdec_core.text import jinja
-from specdec_core.text.chat import MAX_RENDER_SECONDS, ChatPrompt, ChatTemplate, ReasoningEffort, Tools
+from specdec_core.text.chat import jinja
+from specdec_core.text.chat.messages import ReasoningEffort, Turn, read_messages
+from specdec_core.text.chat.template import MAX_RENDER_SECONDS, ChatPrompt, ChatTemplate, Tools
 from specdec_core.text.codec import Codec
 from specdec_core.text.cpu_limit import cpu_limit
-from specdec_core.text.history import Turn, read_messages
+from specdec_core.text.escaping import ControlTokens
 from specdec_core.text.infill import find_infill_format
-from specdec_core.text.quoting import ControlTokens
 from specdec_core.text.tools.formats import TAGS
 
 MAX_TEMPLATE_KWARGS_CHARS = 1 << 20  # as JSON. A template may repeat a variable for each message
@@ -83,19 +83,19 @@ class TextModel:
 
     def render(self, messages: Iterable[Mapping[str, Any]], tools: Tools, options: ChatOptions) -> ChatPrompt:
         """Only the template writes control tokens. Where a caller's text spells one, it stays text."""
-        quote = self.control_tokens.quote
+        escape = self.control_tokens.escape
         if len(json.dumps(dict(options.chat_template_kwargs), ensure_ascii=False)) > MAX_TEMPLATE_KWARGS_CHARS:
             raise InvalidRequest(f"is over the limit of {MAX_TEMPLATE_KWARGS_CHARS} characters", "chat_template_kwargs")
         with cpu_limit(MAX_RENDER_SECONDS, "reading them", "messages"):
-            turns = [self._quote_turn(turn) for turn in read_messages(messages)]
+            turns = [self._escape_turn(turn) for turn in read_messages(messages)]
         if not turns:
             raise InvalidRequest("is empty", "messages")
         shown = [{"type": "function", "function": _without_strict(tool["function"])} for tool in tools]
         return self._template.render(
             turns,
-            quote(shown),
+            escape(shown),
             reasoning_effort=options.reasoning_effort,
-            chat_template_kwargs=quote(dict(options.chat_template_kwargs)),
+            chat_template_kwargs=escape(dict(options.chat_template_kwargs)),
             add_generation_prompt=options.add_generation_prompt,
             continue_final_message=options.continue_final_message,
         )
@@ -106,15 +106,15 @@ class TextModel:
         """The prompt for the text between `prefix` and `suffix`. `files` are the names and texts of other files."""
         if not self._infill:
             raise InvalidRequest("this model has no tokens for filling in the middle", "suffix")
-        prompt = self._infill.prompt(*self.control_tokens.quote([prefix, suffix, files, filename]))
+        prompt = self._infill.prompt(*self.control_tokens.escape([prefix, suffix, files, filename]))
         self.check_length(prompt, "prompt")
         return self.codec.encode(prompt, add_special_tokens=True)
 
-    def _quote_turn(self, turn: Turn) -> Turn:
+    def _escape_turn(self, turn: Turn) -> Turn:
         """The system's and the assistant's own text may use the tags of replies, as a reply that is sent back does."""
         fields_with_tags = ("content", "reasoning_content") if turn["role"] in ("system", "assistant") else ()
         return {
-            key: self.control_tokens.quote(value, TAGS if key in fields_with_tags else ())
+            key: self.control_tokens.escape(value, TAGS if key in fields_with_tags else ())
             for key, value in turn.items()
         }
 

@@ -34,8 +34,8 @@ class ReplyParser:
     was only thought about.
     """
 
-    def __init__(self, reader: CallReader | None = None, begun: str = "") -> None:
-        """With no reader there are no calls. `begun` is the start of the reply, where the prompt holds it."""
+    def __init__(self, reader: CallReader | None = None, reply_start: str = "") -> None:
+        """With no reader there are no calls. `reply_start` is the start of the reply, where the prompt holds it."""
         self.is_reasoning = False
         self.is_undecided = True  # all so far may yet be the opening of reasoning
         self.is_plain = False  # all that follows is answer, so the caller may skip the parser
@@ -50,9 +50,9 @@ class ReplyParser:
         self._unsure_calls: list[_PendingCall] = []  # those in the gap
         self._early_calls: list[ToolCall] = []  # made in the reasoning, and not yet repeated after it
         self._num_calls = 0
-        self._parsing = self._read_harmony() if begun.startswith(harmony.START) else self._read_reply()
-        if begun.strip():
-            self._skip(begun)
+        self._parsing = self._read_harmony() if reply_start.startswith(harmony.START) else self._read_reply()
+        if reply_start.strip():
+            self._skip(reply_start)
 
     def push(self, piece: str, *, is_last: bool = False, is_cut: bool = False) -> ReplyParts:
         """`is_cut` says, with the last piece, that a limit ended the reply. An unfinished call then leaves no text."""
@@ -86,13 +86,13 @@ class ReplyParser:
             self._finish(call)
         self._call_start = self._scanner.position
 
-    def _skip(self, begun: str) -> None:
+    def _skip(self, reply_start: str) -> None:
         """Parse what the caller wrote, and return none of it but a call that is still open."""
-        self.push(begun)
+        self.push(reply_start)
         self._num_calls = 0
         if self._call:
             self._call.num_sent = None
-        if self._call_start is None and not begun.startswith(harmony.START):
+        if self._call_start is None and not reply_start.startswith(harmony.START):
             self._scanner.position = len(self._scanner.text)
         self._gap = ""
 

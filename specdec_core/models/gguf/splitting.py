@@ -1,4 +1,4 @@
-"""How a byte-level tokenizer cuts text into words. A GGUF file gives only a name for that, `tokenizer.ggml.pre`."""
+"""The pre-tokenizers that cut text into words before BPE. A GGUF file only names one, in `tokenizer.ggml.pre`."""
 
 from dataclasses import dataclass
 
@@ -7,10 +7,10 @@ from specdec_core.models.gguf.metadata import Metadata
 
 
 @dataclass(frozen=True)
-class Splitting:
+class PreTokenizer:
     patterns: tuple[str, ...]  # each cuts the pieces that the one before has left
-    prefers_whole_words: bool = False  # a word that is a token is taken without merging
-    composes_unicode: bool = False  # NFC
+    ignore_merges: bool = False  # a word that is a token is taken without merging
+    is_nfc: bool = False  # text is normalised to composed Unicode
     adds_bos: bool = False  # unless the file says otherwise
 
 
@@ -32,34 +32,32 @@ QWEN2 = _any_of(_SUFFIX, _LEAD + r"\p{L}+", r"\p{N}", r" ?[^\s\p{L}\p{N}]+[\r\n]
 QWEN3_5 = _any_of(_SUFFIX, _LEAD + r"[\p{L}\p{M}]+", r"\p{N}", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*")
 TEKKEN = _any_of(_CASED_WORD, r"\p{N}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*")
 
-SPLITTINGS = {
-    name: splitting
-    for names, splitting in {
+PRE_TOKENIZERS = {
+    name: pre
+    for names, pre in {
         # The converter takes Granite's for Refact's. Granite does not cut digits off first, though Refact does.
-        ("gpt-2", "phi-2", "refact"): Splitting((GPT2,)),
-        ("smollm", "starcoder"): Splitting((r"\p{N}", GPT2)),
-        ("llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2"): Splitting(
-            GPT4, prefers_whole_words=True, adds_bos=True
-        ),
-        ("smaug-bpe",): Splitting(GPT4, prefers_whole_words=True),  # SmolLM3
-        ("minicpm5",): Splitting((r"\p{N}{1,3}", *GPT4), prefers_whole_words=True),
-        ("dbrx",): Splitting(GPT4),  # Phi-4, Granite 4
-        ("gpt-4o",): Splitting(GPT4O),  # Phi-4-mini, gpt-oss
-        ("qwen2", "deepseek-r1-qwen"): Splitting(QWEN2, composes_unicode=True),
-        ("qwen35",): Splitting(QWEN3_5, composes_unicode=True),
-        ("tekken", "pixtral"): Splitting(TEKKEN, prefers_whole_words=True, adds_bos=True),
+        ("gpt-2", "phi-2", "refact"): PreTokenizer((GPT2,)),
+        ("smollm", "starcoder"): PreTokenizer((r"\p{N}", GPT2)),
+        ("llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2"): PreTokenizer(GPT4, ignore_merges=True, adds_bos=True),
+        ("smaug-bpe",): PreTokenizer(GPT4, ignore_merges=True),  # SmolLM3
+        ("minicpm5",): PreTokenizer((r"\p{N}{1,3}", *GPT4), ignore_merges=True),
+        ("dbrx",): PreTokenizer(GPT4),  # Phi-4, Granite 4
+        ("gpt-4o",): PreTokenizer(GPT4O),  # Phi-4-mini, gpt-oss
+        ("qwen2", "deepseek-r1-qwen"): PreTokenizer(QWEN2, is_nfc=True),
+        ("qwen35",): PreTokenizer(QWEN3_5, is_nfc=True),
+        ("tekken", "pixtral"): PreTokenizer(TEKKEN, ignore_merges=True, adds_bos=True),
     }.items()
     for name in names
 }
 
 
-def splitting_of(metadata: Metadata) -> Splitting:
+def read_pre_tokenizer(metadata: Metadata) -> PreTokenizer:
     name = metadata.get("tokenizer.ggml.pre", str, "default")
     if name == "default" and metadata.get("general.architecture", str) == "gpt2":
         name = "gpt-2"  # files from before the key
-    if name not in SPLITTINGS:
+    if name not in PRE_TOKENIZERS:
         raise ModelError(
             f"{metadata.file_name} has the pre-tokenizer {name!r}, which is not supported. "
-            f"These are: {', '.join(sorted(SPLITTINGS))}."
+            f"These are: {', '.join(sorted(PRE_TOKENIZERS))}."
         )
-    return SPLITTINGS[name]
+    return PRE_TOKENIZERS[name]

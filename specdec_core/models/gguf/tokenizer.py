@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from specdec_core.errors import ModelError
 from specdec_core.models.gguf.metadata import Metadata, Strings
-from specdec_core.models.gguf.splitting import Splitting, splitting_of
+from specdec_core.models.gguf.splitting import PreTokenizer, read_pre_tokenizer
 from specdec_core.models.tokenizer import BARRED_MARK, ModelTokenizer, marks_in
 
 SPACE = "▁"  # as SentencePiece writes it
@@ -32,7 +32,7 @@ PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")  # its other added to
 class Vocabulary:
     tokens: list[str]  # by id, without the padding at the end
     types: list[int]
-    splitting: Splitting | None  # of a byte-level vocabulary; None for SentencePiece
+    pre_tokenizer: PreTokenizer | None  # of a byte-level vocabulary; None for SentencePiece
     special_ids: dict[str, int]  # by GGUF's name for the role, such as "bos"
     more_end_ids: tuple[int, ...] = ()  # as Ollama's files list them
 
@@ -69,7 +69,8 @@ def read_vocabulary(metadata: Metadata) -> Vocabulary:
     special_ids = {role: index for role, index in ids.items() if 0 <= index < len(tokens)}
     listed = metadata.get("tokenizer.ggml.eos_token_ids", np.ndarray, np.zeros(0, int)).tolist()
     more_end_ids = tuple(index for index in listed if type(index) is int and 0 <= index < len(tokens))
-    return Vocabulary(tokens, types, splitting_of(metadata) if kind == "gpt2" else None, special_ids, more_end_ids)
+    pre_tokenizer = read_pre_tokenizer(metadata) if kind == "gpt2" else None
+    return Vocabulary(tokens, types, pre_tokenizer, special_ids, more_end_ids)
 
 
 def build_tokenizer(metadata: Metadata) -> ModelTokenizer:
@@ -84,29 +85,21 @@ def build_tokenizer(metadata: Metadata) -> ModelTokenizer:
 
 def _backend(metadata: Metadata, vocabulary: Vocabulary) -> Tokenizer:
     """The file does not say which special tokens are part of the base vocabulary. Here, those at its end are not."""
-    tokens, types, splitting = vocabulary.tokens, vocabulary.types, vocabulary.splitting
+    tokens, types, pre_tokenizer = vocabulary.tokens, vocabulary.types, vocabulary.pre_tokenizer
     base_size = next(index + 1 for index in reversed(range(len(types))) if types[index] in BASE_TYPES)
     base = {token: index for index, token in enumerate(tokens[:base_size])}
-    is_phi3 = not splitting and metadata.get("general.architecture", str) == "phi3"
-    if splitting:
-        tokenizer = _byte_level(metadata, base, splitting)
+    is_phi3 = not pre_tokenizer and metadata.get("general.architecture", str) == "phi3"
+    if pre_tokenizer:
+        tokenizer = _byte_level(metadata, base, pre_tokenizer)
     else:
         tokenizer = _sentencepiece(metadata, base, vocabulary, is_phi3)
 
-    # A converter types a token NORMAL if it has missed that it was added. It would then be split like any text.
-    in_template = marks_in(_chat_template(metadata))
-    marks = {
-        i
-        for i, token in enumerate(tokens)
-        if token in in_template or (token[0] == "<" and BARRED_MARK.fullmatch(token))
-    }
-    marks.update(index for role, index in vocabulary.special_ids.items() if role == "bos" and marks_in(tokens[index]))
-    end_ids = vocabulary.end_ids
+    end_ids, marks = vocabulary.end_ids, _marks_typed_normal(metadata, vocabulary)
     added = [
         AddedToken(
             token,
-            special=types[index] != TokenType.USER_DEFINED or index in end_ids,
-            normalized=not splitting and not token.strip(SPACE),  # Gemma's runs of spaces
+            special=index in end_ids or marks.get(index, types[index] != TokenType.USER_DEFINED),
+            normalized=not pre_tokenizer and not token.strip(SPACE),  # Gemma's runs of spaces
             rstrip=is_phi3 and token not in PHI3_KEEPS_SPACE_AFTER,
         )
         for index, token in enumerate(tokens)
@@ -116,10 +109,23 @@ def _backend(metadata: Metadata, vocabulary: Vocabulary) -> Tokenizer:
 
     # No end token is ever appended: a prompt is there to be continued.
     bos_id = vocabulary.special_ids.get("bos")
-    if bos_id is not None and metadata.get("tokenizer.ggml.add_bos_token", bool, not splitting or splitting.adds_bos):
+    adds_bos = metadata.get("tokenizer.ggml.add_bos_token", bool, not pre_tokenizer or pre_tokenizer.adds_bos)
+    if bos_id is not None and adds_bos:
         bos = {"id": "bos", "ids": [bos_id], "tokens": [tokens[bos_id]]}
         tokenizer.post_processor = processors.TemplateProcessing("bos $A", "bos $A bos $B", [bos])
     return tokenizer
+
+
+def _marks_typed_normal(metadata: Metadata, vocabulary: Vocabulary) -> dict[int, bool]:
+    """Control tokens that the converter took for ordinary ones, and which would be split. True for a special one."""
+    in_template, bos_id = marks_in(_chat_template(metadata)), vocabulary.special_ids.get("bos")
+    marks = {}
+    for index, token in enumerate(vocabulary.tokens):
+        if token[0] in "<[" and vocabulary.types[index] not in ADDED_TYPES:
+            is_special = index == bos_id or bool(BARRED_MARK.fullmatch(token))
+            if is_special or token in in_template:
+                marks[index] = is_special
+    return marks
 
 
 def _chat_template(metadata: Metadata) -> str | dict[str, str] | None:
@@ -152,11 +158,11 @@ def _merges_by_score(metadata: Metadata, base: dict[str, int], vocabulary: Vocab
     ]
 
 
-def _byte_level(metadata: Metadata, base: dict[str, int], splitting: Splitting) -> Tokenizer:
-    tokenizer = Tokenizer(models.BPE(base, _stated_merges(metadata, base), ignore_merges=splitting.prefers_whole_words))
-    if metadata.get("tokenizer.ggml.normalizer.nfc", bool, splitting.composes_unicode):
+def _byte_level(metadata: Metadata, base: dict[str, int], pre_tokenizer: PreTokenizer) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE(base, _stated_merges(metadata, base), ignore_merges=pre_tokenizer.ignore_merges))
+    if metadata.get("tokenizer.ggml.normalizer.nfc", bool, pre_tokenizer.is_nfc):
         tokenizer.normalizer = normalizers.NFC()
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre_tokenizer.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()

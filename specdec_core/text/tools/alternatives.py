@@ -3,6 +3,7 @@
 Keywords are never merged. An alternative keeps every subschema that applies to it, and a value has to satisfy them all.
 """
 
+import builtins
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -30,7 +31,7 @@ class Alternative:
     type: str
     parts: tuple[Schema, ...]  # their `$ref`, `allOf`, `anyOf` and `oneOf` have been followed already
 
-    def all(self, keyword: str, kind: "type[T]") -> list[T]:
+    def all(self, keyword: str, kind: builtins.type[T]) -> list[T]:
         """Each value that the parts give for a keyword."""
         return [part[keyword] for part in self.parts if type(part.get(keyword)) is kind]
 

@@ -45,6 +45,8 @@ class ToolCallDelta:
 
 
 class CallSink(Protocol):
+    """What takes the calls that a `CallReader` finds."""
+
     def begin_call(self, name: str) -> Write:
         """Returns what takes the pieces of the arguments."""
 
@@ -54,12 +56,14 @@ class CallSink(Protocol):
 class CallReader:
     """Parses calls to the tools of one request. It keeps no state, so the request's choices share it."""
 
-    def __init__(self, tools: Mapping[str, Schema], call_format: CallFormat = HERMES, *, is_held: bool = False) -> None:
-        """`tools` has the parameters by name. With `is_held`, a grammar is enforced, and only its format counts."""
-        self.is_constrained = is_held
+    def __init__(
+        self, tools: Mapping[str, Schema], call_format: CallFormat = HERMES, *, is_constrained: bool = False
+    ) -> None:
+        """`tools` has the parameters by name. If a grammar constrains the reply, only its format counts."""
+        self.is_constrained = is_constrained
         self._tools = tools
         self._format = call_format
-        formats = [call_format] if is_held else [call_format, *CALL_FORMATS]
+        formats = [call_format] if is_constrained else [call_format, *CALL_FORMATS]
         self._formats_by_opening: dict[str, list[CallFormat]] = {}
         for each in formats:
             if each.opening and each is not harmony.CALLS:
@@ -67,7 +71,7 @@ class CallReader:
         self.openings = tuple(self._formats_by_opening)
         self.bare_starts: tuple[str, ...] = ()  # what a call may start with if it has no opening tag
         if call_format.is_json_object:
-            if not call_format.opening or (call_format.brackets and not is_held):
+            if not call_format.opening or (call_format.brackets and not is_constrained):
                 self.bare_starts = ("{", "[")
         elif call_format.may_omit_opening or not call_format.opening:
             self.bare_starts = (call_format.before_name.strip(),)

@@ -21,10 +21,12 @@ class ToolOptions(Protocol):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class ToolRules:
+    """What `tools`, `tool_choice` and `parallel_tool_calls` demand together."""
+
     allowed: Sequence[Tool]
     must_call: bool
     allows_many: bool
-    needs_grammar: bool  # or the model is free, and a call that it gets wrong stays text
+    needs_grammar: bool  # otherwise the model is free, and a call that it gets wrong stays text
 
 
 def read_tool_rules(options: ToolOptions) -> ToolRules:

@@ -45,7 +45,7 @@ def fit(schema: Schema) -> Fitted:
     if error:
         raise SchemaError(error)
     if warning:
-        unenforced.append("oneOf, which is held as anyOf" if "oneOf" in warning else warning)
+        unenforced.append("oneOf, which is enforced as anyOf" if "oneOf" in warning else warning)
     return Fitted(fitted, tuple(unenforced))
 
 
@@ -114,7 +114,7 @@ def _check_size(node: dict[str, Any], path: str) -> dict[str, Any]:
 
 
 def _restated(node: dict[str, Any], root: Schema) -> dict[str, Any]:
-    """The same demands, or slightly stricter ones, in words that llguidance knows."""
+    """Rewrite keywords to equal or slightly stricter ones that llguidance knows."""
     if isinstance(node.get("type"), str):
         node["type"] = node["type"].lower()  # Gemini's clients write STRING
     if node.get("uniqueItems") is False:
@@ -132,7 +132,7 @@ def _restated(node: dict[str, Any], root: Schema) -> dict[str, Any]:
 
 
 def _with_named_keys(node: dict[str, Any], root: Schema) -> dict[str, Any]:
-    """A map whose keys are limited, as an object with those properties."""
+    """Rewrite `propertyNames` as `properties` or `patternProperties`, where that is possible."""
     rest = {key: value for key, value in node.items() if key != "propertyNames"}
     values = node.get("additionalProperties", True)
     keys = [each for each in SchemaDocument(root).alternatives([node["propertyNames"]]) if each.type == "string"]
@@ -150,9 +150,9 @@ def _with_named_keys(node: dict[str, Any], root: Schema) -> dict[str, Any]:
 
 
 def _without_unenforceable(node: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """Try the node's own keywords one at a time, with the schemas inside it left open."""
+    """Drop the keywords that llguidance refuses, and name them. Each is tried with the subschemas left open."""
 
-    def holds(trial: dict[str, Any]) -> bool:
+    def compiles(trial: dict[str, Any]) -> bool:
         return not rule_error(json_rule(trial))
 
     def opened(key: str) -> Any:
@@ -160,26 +160,28 @@ def _without_unenforceable(node: dict[str, Any]) -> tuple[dict[str, Any], list[s
 
     demands = [key for key in node if key not in _STRUCTURE]
     kept: dict[str, Any] = {key: opened(key) for key in ("type", "properties", "required") if key in node}
-    if not demands or holds(kept | {key: opened(key) for key in demands}) or not holds(kept):
+    if not demands or compiles(kept | {key: opened(key) for key in demands}) or not compiles(kept):
         return node, []
     dropped = []
     for key in demands:
-        if holds(kept | {key: opened(key)}):
+        if compiles(kept | {key: opened(key)}):
             kept[key] = opened(key)
             continue
         value = node.pop(key)
-        if key == "pattern" and isinstance(value, str) and holds(kept | {key: (looser := _without_lookaround(value))}):
+        if key == "pattern" and compiles(kept | {key: (looser := _without_lookaround(value))}):
             node[key] = kept[key] = looser
             dropped.append("the look-around of the pattern")
         else:
             dropped.append(f"format {value}" if key == "format" else key)
-        if key == "patternProperties":  # or the keys that it describes would be held to this
+        if key == "patternProperties":  # or the keys that it describes would have to match this
             node.pop("additionalProperties", None)
     return node, dropped
 
 
-def _without_lookaround(pattern: str) -> str:
-    """A pattern that matches all that this one does."""
+def _without_lookaround(pattern: Any) -> Any:
+    """Drop look-arounds and word boundaries, which leaves a pattern that matches at least as much."""
+    if not isinstance(pattern, str):
+        return pattern
     kept, depth = [], 0
     for atom in REGEX_ATOM.findall(pattern):
         if depth or (atom[0] == "(" and len(atom) > 1):

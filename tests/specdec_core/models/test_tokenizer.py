@@ -13,8 +13,7 @@ from specdec_core.errors import ModelError
 from specdec_core.models.checkpoint import fetch
 from specdec_core.sampling.grammar import GrammarCompiler
 from specdec_core.settings import ModelSettings
-from specdec_core.text import jinja
-from specdec_core.text.chat import ChatTemplate
+from specdec_core.text.chat import ChatTemplate, jinja
 from tests import families, tiny
 
 TEXT = " Two  words, 1234 and é\n<|im_end|> more"

@@ -148,7 +148,7 @@ class RequiredCall:
 
     def read(self, text, rng, is_constrained=True):
         """The arguments, from text that comes in random pieces. The deltas have to join to them."""
-        reader = CallReader({"f": self.schema}, self.format, is_held=is_constrained)
+        reader = CallReader({"f": self.schema}, self.format, is_constrained=is_constrained)
         parser = ReplyParser(reader, harmony.START if self.format is harmony.CALLS else "")
         cuts = sorted(rng.choices(range(len(text)), k=rng.choice([0, 5, len(text)])))
         parts = [parser.push(text[start:end]) for start, end in itertools.pairwise([0, *cuts, len(text)])]

@@ -5,8 +5,7 @@ from tokenizers import Tokenizer, models
 
 from specdec_core.errors import ConfigError, InvalidRequest
 from specdec_core.models.tokenizer import ModelTokenizer
-from specdec_core.text import chat
-from specdec_core.text.chat import ChatTemplate
+from specdec_core.text.chat.template import UNKNOWN_FORMAT, ChatTemplate
 from specdec_core.text.model import TextModel
 from tests import tiny
 from tests.templates import Chat, says
@@ -69,8 +68,8 @@ def test_a_missing_or_refusing_template_is_a_bad_request(source, cause):
 
 def test_a_call_format_that_cannot_be_parsed_is_warned_of_at_load_and_in_the_reply():
     foreign = template(NATIVE_TOOLS.replace("<tool_call>{{ c.function | tojson }}", "@@{{ c.function.name }}"))
-    assert foreign.notes() == (chat.UNKNOWN_FORMAT,)
-    assert foreign.render(HELLO, TOOLS).warnings == (f"tools: {chat.UNKNOWN_FORMAT}",)
+    assert foreign.notes() == (UNKNOWN_FORMAT,)
+    assert foreign.render(HELLO, TOOLS).warnings == (f"tools: {UNKNOWN_FORMAT}",)
     assert not foreign.render(HELLO).warnings
     for known in (template(), template(NATIVE_TOOLS)):
         assert not known.notes()
@@ -89,7 +88,7 @@ def test_a_call_format_that_cannot_be_parsed_is_warned_of_at_load_and_in_the_rep
     ],
 )
 def test_what_variables_make_a_template_do_is_bounded(source, limit, monkeypatch):
-    monkeypatch.setattr(chat, "MAX_RENDER_SECONDS", 0.05)
+    monkeypatch.setattr("specdec_core.text.chat.template.MAX_RENDER_SECONDS", 0.05)
     with pytest.raises(InvalidRequest, match=f"messages: .* the limit of {limit}"):
         template(source).render(HELLO, chat_template_kwargs={"n": 100_000, "text": "x" * 100_000})
 

@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
 from specdec_core.text.codec import Codec
 from specdec_core.text.detokenizer import Detokenizer
-from specdec_core.text.quoting import ControlTokens
+from specdec_core.text.escaping import ControlTokens
 from tests import tiny
 
 BYTES = Codec(tiny.byte_tokenizer().backend_tokenizer)
@@ -85,6 +85,6 @@ def test_a_prompt_that_spells_the_start_token_gets_no_second():
 
 
 def test_a_quoted_token_gains_no_space():
-    ids = encode(PIECES, ControlTokens(["<s>"]).quote("a <s>b<s>"))
+    ids = encode(PIECES, ControlTokens(["<s>"]).escape("a <s>b<s>"))
     assert PIECES.special_ids["<s>"] not in ids
     assert PIECES.decode(ids) == "a <s>b<s>"

@@ -82,7 +82,7 @@ def test_a_call_is_text_when_there_are_no_tools():
 
 
 def test_reasoning_that_the_template_opened():
-    assert parse("Hmm.\n</think>\n\nYes.", begun="<think>") == ReplyParts("Hmm.", "Yes.")
+    assert parse("Hmm.\n</think>\n\nYes.", reply_start="<think>") == ReplyParts("Hmm.", "Yes.")
 
 
 def tags(**values):
@@ -177,8 +177,8 @@ def test_a_long_argument_is_passed_on_while_it_is_written(call_format):
 
 
 def test_a_call_that_the_caller_began_is_streamed_whole():
-    begun, _, rest = WEATHER.partition("rich")
-    parts = ReplyParser(CallReader({"weather": {}}), begun).push(f"rich{rest}", is_last=True)
+    reply_start, _, rest = WEATHER.partition("rich")
+    parts = ReplyParser(CallReader({"weather": {}}), reply_start).push(f"rich{rest}", is_last=True)
     assert parts.call_deltas == [ToolCallDelta(0, CALLS[0].arguments, name="weather")]
     assert parts.tool_calls == CALLS[:1]
 
@@ -205,11 +205,11 @@ PIECES = (
     st.sampled_from(["", "<think>", "[THINK]", "So"]),
     st.data(),
 )
-def test_a_reply_parses_the_same_however_it_is_split(text, call_format, begun, data):
+def test_a_reply_parses_the_same_however_it_is_split(text, call_format, reply_start, data):
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=8)))
     pieces = [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
-    whole = parse([text], call_format=call_format, begun=begun)
-    assert parse(pieces, call_format=call_format, begun=begun) == whole
-    assert parse(text, call_format=call_format, begun=begun) == whole
-    if not whole.tool_calls and not any(word in (text + begun).lower() for word in ("think", "thought")):
+    whole = parse([text], call_format=call_format, reply_start=reply_start)
+    assert parse(pieces, call_format=call_format, reply_start=reply_start) == whole
+    assert parse(text, call_format=call_format, reply_start=reply_start) == whole
+    if not whole.tool_calls and not any(word in (text + reply_start).lower() for word in ("think", "thought")):
         assert whole.text == text

@@ -13,7 +13,7 @@ from specdec_core.errors import ModelError
 from specdec_core.models import vocabulary
 from specdec_core.models.gguf.header import read_header
 from specdec_core.models.gguf.tokenizer import build_tokenizer, read_vocabulary
-from specdec_core.text import jinja
+from specdec_core.text.chat import jinja
 from tests import gguf_files, tiny
 
 PIECES = [

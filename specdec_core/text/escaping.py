@@ -5,9 +5,9 @@ import secrets
 from collections.abc import Collection, Iterator
 from typing import Any
 
-# Goes inside such a token, and the codec tokenises the two sides apart. Being letters and digits, it passes through
-# whatever a template does to a string.
-CUT = f"cut{secrets.token_hex(12)}"
+# Put inside the spelling of a special token. The codec tokenises the two sides apart, so they stay ordinary text. It is
+# made of letters and digits, so that it passes through whatever a template does to a string.
+TOKEN_BREAK = f"cut{secrets.token_hex(12)}"
 
 REPLACEMENT = "\ufffd"  # what the bytes of an unfinished character decode to
 
@@ -22,6 +22,8 @@ def repair(text: str) -> str:
 
 
 class ControlTokens:
+    """The tokens that structure a conversation, which only the template may write."""
+
     def __init__(self, texts: Collection[str]) -> None:
         self._texts = frozenset(text for text in texts if len(text) > 1)
         # A vocabulary can have thousands, and nearly all have one shape, so those are looked up and not listed.
@@ -29,17 +31,17 @@ class ControlTokens:
         self._candidates = re.compile(f"(?=({'|'.join([*map(re.escape, others), _BRACKETED])}))")
 
     def find(self, text: str) -> Iterator[tuple[int, str]]:
-        """Where each is spelt, and which."""
+        """The position and the text of each control token that `text` spells."""
         return ((match.start(), match[1]) for match in self._candidates.finditer(text) if match[1] in self._texts)
 
-    def quote(self, value: Any, spared: Collection[str] = ()) -> Any:
-        """A JSON value, with a `CUT` in every control token of its strings."""
+    def escape(self, value: Any, allowed: Collection[str] = ()) -> Any:
+        """A JSON value, with a `TOKEN_BREAK` in every control token that its strings spell, but for the `allowed`."""
         if isinstance(value, dict):
-            return {self.quote(key, spared): self.quote(item, spared) for key, item in value.items()}
+            return {self.escape(key, allowed): self.escape(item, allowed) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self.quote(item, spared) for item in value]
+            return [self.escape(item, allowed) for item in value]
         if not isinstance(value, str):
             return value
-        found = ((start, _UP_TO_A_LETTER.match(token)) for start, token in self.find(value) if token not in spared)
+        found = ((start, _UP_TO_A_LETTER.match(token)) for start, token in self.find(value) if token not in allowed)
         cuts = sorted({start + head.end() for start, head in found if head})
-        return CUT.join(value[start:end] for start, end in zip([0, *cuts], [*cuts, len(value)], strict=True))
+        return TOKEN_BREAK.join(value[start:end] for start, end in zip([0, *cuts], [*cuts, len(value)], strict=True))

@@ -1,15 +1,16 @@
-"""Turning a conversation into a prompt, through the model's own chat template."""
+"""A model's chat template: the prompt for some turns, and what to expect of the reply."""
 
 import functools
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from specdec_core.errors import InvalidRequest
+from specdec_core.text.chat.history import TemplateSupport, adapt, place_text_before_calls
+from specdec_core.text.chat.messages import ReasoningEffort, Turn
+from specdec_core.text.chat.probes import probe_template
 from specdec_core.text.cpu_limit import TooCostly, cpu_limit
-from specdec_core.text.history import TemplateSupport, Turn, adapt, place_text_before_calls
-from specdec_core.text.probes import probe_template
 from specdec_core.text.tools import harmony
 from specdec_core.text.tools.formats import REASONING_FORMATS, THINK, CallFormat, ReasoningFormat
 
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
     from specdec_core.models.tokenizer import ModelTokenizer
 
 Tools = Sequence[Mapping[str, Any]]
-ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 EFFORTS = get_args(ReasoningEffort)  # from least to most
 MAX_RENDER_SECONDS = 5.0  # of processor time
@@ -42,7 +42,7 @@ class ChatPrompt:
     warnings: tuple[str, ...] = ()
 
     @property
-    def begun(self) -> str:
+    def reply_start(self) -> str:
         """As much of the reply as the prompt holds."""
         if self.reasoning_format is harmony.REASONING:
             return harmony.START + self.prefill
@@ -106,7 +106,7 @@ class ChatTemplate:
         last = turns[-1]
         if last["role"] == "assistant" and len(turns) > 1 and (reasoning := self._reasoning_format_of(last)):
             # Templates would drop this reasoning or close it, so the turn is written after a new reply's prompt.
-            return _with_reply_begun(
+            return _with_reply_start(
                 self._render(turns[:-1], tools, variables, add_generation_prompt=True), last, reasoning
             )
         prompt = self._render(turns, tools, variables, continue_final_message=True)
@@ -187,14 +187,14 @@ class ChatTemplate:
             return tokenizer.own_code.apply_chat_template(
                 list(turns), tools=list(tools) or None, tokenize=False, **variables
             )
-        from specdec_core.text import jinja  # here, so that the client does not import Jinja
+        from specdec_core.text.chat import jinja  # here, so that the client does not import Jinja
 
         return jinja.render(
             tokenizer.chat_template or "", turns, list(tools) or None, {**tokenizer.special_tokens_map, **variables}
         )
 
 
-def _with_reply_begun(prompt: ChatPrompt, turn: Turn, reasoning: ReasoningFormat) -> ChatPrompt:
+def _with_reply_start(prompt: ChatPrompt, turn: Turn, reasoning: ReasoningFormat) -> ChatPrompt:
     """The prompt for a new reply, and then the reply so far, with its own tags in place of the template's."""
     prefill = turn["content"].lstrip()
     if not prefill.startswith(reasoning.opening):
