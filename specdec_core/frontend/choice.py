@@ -28,7 +28,7 @@ class Choice:
         continues_prompt = job.chat is None or bool(job.chat.prefill)
         self._detokenizer = Detokenizer(codec, self.sequence.prompt_ids if continues_prompt else (), job.hidden_ids)
         self._raw_stops = StopScanner(job.raw_stops) if job.raw_stops else None
-        self._parser = job.chat and ReplyParser(job.call_reader, job.chat.begun)
+        self._parser = job.chat and ReplyParser(job.call_reader, job.chat.reply_start)
         self._answer_stops = StopScanner(job.answer_stops) if job.answer_stops else None
         self._num_undecided = 0  # tokens that may be the start of the reasoning's opening
         # As with a stop token, a stop string may only come after `min_tokens` others.

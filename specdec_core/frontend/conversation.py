@@ -15,7 +15,7 @@ from typing_extensions import TypedDict  # pydantic refuses that of `typing` bef
 from specdec_core.frontend import limits
 from specdec_core.frontend.fields import JsonObject, drop_nulls
 from specdec_core.frontend.strict_json import Json
-from specdec_core.text.history import split_parts
+from specdec_core.text.chat.messages import split_reasoning
 
 TOOL_MODES = ("auto", "none", "required")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking", "reasoning", "redacted_thinking")
@@ -126,7 +126,7 @@ def _read_message(data: Any) -> Any:
         raise ValueError("needs a content")
     content, thought = data.get("content") or data.get("refusal") or "", None
     if isinstance(content, list):
-        content, thought = split_parts(content)
+        content, thought = split_reasoning(content)
     reasoning = data.get("reasoning") or data.get("reasoning_content") or thought or None
     if data.get("images"):
         raise ValueError("has images, but the model reads only text")

@@ -163,7 +163,7 @@ def _prepare_chat(request: Request, model: TextModel, answer: AnswerFormat | Non
         raw_stops=raw_stops,
         answer_stops=[stop for stop in stops if stop not in raw_stops],
         chat=prompt,
-        call_reader=CallReader(parameters, prompt.call_format, is_held=bool(grammar)) if parameters else None,
+        call_reader=CallReader(parameters, prompt.call_format, is_constrained=bool(grammar)) if parameters else None,
         num_prefilled=len(prefill_ids),
         warnings=[*prompt.warnings, *builder.warnings],
     )
@@ -253,7 +253,7 @@ def _prediction_ids(model: TextModel, text: str) -> tuple[int, ...]:
     """Tokenise a prediction, up to one context of it, since no answer can repeat more."""
     if not text:
         return ()
-    quoted = model.control_tokens.quote(text[: limits.max_text_chars(model.context_length)], TAGS)
+    quoted = model.control_tokens.escape(text[: limits.max_text_chars(model.context_length)], TAGS)
     ids = model.codec.encode(quoted, add_special_tokens=False)[: model.context_length]
     return tuple(token_id for token_id in ids if token_id < model.vocab_size)
 

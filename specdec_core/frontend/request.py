@@ -35,7 +35,7 @@ from specdec_core.frontend.fields import (
     drop_nulls,
 )
 from specdec_core.frontend.strict_json import Json, parse_json
-from specdec_core.text.chat import ReasoningEffort
+from specdec_core.text.chat.messages import ReasoningEffort
 
 MIN_LIKENESS = 0.85  # takes "temprature" for a typing error, and no field of another server
 

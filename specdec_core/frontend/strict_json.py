@@ -10,7 +10,7 @@ from google.protobuf.message import Message
 
 from specdec_core.errors import InvalidRequest
 from specdec_core.frontend.limits import MAX_NESTING
-from specdec_core.text.quoting import repair
+from specdec_core.text.escaping import repair
 
 Json = dict[str, Any]
 Path = tuple[str | int, ...]

@@ -8,7 +8,7 @@ from deployments.api.common.request import HttpRequest
 from deployments.api.common.streaming import COMMENT, data_event
 from specdec_core.frontend.deltas import Delta, Logprob, Position, Usage, merge, round_fields
 from specdec_core.frontend.strict_json import Json
-from specdec_core.text.quoting import REPLACEMENT
+from specdec_core.text.escaping import REPLACEMENT
 from specdec_core.text.tools.calls import ToolCall, ToolCallDelta
 
 DONE = "data: [DONE]\n\n"
