@@ -35,5 +35,6 @@ WORKDIR /home/specdec
 RUN mkdir --parents .cache/huggingface .local/state/specdec .ray
 
 EXPOSE 8000 9000
+# This command does not start unless SPECDEC_API_KEY holds a key.
 # No ENTRYPOINT: the launcher and KubeRay each start a shell.
 CMD ["specdec", "serve", "--host", "0.0.0.0"]

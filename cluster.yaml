@@ -2,7 +2,7 @@
 # Name your image below. docs/deploying.md has the commands.
 
 cluster_name: specdec
-max_workers: 6
+max_workers: 8
 idle_timeout_minutes: 10
 auth_mode: token
 
@@ -16,13 +16,12 @@ auth:
 
 docker:
   container_name: specdec
-  image: registry.example.com/specdec:0.1.0 # built from the Dockerfile
-  worker_run_options: [--gpus=all]
+  image: registry.example.com/specdec:0.2.0 # built from the Dockerfile
 
 # serve.yaml pins each deployment to its group by asking for that group's custom resource.
 head_node_type: head
 available_node_types:
-  head: # the gateways and the coordinator
+  head: # the coordinator, and the gateways unless serve.yaml moves them
     resources: {}
     node_config:
       InstanceType: m6i.xlarge
@@ -32,7 +31,16 @@ available_node_types:
       BlockDeviceMappings: &disk
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 256}
+  gateway: # started only if serve.yaml gives the gateways this resource. Two fit, so that one can replace another
+    min_workers: 0
+    max_workers: 2
+    resources: {gateway_node: 2}
+    node_config:
+      InstanceType: m6i.xlarge
+      ImageId: *ami
+      BlockDeviceMappings: *disk
   target: # one L40S, 48 GB
+    docker: &gpus {worker_run_options: [--gpus=all]}
     min_workers: 1
     max_workers: 4
     resources: {CPU: 8, GPU: 1, target_node: 1}
@@ -41,6 +49,7 @@ available_node_types:
       ImageId: *ami
       BlockDeviceMappings: *disk
   draft: # one L4, 24 GB
+    docker: *gpus
     min_workers: 0
     max_workers: 2
     resources: {CPU: 4, GPU: 1, draft_node: 1}
@@ -59,12 +68,9 @@ head_setup_commands: []
 head_start_ray_commands:
   - ray stop
   - >-
-    ulimit -n 65536;
-    RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS=1 RAY_worker_niceness=0
-    RAY_SERVE_STOP_FAILED_ROLLING_UPDATES=0 RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP=0 RAY_USE_UVLOOP=0
-    RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=deployments.service.gateway.load_shedding.middlewares
+    ulimit -n 65536; eval "$(specdec cluster-env)";
     ray start --head --port=6379 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
 
 worker_start_ray_commands:
   - ray stop
-  - ulimit -n 65536; RAY_worker_niceness=0 ray start --address=$RAY_HEAD_IP:6379
+  - ulimit -n 65536; eval "$(specdec cluster-env)"; ray start --address=$RAY_HEAD_IP:6379

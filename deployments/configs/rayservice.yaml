@@ -14,7 +14,6 @@ spec:
     grpc_options:
       port: 9000
       grpc_servicer_functions:
-        - deployments.api.grpc.deadlines.pass_deadlines
         - specdec_core.proto.inference_pb2_grpc.add_InferenceServicer_to_server
         - grpc_health.v1.health_pb2_grpc.add_HealthServicer_to_server
     applications:
@@ -25,6 +24,9 @@ spec:
           version: 1
           host: 0.0.0.0
           state_dir: /var/lib/specdec
+          gateway:
+            resources: {custom: {gateway_node: 1}}
+            autoscaling: {min_replicas: 2, max_replicas: 2}
           target:
             model: Qwen/Qwen3-8B
             resources: {num_gpus: 1, custom: {target_node: 1}}
@@ -53,9 +55,9 @@ spec:
           securityContext: {fsGroup: 1000} # so that the image's user can write to a persistent volume
           containers:
             - name: head
-              image: &image registry.example.com/specdec:0.1.0 # built from the Dockerfile
+              image: &image registry.example.com/specdec:0.2.0 # built from the Dockerfile
               env: &env
-                - name: SPECDEC_API_KEY
+                - name: SPECDEC_API_KEY # one key, or KEY,KEY. The service does not start without it
                   valueFrom:
                     secretKeyRef: {name: specdec, key: api-key}
                 - name: SPECDEC_ADMIN_KEY
@@ -67,12 +69,17 @@ spec:
                 - name: HF_TOKEN
                   valueFrom:
                     secretKeyRef: {name: specdec, key: hf-token, optional: true}
+                # What `specdec cluster-env` prints:
+                - {name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, value: deployments.service.serve_patches.patch_proxy}
+                - {name: RAY_worker_niceness, value: "0"}
                 - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
                 - {name: RAY_SERVE_STOP_FAILED_ROLLING_UPDATES, value: "0"}
+                - {name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S, value: "1"}
+                - {name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S, value: "60"}
+                - {name: RAY_SERVE_METRICS_EXPORT_INTERVAL_MS, value: "10000"}
+                - {name: RAY_SERVE_EVENT_LOOP_MONITORING_INTERVAL_S, value: "30"}
                 - {name: RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP, value: "0"}
                 - {name: RAY_USE_UVLOOP, value: "0"}
-                - {name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, value: deployments.service.gateway.load_shedding.middlewares}
-                - {name: RAY_worker_niceness, value: "0"}
               ports: # KubeRay exposes only those named serve or serve-*
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}
@@ -85,6 +92,24 @@ spec:
           volumes:
             - {name: state, emptyDir: {}} # a persistent volume keeps the measured costs when the pod is replaced
     workerGroupSpecs:
+      - groupName: gateway
+        minReplicas: 2
+        maxReplicas: 2
+        rayStartParams:
+          num-gpus: "0"
+          resources: '"{\"gateway_node\": 2}"' # room for a second, so that one can replace another
+        template:
+          spec:
+            terminationGracePeriodSeconds: 600
+            containers:
+              - name: gateway
+                image: *image
+                env: *env
+                ports:
+                  - {name: serve, containerPort: 8000}
+                  - {name: serve-grpc, containerPort: 9000}
+                resources:
+                  limits: {cpu: "4", memory: 8Gi}
       - groupName: target
         minReplicas: 1
         maxReplicas: 4

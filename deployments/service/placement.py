@@ -6,7 +6,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from deployments.service.serve_patches import CLUSTER_ENV, GATEWAY_ENV, MODEL_ENV, ON_HEAD  # noqa: F401
+from deployments.service.serve_patches import GATEWAY_ENV, MODEL_ENV, ON_HEAD
+from specdec_core.errors import ConfigError
 
 if TYPE_CHECKING:
     from deployments.settings.config import ReplicaConfig, Resources
@@ -28,6 +29,11 @@ def share_gpus(
     else:
         target_share = 1 - draft.resources.num_gpus if draft.resources.num_gpus else TARGET_SHARE_OF_ONE_GPU
     target = _with_gpus(target, min(target_share, num_cluster_gpus))
+    if target.tensor_parallel > 1 and 0 < (share := target.resources.num_gpus or 0) <= 0.5:
+        raise ConfigError(
+            f"each of the target's ranks would have {share:g} of a GPU, so Ray could put two on one card. "
+            "Give the target more than 0.5 in `resources.num_gpus`, and the draft less"
+        )
     num_left = max(0.0, num_cluster_gpus / target.tensor_parallel - (target.resources.num_gpus or 0))
     has_spare_card = num_cluster_gpus >= target.tensor_parallel + 1
     return target, draft and _with_gpus(draft, 1.0 if has_spare_card else min(1.0, num_left))

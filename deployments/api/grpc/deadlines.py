@@ -9,10 +9,6 @@ from typing import Any
 DEADLINE_KEY = "specdec-deadline"  # in seconds since the epoch
 
 
-def pass_deadlines(_servicer: object, _server: object) -> None:
-    pass
-
-
 class ContextWithDeadline:
     """gRPC's context, with the deadline in its metadata."""
 

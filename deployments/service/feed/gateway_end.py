@@ -8,6 +8,7 @@ from deployments.service.feed.prefixes import PrefixIndex
 class RemoteTarget:
     def __init__(self, channel: Channel, hello: TargetHello, first: UpdateBatch) -> None:
         self.replica_id = hello.replica_id
+        self.max_length = hello.max_length
         self.prefixes = PrefixIndex(hello.max_prefix_keys)
         self.sequence_ids: set[str] = set()  # this gateway's
         self._channel = channel

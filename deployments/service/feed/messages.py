@@ -52,6 +52,7 @@ class TargetHello:
 
     replica_id: str
     max_prefix_keys: int  # as many as its prefix cache could hold
+    max_length: int | None  # of a sequence: the context, or less if the KV budget holds less
 
 
 @dataclass(frozen=True, slots=True)

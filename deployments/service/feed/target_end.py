@@ -40,8 +40,10 @@ class Feeds:
         *,
         prefix_cache_tokens: int,
         silent_after_s: float,
+        max_length: int | None = None,
     ) -> None:
         self.replica_id = replica_id
+        self.max_length = max_length
         self.generate = generate
         self.find_fault = find_fault
         self.silent_after_s = silent_after_s
@@ -127,7 +129,9 @@ class _Feed:
 
     async def run(self) -> None:
         """However this ends, the gateway's sequences end with it."""
-        self._channel.send(TargetHello(self._target.replica_id, self._target.prefixes.max_keys))
+        self._channel.send(
+            TargetHello(self._target.replica_id, self._target.prefixes.max_keys, self._target.max_length)
+        )
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._send_batches())
             tasks.create_task(self._keep_alive())

@@ -8,6 +8,7 @@ from typing import Any
 
 from deployments.api.common.backend import Backend, FinishedRequest
 from deployments.api.common.calls import current_call
+from deployments.api.common.service import Service
 from deployments.service.coordinator import CoordinatorCalls
 from deployments.service.gateway.metrics import Metrics
 from deployments.service.gateway.pool import PoolLimits, TargetPool
@@ -34,6 +35,17 @@ class PoolBackend(Backend):
         self.pool = TargetPool(pool_limits(config), self.metrics.record_resume)
         self._coordinator = coordinator
         self._has_several_callers = len(config.api_key) > 1
+
+    def create_service(self, config: ServiceConfig) -> Service:
+        """Blocks while the model's config and tokenizer load."""
+        service = Service(config.target.settings(), self, config.api)
+        service.pacer.chunks_per_s = config.gateway.max_chunks_per_s
+
+        def advertise(max_length: int) -> None:
+            service.model.context_length = max_length
+
+        self.pool.on_max_length = advertise
+        return service
 
     def admit(self) -> contextlib.AbstractContextManager[None]:
         return self.pool.admit()

@@ -9,7 +9,6 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from deployments.api.common.service import Service
 from deployments.api.grpc.methods import GrpcApi
 from deployments.api.http import create_app
 from deployments.service import replica, serve_patches
@@ -31,10 +30,9 @@ class Gateway(GrpcApi):
 
     async def __init__(self, blueprint: replica.Blueprint, target: DeploymentHandle) -> None:  # type: ignore[misc]
         serve_patches.check_node()
-        config = blueprint.config
         self._backend = RayBackend(blueprint)
         with replica.lasting_objects():
-            self.service = Service(config.target.settings(), self._backend, config.api)
+            self.service = self._backend.create_service(blueprint.config)
         await self._backend.start(target)
         self._is_started = True
 

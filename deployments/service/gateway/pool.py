@@ -37,6 +37,7 @@ class TargetPool:
         self.limits = limits
         self.joined: list[RemoteTarget] = []
         self.last_loss: str | None = None  # why the latest target was lost, until another joins
+        self.on_max_length: Callable[[int], None] = lambda _: None  # gets the longest sequence that fits every target
         self.needs_targets = asyncio.Event()  # set when a feed ends, or a sequence finds no target
         self._on_resume = on_resume
         self._queue = FairQueue[ResumableSequence]()
@@ -228,6 +229,8 @@ class TargetPool:
             except CONNECTION_ERRORS:
                 return
             self.joined.append(target)
+            if max_lengths := [each.max_length for each in self.targets if each.max_length]:
+                self.on_max_length(min(max_lengths))
             self.last_loss = None
             self._dispatch_soon()
             cause: str | None = "the gateway has stopped"

@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import runpy
 import socket
 import threading
+from pathlib import Path
 
 import grpc
 import pytest
@@ -12,6 +14,7 @@ from deployments.api.common import limits
 from deployments.api.common.calls import current_call
 from deployments.api.common.threads import run_in_thread
 from deployments.service.gateway import grpc_server
+from specdec_core.frontend import limits as field_limits
 from specdec_core.proto import inference_pb2 as pb
 from tests.deployments.api.harness import ScriptedBackend, serving_backend, wait_until
 from tests.deployments.service import floods
@@ -37,6 +40,16 @@ def ports(small, caplog):
     wait_until(lambda: limits.GATEWAY_MEMORY.num_bytes == 0)
     assert "error" not in small.outcomes()
     assert not [record for record in caplog.get_records("call") if record.levelno >= logging.ERROR]
+
+
+@pytest.mark.parametrize("module", [limits, field_limits])
+def test_the_manual_lists_each_limit(module):
+    manual = (Path(__file__).parents[3] / "docs/limits.md").read_text()
+    never_refused = ("MAX_ERROR_CHARS", "MAX_WARNINGS")
+    for name, value in runpy.run_path(module.__file__).items():  # since other tests lower some
+        if (name.startswith("MAX_") and name not in never_refused) or name.endswith(("TIMEOUT_S", "ALIVE_S")):
+            units = {"": 1, " KiB": 2**10, " MiB": 2**20, " GiB": 2**30}
+            assert any(f" {value / size:,.10g}{unit}" in manual for unit, size in units.items() if value >= size), name
 
 
 @pytest.mark.parametrize("is_declared", [True, False])

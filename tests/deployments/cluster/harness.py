@@ -16,6 +16,7 @@ import ray
 from prometheus_client.parser import text_string_to_metric_families
 from ray import serve
 from ray.cluster_utils import Cluster
+from ray.serve.context import _get_global_client
 
 from deployments import app
 from deployments.api.grpc.methods import SERVICER_FUNCTIONS
@@ -71,6 +72,14 @@ class Nodes:
         with ray_node.without_dashboard_agent(), mock.patch.dict(os.environ, env):
             return self.ray.add_node(num_cpus=0, resources={group: count})
 
+    def start_serve(self, proxy_location="HeadOnly"):
+        serve.start(
+            proxy_location=proxy_location,
+            http_options={"host": "127.0.0.1", "port": self.http_port},
+            grpc_options={"port": self.grpc_port, "grpc_servicer_functions": SERVICER_FUNCTIONS},
+            logging_config={"enable_access_log": False},
+        )
+
     def replace_draft_node(self):
         self.ray.remove_node(self.draft_node, allow_graceful=False)
         self.draft_node = self.add("draft_node")
@@ -108,12 +117,7 @@ def running_cluster():
         stack.callback(nodes.ray.shutdown)
         ray.init(address=nodes.ray.address, log_to_driver=False)
         stack.callback(ray.shutdown)
-        serve.start(
-            proxy_location="HeadOnly",
-            http_options={"host": "127.0.0.1", "port": nodes.http_port},
-            grpc_options={"port": nodes.grpc_port, "grpc_servicer_functions": SERVICER_FUNCTIONS},
-            logging_config={"enable_access_log": False},
-        )
+        nodes.start_serve()
         stack.callback(serve.shutdown)
         yield nodes
 
@@ -256,6 +260,11 @@ def freeze(pid):
     os.kill(pid, signal.SIGSTOP)
     while psutil.Process(pid).status() != psutil.STATUS_STOPPED:
         time.sleep(0.01)
+
+
+def proxies():
+    """By node id."""
+    return ray.get(_get_global_client()._controller.get_proxies.remote())
 
 
 def coordinator_pid(state_dir):

@@ -2,10 +2,14 @@
 
 import asyncio
 import contextlib
+import json
+import shutil
 import subprocess
 import threading
+from importlib.resources import files
 
 import grpc
+import httpx
 import psutil
 import pytest
 from ray import serve
@@ -51,7 +55,7 @@ def deploy(args, user_config):
     application = {
         "name": app.APP_NAME,
         "import_path": "deployments.app:build",
-        "runtime_env": {"env_vars": {app.TOKEN_VARIABLE: TOKEN}},
+        "runtime_env": {"env_vars": {"SPECDEC_LINK_TOKEN": TOKEN}},
         "args": args,
         "deployments": [{"name": "Target", "user_config": user_config}],
     }
@@ -150,6 +154,37 @@ async def test_the_metrics_count_what_the_replies_report(service):
     assert counted == [answer.num_tokens, figures["num_spec_steps"], figures["num_accepted_draft_tokens"]]
     assert await service.metric("replicas", role="target") == 1
     assert await service.metric("verify_seconds", width="1") > 0
+
+
+@pytest.mark.skipif(not shutil.which("prometheus"), reason="prometheus is not installed")
+async def test_prometheus_scrapes_the_service_and_every_query_of_the_dashboard_has_data(service, tmp_path):
+    await service.configure(**FIXED)
+    job = {"job_name": "specdec", "scrape_interval": "1s", "authorization": {"credentials": harness.API_KEY}}
+    job["static_configs"] = [{"targets": [service.url.removeprefix("http://")]}]
+    (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+    dashboard = json.loads(files("deployments").joinpath("configs/grafana.json").read_text())
+    empty = {
+        query["expr"].replace("$__rate_interval", "1m") for panel in dashboard["panels"] for query in panel["targets"]
+    }
+    address = f"127.0.0.1:{harness.free_port()}"
+
+    async def every_query_has_data():
+        await service.complete(STORY)
+        async with httpx.AsyncClient(base_url=f"http://{address}", trust_env=False) as http:
+            with contextlib.suppress(httpx.HTTPError):  # until it is ready
+                for query in list(empty):
+                    found = (await http.get("/api/v1/query", params={"query": query})).raise_for_status().json()
+                    if any(series["value"][1] != "NaN" for series in found["data"]["result"]):
+                        empty.remove(query)
+        return not empty
+
+    with subprocess.Popen(
+        ["prometheus", f"--web.listen-address={address}", "--log.level=error"], cwd=tmp_path
+    ) as server:
+        try:
+            await until(every_query_has_data, empty)
+        finally:
+            server.kill()
 
 
 async def test_at_ten_times_capacity_the_excess_is_refused_at_once_and_the_rest_is_served(service):

@@ -25,17 +25,13 @@ GROWTH_CAPS = {"Proxy": 3 * 2**29, "Gateway": 2**31}  # in bytes, beyond what ea
 NEARLY_A_BODY = limits.MAX_BODY_BYTES - 2**16
 
 
-def proxy_actor():
-    (proxy,) = ray.get(_get_global_client()._controller.get_proxies.remote()).values()
-    return proxy
-
-
 @pytest.fixture(scope="module")
 def processes(cluster, tiny_target, tmp_path_factory):
     args = harness.service_args(tiny_target, "none", tmp_path_factory.mktemp("state"))
     with cluster.serving(args):
         (gateway,) = soak.processes("Gateway")
-        found = {"Proxy": psutil.Process(harness.pid_of(proxy_actor())), "Gateway": gateway}
+        (proxy,) = harness.proxies().values()
+        found = {"Proxy": psutil.Process(harness.pid_of(proxy)), "Gateway": gateway}
         for name, process in found.items():
             process.rlimit(resource.RLIMIT_DATA, (process.memory_info().data + GROWTH_CAPS[name], -1))
         yield found

@@ -4,20 +4,26 @@ import asyncio
 
 import pytest
 
+from deployments.settings.config import parse_config
 from tests.deployments.cluster import harness
 from tests.deployments.cluster.harness import ASCII, replica_states, until
 
 pytestmark = pytest.mark.ray
 
-QUICK = {"max_replicas": 2, "sequences_per_replica": 4, "upscale_delay_s": 0.5, "downscale_delay_s": 2}
+QUICK = {"max_replicas": 2, "sequences_per_replica": 3, "upscale_delay_s": 0.5, "downscale_delay_s": 2}
 FIXED = {"policy": "fixed", "fixed_depth": 1, "drafters": ["model"]}
 LONG = {"prompt": "Once upon a time", "max_tokens": 1000, "logit_bias": ASCII}
 
 
 @pytest.fixture(scope="module")
-def service(cluster, tiny_target, tiny_draft, tmp_path_factory):
+def args(tiny_target, tiny_draft, tmp_path_factory):
     scaling = {"targets": QUICK | {"min_replicas": 1}, "drafts": QUICK | {"min_replicas": 0}}
-    args = harness.service_args(tiny_target, tiny_draft, tmp_path_factory.mktemp("state"), **scaling, speculation=FIXED)
+    sections = {"speculation": FIXED, "batch": {"max_sequences": 4}}
+    return harness.service_args(tiny_target, tiny_draft, tmp_path_factory.mktemp("state"), **scaling, **sections)
+
+
+@pytest.fixture(scope="module")
+def service(cluster, args):
     with cluster.serving(args) as service:
         yield service
 
@@ -29,30 +35,20 @@ async def until_states(deployment, states):
     await until(is_reached, f"{deployment} has the replicas {states}")
 
 
-async def start_one_more(service, streams):
-    """Start a long stream, and return it with the id of the target that took it."""
-
-    async def loads():
-        return {r["id"]: r["num_sequences"] + r["num_queued"] for r in await service.replicas("target")}
-
-    before = await loads()
-    streams.append(asyncio.create_task(service.complete(LONG)))
-    await service.until_sequences(sum(before.values()) + 1)
-    (taker,) = (target_id for target_id, load in (await loads()).items() if load > before[target_id])
-    return taker, streams[-1]
-
-
 async def test_both_deployments_scale_up_under_load_and_back_down_with_no_stream_cut(service):
     expected = await service.complete(LONG | {"speculation": {"depth": 0}})
     await service.slow_down(0.8)
-    (first,) = await service.replicas("target")
-    burst = [asyncio.create_task(service.complete(LONG)) for _ in range(6)]
-    await until_states("Target", {"RUNNING": 2})
+    burst = [asyncio.create_task(service.complete(LONG)) for _ in range(4)]
+    await service.until_sequences(4)
+    waiting = [asyncio.create_task(service.complete(LONG | {"max_tokens": 50})) for _ in range(12)]
+    await asyncio.gather(*waiting)
+    assert replica_states("Target") == {"RUNNING": 2}
+    assert not any(stream.done() for stream in burst), "the new target took the work that was already waiting"
+
     await service.slow_down(0.8)
-    while True:
-        target_id, on_second = await start_one_more(service, burst)
-        if target_id != first["id"]:
-            break
+    burst += [asyncio.create_task(service.complete(LONG)) for _ in range(4)]
+    await service.until_sequences(8)
+    on_first, on_second = burst[0], burst[-1]
     await until_states("Draft", {"RUNNING": 2})
 
     async def are_both_drafting():
@@ -60,7 +56,6 @@ async def test_both_deployments_scale_up_under_load_and_back_down_with_no_stream
 
     await until(are_both_drafting, "each target has its own draft")
 
-    on_first = burst[0]
     for stream in set(burst) - {on_first, on_second}:
         stream.cancel()
     await until_states("Target", {"RUNNING": 1, "STOPPING": 1})
@@ -88,3 +83,30 @@ async def test_a_sleeping_draft_is_not_woken_by_work_that_it_cannot_help(service
         return (await service.complete(LONG | {"max_tokens": 20})).speculation["num_draft_tokens"]
 
     await until(is_drafted, "the draft is awake")
+
+
+async def test_targets_sleep_with_their_draft_until_a_request_wakes_both(service, args):
+    expected = await service.complete(LONG | {"max_tokens": 20})
+    target, draft = (
+        {**args[role], "autoscaling": QUICK | {"min_replicas": n}} for role, n in (("target", 0), ("draft", 1))
+    )
+    harness.deploy(parse_config(args | {"target": target, "draft": draft}))
+    await harness.until_running()
+    await until_states("Target", {})
+    await until_states("Draft", {})
+    for _ in range(10):  # for longer than Serve takes to notice a call
+        for path in ("/health", "/metrics", "/v1/speculation", "/v1/models"):
+            assert (await service.request("GET", path)).status_code == 200
+        await asyncio.sleep(0.3)
+    assert replica_states("Target") == replica_states("Draft") == {}
+
+    waking = asyncio.create_task(service.complete(LONG | {"max_tokens": 20}))
+    while not waking.done():
+        assert (await service.request("GET", "/health")).status_code == 200
+        await asyncio.wait([waking], timeout=0.5)
+    assert await waking == expected
+
+    async def is_drafted():
+        return (await service.complete(LONG | {"max_tokens": 20})).speculation["num_draft_tokens"]
+
+    await until(is_drafted, "the draft is awake too")

@@ -23,14 +23,16 @@ from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
 
 from deployments.api.grpc.methods import SERVICER_FUNCTIONS
 from deployments.local.ray_environment import NO_OUTBOUND, home_for_ray
-from deployments.service.placement import CLUSTER_ENV
+from deployments.service.serve_patches import CLUSTER_ENV
 from deployments.settings.config import ServiceConfig, parse_config
 from deployments.settings.preflight import check_machine
 from specdec_core.client import Client
+from specdec_core.errors import ConfigError
 from tests import tiny
 from tests.deployments.cli.process import Command, running
 
 ROOT = Path(__file__).parents[3]
+SET_ENV = 'eval "$(specdec cluster-env)"'
 PROMPT_IDS = [5, 6, 7]
 
 
@@ -39,11 +41,11 @@ def read(name):
 
 
 def launcher_files():
-    """The Serve config, each kind of node's resources and most nodes, and the head's environment."""
+    """The Serve config, each kind of node's resources and most nodes, and what every node has in its environment."""
     cluster = read("cluster.yaml")
     groups = [(kind["resources"], kind.get("max_workers", 0)) for kind in cluster["available_node_types"].values()]
-    words = cluster["head_start_ray_commands"][-1].split()
-    return read("deployments/configs/serve.yaml"), groups, dict(word.split("=", 1) for word in words if "=" in word)
+    starts = [cluster[f"{kind}_start_ray_commands"][-1] for kind in ("head", "worker")]
+    return read("deployments/configs/serve.yaml"), groups, CLUSTER_ENV if all(SET_ENV in s for s in starts) else {}
 
 
 def kuberay_files():
@@ -61,7 +63,7 @@ def test_cluster_yaml_passes_rays_schema():
 
 
 @pytest.mark.parametrize("read_files", [launcher_files, kuberay_files])
-def test_serve_config_passes_both_schemas_and_fits_its_cluster(read_files):
+def test_serve_config_passes_both_schemas_and_fits_its_cluster(read_files, monkeypatch):
     serve_config, groups, head_env = read_files()
     schema = ServeDeploySchema.model_validate(serve_config)
     (app,) = serve_config["applications"]
@@ -70,12 +72,17 @@ def test_serve_config_passes_both_schemas_and_fits_its_cluster(read_files):
     assert schema.grpc_options.grpc_servicer_functions == list(SERVICER_FUNCTIONS)
     assert head_env.items() >= CLUSTER_ENV.items()
 
+    if "SPECDEC_API_KEY" in head_env:
+        monkeypatch.setenv("SPECDEC_API_KEY", "")  # a secret that was made from an unset variable
+        with pytest.raises(ConfigError, match="no API key"):
+            parse_config(app["args"])
+        monkeypatch.setenv("SPECDEC_API_KEY", "a-key")
     config = parse_config(app["args"])
     assert config.host == schema.http_options.host
-    assert config.is_loopback or "SPECDEC_API_KEY" in head_env
+    assert (config.is_loopback or config.api_key) and not (config.no_auth or config.allow_origin)
     assert config.target.resources.custom != config.draft.resources.custom
-    for model in (config.target, config.draft):
-        (most_nodes,) = [most for offered, most in groups if offered.items() >= model.resources.custom.items()]
+    for model in (config.target, config.draft, *[config.gateway] * bool(config.gateway.resources.custom)):
+        (most_nodes,) = [most for offered, most in groups if offered.keys() >= model.resources.custom.keys()]
         assert most_nodes >= model.autoscaling.max_replicas
 
 
@@ -111,8 +118,11 @@ def commands_for_a_head():
     return block
 
 
-def test_the_manual_starts_a_head_with_the_clusters_environment():
-    assert dict(re.findall(r"(\w+)=(\S+)", commands_for_a_head())).items() >= CLUSTER_ENV.items()
+def test_the_images_command_does_not_start_without_a_key(tmp_path):
+    (command,) = re.findall(r"(?m)^CMD (.+)", (ROOT / "Dockerfile").read_text())
+    with running(tmp_path, *json.loads(command)[1:], env=os.environ | {"SPECDEC_API_KEY": ""}) as serve:
+        serve.wait_for("SPECDEC_API_KEY")
+        assert serve.process.wait() != 0
 
 
 @pytest.fixture

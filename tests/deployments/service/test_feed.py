@@ -11,7 +11,9 @@ import pytest
 from deployments.service.feed.channel import Credentials, TlsChannel
 from deployments.service.feed.messages import UpdateBatch
 from deployments.service.feed.target_end import Feeds
+from deployments.service.gateway.backend import PoolBackend
 from deployments.service.gateway.pool import PoolLimits, TargetPool
+from deployments.settings.config import parse_config
 from specdec_core.engine.worker import TargetWorker
 from specdec_core.errors import InvalidRequest
 from specdec_core.request import SamplingOptions
@@ -149,6 +151,19 @@ async def test_nothing_of_a_request_is_in_the_clear_on_the_way(site):
         assert await tokens_of(pool, request(2, cache_salt="a-secret")) == [0, 1]
         await target.feeds.drain()
     assert seen and b"a-secret" not in seen and b"SequenceUpdate" not in seen
+
+
+async def test_the_advertised_context_is_one_that_fits_every_target(tiny_target):
+    config = parse_config({"target": {"model": tiny_target}})
+    backend, targets = PoolBackend(config, coordinator=None), [ScriptedTarget(), ScriptedTarget()]
+    service = backend.create_service(config)
+    assert service.model.context_length == 1024
+    for target, max_length in zip(targets, (256, 512), strict=True):
+        target.feeds.max_length = max_length
+        target.feeds.serve(backend.pool.open_local_feed())
+    await until(lambda: len(backend.pool.targets) == 2)
+    assert service.model.context_length == 256
+    await backend.pool.close()
 
 
 async def test_a_feed_within_one_process_needs_no_socket():

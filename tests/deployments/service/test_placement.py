@@ -5,7 +5,7 @@ import pytest
 from deployments import app
 from deployments.service import placement
 from deployments.service.autoscaling import LOAD_METRIC, scale_drafts, scale_targets
-from deployments.settings.config import parse_config
+from deployments.settings.config import Resources, parse_config
 from specdec_core.errors import ConfigError
 
 
@@ -49,6 +49,18 @@ def test_one_card_is_divided_by_need_unless_the_config_gives_shares(args, num_cl
     assert placement.is_card_shared_by_need(config.target, config.draft, num_cluster_gpus) == expected
 
 
+@pytest.mark.parametrize("args", [{"draft": gpus(0.5)}, {"target": gpus(0.5)}])
+def test_two_ranks_never_fit_one_card(args):
+    config = parse_config(args | {"target": args.get("target", {}) | {"tensor_parallel": 2}})
+    with pytest.raises(ConfigError, match="two on one card"):
+        placement.share_gpus(config.target, config.draft, 2)
+
+
+def test_gateways_run_on_the_head_unless_a_resource_names_their_nodes():
+    assert "node:__internal_head__" in placement.gateway_actor_options({}, Resources())["resources"]
+    assert placement.gateway_actor_options({}, Resources(custom={"edge": 1}))["resources"] == {"edge": 1}
+
+
 def test_each_rank_has_a_bundle_on_one_node():
     assert placement.rank_bundles(parse_config({}).target) == {}
     target = parse_config({"target": {"tensor_parallel": 2, "resources": {"num_gpus": 1, "num_cpus": 4}}}).target
@@ -90,6 +102,6 @@ def test_targets_follow_their_sequences_down_to_zero_and_are_left_to_wake(num_re
 
 
 def test_a_draft_address_needs_the_links_token(monkeypatch):
-    monkeypatch.delenv(app.TOKEN_VARIABLE, raising=False)
-    with pytest.raises(ConfigError, match=app.TOKEN_VARIABLE):
+    monkeypatch.delenv("SPECDEC_LINK_TOKEN", raising=False)
+    with pytest.raises(ConfigError, match="SPECDEC_LINK_TOKEN"):
         app.build({"draft": {"address": "127.0.0.1:1"}})
