@@ -1,4 +1,4 @@
-"""All that the APIs need from whatever runs the model."""
+"""The interface between the APIs and whatever runs the model."""
 
 from collections.abc import AsyncGenerator
 from contextlib import AbstractContextManager, nullcontext

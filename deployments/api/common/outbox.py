@@ -1,5 +1,8 @@
-"""Deltas on their way to a client. Serve's proxy costs far more for a chunk than the gateway does for a token, so a
-busy gateway sends several rounds in one chunk."""
+"""The one buffer between a model and a client: everything upstream hands its output on at once.
+
+Serve's proxy costs far more for a chunk than the gateway does for a token, so a busy gateway sends several rounds in
+one chunk.
+"""
 
 import asyncio
 import math
@@ -18,27 +21,27 @@ class Pacer:
 
     def __init__(self, chunks_per_s: float = math.inf) -> None:
         self.chunks_per_s = chunks_per_s
-        self._line: dict[Outbox, None] = {}
+        self._waiting: dict[Outbox, None] = {}
         self._next_turn_s = -math.inf
         self._timer: asyncio.TimerHandle | None = None
 
-    def ask(self, outbox: "Outbox") -> None:
-        self._line[outbox] = None
+    def request_turn(self, outbox: "Outbox") -> None:
+        self._waiting[outbox] = None
         if self._timer is None:
-            self._serve()
+            self._give_turns()
 
-    def _serve(self) -> None:
+    def _give_turns(self) -> None:
         now_s = time.monotonic()
         self._next_turn_s = max(self._next_turn_s, now_s - BURST_S)
-        while self._line and self._next_turn_s <= now_s:
-            del self._line[outbox := next(iter(self._line))]
+        while self._waiting and self._next_turn_s <= now_s:
+            del self._waiting[outbox := next(iter(self._waiting))]
             self._next_turn_s += outbox.release() / self.chunks_per_s
         wait_s = max(TICK_S, self._next_turn_s - now_s)
-        self._timer = asyncio.get_running_loop().call_later(wait_s, self._serve) if self._line else None
+        self._timer = asyncio.get_running_loop().call_later(wait_s, self._give_turns) if self._waiting else None
 
 
 class Outbox:
-    """One request's. `put` never waits, so a client that stops reading holds text here, and no memory in a model."""
+    """One request's unsent deltas. `put` never waits, so a slow client holds text here, and no memory in a model."""
 
     def __init__(self, pacer: Pacer) -> None:
         self._pacer = pacer
@@ -57,7 +60,7 @@ class Outbox:
             self._unread.append(self._held.pop(delta.index))
             self._has_unread.set()
         elif len(self._unread) < MAX_UNREAD:
-            self._pacer.ask(self)
+            self._pacer.request_turn(self)
 
     def fail(self, error: Exception) -> None:
         self.release()
@@ -73,7 +76,7 @@ class Outbox:
 
     async def get(self) -> Delta:
         if self._held and not self._unread:
-            self._pacer.ask(self)
+            self._pacer.request_turn(self)
         while not self._unread:
             self._has_unread.clear()
             await self._has_unread.wait()

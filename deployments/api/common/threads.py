@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import functools
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,17 +16,24 @@ MAX_INLINE_BYTES = 16 * 2**10  # parsing this much costs less than a hop to a th
 
 # Tokenising takes over a hundred times its text in memory, so the larger the requests, the fewer run at once.
 # Each size has threads of its own, so that no request waits behind far larger ones.
-_POOLS_BY_MAX_BYTES = {
-    max_bytes: ThreadPoolExecutor(num_threads, "specdec-request")
-    for max_bytes, num_threads in ((64 * 2**10, 8), (512 * 2**10, 2), (math.inf, 1))
-}
+_THREADS_BY_MAX_BYTES = {64 * 2**10: 8, 512 * 2**10: 2, math.inf: 1}
 
 
 async def run_in_thread(function: Callable[..., Result], *arguments: Any) -> Result:
-    """Run `function` on a thread for requests of the current call's size."""
-    num_bytes = current_call().num_bytes
-    pool = next(pool for max_bytes, pool in _POOLS_BY_MAX_BYTES.items() if num_bytes <= max_bytes)
-    return await asyncio.get_running_loop().run_in_executor(pool, contextvars.copy_context().run, function, *arguments)
+    """Run `function` on a thread for requests of the current call's size. Callers take turns."""
+    call, context = current_call(), contextvars.copy_context()
+    max_bytes = min(each for each in _THREADS_BY_MAX_BYTES if call.num_bytes <= each)
+    shared, own = _pool(max_bytes, None), _pool(max_bytes, call.caller)
+
+    def run() -> Result:  # a caller's backlog waits in its own pool, and so is never ahead of another caller
+        return shared.submit(context.run, function, *arguments).result()
+
+    return await asyncio.get_running_loop().run_in_executor(own, run)
+
+
+@functools.cache
+def _pool(max_bytes: float, caller: str | None) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_THREADS_BY_MAX_BYTES[max_bytes], "specdec-request")
 
 
 async def run_by_size(num_bytes: int, function: Callable[..., Result], *arguments: Any) -> Result:

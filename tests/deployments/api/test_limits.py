@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import runpy
 import socket
 import threading
@@ -10,7 +11,7 @@ from pathlib import Path
 import grpc
 import pytest
 
-from deployments.api.common import limits
+from deployments.api.common import limits, threads
 from deployments.api.common.calls import current_call
 from deployments.api.common.threads import run_in_thread
 from deployments.service.gateway import grpc_server
@@ -109,24 +110,27 @@ async def test_a_body_is_charged_for_what_it_takes_once_parsed(ports, monkeypatc
         await until_refused(answers, "RESOURCE_EXHAUSTED", "memory limit of 4 MiB")
 
 
-async def test_large_requests_are_tokenised_one_at_a_time_and_hold_up_no_small_one(ports):
+async def test_large_requests_are_tokenised_one_at_a_time_by_turns_and_hold_up_no_small_one(ports):
     begun, may_end = [], threading.Event()
 
-    def slow(*_):
-        begun.append(True)
+    def slow(caller):
+        begun.append(caller)
         may_end.wait(60)
 
-    async def large():
-        with calling():
+    async def large(caller):
+        with calling(caller):
             current_call().num_bytes = 2**20
-            await run_in_thread(slow)
+            await run_in_thread(slow, caller)
 
-    jobs = [asyncio.create_task(large()) for _ in range(20)]
+    jobs = [asyncio.create_task(large("flood")) for _ in range(20)]
     await until(lambda: begun)
+    jobs.append(asyncio.create_task(large("other")))
     await assert_bystanders_are_answered(ports)
-    assert len(begun) == 1
+    await until(threads._pool(math.inf, None)._work_queue.qsize)
+    assert begun == ["flood"]
     may_end.set()
     await asyncio.gather(*jobs)
+    assert begun[1] == "other"
 
 
 @pytest.mark.parametrize("compression", [None, grpc.Compression.Gzip])
