@@ -173,3 +173,13 @@ def test_a_chat_template_from_a_file_takes_the_models_place(tiny_target, tmp_pat
     (file := tmp_path / "chat.jinja").write_text("{% for m in messages %}[{{ m.content }}]{% endfor %}")
     model = ServedModel(ModelSettings(model=tiny_target, chat_template=str(file)))
     assert model.detokenize(model.tokenize(HttpRequest.parse({"messages": HI})), None) == "[Hi]"
+
+
+@pytest.mark.parametrize(
+    ("path", "cause"),
+    [("/v1/embeddings", "no embeddings"), ("/api/chat", "Ollama"), ("/chat/completions", "/v1"), ("/odd", "/docs")],
+)
+def test_a_404_says_which_route_is_missing_and_why(scripted, path, cause):
+    response = scripted.http.post(path, json={})
+    route, _, reason = response.json()["error"]["message"].partition(": ")
+    assert (response.status_code, route) == (404, f"there is no route POST {path}") and cause in reason
