@@ -10,7 +10,7 @@ from typing import Protocol
 from specdec_core.text.scanner import SPACE, Malformed, Parsing, Scanner, Write, parse_whole
 from specdec_core.text.tools import harmony
 from specdec_core.text.tools.alternatives import Schema
-from specdec_core.text.tools.formats import CALL_FORMATS, GEMMA4, HERMES, MISTRAL, QWEN3_5, CallFormat
+from specdec_core.text.tools.formats import DEEPSEEK_R1, GEMMA4, HERMES, MISTRAL, QWEN3_5, CallFormat
 from specdec_core.text.tools.values import has_more, read_key, read_object, read_value, to_json
 
 # How a JSON call without tags starts. White space may stand between the words.
@@ -19,6 +19,8 @@ BARE_JSON_STARTS = ('{ "name" : "', '{ "type" : "function" , "name" : "')
 _NAME = re.compile(r"[\w.:/-]*")
 _UP_TO_QUOTE = re.compile(r'[^"\n]*')
 _SEPARATORS = re.compile(r"[ \t\r\n;,]*")
+# A free model of any family may fall into Hermes' format. DeepSeek-R1's distils are taught it, but know their own.
+_FOREIGN_FORMATS = (HERMES, DEEPSEEK_R1)
 # Fine-tunes mix formats up, so a free model may write any of these after any opening tag.
 _COMMON_FORMATS = (QWEN3_5, GEMMA4, MISTRAL, CallFormat(call="$name$arguments"))
 
@@ -63,7 +65,7 @@ class CallReader:
         self.is_constrained = is_constrained
         self._tools = tools
         self._format = call_format
-        formats = [call_format] if is_constrained else [call_format, *CALL_FORMATS]
+        formats = [call_format] if is_constrained else [call_format, *_FOREIGN_FORMATS]
         self._formats_by_opening: dict[str, list[CallFormat]] = {}
         for each in formats:
             if each.opening and each is not harmony.CALLS:

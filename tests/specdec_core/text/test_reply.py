@@ -66,6 +66,7 @@ def test_every_split_gives_the_same_parts(text, expected):
     [
         "  plain \n",
         "<thin",
+        'Mistral would write [TOOL_CALLS]note[ARGS]{"n": 1}',
         "Use <think> tags</think>",
         'So \n<tool_call>{"name": "unknown"}</tool_call> there',
         '<tool_call>{"name": "note", "arguments": {"text": "cut sh',
