@@ -39,9 +39,13 @@ class RateTable:
     def __post_init__(self) -> None:
         if not self.prior.shape == self.hits.shape == self.trials.shape or min(self.hits, default=-1) < 0:
             raise ValueError("an acceptance table does not add up")
+        self._rates: np.ndarray | None = None  # until the counts change
 
     def rates(self) -> np.ndarray:
-        return (self.hits + NUM_PRIOR_TRIALS * sigmoid(self.prior + self.shift)) / (self.trials + NUM_PRIOR_TRIALS)
+        if self._rates is None:
+            expected_hits = NUM_PRIOR_TRIALS * sigmoid(self.prior + self.shift)
+            self._rates = (self.hits + expected_hits) / (self.trials + NUM_PRIOR_TRIALS)
+        return self._rates
 
     def add(self, cells: Sequence[int] | np.ndarray, are_hits: Sequence[bool]) -> None:
         """Count one trial in each of these cells."""
@@ -49,6 +53,7 @@ class RateTable:
             size, cells = len(self.trials), np.minimum(cells, len(self.trials) - 1)
             self.trials += np.bincount(cells, minlength=size)
             self.hits += np.bincount(cells, are_hits, minlength=size)
+            self._rates = None
 
     def refit(self, elapsed_s: float) -> None:
         """Fade the trials, and shift the prior by the odds of the hits that came over those of the hits it expects."""
@@ -62,6 +67,7 @@ class RateTable:
             self.trials.sum() + NUM_PRIOR_TRIALS,
         )
         self.shift = math.log(came / (total - came) * (total - expected) / expected)
+        self._rates = None
 
 
 @dataclass(eq=False)
@@ -84,7 +90,7 @@ class Acceptance:
         return self.by_position, self.by_confidence, self.second_choices
 
     def add(self, outcomes: Sequence[Outcome]) -> None:
-        """Count one round's outcomes, all of this drafter."""
+        """Count some outcomes, all of this drafter."""
         positions: list[int] = []
         are_hits: list[bool] = []
         confidences: list[float] = []

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from specdec_core.control.estimates import Estimates, Source
+from specdec_core.control.interface import DraftTiming, Outcome
 from specdec_core.control.messages import Policy, ProbeTimer
 from specdec_core.control.payback import ReplyLengths
 
@@ -20,7 +21,13 @@ class Caller:
     lengths: ReplyLengths = field(default_factory=ReplyLengths)
     sources: set[Source] = field(default_factory=set)  # that have made offers
     probes: defaultdict[str, ProbeTimer] = field(default_factory=lambda: defaultdict(ProbeTimer))
+    outcomes: list[Outcome] = field(default_factory=list)  # not yet in its estimates, as are the timings
+    timings: list[DraftTiming] = field(default_factory=list)
     decoded_s: float = 0.0  # since its last refit
+
+    def count_outcomes(self) -> None:
+        self.estimates.add_outcomes(self.outcomes, self.timings)
+        self.outcomes, self.timings = [], []
 
     def refit(self) -> None:
         """Let its samples fade, and its probes come nearer, by the time that it has decoded."""

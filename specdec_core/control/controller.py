@@ -2,13 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 
 from specdec_core.control import fairness, payback
 from specdec_core.control.callers import Caller
-from specdec_core.control.costs import AheadCosts, LinkTime
+from specdec_core.control.costs import MAX_STALLS_IN_A_ROW, AheadCosts, LinkTime
 from specdec_core.control.estimates import Estimates, Source, drafter_of, source_of
 from specdec_core.control.exploration import Explorer, Offers
 from specdec_core.control.interface import Candidate, Cut, DraftTiming, DraftTokens, Measurement, Order, Plan
@@ -20,6 +20,9 @@ from specdec_core.settings import DrafterName, SpeculationSettings
 
 REFIT_PERIOD_S = 0.5
 DEADLINE_SLACK_S = 0.5  # beyond twice the expected time, or a busy machine passes for a dead draft
+# Measurements enter the estimates together, and at each refit. A forward empties the processor's caches, so numpy
+# is several times slower just after one.
+MAX_UNCOUNTED_ROUNDS = 16
 NEARLY_CAUGHT_UP = 8  # tokens that a drafter may be behind and still be used without weighing its catching up
 
 
@@ -28,6 +31,7 @@ class RoundState:
     """What the controller remembers from a round's plan until its measurement."""
 
     callers: set[Caller] = field(default_factory=set)  # those whose depth the service chooses
+    has_refit: bool = False
     planner: RoundPlanner | None = None
     min_depths: dict[str, int] = field(default_factory=dict)  # that `trim` must leave
 
@@ -36,21 +40,28 @@ class DepthController:
     """One for each target replica. `now_s` is any monotonic clock. Not thread-safe."""
 
     def __init__(self, settings: SpeculationSettings, *, release_after_s: float = 60.0) -> None:
-        self.estimates = Estimates()
+        self._estimates = Estimates()
         self.state = state = TargetState(settings=settings)
         # All callers together, as the coordinator knows them. Requests that name no caller are planned by this.
         self._pooled = Caller(
-            self.estimates, compute_policy(self.estimates, state), sources=state.sources, probes=state.probes
+            self._estimates, compute_policy(self._estimates, state), sources=state.sources, probes=state.probes
         )
         self._callers = {"": self._pooled}
         self._caller_of: dict[str, Caller] = {}  # by sequence, for named callers
         self._explorer = Explorer(state)
         self._ladders: defaultdict[str, Ladder] = defaultdict(Ladder)
         self._round = RoundState()
+        self._uncounted: list[tuple[Measurement, bool]] = []  # and whether the draft ran ahead
+        self._planners: dict[Hashable, RoundPlanner] = {}  # by the shape of the batch, for the present estimates
         self._ahead: set[str] = set()  # the sequences for which the draft runs ahead
         self._refit_at_s = -math.inf
         self._release_after_s = release_after_s
         self._draft_wanted_s: float | None = None
+
+    @property
+    def estimates(self) -> Estimates:
+        self._count_measurements()
+        return self._estimates
 
     @property
     def policy(self) -> Policy:
@@ -84,7 +95,7 @@ class DepthController:
         if remote:
             depth = max([orders[each.sequence_id].depth for each in remote])
             num_behind = sum([each.offers["model"].num_behind for each in remote])
-            deadline_s = 2 * self.estimates.call_s("model", len(remote), depth, num_behind) + DEADLINE_SLACK_S
+            deadline_s = 2 * self._estimates.call_s("model", len(remote), depth, num_behind) + DEADLINE_SLACK_S
         if (remote and not is_probe) or any(depths.values()):
             self._draft_wanted_s = now_s
         size = len(candidates)
@@ -108,12 +119,17 @@ class DepthController:
         return {name: Cut(len(draft.token_ids)) for name, draft in drafts.items()}
 
     def observe(self, now_s: float, measurement: Measurement) -> None:
-        self.estimates.add(measurement, bool(self._ahead))
-        outcomes = measurement.outcomes
-        for caller in {self._caller_of.get(each.sequence_id) for each in outcomes}:
-            if caller:
-                own = [each for each in outcomes if self._caller_of.get(each.sequence_id) is caller]
-                caller.estimates.add_outcomes(own, measurement.timings)
+        self._uncounted.append((measurement, bool(self._ahead)))
+        outcomes, timings = measurement.outcomes, measurement.timings
+        self._pooled.outcomes += outcomes
+        self._pooled.timings += timings
+        for outcome in outcomes if self._caller_of else ():
+            if caller := self._caller_of.get(outcome.sequence_id):
+                caller.outcomes.append(outcome)
+        for caller in self._round.callers - {self._pooled}:
+            caller.timings += timings
+        if len(self._uncounted) >= MAX_UNCOUNTED_ROUNDS or any(timing.is_late for timing in timings):
+            self._count_measurements()
         for outcome in outcomes if self._ladders else ():
             if outcome.sequence_id in self._ladders:
                 self._ladders[outcome.sequence_id].add(outcome)
@@ -151,6 +167,7 @@ class DepthController:
     def observe_link(self, link_s: float) -> None:
         """Take the round trip of a heartbeat, or of a reply that no round waited for."""
         self.estimates.link.add(link_s)
+        self._planners.clear()
 
     def observe_prefill(self, timing: DraftTiming) -> None:
         """Take the time in which the draft read a prompt beside the target, and so had only its share of the cores."""
@@ -158,8 +175,9 @@ class DepthController:
 
     def set_link(self, name: str | None) -> None:
         if name not in (None, self.state.link):  # another replica, perhaps on other hardware
-            self.estimates.link, self.estimates.ahead = LinkTime(), AheadCosts(slowdown=self.state.contention)
-            self.estimates.steps.pop("model", None)
+            self._count_measurements()
+            self._estimates.link, self._estimates.ahead = LinkTime(), AheadCosts(slowdown=self.state.contention)
+            self._estimates.steps.pop("model", None)
         self.state.link = name
 
     def set_draft(self, *, is_answering: bool, contention: float | None) -> None:
@@ -189,8 +207,21 @@ class DepthController:
     def apply(self, policy: Policy) -> None:
         """Follow the coordinator from now on. While it is down, its last policy holds."""
         self._pooled.policy = policy
+        self._planners.clear()
         if policy.learnt:
             self.estimates.inherit(policy.learnt)
+
+    def _count_measurements(self) -> None:
+        if not self._uncounted:
+            return
+        for measurement, is_ahead in self._uncounted:
+            self._estimates.add_costs(measurement, is_ahead=is_ahead)
+            if self._estimates.verify.num_stalls == MAX_STALLS_IN_A_ROW + 1:
+                self._explorer.has_machine_slowed = True
+        for caller in self._callers.values():
+            caller.count_outcomes()
+        self._uncounted.clear()
+        self._planners.clear()
 
     def _caller(self, name: str) -> Caller:
         if name not in self._callers:
@@ -204,6 +235,7 @@ class DepthController:
 
     def _recompute_policy(self, caller: Caller) -> None:
         caller.estimates.share_costs(self.estimates)
+        self._planners.clear()
         policy = compute_policy(caller.estimates, self.state, self.policy.share)
         caller.policy = replace(policy, version=self.policy.version)
 
@@ -214,7 +246,9 @@ class DepthController:
             self._draft_wanted_s = now_s
         if now_s < self._refit_at_s:
             return False
-        self._refit_at_s = now_s + REFIT_PERIOD_S
+        self._refit_at_s, self._round.has_refit = now_s + REFIT_PERIOD_S, True
+        self._count_measurements()
+        self._planners.clear()
         for caller in self._round.callers | {self._pooled}:
             caller.refit()
             if caller is not self._pooled or not self.policy.version:  # or the coordinator does it
@@ -250,8 +284,8 @@ class DepthController:
         return orders
 
     def _is_long_wait(self, sequence: Candidate) -> bool:
-        wait_s = self.estimates.call_s("model", 1, 0, sequence.offers["model"].num_behind)
-        return wait_s > max(fairness.MAX_FORCED_WAIT_S, float(self.estimates.verify.seconds(1)))
+        wait_s = self._estimates.call_s("model", 1, 0, sequence.offers["model"].num_behind)
+        return wait_s > max(fairness.MAX_FORCED_WAIT_S, self._estimates.verify.at(1))
 
     def _is_worth_catching_up(self, sequence: Candidate, source: Source, size: int) -> bool:
         caller = self._caller(sequence.caller)
@@ -301,7 +335,7 @@ class DepthController:
         for caller, names in sources.items():
             caller.sources |= names
             self.state.sources |= names
-        self._round.planner = planner = RoundPlanner(self.state, sources, num_prefill_tokens)
+        self._round.planner = planner = self._planner(sources, num_prefill_tokens)
         if self.state.settings.max_depth == 0 or self._explorer.wants_plain_round(next(iter(sources)), planner):
             return False
         is_probe = False
@@ -309,11 +343,20 @@ class DepthController:
             own_orders = {
                 each.sequence_id: order for each, offers in own if (order := self._order(caller, each, offers))
             }
-            if not is_probe and (probe := self._explorer.choose_probe(caller, planner, own, own_orders)):
+            may_probe = self._round.has_refit and not is_probe  # only a refit brings a probe nearer
+            if may_probe and (probe := self._explorer.choose_probe(caller, planner, own, own_orders)):
                 name, order = probe
                 own_orders[name], self._round.min_depths[name], is_probe = order, order.depth, True
             orders |= own_orders
         return is_probe
+
+    def _planner(self, sources: Mapping[Caller, set[Source]], num_prefill_tokens: int) -> RoundPlanner:
+        offered = tuple((caller, frozenset(own)) for caller, own in sources.items())
+        shape = (self.state.num_sequences, num_prefill_tokens, self.state.context_length // 256, offered)
+        if shape not in self._planners:
+            self._planners[shape] = RoundPlanner(self.state, sources, num_prefill_tokens)
+        self._planners[shape].begin_round()
+        return self._planners[shape]
 
     def _offers_by_source(self, sequence: Candidate) -> Offers:
         is_ahead = sequence.sequence_id in self._ahead

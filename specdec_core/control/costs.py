@@ -1,5 +1,7 @@
 """Estimates of the time that a forward and a trip over the link take, learnt from noisy timings."""
 
+import bisect
+import functools
 import math
 from dataclasses import dataclass, field
 from statistics import fmean, median_low
@@ -15,10 +17,10 @@ CALIBRATION_WIDTHS = (*_PASS, 24, *reversed(_PASS), 32, *_PASS, 1)
 # A curve has its own value at each knot. Past 32 they flank the round sizes, where kernels and CUDA graphs have steps.
 _ROUND_SIZES = (40, 48, 64, 96, 128, 192, 256, 512)
 KNOTS = np.array([*range(1, 34), *(size + side for size in _ROUND_SIZES for side in (0, 1)), 2048, 65536])
-_LOG_KNOTS = np.log(KNOTS)
+_LOG_KNOTS = np.log(KNOTS).tolist()
 _LEVEL, _PER_TOKEN, _SHAPE = 0, 1, slice(2, None)  # where the terms lie in a curve's state
 # The shape is a random walk along the knots: neighbours are alike, but a step may lie between any two.
-_WALK = np.concatenate([[0, 0], 0.08 * _LOG_KNOTS + 0.001 * np.arange(len(KNOTS))])
+_WALK = np.concatenate([[0, 0], 0.08 * np.log(KNOTS) + 0.001 * np.arange(len(KNOTS))])
 _PRIOR_COVARIANCE = np.minimum.outer(_WALK, _WALK) + np.diag(np.arange(len(_WALK)) == _PER_TOKEN)
 
 LEVEL_VARIANCE_PER_S = 0.002  # lets the level follow the machine, or a drift is blamed on the size in use
@@ -26,6 +28,14 @@ STALL_THRESHOLD_SD = 2.0  # a slower sample counts as only this slow, or one sta
 MAX_STALLS_IN_A_ROW = 3  # more mean that the machine has changed, which clipping them would hide
 NUM_LINK_SAMPLES = 5  # their median ignores two stalls, and follows a real change at the third sample
 NUM_SWITCH_ROUNDS = 8  # timed after the draft starts or stops running ahead, which alone tells if it slows the target
+
+
+@functools.lru_cache(maxsize=1024)
+def _terms_around(size: int) -> tuple[int, float]:
+    """Where in a curve's state the knot below this size lies, and the weight of the knot above."""
+    below = min(bisect.bisect_right(_LOG_KNOTS, math.log(size)), len(KNOTS) - 1) - 1
+    weight = (math.log(size) - _LOG_KNOTS[below]) / (_LOG_KNOTS[below + 1] - _LOG_KNOTS[below])
+    return _SHAPE.start + below, min(weight, 1.0)
 
 
 @dataclass
@@ -56,34 +66,44 @@ class CostCurve:
 
     @property
     def per_token_s(self) -> float:
-        return math.exp(self.state[_LEVEL] + self.state[_PER_TOKEN])
+        return math.exp(self.state.item(_LEVEL) + self.state.item(_PER_TOKEN))
 
     def seconds(self, sizes: np.ndarray | float, num_tokens: np.ndarray | float = 0.0) -> np.ndarray:
         shape = np.interp(np.log(sizes), _LOG_KNOTS, self.state[_SHAPE])
         return np.exp(self.state[_LEVEL] + shape) + self.per_token_s * num_tokens
+
+    def at(self, size: int, num_tokens: float = 0.0) -> float:
+        """As `seconds`, for one size, and many times faster."""
+        term, weight = _terms_around(size)
+        shape = (1 - weight) * self.state.item(term) + weight * self.state.item(term + 1)
+        return math.exp(self.state.item(_LEVEL) + shape) + self.per_token_s * num_tokens
 
     def age(self, elapsed_s: float) -> None:
         self.covariance[_LEVEL, _LEVEL] += LEVEL_VARIANCE_PER_S * elapsed_s
 
     def add(self, size: int, num_tokens: float, seconds: float) -> None:
         """Update the filter with one timing."""
-        expected_s = float(self.seconds(size, num_tokens))
+        expected_s = self.at(size, num_tokens)
         error = math.log(max(seconds, 1e-6) / expected_s)
         # How the logarithm of this prediction moves with each term of the state.
-        token_share, knots = self.per_token_s * num_tokens / expected_s, np.arange(len(KNOTS))
-        nearness = np.maximum(1 - np.abs(knots - np.interp(math.log(size), _LOG_KNOTS, knots)), 0)
-        slopes = np.concatenate([[1.0, token_share], (1 - token_share) * nearness])
+        token_share, (term, weight) = self.per_token_s * num_tokens / expected_s, _terms_around(size)
+        slopes = np.zeros(len(self.state))
+        slopes[_LEVEL], slopes[_PER_TOKEN] = 1.0, token_share
+        slopes[term], slopes[term + 1] = (1 - token_share) * (1 - weight), (1 - token_share) * weight
 
-        deviations = error / math.sqrt(slopes @ self.covariance @ slopes + self.noise)
+        spread = self.covariance @ slopes
+        variance = float(slopes @ spread) + self.noise
+        deviations = error / math.sqrt(variance)
         self.num_stalls = self.num_stalls + 1 if deviations > STALL_THRESHOLD_SD else 0
         if self.num_stalls > MAX_STALLS_IN_A_ROW or deviations < -2 * STALL_THRESHOLD_SD:  # no stall explains these
             self.covariance += min(error**2, 1.0) * (_PRIOR_COVARIANCE - self.covariance)
             self.covariance[_LEVEL, _LEVEL] += error**2
-        spread = self.covariance @ slopes
-        variance = float(slopes @ spread) + self.noise
+            spread = self.covariance @ slopes
+            variance = float(slopes @ spread) + self.noise
         error = min(error, STALL_THRESHOLD_SD * math.sqrt(variance))
-        self.state += spread * (error / variance)
-        self.covariance -= spread[:, None] * (spread / variance)
+        gain = spread / variance
+        self.state += gain * error
+        self.covariance -= spread[:, None] * gain
         surprise = min(error**2 / variance, STALL_THRESHOLD_SD**2)  # about 1 on average when `noise` is right
         self.noise = max(self.noise * (0.97 + 0.03 * surprise), 0.02**2)  # at 0, every sample would be a stall
         self.num_samples += 1

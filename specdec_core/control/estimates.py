@@ -1,6 +1,7 @@
 """All that a target has learnt about itself and its drafters."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -37,14 +38,14 @@ class Estimates:
 
     def step(self, source: Source) -> CostCurve:
         """The cost of one draft step. A drafter not yet timed is taken to be cheap, so that it gets its chance."""
-        return self.steps.get(drafter_of(source)) or CostCurve.guess(0.1 * float(self.verify.seconds(1)), per_token=0.1)
+        return self.steps.get(drafter_of(source)) or CostCurve.guess(0.1 * self.verify.at(1), per_token=0.1)
 
     def call_s(self, source: Source, num_sequences: int, num_steps: int, num_behind: float) -> float:
         """The wait for a draft, when the two take turns."""
         if source in LOOKUPS:
             return 0.0
         step, link_s = self.step(source), self.link.seconds if drafter_of(source) == "model" else 0.0
-        return link_s + num_behind * step.per_token_s + num_steps * float(step.seconds(num_sequences))
+        return link_s + num_behind * step.per_token_s + num_steps * step.at(num_sequences)
 
     def acceptance(self, source: Source) -> Acceptance:
         source = "model" if source == "ahead" else source
@@ -52,9 +53,13 @@ class Estimates:
             self.acceptances[source] = Acceptance.guess(source)
         return self.acceptances[source]
 
-    def add(self, measurement: Measurement, is_ahead: bool = False) -> None:
+    def add(self, measurement: Measurement) -> None:
+        self.add_costs(measurement, is_ahead=False)
+        self.add_outcomes(measurement.outcomes, measurement.timings)
+
+    def add_costs(self, measurement: Measurement, *, is_ahead: bool) -> None:
         verify_s = measurement.verify_s / (self.ahead.slowdown if is_ahead else 1)
-        expected_s = float(self.verify.seconds(measurement.width, measurement.num_attended))
+        expected_s = self.verify.at(measurement.width, measurement.num_attended)
         for curve in (self.verify, *self.steps.values()):
             curve.age(expected_s)
         if measurement.num_prefill_tokens or not self.ahead.is_timing(is_ahead):
@@ -63,12 +68,14 @@ class Estimates:
             self.ahead.add(is_ahead, math.log(max(verify_s, 1e-6) / expected_s))
         for timing in measurement.timings:
             self._add_timing(timing)
-        self.add_outcomes(measurement.outcomes, measurement.timings)
 
     def add_outcomes(self, outcomes: Sequence[Outcome], timings: Sequence[DraftTiming]) -> None:
         """Count all that depends on the text: which guesses were right, and which were ready."""
-        for source in {source_of(each.drafter, each) for each in outcomes}:
-            self.acceptance(source).add([each for each in outcomes if source_of(each.drafter, each) == source])
+        by_source: defaultdict[Source, list[Outcome]] = defaultdict(list)
+        for each in outcomes:
+            by_source[source_of(each.drafter, each)].append(each)
+        for source, own in by_source.items():
+            self.acceptance(source).add(own)
         for timing in timings:
             self.ahead.hits += timing.num_hits
             self.ahead.trials += timing.num_ahead

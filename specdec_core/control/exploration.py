@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from specdec_core.control import payback
 from specdec_core.control.callers import Caller
-from specdec_core.control.costs import MAX_STALLS_IN_A_ROW, NUM_SWITCH_ROUNDS
+from specdec_core.control.costs import NUM_SWITCH_ROUNDS
 from specdec_core.control.estimates import LOOKUPS, Source, drafter_of
 from specdec_core.control.interface import Candidate, Offer, Order
 from specdec_core.control.messages import TargetState
@@ -22,13 +22,15 @@ class Explorer:
 
     def __init__(self, state: TargetState) -> None:
         self._state = state
+        self.has_machine_slowed = False  # since the last plain round that this asked for
         self._trial: list[bool] = []  # whether to run ahead in each of the next rounds
 
     def wants_plain_round(self, caller: Caller, planner: RoundPlanner) -> bool:
         if self._state.settings.min_depth:
             return False
         # When forwards get slower, only a plain round tells whether the machine or the width is to blame.
-        if caller.estimates.verify.num_stalls == MAX_STALLS_IN_A_ROW + 1:
+        if self.has_machine_slowed:
+            self.has_machine_slowed = False
             return True
         cost_s = (planner.speedup - 1) * planner.plain_s
         return 1 < planner.speedup < CLEAR_SPEEDUP and caller.probes["plain"].is_due(cost_s)
@@ -76,6 +78,6 @@ class Explorer:
         if not (is_promising or (turns.depth and self._state.contention == 1)):
             return False
         loss = abs(math.log(ahead.speedup / max(turns.speedup, 1)))
-        cost_s = 2 * loss * NUM_SWITCH_ROUNDS * float(caller.estimates.verify.seconds(size))
+        cost_s = 2 * loss * NUM_SWITCH_ROUNDS * caller.estimates.verify.at(size)
         # The first trials come sooner, since one may have been timed badly.
         return caller.probes["ahead"].is_due(cost_s, 2.0 ** min(caller.estimates.ahead.num_switches, 20))

@@ -46,12 +46,12 @@ class ReplyLengths:
 
 def token_s(estimates: Estimates, sequence: Candidate, size: int) -> float:
     """One sequence's share of a plain round."""
-    return float(estimates.verify.seconds(size, size * sequence.context_length)) / size
+    return estimates.verify.at(size, size * sequence.context_length) / size
 
 
 def spent_s(estimates: Estimates, sequence: Candidate, size: int) -> float:
     """The target's time for a sequence so far, had it decoded plain."""
-    prefill_s = float(estimates.verify.seconds(PREFILL_WIDTH)) / PREFILL_WIDTH
+    prefill_s = estimates.verify.at(PREFILL_WIDTH) / PREFILL_WIDTH
     return sequence.num_prefill_tokens * prefill_s + sequence.num_generated * token_s(estimates, sequence, size)
 
 

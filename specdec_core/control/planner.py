@@ -28,7 +28,10 @@ class Forecast(NamedTuple):
 
 
 class RoundPlanner:
-    """Compares gains and costs in tokens: a second costs the `tokens_per_s` that the batch would make in it."""
+    """Compares gains and costs in tokens: a second costs the `tokens_per_s` that the batch would make in it.
+
+    It serves every round with a batch of this shape, until the estimates change.
+    """
 
     def __init__(
         self, state: TargetState, sources: Mapping[Caller, Collection[Source]], num_prefill_tokens: int
@@ -37,9 +40,10 @@ class RoundPlanner:
         self._state, self._size = state, state.num_sequences
         self._width = self._size + num_prefill_tokens
         self._verify = next(iter(sources)).estimates.verify
+        self._added_s = np.zeros(0)
         rules = [self._best_rule(caller, each) for caller, each in sources.items()]
         self.speedup = max(fmean(rule.speedup for rule in rules), 1.0)
-        self.plain_s = float(self._verify.seconds(self._size, self._size * state.context_length))
+        self.plain_s = self._verify.at(self._size, self._size * state.context_length)
         self.tokens_per_s = self.speedup * self._size / self.plain_s
         # The time to verify one more guess is an average, since a jump in the cost of width is paid once.
         depth = max(rule.best_depth for rule in rules)
@@ -48,7 +52,10 @@ class RoundPlanner:
             min((by_depth[-1] - by_depth[first]) / (depth - first) for first in range(min(depth, 2))), 0
         )
         self._forecasts: dict[tuple[Caller, Source, int], Forecast] = {}
-        self._ordered: dict[str, Forecast] = {}  # by sequence
+        self._ordered: dict[str, Forecast] = {}  # by sequence, in this round
+
+    def begin_round(self) -> None:
+        self._ordered.clear()
 
     def order(self, caller: Caller, name: str, offers: Mapping[Source, Offer], min_depth: int) -> Order | None:
         """An order for the source that gains most for this sequence, if any gains."""
@@ -118,9 +125,11 @@ class RoundPlanner:
 
     def _width_s(self, num_tokens: int) -> np.ndarray:
         """What 0 to `num_tokens` guesses add to the forward."""
-        added = np.arange(num_tokens + 1)
-        seconds = self._verify.seconds(self._width + added, added * self._state.context_length)
-        return np.maximum(seconds - seconds[0], 0)
+        if num_tokens >= len(self._added_s):
+            added = np.arange(2 * num_tokens + 16)
+            seconds = self._verify.seconds(self._width + added, added * self._state.context_length)
+            self._added_s = np.maximum(seconds - seconds[0], 0)
+        return self._added_s[: num_tokens + 1]
 
     def _forecast(self, caller: Caller, source: Source, match_length: int) -> Forecast:
         estimates, rule = caller.estimates, caller.policy.rule(source, self._size)
@@ -128,7 +137,7 @@ class RoundPlanner:
         chances = acceptance.chances(max(rule.depth, 1), match_length)
         is_free = source in LOOKUPS or source == "ahead"
         # The larger the batch, the likelier that a step is taken for another sequence anyway.
-        step_s = 0.0 if is_free else float(estimates.step(source).seconds(self._size)) / self._size**2
+        step_s = 0.0 if is_free else estimates.step(source).at(self._size) / self._size**2
         gains, price = chances.cumprod(), self.tokens_per_s * (self._token_s + step_s)
         value = float(np.maximum(gains - price, 0).sum())
         if is_free:  # to order these costs nothing, and `trim` knows the cost of width better

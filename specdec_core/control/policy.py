@@ -21,7 +21,7 @@ def compute_policy(estimates: Estimates, state: TargetState, share: float = 1.0)
     settings, sizes = state.settings, np.arange(1, max(32, 2 * state.num_sequences) + 1)
     rules = {source: rules_for(estimates, state, source, sizes) for source in get_args(Source)}
     # The guesses must outlast the tokens that the target commits during a round trip and the two rounds around it.
-    num_rounds = estimates.link.seconds / float(estimates.verify.seconds(state.num_sequences)) + 2
+    num_rounds = estimates.link.seconds / estimates.verify.at(state.num_sequences) + 2
     ahead_tokens = math.ceil(num_rounds * (rules["ahead"][state.num_sequences - 1].best_depth + 1))
     # A slow link is no reason to let the draft go: only its heartbeats can show that it has recovered.
     nearby = rule_now(replace(estimates, link=LinkTime()), state, "model")

@@ -39,7 +39,7 @@ def describe(target_id: str, key: PairKey, report: Report, policy: Policy) -> di
     ]
     widths = KNOTS[: KNOTS.searchsorted(max(NUM_SHOWN, size * (depth + 2))) + 1]
     costs_ms = 1e3 * estimates.verify.seconds(widths, widths * context_length)
-    plain_speed = size / float(estimates.verify.seconds(size, size * context_length))
+    plain_speed = size / estimates.verify.at(size, size * context_length)
     return {
         "target_id": target_id,
         "link": state.link,
@@ -62,7 +62,7 @@ def describe(target_id: str, key: PairKey, report: Report, policy: Policy) -> di
         "cost_by_width": [{"width": int(w), "verify_ms": float(ms)} for w, ms in zip(widths, costs_ms, strict=True)],
         "drafters": {
             name: {
-                "step_ms": 0.0 if name == "ngram" else 1e3 * float(estimates.step(name).seconds(size)),
+                "step_ms": 0.0 if name == "ngram" else 1e3 * estimates.step(name).at(size),
                 "catch_up_ms": 0.0 if name == "ngram" else 1e3 * estimates.step(name).per_token_s,
                 "acceptance_by_position": estimates.acceptance(name).by_position.rates().tolist(),
                 "tokens_per_s_by_depth": (plain_speed * _speedups_by_depth(estimates, state, source)).tolist(),

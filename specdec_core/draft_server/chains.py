@@ -3,13 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 
 import torch
 
+from specdec_core.backends.cuda.streams import Download
 from specdec_core.runner.interface import Runner
-from specdec_core.sampling import transfer
-from specdec_core.sampling.sampler import Query, best_two, best_two_on_device
+from specdec_core.sampling.sampler import Query, Sampling, best_two_on_device
 from specdec_core.sampling.state import SamplingState
+from specdec_core.sampling.transfer import upload_ids
 
 
 @dataclass(slots=True)
@@ -49,7 +51,7 @@ class Chain:
 
 def draft_chains(runner: Runner, logits: torch.Tensor, chains: Sequence[Chain]) -> int:
     """Fill in the chains, given the logits that follow their committed tokens. Returns the number of steps."""
-    if transfer.is_asynchronous(logits.device) and not any(chain.sampling.has_grammar for chain in chains):
+    if not logits.is_cpu and not any(chain.sampling.has_grammar for chain in chains):
         return _draft_on_device(runner, logits, chains)
     for chain in chains:
         chain.depth = _reserve(runner, chain, chain.depth)
@@ -58,7 +60,7 @@ def draft_chains(runner: Runner, logits: torch.Tensor, chains: Sequence[Chain]) 
         batch, num_fed = going, len(going[0].token_ids) - 1
         steps = runner.begin_steps([chain.key for chain in batch], min([chain.depth for chain in batch]) - num_fed - 1)
         while len(going) == len(batch):  # a chain that has ended would only make the steps wider
-            token_ids = transfer.upload_ids([chain.token_ids[-1] for chain in batch], logits.device)
+            token_ids = upload_ids([chain.token_ids[-1] for chain in batch], logits.device)
             going = _add_guesses(steps.forward(token_ids), batch)
         steps.end([chain.token_ids[num_fed:-1] for chain in batch])
     return max([len(chain.token_ids) for chain in chains])
@@ -68,15 +70,16 @@ def mask_padding(logits: torch.Tensor, vocab_sizes: Sequence[int]) -> torch.Tens
     """Rule out the rows of the draft's head that each target lacks."""
     if min(vocab_sizes) >= logits.shape[1]:
         return logits
-    limits = transfer.upload_ids(vocab_sizes, logits.device)[:, None]
+    limits = upload_ids(vocab_sizes, logits.device)[:, None]
     return logits.masked_fill(torch.arange(logits.shape[1], device=logits.device) >= limits, -math.inf)
 
 
 def _add_guesses(logits: torch.Tensor, chains: Sequence[Chain]) -> list[Chain]:
     """Pick each chain's next guess, and return those that go on."""
     logits = mask_padding(logits, [chain.vocab_size for chain in chains])
-    picks = best_two(logits, [Query(chain.sampling, chain.token_ids) for chain in chains])
-    return [chain for chain, picked in zip(chains, picks, strict=True) if chain.add(*picked)]
+    token_ids, confidences = Sampling(logits, [Query(chain.sampling, chain.token_ids) for chain in chains], 2).wait()
+    go_on = map(Chain.add, chains, token_ids[::2], confidences[::2], token_ids[1::2], confidences[1::2])
+    return list(compress(chains, go_on))
 
 
 def _draft_on_device(runner: Runner, logits: torch.Tensor, chains: Sequence[Chain]) -> int:
@@ -86,15 +89,16 @@ def _draft_on_device(runner: Runner, logits: torch.Tensor, chains: Sequence[Chai
     steps = runner.begin_steps([chain.key for chain in chains], num_steps - 1) if num_steps > 1 else None
     states, vocab_sizes = [chain.sampling for chain in chains], [chain.vocab_size for chain in chains]
     guesses: list[torch.Tensor] = []
-    rows = []
+    columns: list[torch.Tensor] = []
     for _ in range(num_steps):
         if steps and guesses:
             logits = steps.forward(guesses[-1])
-        token_ids, row = best_two_on_device(mask_padding(logits, vocab_sizes), states, guesses)
-        guesses.append(token_ids)
-        rows.append(row)
-    for chain, picks in zip(chains, torch.stack(rows, dim=1).cpu().tolist(), strict=True):
-        for token_id, confidence, second_id, second_confidence in picks:
+        token_ids, confidences = best_two_on_device(mask_padding(logits, vocab_sizes), states, guesses)
+        guesses.append(token_ids[:, 0].contiguous())
+        columns += (token_ids.float(), confidences)
+    picks = Download(torch.stack(columns, dim=1).view(len(chains), num_steps, 4)).wait().tolist()
+    for chain, own in zip(chains, picks, strict=True):
+        for token_id, second_id, confidence, second_confidence in own:
             if not chain.add(int(token_id), confidence, int(second_id), second_confidence):
                 break
     if steps:

@@ -32,7 +32,7 @@ class Drafter(ABC):
 
     name: DrafterName
     reads_hidden: ClassVar[bool] = False  # whether to call `read_hidden`
-    can_prefill: ClassVar[bool] = False  # whether to call `prefill` and `find_cached_prefix`
+    is_remote: ClassVar[bool] = False  # whether to call `prefill`, `find_cached_prefix` and `follow`
 
     @abstractmethod
     def open(self, sequence: SequenceView) -> None:

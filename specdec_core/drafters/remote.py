@@ -29,7 +29,7 @@ class RemoteDrafter(Drafter):
     """
 
     name = "model"
-    can_prefill = True
+    is_remote = True
 
     def __init__(
         self, vocab_size: int, on_round_trip: Callable[[float], None], on_prefill: Callable[[DraftTiming], None]

@@ -11,7 +11,7 @@ from specdec_core.runner.interface import Leaf, Runner
 
 def fit_plan(plan: Plan, room: int) -> Plan:
     """Lower the deepest orders until all of them fit in `room` tokens."""
-    if sum(order.depth for order in plan.orders.values()) <= room:
+    if sum([order.depth for order in plan.orders.values()]) <= room:
         return plan
     depths = share_out({name: order.depth for name, order in plan.orders.items()}, room)
     return replace(plan, orders={name: replace(plan.orders[name], depth=each) for name, each in depths.items() if each})
@@ -22,14 +22,12 @@ def fit_guesses(
 ) -> dict[str, Guesses]:
     """The guesses that have room in the KV cache, with as many leaves as `room` has tokens to spare."""
     room -= sum(cut.depth for cut in cuts.values())
-    guesses = {}
+    guesses: dict[str, Guesses] = {}
     for sequence_id, cut in cuts.items():
         draft = drafts[sequence_id]
         token_ids = draft.token_ids[: cut.depth]
-        leaves = [
-            Leaf(index, draft.second_ids[index]) for index in cut.leaves[: max(room, 0)] if index < len(token_ids)
-        ]
+        leaves = [Leaf(index, draft.second_ids[index]) for index in cut.leaves[: max(room, 0)]] if cut.leaves else ()
         if runner.reserve(sequence_id, runner.length(sequence_id) + 1 + len(token_ids) + len(leaves)):
-            guesses[sequence_id] = Guesses(token_ids, leaves)
+            guesses[sequence_id] = token_ids, leaves
             room -= len(leaves)
     return guesses

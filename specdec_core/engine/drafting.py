@@ -53,7 +53,7 @@ class Drafting:
                 with self._guarded(drafter, [sequence.id]):
                     drafter.open(sequence)
                     self._opened[sequence.id].append(drafter)
-                    if name in self._enabled and drafter.can_prefill:
+                    if name in self._enabled and drafter.is_remote:
                         self._start_prefill(drafter, sequence, num_sequences)
 
     def reusable_length(self, sequence: LiveSequence, length: int) -> int:
@@ -80,8 +80,9 @@ class Drafting:
     def draft(self, plan: Plan, candidates: Iterable[Candidate]) -> Proposal:
         proposal = Proposal(plan, {candidate.sequence_id: candidate for candidate in candidates})
         for drafter in self.drafters.values():
-            with self._guarded(drafter, plan.ahead):
-                drafter.follow(plan)
+            if drafter.is_remote:
+                with self._guarded(drafter, plan.ahead):
+                    drafter.follow(plan)
         for name, drafter in self.drafters.items():
             if orders := {key: order for key, order in plan.orders.items() if order.drafter == name}:
                 with self._guarded(drafter, orders):

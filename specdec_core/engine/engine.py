@@ -4,16 +4,15 @@ import logging
 from collections.abc import Callable, Iterable
 from time import monotonic
 
-from specdec_core.backends.cuda.timing import Stopwatch
 from specdec_core.control.controller import DepthController
 from specdec_core.control.interface import Measurement, Plan
 from specdec_core.drafters.interface import Drafter
 from specdec_core.engine import budget, reporting
-from specdec_core.engine.drafting import Drafting, Proposal
-from specdec_core.engine.reporting import SequenceFailure
-from specdec_core.engine.scheduler import ScheduledBatch, Scheduler
+from specdec_core.engine.drafting import Drafting
+from specdec_core.engine.reporting import SequenceFailure, UnreportedRound
+from specdec_core.engine.scheduler import ScheduledBatch, Scheduler, for_device
 from specdec_core.engine.sequence import LiveSequence
-from specdec_core.engine.verify import Slot, verify
+from specdec_core.engine.verify import Slot, Verification
 from specdec_core.errors import ContextOverflow, InvalidRequest, RequestFailed, SpecdecError, Unavailable
 from specdec_core.loading.selftest import describe, lasting_fault
 from specdec_core.request import RoundRecord, SequenceRequest, SequenceUpdate
@@ -24,6 +23,8 @@ from specdec_core.settings import BatchSettings, SpeculationSettings
 logger = logging.getLogger(__name__)
 
 PLAIN = Plan(orders={})
+
+Events = list[SequenceUpdate | SequenceFailure]
 
 
 class Engine:
@@ -43,14 +44,19 @@ class Engine:
         self.controller = controller
         self.drafting = Drafting(drafters, controller, takes_leaves=runner.takes_leaves)
         self.scheduler = Scheduler(
-            runner, batch, self._open_drafters, self.drafting.close, self.drafting.reusable_length
+            runner,
+            for_device(batch, runner.device),
+            self._open_drafters,
+            self.drafting.close,
+            self.drafting.reusable_length,
         )
         self.num_forwards = 0
         self.grammars = grammars
         self.fault: str | None = None  # why the model no longer works at all
         self._on_measurement = on_measurement
         self._sequences: dict[str, LiveSequence] = {}
-        self._events: list[SequenceUpdate | SequenceFailure] = []
+        self._events: Events = []
+        self._unreported: UnreportedRound | None = None
         self.configure(speculation)
 
     @property
@@ -82,9 +88,14 @@ class Engine:
             self.scheduler.remove(sequence)
             self.controller.end(sequence.candidate({}), reached_limit=sequence.finish_reason == "length")
 
-    def step(self) -> list[SequenceUpdate | SequenceFailure]:
-        """Run one forward of the target."""
+    def step(self, deliver: Callable[[Events], None] | None = None) -> Events:
+        """Run one forward of the target, and return its events.
+
+        With `deliver`, a GPU's updates of sequences that go on decoding are passed to that while the next forward runs.
+        """
         batch = self.scheduler.schedule()
+        if batch.too_large or not batch.width:
+            self._report()
         for sequence in batch.too_large:
             self._end_too_large(sequence)
         for sequence, cause in batch.unopenable:
@@ -92,13 +103,13 @@ class Engine:
         if batch.width:
             self.num_forwards += 1
             try:
-                self._round(batch)
+                self._round(batch, deliver)
             except Exception as error:
+                self._report()
                 self._recover(batch.sequences, error)
-        events, self._events = self._events, []
-        return events
+        return self._take_events()
 
-    def _round(self, batch: ScheduledBatch) -> None:
+    def _round(self, batch: ScheduledBatch, deliver: Callable[[Events], None] | None) -> None:
         room = max(0, self.scheduler.settings.max_width - batch.width)  # for guesses
         candidates = self.drafting.candidates(monotonic(), batch.decoding)
         plan = self.controller.plan(monotonic(), candidates, batch.num_prefill_tokens) if candidates else PLAIN
@@ -106,13 +117,20 @@ class Engine:
         cuts = self.controller.trim(proposal.drafts) if candidates else {}
         guesses = budget.fit_guesses(proposal.drafts, cuts, room, self.runner)
 
-        stopwatch = Stopwatch()
-        slots = verify(self.runner, batch, guesses, self.drafting.wants_hidden(batch.sequences))
-        record = RoundRecord(verify_s=stopwatch.elapsed_s())
+        verification = Verification(self.runner, batch, guesses, self.drafting.wants_hidden(batch.sequences))
+        if self._unreported and deliver:  # the device is busy now
+            self._report()
+            deliver(self._take_events())
+        slots = verification.finish()
 
+        self._unreported = finished = UnreportedRound(
+            proposal, RoundRecord(verify_s=verification.stopwatch.elapsed_s())
+        )
         for slot in slots:
-            self._commit(slot, proposal, record)
-        self._observe(reporting.measurement(slots, proposal, self.drafting.score_unused(), record.verify_s))
+            self._commit(slot, finished)
+        self._observe(reporting.measurement(slots, proposal, self.drafting.score_unused(), finished.record.verify_s))
+        if not (deliver and verification.is_on_device and not batch.prefilling):
+            self._report()
         for slot in slots:
             if slot.is_due and slot.sequence.finish_reason:
                 self.abort(slot.sequence.id)
@@ -120,7 +138,7 @@ class Engine:
     def _open_drafters(self, sequence: LiveSequence) -> None:
         self.drafting.open(sequence, min(len(self._sequences), self.scheduler.settings.max_sequences))
 
-    def _commit(self, slot: Slot, proposal: Proposal, record: RoundRecord) -> None:
+    def _commit(self, slot: Slot, finished: UnreportedRound) -> None:
         """Append a sequence's new tokens and queue its update together, so that a later failure loses neither."""
         sequence = slot.sequence
         sequence.num_computed_tokens = slot.final_length
@@ -130,7 +148,10 @@ class Engine:
             except InvalidRequest as error:
                 self._fail(sequence, error)
                 return
-            self._events.append(reporting.update(slot, proposal, record))
+            if slot.is_decoding and not sequence.finish_reason:
+                finished.slots.append(slot)
+            else:
+                self._events.append(finished.update(slot))
             sequence.is_decoding = sequence.has_reported = True
             if slot.is_decoding:
                 sequence.is_suspect = False
@@ -138,6 +159,17 @@ class Engine:
             self._events.append(reporting.progress(sequence))
         if slot.hidden is not None and not sequence.finish_reason:
             self.drafting.read_hidden(sequence, slot.start, slot.hidden)
+
+    def _report(self) -> None:
+        """Turn the last round's tokens into updates, for the sequences that have not been aborted since."""
+        if finished := self._unreported:
+            live = [slot for slot in finished.slots if self._sequences.get(slot.sequence.id) is slot.sequence]
+            self._events[:0] = map(finished.update, live)
+            self._unreported = None
+
+    def _take_events(self) -> Events:
+        events, self._events = self._events, []
+        return events
 
     def _observe(self, measurement: Measurement) -> None:
         self.controller.observe(monotonic(), measurement)

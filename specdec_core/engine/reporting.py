@@ -1,7 +1,7 @@
 """Builds a finished round's updates for the callers, and its measurement for the controller."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from time import monotonic
 
 from specdec_core.control.interface import Measurement, Outcome
@@ -21,25 +21,52 @@ class SequenceFailure:
     error: SpecdecError
 
 
-def update(slot: Slot, proposal: Proposal, plain: RoundRecord) -> SequenceUpdate:
-    """A sequence's update. `plain` is the round's record for all sequences with no order."""
-    sequence = slot.sequence
-    result = SequenceUpdate(
-        sequence_id=sequence.id,
-        token_ids=tuple(slot.token_ids),
-        logprobs=None if sequence.request.num_logprobs is None else tuple(slot.logprobs),
-        finish_reason=sequence.finish_reason,
-        round=_record(slot, proposal, plain) if slot.is_decoding else None,
-    )
-    if sequence.has_reported:
-        return result
-    return replace(
-        result,
-        num_cached_tokens=sequence.num_cached_tokens,
-        prompt_logprobs=tuple(sequence.prompt_logprobs) if sequence.scores_prompt else None,
-        queue_s=sequence.admitted_s - sequence.created_s,
-        prefill_s=monotonic() - sequence.admitted_s,
-    )
+@dataclass(slots=True)
+class UnreportedRound:
+    """A round whose tokens are committed, with the slots that have yet to get their update."""
+
+    proposal: Proposal
+    record: RoundRecord  # shared by all sequences that had no order
+    slots: list[Slot] = field(default_factory=list)
+    _records: dict[tuple, RoundRecord] = field(default_factory=dict)  # a batch has few that differ
+
+    def update(self, slot: Slot) -> SequenceUpdate:
+        sequence = slot.sequence
+        result = SequenceUpdate(
+            sequence_id=sequence.id,
+            token_ids=tuple(slot.token_ids),
+            logprobs=None if sequence.request.num_logprobs is None else tuple(slot.logprobs),
+            finish_reason=sequence.finish_reason,
+            round=self._record(slot) if slot.is_decoding else None,
+        )
+        if sequence.has_reported:
+            return result
+        return replace(
+            result,
+            num_cached_tokens=sequence.num_cached_tokens,
+            prompt_logprobs=tuple(sequence.prompt_logprobs) if sequence.scores_prompt else None,
+            queue_s=sequence.admitted_s - sequence.created_s,
+            prefill_s=monotonic() - sequence.admitted_s,
+        )
+
+    def _record(self, slot: Slot) -> RoundRecord:
+        proposal, name = self.proposal, slot.sequence.id
+        if (order := proposal.plan.orders.get(name)) is None:
+            return self.record
+        num_checked, is_prediction = _num_checked(slot), proposal.candidates[name].offers[order.drafter].is_prediction
+        if (key := (order.drafter, num_checked, slot.num_accepted, is_prediction)) not in self._records:
+            timing = proposal.timings.get(order.drafter)
+            self._records[key] = RoundRecord(
+                drafter=order.drafter if num_checked else None,
+                num_drafted=num_checked,
+                num_accepted=slot.num_accepted,
+                draft_s=timing.draft_s if timing else 0.0,
+                link_s=timing.link_s if timing else 0.0,
+                verify_s=self.record.verify_s,
+                is_probe=proposal.plan.is_probe,
+                is_prediction=is_prediction,
+            )
+        return self._records[key]
 
 
 def progress(sequence: LiveSequence) -> SequenceUpdate:
@@ -48,16 +75,15 @@ def progress(sequence: LiveSequence) -> SequenceUpdate:
 
 
 def measurement(slots: Sequence[Slot], proposal: Proposal, unused: Sequence[Outcome], verify_s: float) -> Measurement:
-    spans = [(slot.start, slot.width) for slot in slots]
     return Measurement(
-        width=sum([width for _, width in spans]),
+        width=sum([slot.width for slot in slots]),
         num_sequences=len(slots),
         num_prefill_tokens=sum([slot.width for slot in slots if not slot.is_decoding]),
-        num_attended=sum([width * (2 * start + width + 1) for start, width in spans]) // 2,
+        num_attended=sum([slot.width * (2 * slot.start + slot.width + 1) for slot in slots]) // 2,
         verify_s=verify_s,
         drafted=[(len(slot.guesses), slot.num_accepted) for slot in slots if slot.guesses],
         timings=list(proposal.timings.values()),
-        outcomes=[*(_outcome(slot, proposal) for slot in slots if slot.sequence.id in proposal.drafts), *unused],
+        outcomes=[*[_outcome(slot, proposal) for slot in slots if slot.sequence.id in proposal.drafts], *unused],
     )
 
 
@@ -66,24 +92,6 @@ def _num_checked(slot: Slot) -> int:
     if not slot.sequence.finish_reason or slot.leaf or slot.num_accepted == len(slot.guesses):
         return len(slot.guesses)
     return slot.num_accepted + (slot.guesses[slot.num_accepted] != slot.token_ids[-1])
-
-
-def _record(slot: Slot, proposal: Proposal, plain: RoundRecord) -> RoundRecord:
-    order = proposal.plan.orders.get(slot.sequence.id)
-    if order is None:
-        return plain
-    timing = proposal.timings.get(order.drafter)
-    num_checked = _num_checked(slot)
-    return RoundRecord(
-        drafter=order.drafter if num_checked else None,
-        num_drafted=num_checked,
-        num_accepted=slot.num_accepted,
-        draft_s=timing.draft_s if timing else 0.0,
-        link_s=timing.link_s if timing else 0.0,
-        verify_s=plain.verify_s,
-        is_probe=proposal.plan.is_probe,
-        is_prediction=proposal.candidates[slot.sequence.id].offers[order.drafter].is_prediction,
-    )
 
 
 def _outcome(slot: Slot, proposal: Proposal) -> Outcome:

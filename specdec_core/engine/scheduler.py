@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from time import monotonic
 
+import torch
+
 from specdec_core.engine.sequence import LiveSequence, Place
 from specdec_core.errors import Overloaded
 from specdec_core.runner.interface import Runner
@@ -20,6 +22,7 @@ PLACE = attrgetter("place")
 NUM_FAIR_SHARES = 8  # one request holds this part of the slots by right, and more only while nobody else wants them
 # Beside a long prompt, others decode only one token for each of its chunks. A CPU loses little by smaller ones.
 SHARED_CHUNK_DIVISOR = 4
+CPU_CHUNK = 256  # also the most of a prompt that is scored at once on a GPU, since each token needs its logits
 
 
 @dataclass(slots=True)
@@ -43,7 +46,24 @@ class ScheduledBatch:
         return len(self.decoding) + self.num_prefill_tokens
 
 
-def refuse_if_full(num_sequences: int, settings: BatchSettings) -> None:
+@dataclass(frozen=True, slots=True)
+class BatchLimits:
+    """`BatchSettings` with the defaults of one kind of device filled in."""
+
+    max_sequences: int
+    max_queued: int
+    prefill_chunk: int
+    max_width: int
+
+
+def for_device(settings: BatchSettings, device: torch.device) -> BatchLimits:
+    chunk, width = (CPU_CHUNK, 512) if device.type == "cpu" else (2048, 2560)
+    return BatchLimits(
+        settings.max_sequences, settings.max_queued, settings.prefill_chunk or chunk, settings.max_width or width
+    )
+
+
+def refuse_if_full(num_sequences: int, settings: BatchSettings | BatchLimits) -> None:
     if num_sequences >= settings.max_sequences + settings.max_queued:
         raise Overloaded(f"the server already holds {num_sequences} sequences; try again shortly")
 
@@ -58,7 +78,7 @@ class Scheduler:
     def __init__(
         self,
         runner: Runner,
-        settings: BatchSettings,
+        settings: BatchLimits,
         on_open: Callable[[LiveSequence], None],
         on_close: Callable[[LiveSequence], None],
         reusable_length: Callable[[LiveSequence, int], int],
@@ -128,11 +148,12 @@ class Scheduler:
             and oldest.num_pending_tokens > SHARED_CHUNK_DIVISOR * room
         ):
             room = max(1, room // SHARED_CHUNK_DIVISOR)
+        wanted = {each: min(each.num_pending_tokens, CPU_CHUNK if each.scores_prompt else room) for each in prefilling}
         counts = dict.fromkeys(prefilling, 0)
-        counts[oldest] = min(oldest.num_pending_tokens, room // 2)
+        counts[oldest] = min(wanted[oldest], room // 2)
         room -= counts[oldest]
         for sequence in sorted(prefilling, key=attrgetter("num_pending_tokens")):
-            more = min(room, sequence.num_pending_tokens - counts[sequence])
+            more = min(room, wanted[sequence] - counts[sequence])
             counts[sequence] += more
             room -= more
         return [(sequence, count) for sequence, count in counts.items() if count]

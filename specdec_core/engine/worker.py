@@ -183,6 +183,7 @@ class TargetWorker:
         )
         for measurement in calibrate(runner) if drafters else ():
             controller.observe(monotonic(), measurement)
+        self._engine.configure(self._speculation)  # so that the first request has a policy from those timings
         self._streams = Streams(self._engine, loop)
         self._hello = messages.hello(tokenizer, info.vocab_size)
         self.info, self._placement = info, placement(runner.device, info.num_threads * info.num_ranks)
@@ -193,7 +194,7 @@ class TargetWorker:
         if not self._engine.has_work:
             self._publish()
             return False
-        events = self._engine.step()
+        events = self._engine.step(self._streams.deliver)
         self._publish()  # first, so that whoever has seen a sequence finish also sees it freed
         self._streams.deliver(events)
         return True

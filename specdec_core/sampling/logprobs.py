@@ -1,37 +1,45 @@
 """The model's own log-probabilities, before any bias, penalty, filter or temperature."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
+from specdec_core.backends.cuda.streams import Download
 from specdec_core.request import TokenLogprobs
-from specdec_core.sampling.transfer import download, upload
+from specdec_core.sampling.transfer import upload_ids
 
 # Stands for minus infinity, which JSON cannot carry.
 LOWEST_LOGPROB = -9999.0
 
 
-def logprob_columns(logits: torch.Tensor, token_ids: torch.Tensor, num_top: int) -> dict[str, torch.Tensor]:
-    logprobs = logits.log_softmax(1).clamp_(min=LOWEST_LOGPROB)
-    top = logprobs.topk(min(max(num_top, 1), logits.shape[1]))
-    return {"logprob": logprobs.gather(1, token_ids[:, None])[:, 0], "top_ids": top.indices, "top": top.values}
+class Logprobs:
+    """Computes, for each row of logits, the log-probability of one token and those of the `num_top` best."""
 
-
-def read_logprobs(columns: dict[str, list[Any]], rows: range, num_top: int) -> list[TokenLogprobs]:
-    """Read downloaded `logprob_columns`."""
-    return [
-        TokenLogprobs(
-            columns["logprob"][row],
-            tuple(zip(map(int, columns["top_ids"][row][:num_top]), columns["top"][row][:num_top], strict=True)),
+    def __init__(self, logits: torch.Tensor, token_ids: torch.Tensor, num_top: int) -> None:
+        logprobs = logits.log_softmax(1).clamp_(min=LOWEST_LOGPROB)
+        self._num_top = min(num_top, logits.shape[1])
+        top = logprobs.topk(self._num_top)
+        self._download = Download(
+            torch.cat([logprobs.gather(1, token_ids[:, None]), top.values, top.indices.float()], 1)
         )
-        for row in rows
-    ]
+
+    def read(self, rows: range, num_top: int) -> list[TokenLogprobs]:
+        first_id = 1 + self._num_top
+        return [
+            TokenLogprobs(
+                row[0], tuple(zip(map(int, row[first_id : first_id + num_top]), row[1:first_id], strict=False))
+            )
+            for row in self._rows[rows.start : rows.stop]
+        ]
+
+    @functools.cached_property
+    def _rows(self) -> list[list[float]]:
+        return self._download.wait().tolist()
 
 
 def score_tokens(logits: torch.Tensor, token_ids: Sequence[int], num_top: int) -> list[TokenLogprobs]:
     """The log-probabilities of given tokens, one for each row."""
     if not token_ids:
         return []
-    columns = logprob_columns(logits, upload(token_ids, torch.long, logits.device), num_top)
-    return read_logprobs(download(columns), range(len(token_ids)), num_top)
+    return Logprobs(logits, upload_ids(token_ids, logits.device), num_top).read(range(len(token_ids)), num_top)

@@ -1,40 +1,33 @@
 """The one pipeline that turns a row of logits into a token: argmax(adjusted logits / temperature + shared noise)."""
 
-from collections.abc import Iterable, Sequence
+import math
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
 
 import torch
 
-from specdec_core.request import SamplingOptions, TokenLogprobs
-from specdec_core.sampling import filters, fused, native, noise
-from specdec_core.sampling.logprobs import logprob_columns, read_logprobs
-from specdec_core.sampling.native import Draw
+from specdec_core.backends.cuda.streams import Download
+from specdec_core.request import TokenLogprobs
+from specdec_core.sampling import fused, native
+from specdec_core.sampling.logprobs import Logprobs
 from specdec_core.sampling.penalties import PenalisedRow, penalise
-from specdec_core.sampling.state import SamplingState
-from specdec_core.sampling.transfer import download, upload
-
-# Top-p sorts this many scores. Sorting a whole vocabulary costs as much as a draft step, and is needed only when the
-# nucleus and the winner both lie beyond them.
-NUCLEUS_WINDOW = 256
+from specdec_core.sampling.state import DRAW_SIZE, SamplingState
+from specdec_core.sampling.transfer import upload, upload_ids
 
 
 @dataclass(slots=True)
 class Query:
-    """Some rows of one sequence. The last follows all the guesses: a target asks for one more row than it has guesses,
-    and a drafter for one row. Several queries may share a state."""
+    """Some rows of one sequence's logits, of which the last follows all the guesses.
+
+    A target asks for one more row than it has guesses, and a drafter for one row. Several queries may share a state.
+    """
 
     state: SamplingState
     guesses: Sequence[int] = ()
     num_rows: int = 1
     num_logprobs: int | None = None
-
-    @property
-    def draws(self) -> list[Draw]:
-        state = self.state
-        end = state.length + len(self.guesses) + 1
-        return [None if state.is_greedy else (state.options, position) for position in range(end - self.num_rows, end)]
 
 
 @dataclass(slots=True)
@@ -47,135 +40,139 @@ class Picks:
     logprobs: list[TokenLogprobs] | None = None
 
 
+class Sampling:
+    """Picks a token for each row of `logits`, which are left as they are. On a GPU only `wait` waits for the device.
+
+    With `num_ranks`, each row gets that many tokens, best first, and their confidences. A confidence is the softmax
+    after the noise: two models that share their noise agree when the winner's lead outlasts their difference.
+    """
+
+    def __init__(self, logits: torch.Tensor, queries: Sequence[Query], num_ranks: int = 0) -> None:
+        self._num_ranks, self._stride = num_ranks, max(num_ranks, 1)
+        scores, draws = adjust(logits, queries), _draws(queries)
+        self._download: Download | None = None
+        if native.can_choose(scores):
+            self._token_ids, self._confidences = _choose_natively(scores, draws, num_ranks)
+            winners = None
+        else:
+            winners, confidences = _choose_in_torch(scores, draws, num_ranks)
+        self.logprobs: Logprobs | None = None
+        if nums_top := [query.num_logprobs for query in queries if query.num_logprobs is not None]:
+            picked = upload_ids(self._token_ids[:: self._stride], logits.device) if winners is None else winners[:, 0]
+            self.logprobs = Logprobs(logits, picked, max(nums_top))
+        if winners is not None:  # last, so that waiting for it also waits for the log-probabilities
+            self._download = Download(torch.stack([winners.float(), confidences]) if num_ranks else winners)
+
+    def wait(self) -> tuple[list[int], list[float]]:
+        """The tokens and the confidences of all rows, one row after another."""
+        if self._download is None:
+            return self._token_ids, self._confidences
+        values = self._download.wait()
+        if not self._num_ranks:
+            return values.view(-1).tolist(), []
+        token_ids, confidences = values.flatten(1).tolist()
+        return list(map(int, token_ids)), confidences  # a float holds every id below 2**24 exactly
+
+
 def pick(
     logits: torch.Tensor, queries: Sequence[Query], *, with_confidence: bool = False, num_alternatives: int = 0
 ) -> list[Picks]:
-    """Pick a token for each row of `logits`, which is left as it is, with one copy from the device."""
+    """Sample, wait, and hand each query its own rows."""
     if not queries:
         return []
-    scores = adjust(logits, queries)
     num_ranks = min(1 + num_alternatives, logits.shape[1]) if with_confidence or num_alternatives else 0
-    num_top = max([query.num_logprobs for query in queries if query.num_logprobs is not None], default=None)
-    choose = _choose_natively if native.can_choose(scores) else _choose_in_torch
-    columns = choose(logits, scores, _draws(queries), num_ranks, num_top)
-
+    sampling, stride = Sampling(logits, queries, num_ranks), max(num_ranks, 1)
+    token_ids, confidences = sampling.wait()
     results, start = [], 0
     for query in queries:
-        end = start + query.num_rows
-        picks = Picks(columns["token_id"][start:end])
-        if num_ranks:
-            picks.confidences = columns["confidence"][start:end]
+        firsts = range(start * stride, (start + query.num_rows) * stride, stride)
+        picks = Picks([token_ids[first] for first in firsts], confidences[firsts.start : firsts.stop : stride])
         if num_alternatives:
-            rows = map(zip, columns["other_ids"][start:end], columns["others"][start:end])
-            picks.alternatives = [[(int(token), belief) for token, belief in row if belief > 0] for row in rows]
-        if query.num_logprobs is not None:
-            picks.logprobs = read_logprobs(columns, range(start, end), query.num_logprobs)
+            rows = (range(first + 1, first + stride) for first in firsts)
+            picks.alternatives = [
+                [(token_ids[at], confidences[at]) for at in row if confidences[at] > 0] for row in rows
+            ]
+        if sampling.logprobs and query.num_logprobs is not None:
+            picks.logprobs = sampling.logprobs.read(range(start, start + query.num_rows), query.num_logprobs)
         results.append(picks)
-        start = end
+        start += query.num_rows
     return results
-
-
-def best_two(logits: torch.Tensor, queries: Sequence[Query]) -> Iterable[tuple[int, float, int, float]]:
-    """For a drafter: each row's pick with its confidence, then its second choice with its confidence."""
-    scores = adjust(logits, queries)
-    choose = _choose_natively if native.can_choose(scores) else _choose_in_torch
-    columns = choose(logits, scores, _draws(queries), 2, None)
-    second_ids, seconds = [int(row[0]) for row in columns["other_ids"]], [row[0] for row in columns["others"]]
-    return zip(columns["token_id"], columns["confidence"], second_ids, seconds, strict=True)
 
 
 def best_two_on_device(
     logits: torch.Tensor, states: Sequence[SamplingState], guesses: Sequence[torch.Tensor]
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """As `best_two`, after guesses that are still on the device, and with no copy from it. No state has a grammar.
+    """Each row's best two tokens and their confidences, after guesses that are still on the device too.
 
-    Returns the picks, and [rows, 4] floats. A pick past the nucleus window may be wrong, which a guess may be.
+    No state may have a grammar, which needs the guesses on the host.
     """
     unknown = [0] * len(guesses)  # only their number matters, except to the penalties
     queries = [Query(state, unknown) for state in states]
-    columns = _choose(adjust(logits, queries, guesses), _draws(queries), NUCLEUS_WINDOW, 2)
-    picks = (columns["token_id"], columns["confidence"], columns["other_ids"][:, 0], columns["others"][:, 0])
-    return picks[0], torch.stack([column.float() for column in picks], dim=1)
-
-
-def _draws(queries: Sequence[Query]) -> list[Draw]:
-    """One for each row, or none if all are greedy."""
-    if all(query.state.is_greedy for query in queries):
-        return []
-    return [draw for query in queries for draw in query.draws]
+    return _choose_in_torch(adjust(logits, queries, guesses), _draws(queries), 2)
 
 
 def adjust(logits: torch.Tensor, queries: Sequence[Query], device_guesses: Sequence[torch.Tensor] = ()) -> torch.Tensor:
     """The logits after bias, penalties, grammar and `min_tokens`, in that order."""
     if not any(query.state.changes_logits for query in queries):
         return logits
-    scores, penalised = logits.clone(), []
+    scores, vocab_size = logits.clone(memory_format=torch.contiguous_format), logits.shape[1]
     spans = list(zip(queries, accumulate((query.num_rows for query in queries), initial=0), strict=False))
+    biases: dict[int, float] = {}  # by their place in all the rows, as are the banned tokens
+    banned: list[int] = []
+    penalised: list[PenalisedRow] = []
     for query, start in spans:
-        if query.state.has_bias:
-            query.state.add_bias(scores[start : start + query.num_rows])
-        if penalties := query.state.penalties:
-            guesses, first = () if device_guesses else query.guesses, len(query.guesses) + 1 - query.num_rows
-            penalised += [PenalisedRow(start + row, penalties, guesses[: first + row]) for row in range(query.num_rows)]
+        state, first = query.state, len(query.guesses) + 1 - query.num_rows
+        for row in range(start, start + query.num_rows) if state.changes_logits else ():
+            num_guesses = first + row - start
+            biases.update((row * vocab_size + token, bias) for token, bias in state.bias.items())
+            if state.is_too_early_to_stop(num_guesses) and not state.has_grammar:
+                banned += (row * vocab_size + token for token in state.stop_ids)
+            if state.penalties:
+                penalised.append(
+                    PenalisedRow(row, state.penalties, () if device_guesses else query.guesses[:num_guesses])
+                )
+    if biases:
+        amounts = upload(list(biases.values()), scores.dtype, scores.device)
+        scores.view(-1).index_add_(0, upload_ids(list(biases), scores.device), amounts)
     if penalised:
         penalise(scores, penalised, device_guesses)
+    if banned:
+        scores.view(-1).index_fill_(0, upload_ids(banned, scores.device), -math.inf)
     for query, start in spans:
-        if query.state.has_mask:
-            query.state.mask(scores[start : start + query.num_rows], query.guesses)
+        if query.state.has_grammar:
+            query.state.apply_grammar(scores[start : start + query.num_rows], query.guesses)
     return scores
 
 
+def _draws(queries: Sequence[Query]) -> "array[float] | None":
+    """Each row's `SamplingState.draw`, one after another, or None if all are greedy."""
+    if all(query.state.is_greedy for query in queries):
+        return None
+    draws = array("d")
+    for query in queries:
+        for num_guesses in range(len(query.guesses) + 1 - query.num_rows, len(query.guesses) + 1):
+            draws.extend(query.state.draw(num_guesses))
+    return draws
+
+
 def _choose_natively(
-    logits: torch.Tensor, scores: torch.Tensor, draws: Sequence[Draw], num_ranks: int, num_top: int | None
-) -> dict[str, list[Any]]:
-    columns = native.choose(scores, draws, num_ranks)
-    while native.UNSURE in columns["token_id"]:
-        row = columns["token_id"].index(native.UNSURE)
-        settled = _choose_in_torch(logits, scores[row : row + 1], draws[row : row + 1], num_ranks, None)
-        for name, column in columns.items():
-            column[row] = settled[name][0]
-    if num_top is not None:
-        columns |= download(logprob_columns(logits, torch.tensor(columns["token_id"]), num_top))
-    return columns
+    scores: torch.Tensor, draws: "array[float] | None", num_ranks: int
+) -> tuple[list[int], list[float]]:
+    """In C, but in torch for a row whose winner C's rounding could change."""
+    (token_ids, confidences), stride = native.choose(scores, draws, num_ranks), max(num_ranks, 1)
+    for row in range(len(scores)) if native.UNSURE in token_ids else ():
+        if token_ids[row * stride] == native.UNSURE:
+            own = draws and draws[row * DRAW_SIZE : (row + 1) * DRAW_SIZE]
+            settled_ids, settled = _choose_in_torch(scores[row : row + 1], own, num_ranks)
+            token_ids[row * stride : (row + 1) * stride] = settled_ids[0].tolist()
+            confidences[row * num_ranks : (row + 1) * num_ranks] = settled[0, :num_ranks].tolist()
+    return token_ids, confidences
 
 
 def _choose_in_torch(
-    logits: torch.Tensor, scores: torch.Tensor, draws: Sequence[Draw], num_ranks: int, num_top: int | None
-) -> dict[str, list[Any]]:
-    for window in (NUCLEUS_WINDOW, scores.shape[1]):
-        on_device = _choose(scores, draws, window, num_ranks)
-        if num_top is not None:
-            on_device |= logprob_columns(logits, on_device["token_id"], num_top)
-        columns = download(on_device)
-        if not any(columns.get("is_unsure", ())):
-            break
-    return columns | {"token_id": list(map(int, columns["token_id"]))}
-
-
-def _choose(scores: torch.Tensor, draws: Sequence[Draw], window: int, num_ranks: int) -> dict[str, torch.Tensor]:
-    if any(draws):
-        scores, columns = _draw(scores, draws, window)
-    else:
-        columns = {"token_id": scores.max(1).indices}  # on CPU, several times faster than argmax
-    if num_ranks:
-        # Two models that share their noise agree when the winner's lead outlasts the difference in their logits. So
-        # the lead after the noise predicts acceptance, where the winner's own probability would not.
-        beliefs, winners = scores.softmax(1), columns["token_id"][:, None]
-        columns["confidence"] = beliefs.gather(1, winners)[:, 0]
-        columns["others"], columns["other_ids"] = beliefs.scatter_(1, winners, 0).topk(num_ranks - 1)
-    return columns
-
-
-def _draw(scores: torch.Tensor, draws: Sequence[Draw], window: int) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-    """Add noise to the rows that sample. Returns the noisy scores, in units of logits, and the winners."""
-    rows = [draw or (SamplingOptions(), 0) for draw in draws]
-    keys = [noise.position_key(options.seed, options.choice_index, position) for options, position in rows]
-    temperatures = upload([[options.temperature] for options, _ in rows], scores.dtype, scores.device)
-    tops, divisors = scores.amax(1, keepdim=True), temperatures.masked_fill(temperatures == 0, 1.0)
-    floor, sure = filters.floors(
-        scores, lambda some: (some - tops) / divisors, [options for options, _ in rows], window
-    )
-    draw = fused.kernel(scores.device) or fused.draw_in_torch
-    noisy, winners = draw(scores.contiguous(), tops, temperatures, floor, upload(keys, torch.int32, scores.device))
-    is_unsure = (scores.gather(1, winners[:, None]) - tops) / divisors < sure
-    return noisy, {"token_id": winners, "is_unsure": is_unsure[:, 0]}
+    scores: torch.Tensor, draws: "array[float] | None", num_ranks: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    rows = None
+    if draws:
+        rows = torch.frombuffer(draws, dtype=torch.float64).view(-1, DRAW_SIZE).to(scores.device, non_blocking=True)
+    return fused.kernels(scores.device).choose(scores.contiguous(), rows, num_ranks)

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 import torch
 
 from specdec_core.request import SamplingOptions
+from specdec_core.sampling import noise
 from specdec_core.sampling.grammar import Grammar
 from specdec_core.sampling.penalties import Penalties
-from specdec_core.sampling.transfer import upload, upload_ids
 
 # Colder than this is greedy, since dividing by it could overflow.
 MIN_TEMPERATURE = 1e-5
+DRAW_SIZE = 6
+GREEDY_DRAW = (0.0,) * DRAW_SIZE
 
 
 class SamplingState:
@@ -26,22 +28,34 @@ class SamplingState:
         self.has_grammar = grammar is not None
         self._grammar = grammar
         self._first_stop_position = len(prompt_ids) + options.min_tokens
-        self._stop_ids = [token for token in options.stop_token_ids if token < vocab_size]
-        self._bias = {token: bias for token, bias in options.logit_bias.items() if token < vocab_size}
+        self.stop_ids = [token for token in options.stop_token_ids if token < vocab_size]
+        self.bias = {token: bias for token, bias in options.logit_bias.items() if token < vocab_size}
         has_penalty = options.presence_penalty or options.frequency_penalty or options.repetition_penalty != 1
         self.penalties = Penalties(options, prompt_ids, vocab_size) if has_penalty else None
-
-    @property
-    def has_bias(self) -> bool:
-        return bool(self._bias)
-
-    @property
-    def has_mask(self) -> bool:
-        return self.has_grammar or self.length < self._first_stop_position
+        self._always_changes_logits = bool(self.bias or self.penalties or grammar)
+        top_k = options.top_k if options.top_k < vocab_size else 0
+        self._filters = (
+            options.temperature,
+            top_k,
+            options.top_p,
+            math.log(options.min_p) if options.min_p else -math.inf,
+        )
 
     @property
     def changes_logits(self) -> bool:
-        return bool(self._bias or self.penalties or self._grammar or self.length < self._first_stop_position)
+        return self._always_changes_logits or self.length < self._first_stop_position
+
+    def is_too_early_to_stop(self, num_guesses: int) -> bool:
+        """Whether `min_tokens` bans the stop tokens after so many guesses."""
+        return self.length + num_guesses < self._first_stop_position
+
+    def draw(self, num_guesses: int) -> tuple[float, ...]:
+        """The filters and the key of the noise after so many guesses, as a row of `fused.choose`'s draws."""
+        if self.is_greedy:
+            return GREEDY_DRAW
+        return *self._filters, *noise.position_key(
+            self.options.seed, self.options.choice_index, self.length + num_guesses
+        )
 
     def commit(self, token_ids: Sequence[int]) -> None:
         self.length += len(token_ids)
@@ -50,20 +64,12 @@ class SamplingState:
         if self._grammar:
             self._grammar.commit(token_ids)
 
-    def add_bias(self, scores: torch.Tensor) -> None:
-        biases = upload(list(self._bias.values()), scores.dtype, scores.device).expand(len(scores), -1)
-        scores.index_add_(1, upload_ids(list(self._bias), scores.device), biases)
-
-    def mask(self, scores: torch.Tensor, guesses: Sequence[int]) -> None:
-        """Apply the grammar and `min_tokens` in place, to rows of which the last follows all guesses."""
-        device = scores.device
-        first_position = self.length + len(guesses) + 1 - len(scores)
-        num_early = max(0, self._first_stop_position - first_position)
-        if self._grammar:
-            allowed = self._grammar.allowed(guesses, len(scores))[:, : scores.shape[1]]
-            for row in allowed[:num_early]:
-                if row.sum() > row[self._stop_ids].sum():  # a finished grammar outranks `min_tokens`
-                    row[self._stop_ids] = False
-            scores.masked_fill_(torch.from_numpy(~allowed).to(device, non_blocking=True), -math.inf)
-        elif num_early:
-            scores[:num_early].index_fill_(1, upload_ids(self._stop_ids, device), -math.inf)
+    def apply_grammar(self, scores: torch.Tensor, guesses: Sequence[int]) -> None:
+        """Apply the grammar and `min_tokens` in place, to rows of which the last follows all the guesses."""
+        assert self._grammar
+        allowed = self._grammar.allowed(guesses, len(scores))[:, : scores.shape[1]]
+        for num_guesses, row in enumerate(allowed, len(guesses) + 1 - len(scores)):
+            # A finished grammar outranks `min_tokens`.
+            if self.is_too_early_to_stop(num_guesses) and row.sum() > row[self.stop_ids].sum():
+                row[self.stop_ids] = False
+        scores.masked_fill_(torch.from_numpy(~allowed).to(scores.device, non_blocking=True), -math.inf)

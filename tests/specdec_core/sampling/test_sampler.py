@@ -1,4 +1,5 @@
 import math
+from array import array
 from unittest import mock
 
 import numpy as np
@@ -18,7 +19,7 @@ from specdec_core.sampling.state import SamplingState
 from tests import tiny
 
 CPU = torch.device("cpu")
-VOCAB_SIZE = 2000  # well past the window that top-p sorts
+VOCAB_SIZE = 2000
 
 
 def random_logits(num_rows, scale=1.0, vocab_size=VOCAB_SIZE, seed=0):
@@ -111,9 +112,8 @@ def test_the_native_kernel_and_torch_give_the_same_tokens_and_runners_up(batch, 
 
 
 def test_scores_that_rounding_could_reorder_are_left_to_torch():
-    options = SamplingOptions(temperature=1.0, seed=3)
     logits = -noise.gumbel([noise.position_key(3, 0, 1)], 100, CPU)  # with the noise, all tokens are level
-    assert native.choose(logits, [(options, 1)], 0)["token_id"] == [native.UNSURE]
+    assert native.choose(logits, array("d", state(temperature=1.0, seed=3).draw(0)), 0)[0] == [native.UNSURE]
     with mock.patch.object(native, "can_choose", return_value=False):
         expected = pick(logits, [Query(state(temperature=1.0, seed=3))])
     assert pick(logits, [Query(state(temperature=1.0, seed=3))]) == expected
@@ -132,16 +132,13 @@ def test_runners_up_come_best_first_and_leave_out_what_is_banned():
     assert picks.alternatives == [[(3, pytest.approx(0.3)), (0, pytest.approx(0.1))]]
 
 
-def test_a_mixed_batch_takes_one_download(monkeypatch):
+def test_a_mixed_batch_gives_each_query_what_it_asked_for(monkeypatch):
     monkeypatch.setattr(native, "can_choose", lambda scores: False)
-    downloads, download = [], sampler.download
-    monkeypatch.setattr(sampler, "download", lambda columns: downloads.append(1) or download(columns))
     queries = [
         Query(state(), [4, 5], 3, num_logprobs=5),
         Query(state(temperature=0.7, top_p=0.9, frequency_penalty=1.0, logit_bias={3: 2.0}), [4], 2),
     ]
     greedy, sampled = pick(random_logits(5, 6.0), queries, with_confidence=True)
-    assert len(downloads) == 1
     assert [entry.top[0] for entry in greedy.logprobs] == [
         (token, entry.logprob) for token, entry in zip(greedy.token_ids, greedy.logprobs, strict=True)
     ]
@@ -192,7 +189,7 @@ def test_accept_keeps_picks_up_to_the_first_disagreement_or_stop(guesses, picks,
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_a_gpu_has_the_same_noise_and_picks_and_waits_only_for_the_download(monkeypatch):
+def test_a_gpu_has_the_same_noise_and_picks_and_waits_only_for_the_download():
     keys = [noise.position_key(7, 0, position) for position in range(8)]
     assert torch.equal(noise.uniform(keys, 150_000, torch.device("cuda")).cpu(), noise.uniform(keys, 150_000, CPU))
     options = {"temperature": 0.7, "top_p": 0.9, "top_k": 50, "min_p": 0.01, "logit_bias": {3: 2.0}, "min_tokens": 2}
@@ -200,10 +197,10 @@ def test_a_gpu_has_the_same_noise_and_picks_and_waits_only_for_the_download(monk
     queries = [Query(state(), [4, 5], 3, num_logprobs=5), Query(state(**options), [4] * 19, 20)]
     logits = random_logits(23, 4.0)
     expected = [picks.token_ids for picks in pick(logits, queries)]
-    logits, download = logits.cuda(), sampler.download
-    monkeypatch.setattr(sampler, "download", lambda columns: (torch.cuda.set_sync_debug_mode(0), download(columns))[1])
+    logits = logits.cuda()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        assert [picks.token_ids for picks in pick(logits, queries, with_confidence=True)] == expected
+        sampling = sampler.Sampling(logits, queries)
     finally:
         torch.cuda.set_sync_debug_mode(0)
+    assert sampling.wait()[0] == [token for row in expected for token in row]
