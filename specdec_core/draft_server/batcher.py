@@ -12,6 +12,7 @@ from time import monotonic
 
 import torch
 
+from specdec_core.backends.cpu import library
 from specdec_core.backends.cuda.timing import Stopwatch
 from specdec_core.draft_server.chains import draft_chains, mask_padding
 from specdec_core.draft_server.peer import Peer, divide_rows
@@ -20,6 +21,7 @@ from specdec_core.draft_server.task import DraftTask, PendingReply
 from specdec_core.drafters.tree import Path, ScoredToken, columns
 from specdec_core.errors import InvalidRequest
 from specdec_core.link import messages
+from specdec_core.link.shortcut import Send
 from specdec_core.link.transport import MAX_TOKENS_AHEAD
 from specdec_core.loading.selftest import describe, lasting_fault
 from specdec_core.proto import draft_link_pb2 as wire
@@ -60,14 +62,18 @@ class DraftBatcher:
         self._grammars = grammars
         self._tasks: dict[DraftSequence, DraftTask] = {}  # those that may have work, the longest unserved first
 
-    def submit(self, peer: Peer, request: wire.RoundRequest, arrived_s: float) -> None:
-        """Raises `InvalidRequest` if the target has broken the protocol."""
+    def submit(self, peer: Peer, request: wire.RoundRequest, arrived_s: float, send: Send | None = None) -> None:
+        """Take on orders, whose reply goes to `send` or else to the stream. Raises `InvalidRequest`."""
+        if peer.is_closed:
+            return
         if not request.orders:
             raise InvalidRequest("a round needs at least one order", "orders")
         if not 0 <= request.share <= 1:
             raise InvalidRequest("must be between 0 and 1", "share")
         peer.share = request.share or 1.0
-        pending = PendingReply(wire.RoundReply(round_id=request.round_id), len(request.orders), arrived_s)
+        pending = PendingReply(
+            wire.RoundReply(round_id=request.round_id), send or peer.send, len(request.orders), arrived_s
+        )
         for order in request.orders:
             sequence = self._advance(peer, order)
             self._tasks[sequence] = task = DraftTask(peer, sequence, order, pending)
@@ -85,6 +91,7 @@ class DraftBatcher:
             self.sequences.remove(sequence)
 
     def close_all(self, peer: Peer) -> None:
+        peer.is_closed = True
         for handle in list(peer.sequences):
             self.close(peer, handle)
 
@@ -235,6 +242,7 @@ class DraftBatcher:
             return
         chains = [task.start_chain() for task in tasks]
         num_steps = draft_chains(self.runner, logits, chains)
+        library.rest()  # a target on these cores is about to need them
         for task, chain in zip(tasks, chains, strict=True):
             del self._tasks[task.sequence]
             task.sequence.note_chain(chain.token_ids[:-1])

@@ -14,6 +14,7 @@ class Peer:
     vocab_size: int
     send: Callable[[wire.DraftMessage], object]
     sequences: dict[int, DraftSequence] = field(default_factory=dict)  # by handle
+    is_closed: bool = False
     share: float = 1.0
     credit: float = 0.0  # the fraction of a row that it is owed
 

@@ -1,8 +1,9 @@
 """The draft server: streams on the event loop, forwards on a thread of their own."""
 
 import asyncio
+import contextlib
 import dataclasses
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic
@@ -15,6 +16,7 @@ from specdec_core.draft_server.peer import Peer
 from specdec_core.errors import ConfigError, InvalidRequest, ModelError
 from specdec_core.link import messages, transport
 from specdec_core.link.contention import placement
+from specdec_core.link.shortcut import Send, ShortcutServer
 from specdec_core.loading.load import load_runner
 from specdec_core.loading.selftest import self_test
 from specdec_core.model_thread import ModelThread
@@ -120,10 +122,28 @@ class DraftServer:
         send_queue = SendQueue()
         loop = asyncio.get_running_loop()
         peer = Peer(hello.vocab_size, send=lambda message: loop.call_soon_threadsafe(send_queue.put, message))
-        reader = asyncio.create_task(self._read(incoming, peer, send_queue))
+
+        def submit(request: wire.RoundRequest, arrived_s: float, send: Send | None) -> None:
+            library.wake()  # a forward follows
+            try:
+                self._batcher.submit(peer, request, arrived_s, send)
+            except Exception as error:
+                loop.call_soon_threadsafe(send_queue.put, error)
+
+        def take_request(request: wire.RoundRequest, send: Send | None = None) -> None:
+            self._thread.submit(partial(submit, request, monotonic(), send))
+
+        reader = asyncio.create_task(self._read(incoming, peer, send_queue, take_request))
+        shortcut = None
+        with contextlib.suppress(OSError):
+            shortcut = ShortcutServer(self.port, take_request)
         self._num_links += 1
         try:
-            await context.write(wire.DraftMessage(welcome=messages.welcome(self.info, self._placement)))
+            await context.write(
+                wire.DraftMessage(
+                    welcome=messages.welcome(self.info, self._placement, shortcut.offer if shortcut else None)
+                )
+            )
             while isinstance(item := await send_queue.get(), wire.DraftMessage):
                 await context.write(item)
             if item:
@@ -133,27 +153,26 @@ class DraftServer:
                 )
         finally:
             reader.cancel()
+            if shortcut:
+                shortcut.close()
             self._num_links -= 1
             self._thread.submit(partial(self._batcher.close_all, peer))
 
-    async def _read(self, incoming: AsyncIterator[wire.TargetMessage], peer: Peer, send_queue: SendQueue) -> None:
-        loop = asyncio.get_running_loop()
-
-        def handle(message: wire.TargetMessage, arrived_s: float) -> None:
-            try:
-                if message.HasField("round"):
-                    self._batcher.submit(peer, message.round, arrived_s)
-                elif message.HasField("close"):
-                    self._batcher.close(peer, message.close.handle)
-            except Exception as error:
-                loop.call_soon_threadsafe(send_queue.put, error)
-
+    async def _read(
+        self,
+        incoming: AsyncIterator[wire.TargetMessage],
+        peer: Peer,
+        send_queue: SendQueue,
+        take_request: Callable[[wire.RoundRequest], None],
+    ) -> None:
         try:
             async for message in incoming:
                 if message.HasField("heartbeat"):
                     send_queue.put(wire.DraftMessage(heartbeat=message.heartbeat))
-                else:
-                    self._thread.submit(partial(handle, message, monotonic()))
+                elif message.HasField("round"):
+                    take_request(message.round)
+                elif message.HasField("close"):
+                    self._thread.submit(partial(self._batcher.close, peer, message.close.handle))
                 await send_queue.has_room.wait()
         finally:
             send_queue.put(None)
@@ -173,8 +192,6 @@ class DraftServer:
 
     def _turn(self) -> bool:
         has_work = self._batcher.step()
-        if not has_work:
-            library.rest()  # a target on these cores is about to need them
         self._publish()
         return has_work
 

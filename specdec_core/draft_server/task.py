@@ -8,6 +8,7 @@ from specdec_core.draft_server.chains import Chain
 from specdec_core.draft_server.peer import Peer
 from specdec_core.draft_server.sequence import DraftSequence
 from specdec_core.drafters.tree import Path, ScoredToken, best_ids, columns
+from specdec_core.link.shortcut import Send
 from specdec_core.link.transport import MAX_BRANCHES, MAX_TOKENS_AHEAD
 from specdec_core.proto import draft_link_pb2 as wire
 
@@ -17,6 +18,7 @@ class PendingReply:
     """The reply to one request, which goes out once all its orders are answered."""
 
     reply: wire.RoundReply
+    send: Send
     num_open: int  # orders
     arrived_s: float
     num_steps: int = 0
@@ -91,4 +93,4 @@ class DraftTask:
         if not pending.num_open:
             reply.num_steps, reply.elapsed_s = pending.num_steps, monotonic() - pending.arrived_s
             reply.num_caught_up, reply.catch_up_s = pending.num_caught_up, pending.catch_up_s
-            self.peer.send(wire.DraftMessage(round=reply))
+            pending.send(wire.DraftMessage(round=reply))

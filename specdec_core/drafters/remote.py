@@ -12,6 +12,7 @@ from specdec_core.drafters.interface import Drafted, Drafter, SequenceView
 from specdec_core.drafters.remote_sequence import RemoteSequence
 from specdec_core.drafters.waiting import is_worth_waiting
 from specdec_core.link.connection import Connection, Reply
+from specdec_core.link.shortcut import MAX_GUESSES
 from specdec_core.link.transport import MAX_BACKLOG
 from specdec_core.proto import draft_link_pb2 as wire
 
@@ -90,10 +91,12 @@ class RemoteDrafter(Drafter):
             self._set_lookahead(remote, self._first_lookahead)
             self._send_commits([remote])
         else:
-            self._send({remote: None})
+            self._send(self._request({remote: None}))
 
     def find_cached_prefix(self, sequence_id: str) -> None:
-        self._send({self._remotes[sequence_id]: None}, only_cached=True)
+        request = self._request({self._remotes[sequence_id]: None})
+        request.orders[0].only_cached = True
+        self._send(request)
 
     def offer(self, sequence_id: str, max_depth: int) -> Offer | None:
         if not self._connection or not self._connection.draft or self.is_late:
@@ -120,7 +123,7 @@ class RemoteDrafter(Drafter):
             self._first_lookahead = lookahead
         self._send_commits(started)
         if stopped:
-            self._send(dict.fromkeys(stopped))
+            self._send(self._request(dict.fromkeys(stopped)))
 
     def draft(self, orders: Mapping[str, Order], deadline_s: float) -> Drafted:
         started_s = monotonic()
@@ -181,27 +184,33 @@ class RemoteDrafter(Drafter):
         """Send these sequences' new tokens without waiting. Past the backlog's limit they go with a later commit."""
         if remotes and not self.is_late and len(self._unanswered) < MAX_BACKLOG:
             sent_s = monotonic()
-            self._unanswered[self._send(dict.fromkeys(remotes))] = sent_s
+            self._unanswered[self._send(self._request(dict.fromkeys(remotes)))] = sent_s
 
-    def _send(self, orders: Mapping[RemoteSequence, Order | None], *, only_cached: bool = False) -> int:
-        """Bring the draft up to date on these sequences, and ask for the guesses that are ordered."""
-        assert self._connection, "nothing is offered without a connection"
+    def _request(self, orders: Mapping[RemoteSequence, Order | None]) -> wire.RoundRequest:
+        """A request that brings the draft up to date on these sequences, and asks for the guesses that are ordered."""
         request, now_s = wire.RoundRequest(round_id=next(self._numbers), share=self._plan.share), monotonic()
         for remote, order in orders.items():
             self._by_handle[remote.handle] = remote
             remote.add_order(request, order, now_s)
-        if only_cached:
-            request.orders[0].only_cached = True
+        return request
+
+    def _send(self, request: wire.RoundRequest) -> int:
+        assert self._connection, "nothing is offered without a connection"
         self._connection.send(wire.TargetMessage(round=request))
         return request.round_id
 
     def _ask(self, orders: Ordered, deadline_s: float) -> wire.RoundReply | None:
         """Wait for these orders in full. None if the deadline passes or the stream breaks."""
         assert self._connection
-        sent_s = monotonic()
         library.rest()  # a draft on these cores is about to need them
-        round_id = self._send(orders)
+        sent_s, request = monotonic(), self._request(orders)
+        round_id = request.round_id
+        if self._running_ahead or sum([order.depth for order in orders.values()]) > MAX_GUESSES:
+            self._send(request)
+        else:
+            self._connection.ask(request)
         while reply := self._connection.receive(timeout_s=max(0.0, deadline_s - monotonic())):
+            library.wake()  # a forward follows
             self._note(reply)
             if isinstance(reply.message, wire.RoundReply) and reply.message.round_id == round_id:
                 return reply.message

@@ -79,7 +79,7 @@ class LinkClient:
 
     def _stream(self) -> None:
         try:
-            self._connection.run(self._channel, self._authorization, self._on_change)
+            self._connection.run(self.address, self._channel, self._authorization, self._on_change)
         except grpc.RpcError as error:
             is_new_failure = self._connection.was_up or not self._failure or self._failure[0] != error.code()
             self._failure = (error.code(), error.details() or "")

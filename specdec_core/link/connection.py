@@ -1,6 +1,7 @@
 """One stream to a draft server, from the target's side. Sending never blocks."""
 
 import collections
+import contextlib
 import math
 import queue
 import threading
@@ -11,6 +12,7 @@ from time import monotonic
 import grpc
 
 from specdec_core.link import messages
+from specdec_core.link.shortcut import ShortcutClient
 from specdec_core.proto import draft_link_pb2 as wire
 from specdec_core.proto.draft_link_pb2_grpc import DraftLinkStub
 from specdec_core.runner.interface import RunnerInfo
@@ -43,6 +45,8 @@ class Connection:
         self._num_heartbeats_due = 0
         self._measured_s = -math.inf
         self._is_busy = False
+        self._shortcut: ShortcutClient | None = None
+        self._num_unanswered = 0  # requests sent over the stream
         self.send(wire.TargetMessage(hello=hello))
 
     @property
@@ -51,7 +55,15 @@ class Connection:
         sent_s = self._heartbeat_sent_s
         return 0.0 if sent_s is None else monotonic() - sent_s
 
+    def ask(self, request: wire.RoundRequest) -> None:
+        """Send a request whose reply the caller will wait for, over the shortcut unless it could overtake another."""
+        shortcut = None if self._num_unanswered or self._added_delay_s() else self._shortcut
+        if not (shortcut and not shortcut.is_waiting and shortcut.send(request)):
+            self.send(wire.TargetMessage(round=request))
+
     def send(self, message: wire.TargetMessage) -> None:
+        if message.HasField("round"):
+            self._num_unanswered += 1
         self._outbox.put((monotonic() + self._added_delay_s(), message))
 
     def keep_measured(self, *, is_busy: bool) -> None:
@@ -67,14 +79,24 @@ class Connection:
 
     def receive(self, timeout_s: float) -> Reply | None:
         """The next reply or push, or None after the timeout. When the stream breaks, the wait ends at once."""
-        if timeout_s <= 0 and self._replies.empty():
-            return None
+        if self._ended.is_set():
+            timeout_s = 0
+        elif self._shortcut and self._shortcut.is_waiting and self._replies.empty():
+            if not (message := self._shortcut.receive(timeout_s)):
+                return None
+            self._measured_s = monotonic()
+            return Reply(message, self._measured_s)
         try:
-            return self._replies.get(timeout=0 if self._ended.is_set() else timeout_s)
+            reply = self._replies.get(timeout=timeout_s) if timeout_s or not self._replies.empty() else None
         except queue.Empty:
             return None
+        if reply and isinstance(reply.message, wire.RoundReply):
+            self._num_unanswered -= 1
+        return reply
 
-    def run(self, channel: grpc.Channel, authorization: tuple[str, str], on_change: Callable[[], None]) -> None:
+    def run(
+        self, address: str, channel: grpc.Channel, authorization: tuple[str, str], on_change: Callable[[], None]
+    ) -> None:
         """Read the stream until it ends, calling `on_change` for all but the replies that the next round takes in."""
         try:
             for message in DraftLinkStub(channel).Connect(self._outgoing(), metadata=[authorization]):
@@ -84,7 +106,10 @@ class Connection:
                     if self._is_busy:
                         continue
                 elif kind == "welcome":
-                    self.placement = message.welcome.placement
+                    self.placement, offer = message.welcome.placement, message.welcome.shortcut
+                    if offer.name and address.endswith(f":{offer.grpc_port}"):
+                        with contextlib.suppress(OSError):
+                            self._shortcut = ShortcutClient(offer)
                     self.draft, self.was_up = messages.runner_info(message.welcome), True
                 elif self._heartbeat_sent_s is not None:
                     self.round_trips_s.append(monotonic() - self._heartbeat_sent_s)
@@ -95,6 +120,8 @@ class Connection:
             self._ended.set()
             self._outbox.put(None)
             self._replies.put(None)
+            if self._shortcut:
+                self._shortcut.close()
 
     def _outgoing(self) -> Iterator[wire.TargetMessage]:
         """Runs on a thread of gRPC's. The whole added round trip is spent here, on the way out."""

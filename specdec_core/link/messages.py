@@ -12,7 +12,7 @@ from specdec_core.runner.interface import RunnerInfo
 
 # The messages name their fields as these classes do, so an option that the proto lacks fails at once.
 _OPTIONS = [field.name for field in dataclasses.fields(SamplingOptions)]
-_INFO = [field.name for field in wire.Welcome.DESCRIPTOR.fields if field.name != "placement"]
+_INFO = [field.name for field in wire.Welcome.DESCRIPTOR.fields if not field.message_type]
 
 
 def hello(tokenizer: ModelTokenizer, vocab_size: int) -> wire.Hello:
@@ -51,8 +51,8 @@ def sampling_options(message: wire.Opening) -> SamplingOptions:
     return SamplingOptions(**options)
 
 
-def welcome(info: RunnerInfo, placement: wire.Placement) -> wire.Welcome:
-    return wire.Welcome(placement=placement, **{name: getattr(info, name) for name in _INFO})
+def welcome(info: RunnerInfo, placement: wire.Placement, shortcut: wire.Shortcut | None) -> wire.Welcome:
+    return wire.Welcome(placement=placement, shortcut=shortcut, **{name: getattr(info, name) for name in _INFO})
 
 
 def runner_info(message: wire.Welcome) -> RunnerInfo:

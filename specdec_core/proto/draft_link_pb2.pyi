@@ -43,7 +43,7 @@ class Hello(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ..., tokenizer_fingerprint: _Optional[str] = ..., vocab_size: _Optional[int] = ..., release: _Optional[str] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("model", "revision", "vocab_size", "context_length", "device", "dtype", "kv_dtype", "kernel", "num_threads", "placement")
+    __slots__ = ("model", "revision", "vocab_size", "context_length", "device", "dtype", "kv_dtype", "kernel", "num_threads", "placement", "shortcut")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -54,6 +54,7 @@ class Welcome(_message.Message):
     KERNEL_FIELD_NUMBER: _ClassVar[int]
     NUM_THREADS_FIELD_NUMBER: _ClassVar[int]
     PLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    SHORTCUT_FIELD_NUMBER: _ClassVar[int]
     model: str
     revision: str
     vocab_size: int
@@ -64,7 +65,18 @@ class Welcome(_message.Message):
     kernel: str
     num_threads: int
     placement: Placement
-    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kv_dtype: _Optional[str] = ..., kernel: _Optional[str] = ..., num_threads: _Optional[int] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ...) -> None: ...
+    shortcut: Shortcut
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kv_dtype: _Optional[str] = ..., kernel: _Optional[str] = ..., num_threads: _Optional[int] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ..., shortcut: _Optional[_Union[Shortcut, _Mapping]] = ...) -> None: ...
+
+class Shortcut(_message.Message):
+    __slots__ = ("name", "secret", "grpc_port")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    GRPC_PORT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    secret: bytes
+    grpc_port: int
+    def __init__(self, name: _Optional[str] = ..., secret: _Optional[bytes] = ..., grpc_port: _Optional[int] = ...) -> None: ...
 
 class Placement(_message.Message):
     __slots__ = ("device_id", "cores", "num_cores", "num_threads")

@@ -113,10 +113,10 @@ async def test_a_pause_costs_no_forward_of_the_head_and_loses_no_context(untrain
         def pause_for_20_rounds(engine):
             step = engine.step
 
-            def counted_step():
+            def counted_step(deliver):
                 pages_held.append(drafter.layers[0].usage().num_live_pages)
                 engine.configure(SpeculationSettings(policy="fixed", fixed_depth=2 * (len(pages_held) > 20)))
-                return step()
+                return step(deliver)
 
             engine.step = counted_step
 
@@ -148,9 +148,21 @@ async def test_the_head_drafts_after_a_cached_prefix_that_it_never_saw(trained, 
 
 
 async def test_preempted_sequences_resume_with_their_head(trained):
-    async with running(trained, kv_budget_mb=0.16) as worker:
+    async with running(trained) as worker:
+
+        def preempt_once(engine):
+            step = engine.step
+
+            def preempting_step(deliver):
+                if engine.num_forwards == 8:
+                    engine.scheduler.requeue(engine.scheduler.running[1:])
+                return step(deliver)
+
+            engine.step = preempting_step
+
+        await worker.call(preempt_once)
         answers = await asyncio.gather(*(ask(worker, COUNT[start : start + 30], 60, **BY_HEAD) for start in range(3)))
-        assert worker.snapshot().num_preemptions > 0
+        assert worker.snapshot().num_forwards > 9
     for start, answer in enumerate(answers):
         assert answer.token_ids == tiny.reference_greedy(trained, COUNT[start : start + 30], 60)
         assert sum(each.num_accepted for each in answer.rounds[-4:]) > 0

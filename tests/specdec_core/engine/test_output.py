@@ -203,7 +203,7 @@ async def test_a_rejected_stop_token_ends_nothing(worker, references):
     ids=lambda sampling: "+".join(sampling),
 )
 async def test_every_position_of_an_accepted_run_sees_its_own_prefix(own_draft, sampling):
-    plain, deep = await run_all(own_draft, [request("hello hello hello", 40, depth, **sampling) for depth in (0, 8)])
+    plain, deep = [await run(own_draft, request("hello hello hello", 40, depth, **sampling)) for depth in (0, 8)]
     assert deep.token_ids == plain.token_ids
     assert deep.num_accepted == deep.num_drafted > 8  # so the draft applied the same options and noise
 

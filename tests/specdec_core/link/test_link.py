@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import datetime
+import queue
 import signal
 import sys
 import threading
+import time
 from pathlib import Path
 
 import grpc
@@ -15,15 +17,21 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from specdec_core.link import transport
+from benchmarks.relay import Relay
+from specdec_core.link import connection, transport
+from specdec_core.link.contention import contention
+from specdec_core.link.shortcut import ShortcutClient, ShortcutServer
+from specdec_core.proto import draft_link_pb2 as wire
 from specdec_core.settings import SpeculationSettings
 from tests import pair, tiny
-from tests.pair import again, request, run, run_all
+from tests.pair import again, request, run
+from tests.specdec_core.control.simulation import quantised
+from tests.specdec_core.control.test_controller import calibrated
 from tests.specdec_core.link.by_hand import ask, first_order, raw_stream, watch_forwards
 
 
 async def assert_exact(worker, asked):
-    plain, drafted = await run_all(worker, [again(asked, depth=0), asked])
+    plain, drafted = await run(worker, again(asked, depth=0)), await run(worker, asked)
     assert drafted.token_ids == plain.token_ids
     return drafted
 
@@ -89,9 +97,9 @@ async def test_a_frozen_or_killed_draft_costs_one_deadline_and_speculation_resum
 
 async def test_depth_zero_sends_nothing_to_the_draft(tiny_target, tiny_draft, monkeypatch):
     async with pair.linked(tiny_target, tiny_draft) as (worker, _):
-        connection, kinds = worker._link.connection, []
-        send = connection.send
-        monkeypatch.setattr(connection, "send", lambda sent: (kinds.append(sent.WhichOneof("kind")), send(sent)))
+        stream, kinds = worker._link.connection, []
+        send = stream.send
+        monkeypatch.setattr(stream, "send", lambda sent: (kinds.append(sent.WhichOneof("kind")), send(sent)))
         await run(worker, request(depth=0))
         await worker.call(lambda engine: engine.configure(SpeculationSettings(policy="fixed", fixed_depth=0)))
         await run(worker, request(depth=None))
@@ -108,6 +116,91 @@ async def test_added_delay_holds_rounds_and_heartbeats_and_stops_speculation(tin
         # Every guess would be accepted, but a round trip costs as much as a hundred plain rounds.
         automatic = await run(worker, request(max_tokens=20, depth=None))
         assert not any(record.num_drafted for record in automatic.rounds if not record.is_probe)
+
+
+@pytest.mark.parametrize("is_direct", [True, False])
+async def test_rounds_leave_the_stream_only_for_a_draft_that_is_dialled_directly(tiny_target, tiny_draft, is_direct):
+    async with (
+        pair.draft(tiny_draft) as server,
+        pair.target(tiny_target) as worker,
+        Relay(server.port).serving() as relay,
+    ):
+        await pair.link(worker, server.port if is_direct else relay.port)
+        stream, kinds = worker._link.connection, []
+        send = stream.send
+        stream.send = lambda sent: (kinds.append(sent.WhichOneof("kind")), send(sent))
+        result = await assert_exact(worker, request(max_tokens=60, depth=2))
+        assert result.num_accepted
+        assert (kinds.count("round") < len(result.rounds) / 2) == is_direct
+        await pair.until_empty(worker, server)
+
+
+def test_the_shortcut_heeds_only_its_secret_and_ends_with_its_stream():
+    heard = queue.SimpleQueue()
+    server = ShortcutServer(
+        1, lambda asked, send: (heard.put(asked.round_id), send(wire.DraftMessage(round={"round_id": 7})))
+    )
+    stranger, target = (
+        ShortcutClient(wire.Shortcut(name=server.offer.name, secret=bytes(32))),
+        ShortcutClient(server.offer),
+    )
+    assert stranger.send(wire.RoundRequest(round_id=1)) and target.send(wire.RoundRequest(round_id=2))
+    assert target.receive(60).round_id == 7 and stranger.receive(0) is None
+    assert (heard.get(), heard.empty()) == (2, True)
+    assert not target.send(wire.RoundRequest(orders=[wire.Order(new_ids=range(100_000))]))
+    server.close()
+    assert not target.send(wire.RoundRequest(round_id=3))
+    stranger.close(), target.close()
+
+
+async def test_a_target_at_rest_sends_nothing(tiny_target, tiny_draft, monkeypatch):
+    monkeypatch.setattr(connection, "HEARTBEAT_INTERVAL_S", 0)
+    async with pair.linked(tiny_target, tiny_draft) as (worker, _):
+        stream = worker._link.connection
+        await pair.until(lambda: stream._num_heartbeats_due <= 0 and not stream.silence_s)
+        sent = []
+        monkeypatch.setattr(stream, "send", sent.append)
+        for _ in range(5):
+            await worker.call(lambda engine: None)
+        assert not sent
+        await run(worker, request(depth=0))
+        assert [message.WhichOneof("kind") for message in sent] == ["heartbeat"]
+
+
+async def test_a_prompt_that_only_the_target_has_cached_is_not_read_for_a_short_answer(tiny_target, tiny_draft):
+    """The draft says how much it has cached, and the costs are a large model's."""
+    prompt, controller = [10 + index % 200 for index in range(900)], calibrated(quantised, ahead="off")
+    controller.observe = controller.observe_link = controller.observe_prefill = lambda *_: None
+
+    def await_replies(_):
+        """A real target's forward outlasts a round trip."""
+        stream = worker._link.connection
+        while stream._num_unanswered > stream._replies.qsize():
+            time.sleep(0.001)
+
+    async with pair.linked(tiny_target, tiny_draft, on_measurement=await_replies) as (worker, server):
+        worker._contention, widths = 2.0, []
+        await worker.call(lambda engine: setattr(engine, "controller", controller))
+        await worker.call(lambda engine: setattr(engine.drafting, "_controller", controller))
+        watch_forwards(server, lambda inputs: widths.append(len(inputs[0].token_ids)))
+        asked = request(prompt, 12, None)
+        await run(worker, again(asked, depth=0))
+        await run(worker, asked)
+        assert not widths
+        await run(worker, again(asked, depth=1))
+        widths.clear()
+        await run(worker, again(asked))
+        assert 0 < max(widths) < 20, "once the draft has the prompt cached too, the same request uses it"
+
+
+def test_contention_follows_the_cores_that_the_two_share():
+    def on(machine, cores, num_threads):
+        return wire.Placement(device_id=machine, cores=cores, num_cores=len(cores), num_threads=num_threads)
+
+    assert contention(on("a", [0, 1], 2), on("a", [0, 1], 2)) == 2
+    assert contention(on("a", [0, 1], 1), on("a", [0, 1], 1)) == 1
+    assert contention(on("a", [0], 1), on("a", [1], 1)) == contention(on("a", [0], 1), on("b", [0], 1)) == 1
+    assert contention(wire.Placement(device_id="card"), wire.Placement(device_id="card")) > 1
 
 
 async def test_keep_alive_settings_agree_and_a_large_message_passes(tiny_draft):
