@@ -28,6 +28,7 @@ typedef struct {
     const float *sinks;  // [num_heads], or NULL: a score of each head that joins its softmax and has no value
 } Attention;
 
+enum { PAGES_AHEAD = 4 };     // of what is being read, that are prefetched
 enum { BLOCK_QUERIES = 24 };  // queries that share one pass over the pages
 
 // Queries of one sequence that read the same KV head.
@@ -37,19 +38,21 @@ typedef struct {
     long head, num_pages, num_keys, num_queries;
     long length;    // num_keys, rounded up to an even number of pages
     float *scores;  // [num_queries, length]
+    long page_bytes;
 } QueryBlock;
 
 INLINE long page_index(const QueryBlock *b, long page) {
     return b->pages[MIN(page, b->num_pages - 1)] * b->kv->num_heads + b->head;
 }
 
+INLINE const char *page_at(const QueryBlock *b, const char *pool, long page) {
+    return pool + page_index(b, page) * b->page_bytes;
+}
+
 // Pages lie anywhere, so the processor cannot guess the next. After the last keys come the first values.
-INLINE const char *prefetch_and_get_page(const QueryBlock *b, const char *pool, long page) {
-    long size = page_bytes(b->kv), ahead = page + 2;
-    const char *next = ahead < b->num_pages ? pool + page_index(b, ahead) * size
-                                            : b->kv->values + page_index(b, ahead - b->num_pages) * size;
-    for (long i = 0; i < size; i += CACHE_LINE) __builtin_prefetch(next + i, 0, 2);
-    return pool + page_index(b, page) * size;
+INLINE const char *page_ahead(const QueryBlock *b, const char *pool, long page) {
+    page += PAGES_AHEAD;
+    return page < b->num_pages || pool == b->kv->values ? page_at(b, pool, page) : page_at(b, b->kv->values, page - b->num_pages);
 }
 
 static void scale_scores(const QueryBlock *b, const float *scales) {
@@ -64,15 +67,20 @@ static void score_keys(const QueryBlock *b, const float *queries) {
     const KvLayer *kv = b->kv;
     long dim = kv->head_dim, size = decoded_bytes(kv);
     _Alignas(CACHE_LINE) float decoded[2][PAGE * MAX_HEAD_DIM];
+    for (long page = 0; page < MIN(PAGES_AHEAD, b->num_pages); page++)
+        for (long i = 0; i < b->page_bytes; i += CACHE_LINE) __builtin_prefetch(page_at(b, kv->keys, page) + i);
+    long ahead_stride = b->page_bytes / dim;
     for (long page = 0; page < b->num_pages; page += 2) {
-        const char *low = decode(kv, prefetch_and_get_page(b, kv->keys, page), PAGE * dim, decoded[0]);
-        const char *high = decode(kv, prefetch_and_get_page(b, kv->keys, page + 1), PAGE * dim, decoded[1]);
+        const char *ahead[] = {page_ahead(b, kv->keys, page), page_ahead(b, kv->keys, page + 1)};
+        const char *low = decode(kv, page_at(b, kv->keys, page), PAGE * dim, decoded[0]);
+        const char *high = decode(kv, page_at(b, kv->keys, page + 1), PAGE * dim, decoded[1]);
         for (long token = 0; token < PAGE; token += LANES)
             for (long first = 0; first < b->num_queries; first += TILE_ROWS) {
                 long count = MIN(TILE_ROWS, b->num_queries - first);
                 Sums sums[TILE_ROWS];
                 memset(sums, 0, count * sizeof(Sums));
-                Columns keys = {low + token * size, high + token * size, dim, PAGE * size, low, 0};
+                Columns keys = {low + token * size, high + token * size, dim, PAGE * size,
+                                ahead[token / LANES % 2], ahead_stride, ahead[1] - ahead[0]};
                 multiply_tile(sums, queries + first * dim, dim, count, &keys, decoded_format(kv));
                 float *scores = b->scores + first * b->length + page * PAGE + token;
                 for (long i = 0; i < count; i++, scores += b->length) VEC(scores) = sums[i].low, VEC(scores + PAGE) = sums[i].high;
@@ -98,12 +106,15 @@ static void sum_values(const QueryBlock *b, Sums *sums) {
     const KvLayer *kv = b->kv;
     long dim = kv->head_dim, size = decoded_bytes(kv);
     _Alignas(CACHE_LINE) float decoded[PAGE * MAX_HEAD_DIM];
+    long ahead_stride = CEIL_DIV(b->page_bytes, PAGE * CEIL_DIV(dim, 2 * LANES));
     scale_scores(b, kv->value_scales);
     for (long page = 0; page < b->num_pages; page++) {
-        const char *data = decode(kv, prefetch_and_get_page(b, kv->values, page), dim, decoded);
+        const char *data = decode(kv, page_at(b, kv->values, page), dim, decoded);
+        const char *ahead = page_ahead(b, kv->values, page);
         long depth = MIN(PAGE, b->num_keys - page * PAGE);  // the rest of a page is left over from others
-        for (long channel = 0; channel < dim; channel += 2 * LANES) {
-            Columns values = {data + channel * size, data + MIN(channel + LANES, dim - LANES) * size, depth, dim * size, data, 0};
+        for (long channel = 0; channel < dim; channel += 2 * LANES, ahead += PAGE * ahead_stride) {
+            Columns values = {data + channel * size, data + MIN(channel + LANES, dim - LANES) * size, depth, dim * size,
+                              ahead, ahead_stride, ahead_stride / 2};
             for (long first = 0; first < b->num_queries; first += TILE_ROWS)
                 multiply_tile(sums + channel / (2 * LANES) * BLOCK_QUERIES + first, b->scores + first * b->length + page * PAGE,
                               b->length, MIN(TILE_ROWS, b->num_queries - first), &values, decoded_format(kv));
@@ -146,7 +157,7 @@ static void attend_block(const AttentionTask *t, long sequence, long head, long 
     const Paging *paging = t->batch->pagings + kv->group;
     long table_row = t->batch->table_rows ? t->batch->table_rows[sequence] : sequence;
     QueryBlock b = {kv, paging->table + table_row * paging->table_stride + first_page, head, CEIL_DIV(num_keys, PAGE),
-               num_keys, last + 1 - first, length, allocate_floats((last + 1 - first) * length)};
+               num_keys, last + 1 - first, length, allocate_floats((last + 1 - first) * length), page_bytes(kv)};
     _Alignas(CACHE_LINE) float queries[BLOCK_QUERIES * MAX_HEAD_DIM], mixed[MAX_HEAD_DIM], totals[BLOCK_QUERIES];
     _Alignas(CACHE_LINE) Sums sums[MAX_HEAD_DIM / (2 * LANES)][BLOCK_QUERIES];
     long num_strips = CEIL_DIV(dim, 2 * LANES);
@@ -200,11 +211,23 @@ static void store_head(const void *context, long head) {
     }
 }
 
+// For one sequence whose queries are a single block, which saves a loop.
+static void store_and_attend_head(const void *context, long head) {
+    store_head(context, head);
+    attend_item(context, head);
+}
+
 static void attend(ThreadPool *pool, AttentionTask *t) {
     long num_sequences = t->batch->num_sequences, *firsts = t->first_items = allocate((num_sequences + 1) * sizeof(long));
     firsts[0] = 0;
     for (long i = 0; i < num_sequences; i++) firsts[i + 1] = firsts[i] + count_blocks(t, i) * t->kv->num_heads;
-    if (!t->attention->only_reads) parallel_for(pool, t->kv->num_heads, store_head, t);
-    parallel_for(pool, firsts[num_sequences], attend_item, t);
+    if (t->attention->only_reads) {
+        parallel_for(pool, firsts[num_sequences], attend_item, t);
+    } else if (num_sequences == 1 && count_blocks(t, 0) == 1) {
+        parallel_for(pool, t->kv->num_heads, store_and_attend_head, t);
+    } else {
+        parallel_for(pool, t->kv->num_heads, store_head, t);
+        parallel_for(pool, firsts[num_sequences], attend_item, t);
+    }
     free(firsts);
 }

@@ -90,7 +90,7 @@ static void gate_heads(const void *context, long row) {
 
 static void add_to_hidden(const Forward *p, const Layer *layer, const Norm *post_norm) {
     ResidualTask residual = {post_norm, p->x, p->hidden, layer->mlp_norm.size, layer->residual_scale};
-    parallel_for(p->pool, p->batch->num_tokens, add_residual, &residual);
+    parallel_rows(p->pool, p->batch->num_tokens, residual.size, add_residual, &residual);
 }
 
 // The end of attention and of a recurrent layer alike. p->x still holds the normalised input.
@@ -99,7 +99,7 @@ static void project_output(const Forward *p, const Layer *layer, float *heads) {
     if (layer->output_gate.panels) {
         float *gates = allocate_floats(num_rows * layer->output_gate.num_outputs);
         multiply(p->pool, &layer->output_gate, p->x, gates, num_rows);
-        parallel_for(p->pool, num_rows, gate_heads, &(GateTask){layer, gates, heads});
+        parallel_rows(p->pool, num_rows, layer->output_gate.num_outputs, gate_heads, &(GateTask){layer, gates, heads});
         free(gates);
     }
     long size = layer->output.num_inputs / (layer->output.ranks ? layer->output.ranks->size : 1);
@@ -125,7 +125,7 @@ static void run_attention(Forward *p, const Layer *layer, const KvLayer *kv, flo
     if (!input) normalise_rows(p->pool, &layer->attention_norm, p->hidden, input = p->x, num_rows);
     if (!layer->attention.only_reads) multiply_three(p->pool, layer->projections, input, qkv, num_rows);
     else multiply_all(p->pool, (Rows){input, layer->mlp_norm.size}, num_rows, &(Product){layer->projections, {qkv, stride}}, 1);
-    parallel_for(p->pool, num_rows, apply_rope, &(RopeTask){layer, kv, p->cos_sin, qkv});
+    parallel_rows(p->pool, num_rows, stride, apply_rope, &(RopeTask){layer, kv, p->cos_sin, qkv});
     attend(p->pool, &(AttentionTask){&layer->attention, kv, p->batch, qkv, heads});
     project_output(p, layer, heads);
     free(qkv);

@@ -90,7 +90,7 @@ static void run_experts(ThreadPool *pool, const Routing *routing, const Mlp *sha
     float *scores = sums + 2 * num_rows * size, *router_weights = scores + num_rows * count;
     if (has_norms) normalise_rows(pool, &routing->router_norm, hidden, input, num_rows);
     multiply(pool, &routing->router, input, scores, num_rows);
-    parallel_for(pool, num_rows, choose_experts, &(RouterTask){routing, scores, router_weights});
+    parallel_rows(pool, num_rows, count * routing->num_routed, choose_experts, &(RouterTask){routing, scores, router_weights});
     if (has_norms) normalise_rows(pool, &routing->norm, hidden, input, num_rows);
     mix_experts(pool, routing, input, router_weights, sums, num_rows);
 

@@ -59,7 +59,7 @@ static void multiply_floats(const Matrix *w, const char *panel, const float *x, 
     long num_passes = num_tiles * num_strips;
     for (long pass = 0; pass < num_passes; pass++) {
         long tile = pass / num_strips, start = num_rows * tile / num_tiles, end = num_rows * (tile + 1) / num_tiles;
-        Columns c = {.stride = PANEL * lane_bytes(w)};
+        Columns c = {.stride = PANEL * lane_bytes(w), .second_ahead = CACHE_LINE};
         c.ahead_stride = CEIL_DIV(c.stride, num_passes);  // of several passes, each fetches a share of the next panel
         c.ahead = panel + (num_passes == 1 ? PREFETCH_BYTES : w->panel_bytes + w->panel_bytes * pass / num_passes);
         multiply_pass(w, c, panel, pass % num_strips * 2 * LANES, x + start * staged_stride(w), end - start,

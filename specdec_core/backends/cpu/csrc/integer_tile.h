@@ -34,7 +34,8 @@ INLINE int stored_bits(int source) { return source == UNPACKED ? 8 : source == T
 
 typedef struct {
     const Matrix *w;
-    SuperBlock block;
+    const SuperBlock *block;
+    const char *codes;  // the block's, or its unpacked levels
     const char *ahead;  // later weights are prefetched bit by bit, so that memory and arithmetic overlap
     long ahead_stride;  // for each pair and vector of outputs
 } TileWeights;
@@ -59,7 +60,7 @@ INLINE void sum_pair(TileSums sums, TileCursor *at, long pair, TileShape shape) 
     long strip_bytes = pair_bytes * shape.num_vecs * LANES / PANEL * 5 / 4;  // a quarter more, for the scales
     long lines_ahead = CEIL_DIV(shape.is_wide ? strip_bytes / 8 : strip_bytes, CACHE_LINE);
 
-    const char *codes = at->weights->block.codes + pair * pair_bytes + 4 * at->column;
+    const char *codes = at->weights->codes + pair * pair_bytes + 4 * at->column;
     FOR_ROWS {
         const int32_t *starts = at->x[row].pairs[pair].starts;
         PairSums initial = {splat_int(starts[0]), splat_int(starts[1])};
@@ -84,7 +85,7 @@ INLINE void sum_pair(TileSums sums, TileCursor *at, long pair, TileShape shape) 
 // For a K-quant, one instruction applies the multipliers of both groups of a pair. The totals, and the offsets that
 // join them, are in units of the super-block's scale.
 INLINE void multiply_by_multipliers(TileCursor *at, float *out, TileShape shape) {
-    const SuperBlock *b = &at->weights->block;
+    const SuperBlock *b = at->weights->block;
     int has_offsets = shape.scaling == BY_MULTIPLIERS_WITH_OFFSETS;
     Vec totals[MAX_TILE_ROWS][MAX_TILE_VECS], scales[MAX_TILE_VECS], offsets[MAX_TILE_VECS];
     FOR_VECS {
@@ -121,7 +122,7 @@ INLINE void multiply_by_multipliers(TileCursor *at, float *out, TileShape shape)
 // In any other format each group's sum becomes a float. Offsets are left to the caller.
 INLINE void multiply_by_scales(TileCursor *at, float *out, TileShape shape) {
     const Matrix *w = at->weights->w;
-    const SuperBlock *b = &at->weights->block;
+    const SuperBlock *b = at->weights->block;
     Vec totals[MAX_TILE_ROWS][MAX_TILE_VECS];
     FOR_ROWS FOR_VECS totals[row][v] = VEC(out + row * PANEL + at->column + v * LANES);
     NO_UNROLL for (long pair = 0; pair * 2 * shape.group_size < b->num_inputs; pair++) {

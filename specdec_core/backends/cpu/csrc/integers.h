@@ -96,33 +96,29 @@ static void add_offsets(const Matrix *w, const SuperBlock *b, const QuantisedInp
 }
 
 // out[row, PANEL] += x[super-block, row] . panel
-static void multiply_integers(const Matrix *w, const char *panel, const QuantisedInputs *x, long num_rows, float *out) {
+static void multiply_integers(const Matrix *w, const char *panel, const QuantisedInputs *x, int num_rows, float *out) {
     const IntegerKernel *kernel = INTEGER_KERNELS + w->kernel;
     int is_packed = kernel->source != UNPACKED && kernel->source != 8;
-    long num_wide_tiles = kernel->wide_tile && num_rows >= MIN_ROWS_TO_UNPACK ? num_rows / MAX_TILE_ROWS : 0;
-    int unpacks = !reads_as_stored(kernel, w) || (is_packed && num_wide_tiles);
+    int num_wide_tiles = kernel->wide_tile && num_rows >= MIN_ROWS_TO_UNPACK ? num_rows / MAX_TILE_ROWS : 0;
+    int unpacks = !reads_as_stored(kernel, w) || num_wide_tiles;
 
     // The other rows are shared evenly among as few tiles as will hold them. The first `num_larger` have one more.
-    long num_others = num_rows - num_wide_tiles * MAX_TILE_ROWS, num_tiles = CEIL_DIV(num_others, MAX_ROWS(kernel->source));
-    long tile_rows = num_others / MAX(num_tiles, 1), num_larger = num_others % MAX(num_tiles, 1);
+    int num_others = num_rows - num_wide_tiles * MAX_TILE_ROWS, num_tiles = CEIL_DIV(num_others, MAX_ROWS(kernel->source));
+    int tile_rows = num_others / MAX(num_tiles, 1), num_larger = num_others % MAX(num_tiles, 1);
+    int num_pairs = ROUND_UP(w->num_inputs, MAX_PAIR) >> __builtin_ctzl(2 * w->group_size);
+    int ahead_stride = CEIL_DIV((int)w->panel_bytes, (num_wide_tiles + num_tiles) * num_pairs * (PANEL / LANES));
 
     _Alignas(CACHE_LINE) char unpacked[SUPER_BLOCK * PANEL];
-    TileWeights t = {w};
-    long num_pairs = ROUND_UP(w->num_inputs, MAX_PAIR) / (2 * w->group_size);
-    t.ahead_stride = CEIL_DIV(w->panel_bytes, (num_wide_tiles + num_tiles) * num_pairs * (PANEL / LANES));
     for (long first = 0; first < w->num_inputs; first += SUPER_BLOCK, x += num_rows) {
-        SuperBlock b = t.block = super_block_at(w, panel, first);
-        t.ahead = panel + INTEGER_PREFETCH_BYTES;
-        if (unpacks) {
-            unpack_levels(w, &b, unpacked);
-            t.block.codes = unpacked;
-        }
-        long row = 0;
-        for (long tile = 0; tile < num_wide_tiles; tile++, row += MAX_TILE_ROWS) kernel->wide_tile(&t, x + row, out + row * PANEL);
-        if (is_packed) t.block.codes = b.codes;
-        for (long tile = 0; tile < num_tiles; tile++) {
-            long count = tile < num_larger ? tile_rows + 1 : tile_rows;
-            kernel->tiles[count - 1](&t, x + row, out + row * PANEL);
+        SuperBlock b = super_block_at(w, panel, first);
+        TileWeights weights = {w, &b, unpacked, panel + INTEGER_PREFETCH_BYTES, ahead_stride};
+        if (unpacks) unpack_levels(w, &b, unpacked);
+        int row = 0;
+        for (int tile = 0; tile < num_wide_tiles; tile++, row += MAX_TILE_ROWS) kernel->wide_tile(&weights, x + row, out + row * PANEL);
+        if (is_packed || !unpacks) weights.codes = b.codes;
+        for (int tile = 0; tile < num_tiles; tile++) {
+            int count = tile < num_larger ? tile_rows + 1 : tile_rows;
+            kernel->tiles[count - 1](&weights, x + row, out + row * PANEL);
             row += count;
         }
         if (w->offset_bytes && kernel->scaling == BY_SCALES) add_offsets(w, &b, x, num_rows, out);

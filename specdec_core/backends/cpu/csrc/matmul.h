@@ -28,6 +28,11 @@ typedef struct {
 
 INLINE long num_panels(const Matrix *w) { return CEIL_DIV(w->num_outputs, PANEL); }
 
+// Blocks are about equal, and all but the last are whole tiles.
+INLINE long next_block_rows(long num_left) {
+    return MIN(num_left, ROUND_UP(CEIL_DIV(num_left, CEIL_DIV(num_left, BLOCK_ROWS)), MAX_TILE_ROWS));
+}
+
 INLINE long prepared_row_bytes(const Matrix *w) {
     if (w->format == INTEGER) return CEIL_DIV(w->num_inputs, SUPER_BLOCK) * sizeof(QuantisedInputs);
     return staged_stride(w) * sizeof(float);
@@ -53,50 +58,61 @@ static void prepare_row(const void *context, long row) {
     }
 }
 
+// sums[row, PANEL] = x[row] . one panel of a product, with its bias.
+static void sum_panel(const MatmulTask *m, long product, long panel, float *sums) {
+    const Matrix *w = m->products[product].w;
+    if (w->is_unread) read_panel(w, panel);
+    const char *data = w->panels + panel * w->panel_bytes;
+    memset(sums, 0, m->num_rows * PANEL * sizeof(float));
+    if (w->format == INTEGER) multiply_integers(w, data, m->prepared[product], m->num_rows, sums);
+    else multiply_floats(w, data, m->prepared[product], m->num_rows, sums);
+    if (w->bias)
+        for (long i = 0; i < m->num_rows * PANEL; i += LANES) VEC(sums + i) += VEC(w->bias + panel * PANEL + i % PANEL);
+}
+
+static void store_panel(const MatmulTask *m, long product, long panel, const float *sums) {
+    long column = panel * PANEL, count = MIN(PANEL, m->products[product].w->num_outputs - column);
+    for (long row = 0; row < m->num_rows; row++, sums += PANEL) {
+        float *to = row_of(m->products[product].y, m->first_row + row) + column;
+        if (count < PANEL) memcpy(to, sums, count * sizeof(float));
+        else UNROLL for (long i = 0; i < PANEL; i += LANES) VEC(to + i) = VEC(sums + i);
+    }
+}
+
 // Panels are numbered through all the products.
 static void multiply_panel(const void *context, long panel) {
     const MatmulTask *m = context;
-    const Product *product = m->products;
-    for (; panel >= num_panels(product->w); product++) panel -= num_panels(product->w);
-    const Matrix *w = product->w;
-    const void *x = m->prepared[product - m->products];
-    if (w->is_unread) read_panel(w, panel);
-
+    long product = 0;
+    for (; panel >= num_panels(m->products[product].w); product++) panel -= num_panels(m->products[product].w);
     _Alignas(CACHE_LINE) float sums[BLOCK_ROWS * PANEL];
-    memset(sums, 0, m->num_rows * PANEL * sizeof(float));
-    if (w->format == INTEGER) multiply_integers(w, w->panels + panel * w->panel_bytes, x, m->num_rows, sums);
-    else multiply_floats(w, w->panels + panel * w->panel_bytes, x, m->num_rows, sums);
+    sum_panel(m, product, panel, sums);
+    store_panel(m, product, panel, sums);
+}
 
-    long column = panel * PANEL, count = MIN(PANEL, w->num_outputs - column);
-    for (long row = 0; row < m->num_rows; row++) {
-        float *from = sums + row * PANEL, *to = row_of(product->y, m->first_row + row) + column;
-        if (w->bias)
-            for (long i = 0; i < PANEL; i += LANES) VEC(from + i) += VEC(w->bias + column + i);
-        if (count < PANEL) memcpy(to, from, count * sizeof(float));
-        else UNROLL for (long i = 0; i < PANEL; i += LANES) VEC(to + i) = VEC(from + i);
+// For each block of rows, prepares x and then runs `task` on the items.
+static void run_matmul(ThreadPool *pool, MatmulTask *m, long num_rows, Task *task, long num_items) {
+    for (long i = 0; i < m->num_products; i++) {
+        const Matrix *w = m->products[i].w;
+        while (!takes_same_inputs(m->products[m->source[i]].w, w)) m->source[i]++;
+        if (m->source[i] == i) m->prepared[i] = allocate(MIN(num_rows, BLOCK_ROWS) * prepared_row_bytes(w));
+        else m->prepared[i] = m->prepared[m->source[i]];
     }
+    for (m->first_row = 0; m->first_row < num_rows; m->first_row += m->num_rows) {
+        m->num_rows = next_block_rows(num_rows - m->first_row);
+        parallel_rows(pool, m->num_rows, m->products->w->num_inputs, prepare_row, m);
+        parallel_for(pool, num_items, task, m);
+        for (long i = 0; i < m->num_products; i++)
+            if (m->products[i].w->is_unread) ((Matrix *)m->products[i].w)->is_unread = 0;
+    }
+    for (long i = 0; i < m->num_products; i++)
+        if (m->source[i] == i) free(m->prepared[i]);
 }
 
 // y = xW + bias for each product. They share one loop, because a small model's matrices take microseconds.
 static void multiply_all(ThreadPool *pool, Rows x, long num_rows, const Product *products, long num_products) {
-    MatmulTask m = {products, num_products, x};
-    long total_panels = 0, num_blocks = CEIL_DIV(num_rows, BLOCK_ROWS);
-    for (long i = 0; i < num_products; i++) {
-        const Matrix *w = products[i].w;
-        while (!takes_same_inputs(products[m.source[i]].w, w)) m.source[i]++;
-        m.prepared[i] = m.source[i] == i ? allocate(MIN(num_rows, BLOCK_ROWS) * prepared_row_bytes(w)) : m.prepared[m.source[i]];
-        total_panels += num_panels(w);
-    }
-    for (long block = 0; block < num_blocks; block++) {
-        m.first_row = num_rows * block / num_blocks;
-        m.num_rows = num_rows * (block + 1) / num_blocks - m.first_row;
-        parallel_for(pool, m.num_rows, prepare_row, &m);
-        parallel_for(pool, total_panels, multiply_panel, &m);
-        for (long i = 0; i < num_products; i++)
-            if (products[i].w->is_unread) ((Matrix *)products[i].w)->is_unread = 0;
-    }
-    for (long i = 0; i < num_products; i++)
-        if (m.source[i] == i) free(m.prepared[i]);
+    long total_panels = 0;
+    for (long i = 0; i < num_products; i++) total_panels += num_panels(products[i].w);
+    run_matmul(pool, &(MatmulTask){products, num_products, x}, num_rows, multiply_panel, total_panels);
 }
 
 // Both x and y are contiguous.

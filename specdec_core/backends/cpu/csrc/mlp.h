@@ -4,7 +4,7 @@
 #include "matmul.h"
 #include "norm.h"
 
-// As in spec.py. A matrix that the model does not have has no panels.
+// As in models/layers/. A matrix that the model does not have has no panels.
 typedef struct {
     Matrix gate, up, down;
     long is_gelu;
@@ -12,20 +12,23 @@ typedef struct {
 } Mlp;
 
 typedef struct {
+    MatmulTask matmul;  // of `up`, and of any `gate`
     const Mlp *mlp;
-    Rows inner;  // in each row `up`, then `gate`
-} ActivationTask;
+} MlpTask;
 
 INLINE Vec clamped_swiglu(Vec gate, Vec up, float clamp, float alpha) {
     gate = min_lanes(gate, splat(clamp));
     return gate * sigmoid(alpha * gate) * (max_lanes(min_lanes(up, splat(clamp)), splat(-clamp)) + 1.0f);
 }
 
-static void activate_row(const void *context, long row) {
-    const ActivationTask *task = context;
+// The same panel of `up` and of `gate`, activated while they are in the cache.
+static void multiply_and_activate_panel(const void *context, long panel) {
+    const MlpTask *task = context;
     const Mlp *mlp = task->mlp;
-    long size = mlp->up.num_outputs;
-    float *up = row_of(task->inner, row), *gate = up + size;
+    long size = task->matmul.num_rows * PANEL;
+    _Alignas(CACHE_LINE) float up[BLOCK_ROWS * PANEL], gate[BLOCK_ROWS * PANEL];
+    sum_panel(&task->matmul, 0, panel, up);
+    if (mlp->gate.panels) sum_panel(&task->matmul, 1, panel, gate);
     if (mlp->clamp)
         for (long i = 0; i < size; i += LANES) VEC(up + i) = clamped_swiglu(VEC(gate + i), VEC(up + i), mlp->clamp, mlp->alpha);
     else if (!mlp->gate.panels)
@@ -34,18 +37,19 @@ static void activate_row(const void *context, long row) {
         for (long i = 0; i < size; i += LANES) VEC(up + i) *= gelu_tanh(VEC(gate + i));
     else
         for (long i = 0; i < size; i += LANES) VEC(up + i) *= silu(VEC(gate + i));
+    store_panel(&task->matmul, 0, panel, up);
 }
 
 // x = mlp(x), a block of rows at a time so that the wide middle stays in the cache.
 static void run_mlp(ThreadPool *pool, const Mlp *mlp, float *x, long num_rows) {
-    long size = mlp->up.num_outputs, num_blocks = CEIL_DIV(num_rows, BLOCK_ROWS), stride = 2 * size + LANES;
+    long stride = mlp->up.num_outputs + CACHE_LINE / sizeof(float);  // rows a power of two apart share a set of the cache
     Rows inner = {allocate_floats(MIN(num_rows, BLOCK_ROWS) * stride), stride};
-    Product products[] = {{&mlp->up, inner}, {&mlp->gate, {inner.data + size, stride}}};
-    for (long block = 0; block < num_blocks; block++) {
-        long first = num_rows * block / num_blocks, count = num_rows * (block + 1) / num_blocks - first;
+    Product products[] = {{&mlp->up, inner}, {&mlp->gate}};
+    for (long first = 0, count; first < num_rows; first += count) {
+        count = next_block_rows(num_rows - first);
         Rows rows = {x + first * mlp->up.num_inputs, mlp->up.num_inputs};
-        multiply_all(pool, rows, count, products, mlp->gate.panels ? 2 : 1);
-        parallel_for(pool, count, activate_row, &(ActivationTask){mlp, inner});
+        MlpTask task = {{products, mlp->gate.panels ? 2 : 1, rows}, mlp};
+        run_matmul(pool, &task.matmul, count, multiply_and_activate_panel, num_panels(&mlp->up));
         multiply_and_gather(pool, &mlp->down, inner, rows.data, count);
     }
     free(inner.data);

@@ -44,7 +44,7 @@ static void normalise_row(const void *context, long row) {
 }
 
 static void normalise_rows(ThreadPool *pool, const Norm *norm, const float *x, float *y, long num_rows) {
-    parallel_for(pool, num_rows, normalise_row, &(NormTask){norm, x, y});
+    parallel_rows(pool, num_rows, norm->size, normalise_row, &(NormTask){norm, x, y});
 }
 
 typedef struct {

@@ -15,6 +15,7 @@ typedef void Task(const void *context, long item);
 
 enum { MAX_THREADS = 256 };
 enum { SPINS_BEFORE_YIELDING = 200 };  // microseconds' worth: the awaited thread may need this very core
+enum { MIN_SHARED_FLOATS = 8192 };
 enum { AWAKE_NS = 1000000 };           // how long workers poll after a call, so that the next needs no wake-up
 
 // Each worker starts on its own range of a loop's items, so that it reads memory in one stream. Then it steals.
@@ -39,22 +40,26 @@ typedef struct ThreadPool {
     Worker workers[MAX_THREADS];
 } ThreadPool;
 
-// The next item of a worker's range, or -1. A thread that has slept through its loop's end gets none.
-static long claim_item(ThreadPool *pool, long worker, uint64_t loop) {
+// Runs what is left of one worker's range, and returns how many items that was. Each claim takes half of the rest,
+// since an atomic step costs as much as a small item. A thread that has slept through its loop's end gets none.
+static long run_range(ThreadPool *pool, long worker, uint64_t loop) {
     uint64_t num_items = (uint32_t)loop, start = loop - num_items;
-    uint64_t first = CEIL_DIV(num_items * worker, pool->num_threads);
-    uint64_t size = CEIL_DIV(num_items * (worker + 1), pool->num_threads) - first;
+    long first = CEIL_DIV(num_items * worker, pool->num_threads), num_done = 0;
+    uint64_t end = start + CEIL_DIV(num_items * (worker + 1), pool->num_threads) - first;
     _Atomic uint64_t *claimed = &pool->workers[worker].claimed;
-    for (uint64_t seen = *claimed, next; (next = MAX(seen, start)) < start + size;)
-        if (atomic_compare_exchange_weak(claimed, &seen, next + 1)) return first + next - start;
-    return -1;
+    for (uint64_t seen = *claimed, next; (next = MAX(seen, start)) < end;) {
+        long count = CEIL_DIV(end - next, 2);
+        if (!atomic_compare_exchange_weak(claimed, &seen, next + count)) continue;
+        for (long i = 0; i < count; i++) pool->task(pool->context, first + (next - start) + i);
+        num_done += count;
+        seen = next + count;
+    }
+    return num_done;
 }
 
 static void run_items(ThreadPool *pool, long worker, uint64_t loop) {
     for (long i = 0; i < pool->num_threads && (i == 0 || pool->num_unfinished); i++) {
-        long num_done = 0;
-        for (long item; (item = claim_item(pool, (worker + i) % pool->num_threads, loop)) >= 0; num_done++)
-            pool->task(pool->context, item);
+        long num_done = run_range(pool, (worker + i) % pool->num_threads, loop);
         if (num_done) pool->num_unfinished -= num_done;
     }
 }
@@ -114,6 +119,12 @@ static void parallel_for(ThreadPool *pool, long num_items, Task *task, const voi
     pool->loop = loop;
     run_items(pool, 0, loop);
     for (long num_spins = 0; pool->num_unfinished; num_spins++) back_off(num_spins);
+}
+
+// For tasks that make one quick pass over a row of floats. A small batch is done before it could be handed out.
+static void parallel_rows(ThreadPool *pool, long num_rows, long row_size, Task *task, const void *context) {
+    if (num_rows * row_size >= MIN_SHARED_FLOATS) return parallel_for(pool, num_rows, task, context);
+    for (long row = 0; row < num_rows; row++) task(context, row);
 }
 
 static void destroy_pool(void *argument) {

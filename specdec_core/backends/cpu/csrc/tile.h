@@ -19,6 +19,7 @@ typedef struct {
     long depth, stride;  // steps, which take two inputs each in the paired formats
     const char *ahead;   // fetched meanwhile, so that memory and arithmetic overlap
     long ahead_stride;
+    long second_ahead;  // from `ahead` to what is fetched beside it, where a step reads two cache lines or two pages
 } Columns;
 
 INLINE Vec widen(const char *source, Format format, int half) {
@@ -44,8 +45,8 @@ INLINE void multiply_rows(Sums *sums, const float *x, long x_stride, int num_row
     Vec low[TILE_ROWS], high[TILE_ROWS];
     UNROLL for (int row = 0; row < num_rows; row++) low[row] = sums[row].low, high[row] = sums[row].high;
     for (long step = 0; step < c.depth; step++, c.low += c.stride, c.high += c.stride, c.ahead += c.ahead_stride) {
-        __builtin_prefetch(c.ahead, 0, 2);
-        if (LANES == 16 && (format == FLOAT32 || format >= PAIRS)) __builtin_prefetch(c.ahead + CACHE_LINE, 0, 2);
+        __builtin_prefetch(c.ahead);
+        if (LANES == 16 && format != FP8) __builtin_prefetch(c.ahead + c.second_ahead);
         UNROLL for (int half = 0; half <= (format == PAIRS); half++, x++) {
             Vec low_weights = widen(c.low, format, half), high_weights = widen(c.high, format, half);
             UNROLL for (int row = 0; row < num_rows; row++) {
