@@ -59,15 +59,18 @@ def render(status: dict[str, Any]) -> Iterator[RenderableType]:
         is_hidden = not status.get("is_operator", True)
         yield "No measurements are shown to this key." if is_hidden else "No target has reported yet."
     for pair in status["pairs"]:
-        yield from _render_pair(pair)
+        yield from _render_pair(pair, is_automatic=status["settings"]["policy"] == "auto")
 
 
-def _render_pair(pair: dict[str, Any]) -> Iterator[RenderableType]:
+def _render_pair(pair: dict[str, Any], *, is_automatic: bool) -> Iterator[RenderableType]:
     link = (
         "no draft link" if pair["link_ms"] is None else f"link to {pair['link'] or 'a draft'} {pair['link_ms']:.1f} ms"
     )
     yield f"Target {pair['target_id']}: batch of {pair['num_sequences']}, {link}, policy {pair['policy_version']}"
     yield Text(pair["reason"], style="bold")
+    yield _describe_recent(pair["recent"])
+    if is_automatic:
+        yield f"Deepest draft, by batch size from 1: {' '.join(map(str, pair['policy']['depth_by_batch_size']))}"
     yield from _render_policy(pair["policy"], pair["hit_rate"])
     yield "\nVerify ms, by width"
     costs = [Text(f"{cost['width']:>3}: {cost['verify_ms']:<6.1f}") for cost in pair["cost_by_width"]]
@@ -85,9 +88,18 @@ def _render_pair(pair: dict[str, Any]) -> Iterator[RenderableType]:
         yield _table(["", *map(str, range(NUM_SHOWN + 1))], rows)
 
 
+def _describe_recent(recent: dict[str, Any]) -> str:
+    if not recent["num_rounds"]:
+        return "No rounds have run under these settings."
+    if not recent["num_drafted"]:
+        return f"The last {recent['num_rounds']} rounds drafted nothing."
+    return (
+        "The last {num_rounds} rounds drafted {mean_depth:.1f} tokens on average, and nothing in {num_plain_rounds} "
+        "of them. {num_accepted} of {num_drafted} guesses were accepted."
+    ).format(**recent)
+
+
 def _render_policy(policy: dict[str, Any], hit_rate: float | None) -> Iterator[RenderableType]:
-    depths = " ".join(map(str, policy["depth_by_batch_size"]))
-    yield f"Deepest draft, by batch size from 1: {depths}"
     if ahead := policy["ahead"]:
         yield f"The draft runs up to {ahead['num_tokens']} tokens ahead, on {ahead['num_branches']} branches."
     if hit_rate is not None:

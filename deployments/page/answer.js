@@ -8,13 +8,15 @@ const FOLLOW_WITHIN_PX = 40; // a reader who has scrolled further up is left the
 const FINISH_NOTES = { stop: "The model ended its answer.", length: "Cut off at the limit of tokens." };
 
 export class Answer {
-  #sentAtS = performance.now() / 1000;
+  #sentAtS;
   #chunks = []; // { atS, numTokens so far }
   #rounds = [];
   #counts = {};
   #frame = null;
 
-  constructor() {
+  /** Takes the place of the last answer. */
+  constructor(sentAtS) {
+    this.#sentAtS = sentAtS;
     byId("answer").replaceChildren();
     byId("finish").textContent = "";
     this.#draw();
@@ -36,7 +38,9 @@ export class Answer {
     this.#frame ??= requestAnimationFrame(() => this.#draw());
   }
 
-  finish() {
+  /** `cause` is why the stream ended early, if it did. The note stays as long as the answer does. */
+  finish(cause) {
+    if (cause) byId("finish").textContent ||= `This answer is incomplete. ${cause}`;
     cancelAnimationFrame(this.#frame);
     this.#draw();
   }

@@ -14,8 +14,9 @@ export class Refusal extends Error {
 
 /** The service's own words, or else what the browser's error means to a user. */
 export function explain(error) {
+  if (error.needsKey) return `${error.message.replace(/\.$/, "")}. Enter the key in the field at the top of the page.`;
   if (error instanceof Refusal) return error.message;
-  return error.name === "TimeoutError" ? "The service does not answer." : "The connection to the service was lost.";
+  return error.name === "TimeoutError" ? "The service does not answer yet. It may be loading." : "The connection to the service was lost.";
 }
 
 export const hasKey = () => sessionStorage.getItem(KEY_ITEM) !== null;
@@ -36,6 +37,7 @@ export async function* generate({ prompt, chat, maxTokens, temperature }, signal
     temperature,
     stream: true,
     return_token_origins: true,
+    return_progress: true,
   };
   const response = await call(chat ? "v1/chat/completions" : "v1/completions", body, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -48,7 +50,7 @@ export async function* generate({ prompt, chat, maxTokens, temperature }, signal
       if (data === "[DONE]") return;
       const event = JSON.parse(data);
       if (event.error) throw new Refusal(500, event.error.message);
-      yield* event.choices;
+      yield event;
     }
   }
   throw new Error("The answer was cut off.");

@@ -7,9 +7,13 @@ let isDragging = false; // a poll must not move a slider from under the pointer
 let valueAtTouch = null;
 let isScrolling = false; // the touch that moved a slider turned out to scroll the page
 
+export function setEnabled(isEnabled) {
+  byId("all-controls").disabled = !isEnabled;
+  isDragging &&= isEnabled;
+}
+
 export function showSettings({ settings, drafters }) {
   if (isDragging) return;
-  byId("all-controls").disabled = false;
   form.elements.policy.value = settings.policy;
   form.elements.ahead.value = settings.ahead;
   for (const slider of [byId("fixed-depth"), byId("delay")]) {

@@ -4,6 +4,16 @@ export const ORIGIN_NAMES = { model: "draft model", ngram: "n-gram lookup", mtp:
 
 export const byId = (id) => document.getElementById(id);
 
+/** Leaves a node alone if it already says this, or while the reader has selected some of it. */
+export function setText(id, text) {
+  if (byId(id).textContent !== text && !isSelected(id)) byId(id).textContent = text;
+}
+
+export function isSelected(id) {
+  const selection = getSelection();
+  return !selection.isCollapsed && selection.containsNode(byId(id), true);
+}
+
 export function element(tag, attributes = {}, ...children) {
   return fill(document.createElement(tag), attributes, children);
 }

@@ -2,13 +2,15 @@
 
 import { Answer } from "./answer.js";
 import * as api from "./api.js";
-import { onChange, showSettings } from "./controls.js";
-import { byId } from "./dom.js";
+import { onChange, setEnabled, showSettings } from "./controls.js";
+import { byId, setText } from "./dom.js";
 import { showStatus } from "./status.js";
 
 const POLL_MS = 1000;
+const KEY_REPEAT_MS = 500; // a key that is pressed this soon after the button changed was meant for its old label
 
 let running = null; // the AbortController of the answer that is streaming
+let switchedAtMs = -Infinity; // when the button last changed between Send and Stop
 let unsent = {}; // changes made while an earlier one is on its way; only the last value of each field is sent
 let isChanging = false;
 let numChanges = 0;
@@ -20,21 +22,34 @@ async function refresh() {
     showStatus(status);
     if (wasSettled && numChanges === numChangesBefore) showSettings(status); // or it may predate a change
     await api.health();
-    showState("live");
+    showState("live", "", status.is_operator !== false);
   } catch (error) {
     if (error.needsKey) showState("locked");
-    else showState(error instanceof api.Refusal ? "loading" : "unreachable", api.explain(error));
+    else if (error instanceof api.Refusal) showState("loading", api.explain(error));
+    else showState(error.name === "TimeoutError" ? "waiting" : "unreachable", api.explain(error));
   }
 }
 
-function showState(state, trouble = "") {
+function showState(state, trouble = "", mayChangeSettings = false) {
   const hasRecovered = state === "live" && byId("state").textContent !== "live";
   if (hasRecovered) for (const id of ["answer-error", "controls-error"]) byId(id).textContent = "";
   byId("state").textContent = state;
   byId("state").classList.toggle("live", state === "live");
-  byId("trouble").textContent = trouble;
+  setText("trouble", trouble);
+  setEnabled(mayChangeSettings);
+  byId("operator-only").hidden = state !== "live" || mayChangeSettings;
   if (state === "locked" || hasRecovered) byId("key-form").hidden = hasRecovered;
   byId("key-error").textContent = state === "locked" && api.hasKey() ? "That key was refused." : "";
+}
+
+function askForKey() {
+  byId("key-form").hidden = false;
+  byId("key").focus();
+}
+
+function showError(id, error) {
+  byId(id).textContent = api.explain(error);
+  if (error.needsKey) askForKey();
 }
 
 async function poll() {
@@ -49,21 +64,30 @@ async function send() {
     maxTokens: byId("max-tokens").valueAsNumber,
     temperature: byId("temperature").valueAsNumber,
   };
-  const answer = new Answer();
+  const sentAtS = performance.now() / 1000;
+  let answer = null; // until its first token, so that a request that fails leaves the last answer in place
+  let cause = "";
   byId("answer-error").textContent = "";
   setRunning(new AbortController());
   try {
-    for await (const choice of api.generate(request, running.signal)) answer.add(choice);
+    for await (const { choices, prompt_progress: read } of api.generate(request, running.signal)) {
+      setText("progress", read ? `Reading the prompt: ${read.processed} of ${read.total} tokens` : "");
+      for (const choice of choices) (answer ??= new Answer(sentAtS)).add(choice);
+    }
   } catch (error) {
-    if (!running.signal.aborted) byId("answer-error").textContent = api.explain(error);
+    cause = running.signal.aborted ? "You stopped it." : api.explain(error);
+    if (!answer && !running.signal.aborted) showError("answer-error", error);
   }
-  answer.finish();
+  answer?.finish(cause);
   setRunning(null);
 }
 
 function setRunning(controller) {
   running = controller;
+  switchedAtMs = performance.now();
+  byId("progress").textContent = "";
   byId("send").textContent = running ? "Stop" : "Send"; // one button, so that it keeps the keyboard's focus
+  byId("send").type = running ? "button" : "submit"; // or Enter in a number field would press Stop
   byId("send").classList.toggle("primary", !running);
   byId("answer").dataset.state = running ? "streaming" : "done";
 }
@@ -77,8 +101,7 @@ async function sendChanges() {
       await api.speculation(fields);
       byId("controls-error").textContent = "";
     } catch (error) {
-      byId("controls-error").textContent = api.explain(error);
-      if (error.needsKey) byId("key-form").hidden = false; // settings may have a key of their own
+      showError("controls-error", error);
     }
   }
   isChanging = false;
@@ -103,6 +126,17 @@ byId("send").addEventListener("click", (event) => {
   if (running || isRepeat) event.preventDefault();
   if (!isRepeat) running?.abort();
 });
+byId("send").addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" && event.key !== " ") return;
+  if (event.repeat || performance.now() - switchedAtMs < KEY_REPEAT_MS) {
+    event.preventDefault();
+  } else if (running) {
+    event.preventDefault();
+    running.abort();
+    byId("answer").focus(); // so that a second press, however late, does not erase the answer
+  }
+});
+byId("enter-admin-key").addEventListener("click", askForKey);
 byId("key-form").addEventListener("submit", (event) => {
   event.preventDefault();
   api.setKey(byId("key").value);
@@ -111,5 +145,5 @@ byId("key-form").addEventListener("submit", (event) => {
   refresh();
 });
 
-new Answer(); // draws its empty charts
+new Answer(0); // draws its empty charts
 poll();

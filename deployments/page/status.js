@@ -1,26 +1,45 @@
 // What `GET /v1/speculation` says: the controller's beliefs, and the replicas.
 
 import { plot } from "./charts.js";
-import { ORIGIN_NAMES, byId, element } from "./dom.js";
+import { ORIGIN_NAMES, byId, element, isSelected, setText } from "./dom.js";
 
 const LINK_HISTORY_S = 60;
 const NOTHING_YET = "Nothing measured yet";
 
 let linkHistory = []; // [seconds, ms]
 
-export function showStatus({ pairs, replicas, drafters }) {
+export function showStatus({ pairs, replicas, drafters, is_operator: isOperator }) {
   const modelOf = (role) => shortName(replicas.find((replica) => replica.role === role)?.model ?? "");
-  byId("models").textContent = [modelOf("target"), modelOf("draft")].filter(Boolean).join(", drafted by ");
-  byId("reason").textContent = pairs.map((pair) => pair.reason).join("\n") || "Nothing is measured yet.";
-  byId("replicas").replaceChildren(...replicas.map(replicaRow));
+  const noPairs = isOperator === false ? "No measurements are shown to this key." : "Nothing is measured yet.";
+  setText("models", [modelOf("target"), modelOf("draft")].filter(Boolean).join(", drafted by "));
+  setText("reason", pairs.map((pair) => pair.reason).join("\n") || noPairs);
+  setText("notes", [...new Set(replicas.flatMap(notesOf))].join("\n"));
+  if (!isSelected("replicas")) byId("replicas").replaceChildren(...replicas.map(replicaRow));
   const busiest = pairs.reduce((best, pair) => (pair.num_sequences > best.num_sequences ? pair : best), pairs[0]);
   showLink(busiest?.link_ms, drafters.includes("model"));
   showBeliefs(busiest);
-  byId("policy").textContent = busiest ? describePolicy(busiest) : "";
+  setText("recent", busiest ? describeRecent(busiest) : "");
+  setText("policy", busiest ? describePolicy(busiest) : "");
+}
+
+/** What a replica noted as it loaded, and why it has no draft on its link. */
+function notesOf({ notes = [], link }) {
+  const problem = { refused: "refuses this target", connecting: "cannot be reached" }[link?.state];
+  if (!problem) return notes;
+  const draft = link.address ? `The draft at ${link.address}` : "The draft";
+  return [...notes, `${draft} ${problem}${link.detail && ` (${link.detail})`}. Answers come without it until it is back.`];
+}
+
+function describeRecent({ recent }) {
+  if (!recent.num_rounds) return "No rounds have run under these settings.";
+  const rounds = `The last ${recent.num_rounds} rounds`;
+  if (!recent.num_drafted) return `${rounds} drafted nothing.`;
+  const depth = `${recent.mean_depth.toFixed(1)} tokens on average, and nothing in ${recent.num_plain_rounds} of them`;
+  return `${rounds} drafted ${depth}. ${recent.num_accepted} of ${recent.num_drafted} guesses were accepted.`;
 }
 
 function describePolicy({ policy, hit_rate: hitRate, num_sequences: size }) {
-  const parts = [`Policy: up to depth ${policy.depth} in a batch of ${size}`];
+  const parts = [`Planned for a batch of ${size}`];
   if (policy.ahead) parts.push(`${policy.ahead.num_tokens} tokens ahead on ${policy.ahead.num_branches} branches`);
   if (hitRate !== null) parts.push(`guesses ready in ${percent(hitRate)} of rounds`);
   if (policy.share < 1) parts.push(`${percent(policy.share)} of a shared draft`);

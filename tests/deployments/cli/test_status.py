@@ -44,6 +44,7 @@ def test_it_shows_costs_acceptance_speeds_probes_and_the_reason(url, document, m
     shown, (pair,) = " ".join(capsys.readouterr().out.split()), document["pairs"]
     model = pair["drafters"]["model"]
     assert pair["reason"] in shown
+    assert "{num_accepted} of {num_drafted} guesses were accepted".format(**pair["recent"]) in shown
     assert f"16: {pair['cost_by_width'][15]['verify_ms']:.1f}" in shown
     assert f"by position {model['acceptance_by_position'][0]:.0%}" in shown
     assert f"by depth {model['tokens_per_s_by_depth'][0]:.1f}" in shown
