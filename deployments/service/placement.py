@@ -64,9 +64,9 @@ def _with_gpus(replica: ReplicaConfig, offered: float) -> ReplicaConfig:
     )
 
 
-def model_actor_options(replica: ReplicaConfig, env: Mapping[str, str]) -> dict[str, Any]:
+def model_actor_options(replica: ReplicaConfig) -> dict[str, Any]:
     resources = replica.resources
-    env = {**env, **MODEL_ENV, **_OPENMP_ENV, **({} if resources.num_gpus else _NO_GPU_ENV)}
+    env = {**MODEL_ENV, **_OPENMP_ENV, **({} if resources.num_gpus else _NO_GPU_ENV)}
     return {
         "num_cpus": resources.num_cpus,
         "num_gpus": resources.num_gpus or 0,
@@ -84,12 +84,12 @@ def rank_bundles(replica: ReplicaConfig) -> dict[str, Any]:
     return {"placement_group_bundles": bundles, "placement_group_strategy": "STRICT_PACK"} if len(bundles) > 1 else {}
 
 
-def gateway_actor_options(env: Mapping[str, str], resources: Resources | None = None) -> dict[str, Any]:
+def gateway_actor_options(resources: Resources) -> dict[str, Any]:
     """Unless a custom resource names their nodes, gateways run on the head, the one node that outlives scaling."""
     return {
-        "num_cpus": resources.num_cpus if resources else 0,
-        "resources": resources.custom if resources and resources.custom else ON_HEAD,
-        "runtime_env": {"env_vars": {**env, **GATEWAY_ENV, **_NO_GPU_ENV}},
+        "num_cpus": resources.num_cpus,
+        "resources": resources.custom or ON_HEAD,
+        "runtime_env": {"env_vars": {**GATEWAY_ENV, **_NO_GPU_ENV}},
     }
 
 

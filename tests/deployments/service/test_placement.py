@@ -33,7 +33,7 @@ def test_gpus_are_shared_out(args, num_cluster_gpus, expected):
     config = parse_config(args)
     replicas = placement.share_gpus(config.target, config.draft, num_cluster_gpus)
     for replica, num_gpus in zip(replicas, expected, strict=True):
-        options = placement.model_actor_options(replica, {})
+        options = placement.model_actor_options(replica)
         assert options["num_gpus"] == num_gpus
         assert ("CUDA_VISIBLE_DEVICES" in options["runtime_env"]["env_vars"]) == (num_gpus == 0)
         assert replica.gpu_memory_share == pytest.approx(0.9 * (num_gpus or 1))
@@ -57,8 +57,8 @@ def test_two_ranks_never_fit_one_card(args):
 
 
 def test_gateways_run_on_the_head_unless_a_resource_names_their_nodes():
-    assert "node:__internal_head__" in placement.gateway_actor_options({}, Resources())["resources"]
-    assert placement.gateway_actor_options({}, Resources(custom={"edge": 1}))["resources"] == {"edge": 1}
+    assert "node:__internal_head__" in placement.gateway_actor_options(Resources())["resources"]
+    assert placement.gateway_actor_options(Resources(custom={"edge": 1}))["resources"] == {"edge": 1}
 
 
 def test_each_rank_has_a_bundle_on_one_node():
