@@ -101,7 +101,7 @@ def _share_gpus(config: ServiceConfig) -> tuple[ServiceConfig, float | None]:
 def _gateway(blueprint: Blueprint) -> serve.Deployment:
     config = blueprint.config
     gateway = _deployment(Gateway, config).options(
-        ray_actor_options=placement.gateway_actor_options({}, config.gateway.resources),
+        ray_actor_options=placement.gateway_actor_options(config.gateway.resources),
         autoscaling_config=_autoscaling(config.gateway.autoscaling),
         max_surge_percent=100,
         # A check waits in line with the requests, so it is given long. One that finds the process dead fails at once.
@@ -139,7 +139,7 @@ def _draft(blueprint: Blueprint) -> serve.Deployment:
 def _model_deployment(cls: type, config: ServiceConfig, replica: ReplicaConfig, **scaling: Any) -> serve.Deployment:
     period_s = config.health.silent_after_s / NUM_FAILED_CHECKS
     return _deployment(cls, config).options(
-        ray_actor_options=placement.model_actor_options(replica, {}),
+        ray_actor_options=placement.model_actor_options(replica),
         autoscaling_config=_autoscaling(replica.autoscaling, **scaling),
         health_check_period_s=period_s,
         health_check_timeout_s=period_s,

@@ -155,13 +155,10 @@ def _with_draft_memory_share(config: ServiceConfig) -> ServiceConfig:
 
 def _build_gateway(config: ServiceConfig, coordinator: _LocalCoordinator) -> tuple["PoolBackend", "Service"]:
     import deployments.service.gateway.servers  # noqa: F401
-    from deployments.api.common.service import Service
     from deployments.service.gateway.backend import PoolBackend
 
     backend = PoolBackend(config, coordinator)
-    service = Service(config.target.settings(), backend, config.api)
-    service.pacer.chunks_per_s = config.gateway.max_chunks_per_s
-    return backend, service
+    return backend, backend.create_service(config)
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ class RankActor:
     """Implements `RankProcess`."""
 
     def __init__(self, config: ReplicaConfig, group: Any, folder: Path, rank: int) -> None:
-        options = placement.model_actor_options(config, {})  # and the rest of the replica's environment, by inheritance
+        options = placement.model_actor_options(config)  # and the rest of the replica's environment, by inheritance
         strategy = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=rank)
         self._actor = ray.remote(Rank).options(**options, scheduling_strategy=strategy).remote()
         self._end = self._actor.follow.remote(folder, rank)

@@ -56,6 +56,7 @@ class TargetReplica(Replica):
             self._context.replica_id,
             self.worker.generate,
             self.find_fault,
+            max_length=self.worker.max_length,
             prefix_cache_tokens=kv.num_pages * kv.page_size if config.target.prefix_cache else 0,
             silent_after_s=config.health.silent_after_s,
         )
