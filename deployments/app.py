@@ -28,7 +28,6 @@ from specdec_core.models.pairing import choose_draft
 logger = logging.getLogger("ray.serve")
 
 APP_NAME = "specdec"
-TOKEN_VARIABLE = "SPECDEC_LINK_TOKEN"
 
 # Serve's own limit makes calls wait unseen, health probes too. It is set out of reach, and the gateway refuses instead.
 UNLIMITED = 100_000
