@@ -66,8 +66,8 @@ class BatchSettings:
 
     max_sequences: Count = 64  # decoding at once
     max_queued: Annotated[int, Field(ge=0)] = 256  # waiting beyond those; more are refused
-    prefill_chunk: Count = 256  # prompt tokens in one forward
-    max_width: Count = 512  # tokens in one forward; depth is trimmed to fit
+    prefill_chunk: Count | None = None  # prompt tokens in one forward; None: 256 on a CPU, 2048 on a GPU
+    max_width: Count | None = None  # tokens in one forward, to which depth is trimmed; None: 512, or 2560 on a GPU
 
 
 @validated
