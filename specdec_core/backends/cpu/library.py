@@ -1,4 +1,4 @@
-"""Builds csrc/kernels.c once for each processor, and calls it."""
+"""Compiles csrc/ once for each processor, and calls it."""
 
 import ctypes
 import functools
@@ -9,6 +9,7 @@ import platform
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -20,16 +21,7 @@ logger = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).with_name("csrc")
 # Left to itself, a compiler would fuse a multiplication and an addition in one copy of a loop and not in another.
-FLAGS: tuple[str, ...] = (
-    "-O3",
-    "-ffp-contract=off",
-    "-fno-math-errno",
-    "-fno-strict-aliasing",
-    "-pthread",
-    "-shared",
-    "-fPIC",
-)
-FLAGS += ("-D_GNU_SOURCE",)  # for preadv2
+FLAGS = ("-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-pthread", "-fPIC", "-D_GNU_SOURCE")
 THIS_PROCESSOR = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
 
 Buffer = torch.Tensor | ctypes.Structure | ctypes.Array
@@ -97,8 +89,18 @@ def build(compiler: Sequence[str]) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:  # replicas may build at the same moment
             built = Path(scratch) / library.name
-            subprocess.run(
-                [*command, SOURCES / "kernels.c", "-o", built, "-lm"], check=True, capture_output=True, text=True
-            )
+            compile_and_link(command, sorted(SOURCES.glob("*.c")), built, "-shared")
             built.replace(library)
     return library
+
+
+def compile_and_link(command: Sequence[str], sources: Sequence[Path], output: Path, *link_flags: str) -> None:
+    """The sources compile side by side, into the output's folder."""
+
+    def run(*arguments: str | Path) -> None:
+        subprocess.run([*command, *arguments], check=True, capture_output=True, text=True)
+
+    objects = [output.with_name(f"{source.stem}.o") for source in sources]
+    with ThreadPoolExecutor(len(sources)) as pool:
+        list(pool.map(lambda source, path: run("-c", source, "-o", path), sources, objects))
+    run(*link_flags, *objects, "-o", output, "-lm")

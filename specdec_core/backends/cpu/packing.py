@@ -101,6 +101,7 @@ class PackedMatrix:
         self._levels = None if matrix.levels is None else torch.tensor(matrix.levels, dtype=torch.uint8)
         w.column_order, w.levels = library.address(self._order), library.address(self._levels)
         w.format, w.bits, w.zero = structs.INTEGER, 8 if matrix.bits == 7 else matrix.bits, matrix.zero
+        w.max_level = max(matrix.levels or [2**matrix.bits - 1])
         w.block_size, w.group_size = matrix.block_size, min(matrix.group_size, MAX_PAIR // 2)
         w.scale_bytes = matrix.scales.blocks.itemsize
         w.offset_bytes = matrix.offsets.blocks.itemsize if matrix.offsets else 0
@@ -143,12 +144,10 @@ class PackedMatrix:
 
 
 def _in_kernel_form(matrix: IntegerMatrix) -> IntegerMatrix:
-    """The same weights, in blocks that divide a super-block. Multipliers stay only if they are as a K-quant's."""
+    """The same weights, in blocks that divide a super-block. Multipliers stay only in whole super-blocks."""
     num_columns = matrix.shape[1]
     all_scales = [matrix.scales, matrix.offsets] if matrix.offsets else [matrix.scales]
-    if matrix.block_size == SUPER_BLOCK and all(
-        each.multipliers is not None and each.blocks.dtype == torch.float16 for each in all_scales
-    ):
+    if matrix.block_size == SUPER_BLOCK and all(each.multipliers is not None for each in all_scales):
         return matrix
     size = math.gcd(matrix.group_size, SUPER_BLOCK)
     if size != matrix.group_size and matrix.group_size >= num_columns:  # one scale for the whole row

@@ -23,7 +23,7 @@ typedef struct { int above, below; } LevelRange;
 
 INLINE LevelRange level_range(const Matrix *w) {
     if (w->has_8_bit_levels) return (LevelRange){16, 16};
-    return (LevelRange){MAX((1 << w->bits) - 1 - w->zero, 0), w->zero};
+    return (LevelRange){MAX(w->max_level - w->zero, 0), w->zero};
 }
 
 // Rounds x * factor, and sums each group. Returns the largest dot product that any weights could give with a group.

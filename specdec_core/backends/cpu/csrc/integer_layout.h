@@ -119,7 +119,7 @@ INLINE PairFloats read_pair(const Matrix *w, const char *numbers, long item_byte
                             long column) {
     if (w->has_multipliers) {
         Ints both = read_multipliers(multipliers, pair, column);
-        Vec number = widen_float16(numbers + 2 * column);
+        Vec number = item_bytes == 2 ? widen_float16(numbers + 2 * column) : VEC(numbers + 4 * column);
         return (PairFloats){number * to_floats(low_halves(both)), number * to_floats(high_halves(both))};
     }
     int shift = __builtin_ctzl(w->block_size) - __builtin_ctzl(w->group_size);

@@ -10,7 +10,7 @@ enum { MAX_TILE_ROWS = 6, MAX_TILE_VECS = 2 };
 
 // Where a tile gets its levels. A number from 2 to 8 stands for packed codes of that many bits.
 enum {
-    UNPACKED = 0,  // levels of under 8 bits, a byte each
+    UNPACKED = 0,  // levels of up to 6 bits, a byte each
     TABLE = 1,     // 4-bit codes that index a table of 8-bit levels
 };
 

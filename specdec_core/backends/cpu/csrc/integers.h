@@ -1,62 +1,17 @@
-// Integer weights times int8 inputs: which tiles are compiled, and how a panel is shared among them.
+// Integer weights times int8 inputs: which kernel a matrix takes, and how a panel is shared among its tiles.
 #pragma once
 
-#include "integer_tile.h"
+#include "integer_kernel.h"
 
 enum { INTEGER_PREFETCH_BYTES = 8192 };  // a super-block is not read in order, so this passes the end of the next
-enum { MIN_ROWS_TO_UNPACK = 13 };        // from here on, unpacking once costs less than unpacking in each tile
+enum { MIN_ROWS_TO_UNPACK = 12 };        // from here on, unpacking once costs less than unpacking in each tile
 
-// The formats that have tiles of their own: name, source, group size, scaling. Any other is unpacked first, and takes
-// one of the last three.
-#define EACH_KERNEL(DO)                         \
-    DO(q2_k, 2, 16, BY_MULTIPLIERS_WITH_OFFSETS) \
-    DO(q3_k, 3, 16, BY_MULTIPLIERS)              \
-    DO(q4_k, 4, 32, BY_MULTIPLIERS_WITH_OFFSETS) \
-    DO(q5_k, 5, 32, BY_MULTIPLIERS_WITH_OFFSETS) \
-    DO(q6_k, 6, 16, BY_MULTIPLIERS)              \
-    DO(int4, 4, 32, BY_SCALES)                   \
-    DO(int5, 5, 32, BY_SCALES)                   \
-    DO(int6, 6, 32, BY_SCALES)                   \
-    DO(table, TABLE, 32, BY_SCALES)              \
-    DO(unpacked, UNPACKED, 32, BY_SCALES)        \
-    DO(int8, 8, 32, BY_SCALES)                   \
-    DO(int8_by_16, 8, 16, BY_SCALES)
+extern const IntegerKernel q2_k, q3_k, q4_k, q5_k, q6_k, int4, int5, int6, unpacked_int6, int8_table, int8, int8_by_16;
 
-#define MAX_ROWS(source) MIN(MAX_TILE_ROWS, MAX_SUM_REGISTERS / MIN_TILE_VECS / SUM_REGISTERS(IS_8_BIT(source)))
-
-// Few rows take more outputs at once, so that each input is loaded less often and enough sums are independent.
-INLINE int tile_vecs(int source, int num_rows) {
-    int has_room = 2 * num_rows * SUM_REGISTERS(IS_8_BIT(source)) < MAX_SUM_REGISTERS;
-    return has_room ? 2 : MIN_TILE_VECS;
-}
-
-typedef void IntegerTile(TileWeights *t, const QuantisedInputs *x, float *out);
-
-#define DEFINE_TILE(function, source, group_size, scaling, num_rows, is_wide)                        \
-    static void function(TileWeights *t, const QuantisedInputs *x, float *out) {                     \
-        TileShape shape = {source, group_size, scaling, num_rows, tile_vecs(source, num_rows), is_wide}; \
-        if (num_rows <= MAX_ROWS(source)) multiply_integer_tile(t, x, out, shape);                   \
-    }
-#define DEFINE_TILES(name, source, group_size, scaling)     \
-    DEFINE_TILE(name##_1, source, group_size, scaling, 1, 0) \
-    DEFINE_TILE(name##_2, source, group_size, scaling, 2, 0) \
-    DEFINE_TILE(name##_3, source, group_size, scaling, 3, 0) \
-    DEFINE_TILE(name##_4, source, group_size, scaling, 4, 0) \
-    DEFINE_TILE(name##_5, source, group_size, scaling, 5, 0) \
-    DEFINE_TILE(name##_6, source, group_size, scaling, 6, 0) \
-    DEFINE_TILE(name##_wide, UNPACKED, group_size, scaling, MAX_TILE_ROWS, 1)
-EACH_KERNEL(DEFINE_TILES)
-
-typedef struct {
-    int source, group_size;
-    Scaling scaling;
-    IntegerTile *tiles[MAX_TILE_ROWS];  // by their rows, from 1
-    IntegerTile *wide_tile;  // for unpacked levels, or NULL where a wide batch gains nothing by those
-} IntegerKernel;
-
-#define LIST_KERNEL(name, source, group_size, scaling) \
-    {source, group_size, scaling, {name##_1, name##_2, name##_3, name##_4, name##_5, name##_6}, UNPACKS_AHEAD && !IS_8_BIT(source) ? name##_wide : NULL},
-static const IntegerKernel INTEGER_KERNELS[] = {EACH_KERNEL(LIST_KERNEL)};
+// A matrix takes the first that can run it.
+static const IntegerKernel *const INTEGER_KERNELS[] = {
+    &q2_k, &q3_k, &q4_k, &q5_k, &q6_k, &int4, &int5, &int6, &unpacked_int6, &int8_table, &int8, &int8_by_16,
+};
 
 INLINE int reads_as_stored(const IntegerKernel *kernel, const Matrix *w) {
     return w->levels ? kernel->source == TABLE && w->bits == 4 : kernel->source == w->bits;
@@ -65,16 +20,17 @@ INLINE int reads_as_stored(const IntegerKernel *kernel, const Matrix *w) {
 static int can_run(const IntegerKernel *kernel, const Matrix *w) {
     if (kernel->group_size != w->group_size) return 0;
     if (kernel->source == 8) return 1;
-    if (kernel->source == UNPACKED) return !w->levels && w->bits < 8;
+    if (kernel->source == UNPACKED) return w->max_level < 64;
     if (!reads_as_stored(kernel, w)) return 0;
     if (kernel->scaling == BY_SCALES) return 1;
-    if (kernel->scaling == BY_MULTIPLIERS) return w->has_multipliers && !w->offset_bytes;
-    return w->has_multipliers && w->offset_bytes && w->zero == 0;
+    if (!w->has_multipliers || w->scale_bytes != 2) return 0;
+    return kernel->scaling == BY_MULTIPLIERS ? w->offset_bytes == 0 : w->offset_bytes == 2 && w->zero == 0;
 }
 
 static void choose_integer_kernel(Matrix *w) {
-    for (w->kernel = 0; !can_run(INTEGER_KERNELS + w->kernel, w);) w->kernel++;
-    w->has_8_bit_levels = IS_8_BIT(INTEGER_KERNELS[w->kernel].source);
+    w->kernel = 0;
+    while (!can_run(INTEGER_KERNELS[w->kernel], w)) w->kernel++;
+    w->has_8_bit_levels = IS_8_BIT(INTEGER_KERNELS[w->kernel]->source);
 }
 
 // out[row, PANEL] += each group's offset times the sum of its inputs.
@@ -97,13 +53,13 @@ static void add_offsets(const Matrix *w, const SuperBlock *b, const QuantisedInp
 
 // out[row, PANEL] += x[super-block, row] . panel
 static void multiply_integers(const Matrix *w, const char *panel, const QuantisedInputs *x, int num_rows, float *out) {
-    const IntegerKernel *kernel = INTEGER_KERNELS + w->kernel;
+    const IntegerKernel *kernel = INTEGER_KERNELS[w->kernel];
     int is_packed = kernel->source != UNPACKED && kernel->source != 8;
     int num_wide_tiles = kernel->wide_tile && num_rows >= MIN_ROWS_TO_UNPACK ? num_rows / MAX_TILE_ROWS : 0;
     int unpacks = !reads_as_stored(kernel, w) || num_wide_tiles;
 
     // The other rows are shared evenly among as few tiles as will hold them. The first `num_larger` have one more.
-    int num_others = num_rows - num_wide_tiles * MAX_TILE_ROWS, num_tiles = CEIL_DIV(num_others, MAX_ROWS(kernel->source));
+    int num_others = num_rows - num_wide_tiles * MAX_TILE_ROWS, num_tiles = CEIL_DIV(num_others, kernel->max_rows);
     int tile_rows = num_others / MAX(num_tiles, 1), num_larger = num_others % MAX(num_tiles, 1);
     int num_pairs = ROUND_UP(w->num_inputs, MAX_PAIR) >> __builtin_ctzl(2 * w->group_size);
     int ahead_stride = CEIL_DIV((int)w->panel_bytes, (num_wide_tiles + num_tiles) * num_pairs * (PANEL / LANES));

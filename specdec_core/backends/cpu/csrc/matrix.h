@@ -23,7 +23,7 @@ typedef struct {
     long block_size;   // the inputs that share a scale; all of them if there are no scales
     long block_bytes;  // of one block in a panel; not for INTEGER
     // For INTEGER alone:
-    long bits, zero;
+    long bits, zero, max_level;
     long group_size;                 // the inputs that are summed as integers: 16 or 32
     long scale_bytes, offset_bytes;  // of one number: 2 or 4, or 0 with no offsets
     long has_multipliers;            // for each group, of its scale and of any offset. Blocks are then super-blocks

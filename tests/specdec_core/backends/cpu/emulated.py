@@ -17,9 +17,8 @@ BASE, SIZE, NUM_ARGUMENTS = 0x3000_0000_0000, 1 << 30, 8
 
 
 def build(compiler, folder):
-    flags = [flag for flag in library.FLAGS if flag not in ("-shared", "-fPIC")]
-    source, program = Path(__file__).with_suffix(".c"), folder / "kernels"
-    subprocess.run([*compiler, *flags, "-static", f"-I{library.SOURCES}", source, "-o", program, "-lm"], check=True)
+    sources, program = [Path(__file__).with_suffix(".c"), *library.SOURCES.glob("kernels_*.c")], folder / "kernels"
+    library.compile_and_link([*compiler, *library.FLAGS, f"-I{library.SOURCES}"], sources, program, "-static")
     return program
 
 
