@@ -36,7 +36,7 @@ class IntegerMatrix:
     scales: Scales
     offsets: Scales | None = None  # with multipliers only if the scales have them
     zero: int = 0
-    levels: tuple[int, ...] | None = None  # for 4 bits: 16 levels, each from 0 to 255
+    levels: tuple[int, ...] | None = None  # for up to 4 bits: 16 levels, each from 0 to 255
     column_order: torch.Tensor | None = None  # int64 [columns]: column j of `codes` multiplies input column_order[j]
 
     @property

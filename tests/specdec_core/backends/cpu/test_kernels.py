@@ -11,8 +11,10 @@ from specdec_core.backends.cpu import attention as native_attention
 from specdec_core.backends.cpu import library, packing
 from specdec_core.backends.cpu.linear import NativeLinear, multiply, rounded_inputs, rows_of
 from specdec_core.backends.kv_cache import STORAGE, KvLayer, KvShape
+from specdec_core.weights.gguf.blocks import BLOCK_TYPES
 from specdec_core.weights.matrices import Fp8Matrix, IntegerMatrix, Scales
 from tests.networks import batch_of
+from tests.specdec_core.weights.gguf.test_blocks import finite_blocks
 
 NUM_OUTPUTS = 83  # fills no whole panel
 WIDTHS = (0, 1, 2, 3, 4, 5, 6, 7, 12, 14, 32, 50)
@@ -104,6 +106,15 @@ def small_slices(monkeypatch):
 def test_integer_products(kernels):
     for stored in integer_forms():
         check_product(stored, partial(rounded_inputs, packed(stored)))
+
+
+def test_each_gguf_type_keeps_its_weights_and_multiplies_by_them(kernels):
+    for name in BLOCK_TYPES:
+        stored, expected = finite_blocks(name, (NUM_OUTPUTS, 512))
+        matrix, rows = packed(stored), torch.empty(stored.shape)
+        library.call("embed", 2, matrix.struct, torch.arange(NUM_OUTPUTS), rows, NUM_OUTPUTS)
+        assert torch.equal(rows, expected)
+        check_product(stored, partial(rounded_inputs, matrix))
 
 
 def test_inputs_are_rounded_to_their_nearest_level(kernels):
