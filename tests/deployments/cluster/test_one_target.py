@@ -201,6 +201,7 @@ async def test_at_ten_times_capacity_the_excess_is_refused_at_once_and_the_rest_
         # Every refusal is out before any of the others has been served.
         refused = await until(refusals, "the excess is refused")
         assert {(response.status_code, "retry-after" in response.headers) for response in refused} == {(429, True)}
+        await service.until_sequences(CAPACITY)
         with pytest.raises(Overloaded):
             await client.generate("one more", max_tokens=1)
         assert (await http.get("/health")).status_code == 200
