@@ -128,7 +128,7 @@ typedef struct {
     const Batch *batch;
     const float *qkv;  // [num_tokens, query heads + 2 * KV heads, head_dim]
     float *out;        // [num_tokens, query heads, head_dim]
-    long *first_items; // [num_sequences + 1], filled in by `attend`
+    long *first_blocks;  // [num_sequences + 1], filled in by `attend`
 } AttentionTask;
 
 INLINE long qkv_stride(const Attention *a, const KvLayer *kv) { return (a->num_heads + 2 * kv->num_heads) * kv->head_dim; }
@@ -189,16 +189,18 @@ INLINE long count_blocks(const AttentionTask *t, long sequence) {
     return CEIL_DIV((t->batch->starts[sequence + 1] - t->batch->starts[sequence]) * group_size(t), BLOCK_QUERIES);
 }
 
-// Items run through the sequences, in each through the KV heads, and in each through its blocks.
+// Items run through the KV heads, and in each through all sequences' blocks. So a long sequence is spread among threads.
 static void attend_item(const void *context, long item) {
     const AttentionTask *t = context;
-    long sequence = 0;
-    for (long after = t->batch->num_sequences, middle; (middle = (sequence + after) / 2) > sequence;)
-        if (item < t->first_items[middle]) after = middle;
+    long num_sequences = t->batch->num_sequences, num_blocks = t->first_blocks[num_sequences];
+    long block = item % num_blocks, sequence = 0;
+    for (long after = num_sequences; after - sequence > 1;) {
+        long middle = (sequence + after) / 2;
+        if (block < t->first_blocks[middle]) after = middle;
         else sequence = middle;
-    item -= t->first_items[sequence];
-    long num_blocks = count_blocks(t, sequence), end = t->batch->starts[sequence + 1] * group_size(t);
-    long first = t->batch->starts[sequence] * group_size(t) + item % num_blocks * BLOCK_QUERIES;
+    }
+    long first = t->batch->starts[sequence] * group_size(t) + (block - t->first_blocks[sequence]) * BLOCK_QUERIES;
+    long end = t->batch->starts[sequence + 1] * group_size(t);
     attend_block(t, sequence, item / num_blocks, first, MIN(first + BLOCK_QUERIES, end) - 1);
 }
 
@@ -211,23 +213,25 @@ static void store_head(const void *context, long head) {
     }
 }
 
-// For one sequence whose queries are a single block, which saves a loop.
+// For a batch that is a single block, which saves a loop.
 static void store_and_attend_head(const void *context, long head) {
     store_head(context, head);
     attend_item(context, head);
 }
 
 static void attend(ThreadPool *pool, AttentionTask *t) {
-    long num_sequences = t->batch->num_sequences, *firsts = t->first_items = allocate((num_sequences + 1) * sizeof(long));
-    firsts[0] = 0;
-    for (long i = 0; i < num_sequences; i++) firsts[i + 1] = firsts[i] + count_blocks(t, i) * t->kv->num_heads;
+    long num_sequences = t->batch->num_sequences, num_heads = t->kv->num_heads;
+    t->first_blocks = allocate((num_sequences + 1) * sizeof(long));
+    t->first_blocks[0] = 0;
+    for (long i = 0; i < num_sequences; i++) t->first_blocks[i + 1] = t->first_blocks[i] + count_blocks(t, i);
+    long num_blocks = t->first_blocks[num_sequences];
     if (t->attention->only_reads) {
-        parallel_for(pool, firsts[num_sequences], attend_item, t);
-    } else if (num_sequences == 1 && count_blocks(t, 0) == 1) {
-        parallel_for(pool, t->kv->num_heads, store_and_attend_head, t);
+        parallel_for(pool, num_heads * num_blocks, attend_item, t);
+    } else if (num_blocks == 1) {
+        parallel_for(pool, num_heads, store_and_attend_head, t);
     } else {
-        parallel_for(pool, t->kv->num_heads, store_head, t);
-        parallel_for(pool, firsts[num_sequences], attend_item, t);
+        parallel_for(pool, num_heads, store_head, t);
+        parallel_for(pool, num_heads * num_blocks, attend_item, t);
     }
-    free(firsts);
+    free(t->first_blocks);
 }

@@ -100,8 +100,9 @@ static long draw(const Draw *d, float *x, long size, float top) {
 
     Ints tokens = lane_indices();
     for (long i = 0; i < size; i += LANES, tokens += LANES) {
-        Vec noise = gumbel(tokens, (int32_t)d->offset, (int32_t)d->multiplier);
-        VEC(x + i) = blend(VEC(tempered + i) >= floor, VEC(tempered + i) + noise, splat(-INFINITY));
+        Ints are_kept = VEC(tempered + i) >= floor;
+        Vec noise = all_lanes(~are_kept) ? splat(0) : gumbel(tokens, (int32_t)d->offset, (int32_t)d->multiplier);
+        VEC(x + i) = blend(are_kept, VEC(tempered + i) + noise, splat(-INFINITY));
     }
     long winner = argmax(x, size);
     if (winner < 0 || mass_at_least(x[winner] - MIN_LEAD, x, NULL, size) > 1) return -1;
