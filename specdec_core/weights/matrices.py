@@ -1,4 +1,4 @@
-"""The two forms that every quantised format is brought to without loss, so that one family of kernels serves all."""
+"""Quantised matrices. Every file format is converted to one of these two without loss, so they share all kernels."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -73,7 +73,7 @@ Stored = torch.Tensor | IntegerMatrix | Fp8Matrix  # a plain tensor is float32, 
 
 
 def map_rows(function: Callable[..., torch.Tensor], *parts: Any) -> Stored:
-    """Apply a function to all that has a row for each output, in slices of one matrix."""
+    """Apply `function` to each per-row tensor (codes, scales and so on) of `parts`, which are slices of one matrix."""
 
     def of_scales(*scales: Scales) -> Scales:
         multipliers = None if scales[0].multipliers is None else function(*(each.multipliers for each in scales))

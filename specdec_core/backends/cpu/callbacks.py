@@ -1,4 +1,4 @@
-"""What the kernels ask of Python in the middle of a forward. An exception cannot cross C, so it waits here."""
+"""Callbacks from the kernels into Python. An exception cannot cross C, so it is kept until the call has returned."""
 
 import ctypes
 from collections.abc import Callable
@@ -19,7 +19,7 @@ class Callbacks:
         self._pointers: list[Any] = []
 
     def pointer(self, signature: Any, function: Callable[..., int | None]) -> int | None:
-        """After one has failed, all return 0 until the next `check`."""
+        """A C pointer to `function`. After one callback has failed, all return 0 until the next `check`."""
 
         def guarded(*arguments: Any) -> int:
             try:
@@ -32,7 +32,7 @@ class Callbacks:
         return ctypes.cast(self._pointers[-1], ctypes.c_void_p).value
 
     def check(self) -> None:
-        """Call this before any result of the kernels is used."""
+        """Raise what went wrong in the last call. Call this before any result of the kernels is used."""
         error, self._error = self._error, None
         for check in self.checks:
             check()

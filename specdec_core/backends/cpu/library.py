@@ -28,7 +28,7 @@ Buffer = torch.Tensor | ctypes.Structure | ctypes.Array
 
 
 def address(buffer: Buffer | None) -> int | None:
-    """Every pointer that C gets comes from here. The caller keeps the buffer alive."""
+    """A pointer for C. The caller keeps the buffer alive."""
     if buffer is None:
         return None
     return buffer.data_ptr() if isinstance(buffer, torch.Tensor) else ctypes.addressof(buffer)
@@ -80,7 +80,7 @@ def load() -> ctypes.CDLL | None:
 
 
 def build(compiler: Sequence[str]) -> Path:
-    """The shared library that this command makes, from the cache if it is there."""
+    """Compile the shared library, unless the cache has it already."""
     command = [*compiler, *FLAGS]
     recipe = [*command, processor_features(), *(path.read_text() for path in sorted(SOURCES.glob("*.[ch]")))]
     folder = cache_folder()
@@ -95,7 +95,7 @@ def build(compiler: Sequence[str]) -> Path:
 
 
 def compile_and_link(command: Sequence[str], sources: Sequence[Path], output: Path, *link_flags: str) -> None:
-    """The sources compile side by side, into the output's folder."""
+    """Compile the sources side by side, with their objects in the output's folder."""
 
     def run(*arguments: str | Path) -> None:
         subprocess.run([*command, *arguments], check=True, capture_output=True, text=True)

@@ -1,4 +1,4 @@
-"""Experts for the kernels, read when they are routed to.
+"""Streams experts from disk: each is read when the router chooses it.
 
 Plain numbers are read by the kernels' own threads, a panel at a time, and used while they are in the processor's
 cache. Quantised ones are read and packed whole, before their first product.
@@ -25,11 +25,11 @@ Pack = Callable[[str, Allocate], PackedMatrix]
 
 
 class Streamer:
-    """For all layers of one model."""
+    """Holds the open files and the scratch memory for all streamed experts of one model."""
 
     def __init__(self, cache: ExpertCache, weights: Weights, pack: Pack, callbacks: Callbacks) -> None:
         self.cache, self.weights, self.pack, self._callbacks = cache, weights, pack, callbacks
-        self.scratch = torch.empty(0, dtype=torch.uint8)  # for the lazy expert that is passing through
+        self.scratch = torch.empty(0, dtype=torch.uint8)  # for a lazy expert that the cache does not keep
         self.failed_file = (ctypes.c_long * 2)()  # its descriptor, and the errno or -1 for an early end
         self.templates: dict[object, structs.Matrix] = {}  # by shape and dtype
         self._files: dict[Path, int] = {}
@@ -37,7 +37,7 @@ class Streamer:
         callbacks.checks.append(self._check)
 
     def layer(self, prefix: str, names: Sequence[str], own: range, slots: ctypes.Array) -> int | None:
-        """The layer's `fetch`, which fills in `slots`."""
+        """The layer's `fetch` callback, which points `slots` at the experts that are wanted."""
         prefixes = {index: f"{prefix}experts.{index}." for index in own}
         is_plain = all(self._is_plain(each + name) for each in prefixes.values() for name in names)
         kind = _LazyExpert if is_plain else _PackedExpert
@@ -73,6 +73,8 @@ class Streamer:
 
 
 class _PackedExpert:
+    """Read and packed whole when it is fetched."""
+
     is_lazy = False
 
     def __init__(self, streamer: Streamer, prefix: str, names: Sequence[str], slot: structs.Mlp, like: Any) -> None:
@@ -87,6 +89,8 @@ class _PackedExpert:
 
 
 class _LazyExpert:
+    """Only given memory when it is fetched. The kernels read each panel just before they multiply by it."""
+
     is_lazy = True
 
     def __init__(self, streamer: Streamer, prefix: str, names: Sequence[str], slot: structs.Mlp, like: Any) -> None:

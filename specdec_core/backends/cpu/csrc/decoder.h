@@ -1,4 +1,4 @@
-// A layer of a ModelSpec. See models/layers/ for what each part means.
+// A decoder layer. See models/layers/ for what each part means.
 #pragma once
 
 #include "attention.h"
@@ -26,23 +26,23 @@ typedef struct {
     double residual_scale, output_scale;
 } Layer;
 
-// One call's pass through some layers.
+// The state of a forward through some layers.
 typedef struct {
     ThreadPool *pool;
     const Batch *batch;
-    float *hidden;  // [num_tokens, hidden_size]: the residual stream
-    float *x;       // the same shape: a block's input, and then its output
-    float *cos_sin;   // [num_tokens, MAX_HEAD_DIM]: the cosines, then the sines, of `rope`
+    float *hidden;   // [num_tokens, hidden_size]: the residual stream
+    float *x;        // the same shape: a block's input, and then its output
+    float *cos_sin;  // [num_tokens, MAX_HEAD_DIM]: the cosines, then the sines, of `rope`
     const Rope *rope;
 } Forward;
 
 static void compute_cos_sin(const void *context, long token) {
-    const Forward *p = context;
-    long count = p->rope->num_frequencies;
+    const Forward *f = context;
+    long count = f->rope->num_frequencies;
     for (long i = 0; i < count; i++) {
-        float angle = (p->batch->positions[token] + p->rope->shift) * p->rope->frequencies[i];
-        p->cos_sin[token * MAX_HEAD_DIM + i] = cosf(angle) * (float)p->rope->scale;
-        p->cos_sin[token * MAX_HEAD_DIM + count + i] = sinf(angle) * (float)p->rope->scale;
+        float angle = (f->batch->positions[token] + f->rope->shift) * f->rope->frequencies[i];
+        f->cos_sin[token * MAX_HEAD_DIM + i] = cosf(angle) * (float)f->rope->scale;
+        f->cos_sin[token * MAX_HEAD_DIM + count + i] = sinf(angle) * (float)f->rope->scale;
     }
 }
 
@@ -61,6 +61,7 @@ INLINE void rotate_pairs(float *restrict first, float *restrict second, const fl
     }
 }
 
+// Normalises a token's heads, if the layer does, and rotates its queries and keys.
 static void apply_rope(const void *context, long token) {
     const RopeTask *t = context;
     const Layer *layer = t->layer;
@@ -88,23 +89,23 @@ static void gate_heads(const void *context, long row) {
         VEC(g->heads + i) *= g->layer->gate_is_silu ? silu(VEC(g->gates + i)) : sigmoid(VEC(g->gates + i));
 }
 
-static void add_to_hidden(const Forward *p, const Layer *layer, const Norm *post_norm) {
-    ResidualTask residual = {post_norm, p->x, p->hidden, layer->mlp_norm.size, layer->residual_scale};
-    parallel_rows(p->pool, p->batch->num_tokens, residual.size, add_residual, &residual);
+static void add_block_output(const Forward *f, const Layer *layer, const Norm *post_norm) {
+    ResidualTask residual = {post_norm, f->x, f->hidden, layer->mlp_norm.size, layer->residual_scale};
+    parallel_rows(f->pool, f->batch->num_tokens, residual.size, add_residual, &residual);
 }
 
-// The end of attention and of a recurrent layer alike. p->x still holds the normalised input.
-static void project_output(const Forward *p, const Layer *layer, float *heads) {
-    long num_rows = p->batch->num_tokens;
+// The end of attention and of a recurrent layer alike. f->x still holds the normalised input.
+static void project_output(const Forward *f, const Layer *layer, float *heads) {
+    long num_rows = f->batch->num_tokens;
     if (layer->output_gate.panels) {
         float *gates = allocate_floats(num_rows * layer->output_gate.num_outputs);
-        multiply(p->pool, &layer->output_gate, p->x, gates, num_rows);
-        parallel_rows(p->pool, num_rows, layer->output_gate.num_outputs, gate_heads, &(GateTask){layer, gates, heads});
+        multiply(f->pool, &layer->output_gate, f->x, gates, num_rows);
+        parallel_rows(f->pool, num_rows, layer->output_gate.num_outputs, gate_heads, &(GateTask){layer, gates, heads});
         free(gates);
     }
     long size = layer->output.num_inputs / (layer->output.ranks ? layer->output.ranks->size : 1);
-    multiply_and_gather(p->pool, &layer->output, (Rows){heads, size}, p->x, num_rows);
-    add_to_hidden(p, layer, &layer->attention_post_norm);
+    multiply_and_gather(f->pool, &layer->output, (Rows){heads, size}, f->x, num_rows);
+    add_block_output(f, layer, &layer->attention_post_norm);
 }
 
 // x times three matrices, whose outputs lie side by side in y.
@@ -114,64 +115,67 @@ static void multiply_three(ThreadPool *pool, const Matrix *w, float *x, float *y
     multiply_all(pool, (Rows){x, w->num_inputs}, num_rows, products, 3);
 }
 
-// It reads `input`, or with none the normalised hidden state.
-static void run_attention(Forward *p, const Layer *layer, const KvLayer *kv, float *input) {
-    long num_rows = p->batch->num_tokens, stride = qkv_stride(&layer->attention, kv);
+// The attention block. It reads `input`, or with none the normalised hidden state.
+static void run_attention(Forward *f, const Layer *layer, const KvLayer *kv, float *input) {
+    long num_rows = f->batch->num_tokens, stride = qkv_stride(&layer->attention, kv);
     float *qkv = allocate_floats(num_rows * (stride + layer->output.num_inputs)), *heads = qkv + num_rows * stride;
-    if (layer->rope.frequencies && !(p->rope && p->rope->frequencies == layer->rope.frequencies)) {
-        p->rope = &layer->rope;
-        parallel_for(p->pool, num_rows, compute_cos_sin, p);
+    if (layer->rope.frequencies && !(f->rope && f->rope->frequencies == layer->rope.frequencies)) {
+        f->rope = &layer->rope;
+        parallel_for(f->pool, num_rows, compute_cos_sin, f);
     }
-    if (!input) normalise_rows(p->pool, &layer->attention_norm, p->hidden, input = p->x, num_rows);
-    if (!layer->attention.only_reads) multiply_three(p->pool, layer->projections, input, qkv, num_rows);
-    else multiply_all(p->pool, (Rows){input, layer->mlp_norm.size}, num_rows, &(Product){layer->projections, {qkv, stride}}, 1);
-    parallel_rows(p->pool, num_rows, stride, apply_rope, &(RopeTask){layer, kv, p->cos_sin, qkv});
-    attend(p->pool, &(AttentionTask){&layer->attention, kv, p->batch, qkv, heads});
-    project_output(p, layer, heads);
+    if (!input) {
+        normalise_rows(f->pool, &layer->attention_norm, f->hidden, f->x, num_rows);
+        input = f->x;
+    }
+    Product queries = {layer->projections, {qkv, stride}};
+    if (layer->attention.only_reads) multiply_all(f->pool, (Rows){input, layer->mlp_norm.size}, num_rows, &queries, 1);
+    else multiply_three(f->pool, layer->projections, input, qkv, num_rows);
+    parallel_rows(f->pool, num_rows, stride, apply_rope, &(RopeTask){layer, kv, f->cos_sin, qkv});
+    attend(f->pool, &(AttentionTask){&layer->attention, kv, f->batch, qkv, heads});
+    project_output(f, layer, heads);
     free(qkv);
 }
 
-static void run_feed_forward(const Forward *p, const Layer *layer) {
-    long num_rows = p->batch->num_tokens;
-    normalise_rows(p->pool, &layer->mlp_norm, p->hidden, p->x, num_rows);
-    if (layer->routing.experts) run_experts(p->pool, &layer->routing, &layer->mlp, p->hidden, p->x, num_rows);
-    else run_mlp(p->pool, &layer->mlp, p->x, num_rows);
-    add_to_hidden(p, layer, &layer->mlp_post_norm);
+static void run_feed_forward(const Forward *f, const Layer *layer) {
+    long num_rows = f->batch->num_tokens;
+    normalise_rows(f->pool, &layer->mlp_norm, f->hidden, f->x, num_rows);
+    if (layer->routing.experts) run_experts(f->pool, &layer->routing, &layer->mlp, f->hidden, f->x, num_rows);
+    else run_mlp(f->pool, &layer->mlp, f->x, num_rows);
+    add_block_output(f, layer, &layer->mlp_post_norm);
 }
 
-// What Gemma 4 does at the end of layer `index`.
-static void finish_layer(const Forward *p, const Layer *layer, long index) {
-    long num_rows = p->batch->num_tokens, size = layer->input_gate.num_outputs;
-    if (size) {
-        float *gates = allocate_floats(num_rows * size);
-        multiply(p->pool, &layer->input_gate, p->hidden, gates, num_rows);
-        for (long row = 0; row < num_rows; row++) {
-            const float *input = p->batch->layer_inputs + row * p->batch->num_layer_inputs + index * size;
-            for (long i = 0; i < size; i += LANES) VEC(gates + row * size + i) = gelu_tanh(VEC(gates + row * size + i)) * VEC(input + i);
-        }
-        multiply(p->pool, &layer->input_down, gates, p->x, num_rows);
-        add_to_hidden(p, layer, &layer->input_norm);
-        free(gates);
+// Gemma 4's third block, which gates the tokens' own embeddings for layer `index`.
+static void add_layer_input(const Forward *f, const Layer *layer, long index) {
+    long num_rows = f->batch->num_tokens, size = layer->input_gate.num_outputs;
+    float *gates = allocate_floats(num_rows * size);
+    multiply(f->pool, &layer->input_gate, f->hidden, gates, num_rows);
+    for (long row = 0; row < num_rows; row++) {
+        const float *input = f->batch->layer_inputs + row * f->batch->num_layer_inputs + index * size;
+        float *gate = gates + row * size;
+        for (long i = 0; i < size; i += LANES) VEC(gate + i) = gelu_tanh(VEC(gate + i)) * VEC(input + i);
     }
-    if (layer->output_scale != 1)
-        for (long i = 0; i < num_rows * layer->mlp_norm.size; i += LANES) VEC(p->hidden + i) *= (float)layer->output_scale;
+    multiply(f->pool, &layer->input_down, gates, f->x, num_rows);
+    add_block_output(f, layer, &layer->input_norm);
+    free(gates);
 }
 
 // See `layers` in kernels.c.
-static void run_layers(ThreadPool *pool, const Layer *layers, const KvLayer *kv, long first, long end, const Batch *batch,
-                       float *hidden, float *given) {
+static void run_layers(ThreadPool *pool, const Layer *layers, const KvLayer *kv, long first, long end,
+                       const Batch *batch, float *hidden, float *given) {
     long num_rows = batch->num_tokens, size = layers->mlp_norm.size;
-    Forward p = {pool, batch, hidden, allocate_floats(num_rows * (size + MAX_HEAD_DIM))};
-    p.cos_sin = p.x + num_rows * size;
+    Forward f = {pool, batch, hidden, allocate_floats(num_rows * (size + MAX_HEAD_DIM))};
+    f.cos_sin = f.x + num_rows * size;
     for (long i = first; i < end; i++) {
-        if (layers[i].is_recurrent) {
-            normalise_rows(pool, &layers[i].attention_norm, hidden, p.x, num_rows);
-            project_output(&p, layers + i, given);
+        const Layer *layer = layers + i;
+        if (layer->is_recurrent) {
+            normalise_rows(pool, &layer->attention_norm, hidden, f.x, num_rows);
+            project_output(&f, layer, given);
         } else {
-            run_attention(&p, layers + i, kv + i, i == first ? given : NULL);
+            run_attention(&f, layer, kv + i, i == first ? given : NULL);
         }
-        run_feed_forward(&p, layers + i);
-        finish_layer(&p, layers + i, i);
+        run_feed_forward(&f, layer);
+        if (layer->input_gate.panels) add_layer_input(&f, layer, i);
+        scale_floats(hidden, layer->output_scale, num_rows * size);
     }
-    free(p.x);
+    free(f.x);
 }

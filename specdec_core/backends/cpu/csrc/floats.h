@@ -16,6 +16,7 @@ INLINE Format tile_format(const Matrix *w) {
     return w->format;
 }
 
+// Copies a row of x into the form that the tile reads.
 static void stage_row(const Matrix *w, const float *x, float *out) {
     long count = w->num_inputs;
     if (tile_format(w) == ROUNDED_PAIRS) {
@@ -74,7 +75,9 @@ static void read_float_row(const Matrix *w, const char *panel, long output, floa
     for (long first = 0; first < w->num_inputs; first += w->block_size, panel += w->block_bytes) {
         const char *data = panel + (format == FP8 ? PANEL * sizeof(float) : 0) + column * lane_bytes(w);
         float scale = format == FP8 ? ((const float *)panel)[output] : 1;
-        for (long i = 0; i < MIN(w->block_size, w->num_inputs - first); i++)
-            weights[first + i] = scale * widen(data + (i >> is_paired(w)) * PANEL * lane_bytes(w), format, i % 2)[lane];
+        for (long i = 0; i < MIN(w->block_size, w->num_inputs - first); i++) {
+            long step = is_paired(w) ? i / 2 : i;
+            weights[first + i] = scale * widen(data + step * PANEL * lane_bytes(w), format, i % 2)[lane];
+        }
     }
 }

@@ -18,8 +18,9 @@ enum { FLOAT16_SIGN = 0x8000 };
 
 INLINE uint16_t read_uint16(const uint8_t *bytes) { return bytes[0] | bytes[1] << 8; }
 
-// Each `run` bytes hold several runs of values, the first in their lowest `bits`. They become bits `shift` and up of `out`.
-INLINE void unpack_runs(const uint8_t *restrict packed, int bits, int run, int count, int shift, uint8_t *restrict out) {
+// Each `run` bytes hold several runs of values, the first in their lowest `bits`. They go to `out` from bit `shift` up.
+INLINE void unpack_runs(const uint8_t *restrict packed, int bits, int run, int count, int shift,
+                        uint8_t *restrict out) {
     UNROLL for (int i = 0; i < count / run; i++) {
         const uint8_t *from = packed + i / (8 / bits) * run;
         NO_UNROLL for (int j = 0; j < run; j++) {

@@ -6,10 +6,10 @@
 #include "integer_layout.h"
 
 typedef struct {
-    float scale;              // x = scale * bytes
-    int32_t starts[2];        // see `initial_sums`
-    int32_t sums_in_halves;   // each group's sum of bytes, which its offset multiplies
-    float sums[2];            // each group's sum of x, for offsets that are floats
+    float scale;             // x = scale * bytes
+    int32_t starts[2];       // see `initial_sums`
+    int32_t sums_in_halves;  // each group's sum of bytes, which its offset multiplies
+    float sums[2];           // each group's sum of x, for offsets that are floats
 } InputPair;
 
 // One super-block of one row.
@@ -39,7 +39,8 @@ INLINE int32_t round_pair(const float *restrict x, float factor, LevelRange rang
             both += (uint32_t)MAX(levels[i], 0) + ((uint32_t)MAX(-levels[i], 0) << 16);
         int32_t positive = both & 0xffff, negative = both >> 16;
         sums[group] = positive - negative;
-        largest = MAX(largest, MAX(range.above * positive + range.below * negative, range.below * positive + range.above * negative));
+        largest = MAX(largest, range.above * positive + range.below * negative);
+        largest = MAX(largest, range.below * positive + range.above * negative);
     }
     return largest;
 }
@@ -56,9 +57,10 @@ INLINE void quantise_pair(const Matrix *w, const float *restrict x, float factor
         factor *= (INT16_MAX - rounding) / (largest + rounding);
         round_pair(x, factor, range, bytes, sums, group_size);
     }
-    for (int run = 0; run < group_size / INTERLEAVE; run++)
-        UNROLL for (int group = 0; group < 2; group++)
-            memcpy((char *)steps + (2 * run + group) * INTERLEAVE, bytes + group * group_size + run * INTERLEAVE, INTERLEAVE);
+    for (int i = 0; i < group_size; i += INTERLEAVE) {
+        memcpy((char *)steps + 2 * i, bytes + i, INTERLEAVE);
+        memcpy((char *)steps + 2 * i + INTERLEAVE, bytes + group_size + i, INTERLEAVE);
+    }
     float scale = 1 / factor;
     *out = (InputPair){scale, {0}, pack_halves(sums[0], sums[1]), {scale * sums[0], scale * sums[1]}};
     initial_sums(out->starts, w->zero, sums, w->has_8_bit_levels);
@@ -96,7 +98,8 @@ static void round_inputs(const Matrix *w, const float *row, float *out) {
         QuantisedInputs x;
         quantise_inputs(w, row, first, &x);
         for (long position = 0; position < SUPER_BLOCK; position++) {
-            long pair = position / pair_size, input = first + pair * pair_size + interleaved_input(position % pair_size, w->group_size);
+            long pair = position / pair_size;
+            long input = first + pair * pair_size + interleaved_input(position % pair_size, w->group_size);
             if (input < w->num_inputs) out[input_of(w, input)] = x.pairs[pair].scale * ((int8_t *)x.steps)[position];
         }
     }

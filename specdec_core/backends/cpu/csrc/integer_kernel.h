@@ -11,7 +11,7 @@ typedef struct {
     Scaling scaling;
     int max_rows;
     IntegerTile *tiles[MAX_TILE_ROWS];  // by their rows, from 1
-    IntegerTile *wide_tile;             // MAX_TILE_ROWS rows of unpacked levels, or NULL if a wide batch gains nothing by those
+    IntegerTile *wide_tile;             // MAX_TILE_ROWS rows of unpacked levels; NULL where unpacking gains nothing
 } IntegerKernel;
 
 #define MAX_ROWS(source) MIN(MAX_TILE_ROWS, MAX_SUM_REGISTERS / MIN_TILE_VECS / SUM_REGISTERS(IS_8_BIT(source)))

@@ -82,14 +82,14 @@ INLINE void write_codes(char *chunk, int bits, int step, Words codes) {
 }
 
 // Runs `statement` with `bits` as a constant.
-#define FOR_CONSTANT_BITS(value, statement)            \
-    switch (value) {                                   \
+#define FOR_CONSTANT_BITS(value, statement)              \
+    switch (value) {                                     \
         case 2: { enum { bits = 2 }; statement; } break; \
         case 3: { enum { bits = 3 }; statement; } break; \
         case 4: { enum { bits = 4 }; statement; } break; \
         case 5: { enum { bits = 5 }; statement; } break; \
         case 6: { enum { bits = 6 }; statement; } break; \
-        default: { enum { bits = 8 }; statement; }     \
+        default: { enum { bits = 8 }; statement; }       \
     }
 
 INLINE void unpack_chunks(const uint8_t *levels, const SuperBlock *b, char *out, int bits) {
@@ -97,8 +97,9 @@ INLINE void unpack_chunks(const uint8_t *levels, const SuperBlock *b, char *out,
         NO_UNROLL for (long byte = 0; byte < WORD_STRIDE; byte += sizeof(Words)) {
             Words codes[STEPS];
             UNROLL for (int step = 0; step < STEPS; step++) codes[step] = read_codes(chunk + byte, bits, step);
-            UNROLL for (int step = 0; step < STEPS; step++)
-                WORDS(out + step * WORD_STRIDE + byte) = bits <= 4 && levels ? look_up(levels, codes[step]) : codes[step];
+            if (bits <= 4 && levels)
+                UNROLL for (int step = 0; step < STEPS; step++) codes[step] = look_up(levels, codes[step]);
+            UNROLL for (int step = 0; step < STEPS; step++) WORDS(out + step * WORD_STRIDE + byte) = codes[step];
         }
 }
 
@@ -138,11 +139,13 @@ static void read_integer_row(const Matrix *w, const char *data, long output, flo
         for (long pair = 0, start = 0; start < b.num_inputs; pair++, start += pair_size) {
             PairFloats scale = read_pair(w, b.scales, w->scale_bytes, b.multipliers, pair, column), offset = {0};
             if (w->offset_bytes) offset = read_pair(w, b.offsets, w->offset_bytes, b.offset_multipliers, pair, column);
-            float scales[] = {scale.first[lane], scale.second[lane]}, offsets[] = {offset.first[lane], offset.second[lane]};
+            float scales[] = {scale.first[lane], scale.second[lane]};
+            float offsets[] = {offset.first[lane], offset.second[lane]};
             for (long position = 0; position < pair_size; position++) {
-                long input = first + start + interleaved_input(position, w->group_size), group = position / INTERLEAVE % 2;
-                long level = levels[(start + position) / 4][output][position % 4];
-                if (input < w->num_inputs) weights[input_of(w, input)] = scales[group] * (level - w->zero) + offsets[group];
+                long input = first + start + interleaved_input(position, w->group_size);
+                if (input >= w->num_inputs) continue;
+                long group = position / INTERLEAVE % 2, level = levels[(start + position) / 4][output][position % 4];
+                weights[input_of(w, input)] = scales[group] * (level - w->zero) + offsets[group];
             }
         }
         data = b.end;

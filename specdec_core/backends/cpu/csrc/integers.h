@@ -6,11 +6,15 @@
 enum { INTEGER_PREFETCH_BYTES = 8192 };  // a super-block is not read in order, so this passes the end of the next
 enum { MIN_ROWS_TO_UNPACK = 12 };        // from here on, unpacking once costs less than unpacking in each tile
 
-extern const IntegerKernel q2_k, q3_k, q4_k, q5_k, q6_k, int4, int5, int6, unpacked_int6, int8_table, int8, int8_by_16;
+extern const IntegerKernel q2_k_kernel, q3_k_kernel, q4_k_kernel, q5_k_kernel, q6_k_kernel;
+extern const IntegerKernel int4_kernel, int5_kernel, int6_kernel, unpacked_int6_kernel;
+extern const IntegerKernel int8_table_kernel, int8_kernel, int8_by_16_kernel;
 
 // A matrix takes the first that can run it.
 static const IntegerKernel *const INTEGER_KERNELS[] = {
-    &q2_k, &q3_k, &q4_k, &q5_k, &q6_k, &int4, &int5, &int6, &unpacked_int6, &int8_table, &int8, &int8_by_16,
+    &q2_k_kernel, &q3_k_kernel, &q4_k_kernel, &q5_k_kernel, &q6_k_kernel,
+    &int4_kernel, &int5_kernel, &int6_kernel, &unpacked_int6_kernel,
+    &int8_table_kernel, &int8_kernel, &int8_by_16_kernel,
 };
 
 INLINE int reads_as_stored(const IntegerKernel *kernel, const Matrix *w) {
@@ -44,8 +48,10 @@ static void add_offsets(const Matrix *w, const SuperBlock *b, const QuantisedInp
         Vec totals[PANEL / LANES] = {0};
         for (long pair = 0; pair < num_pairs; pair++) {
             const float *sums = x[row].pairs[pair].sums;
-            UNROLL for (int v = 0; v < PANEL / LANES; v++)
-                totals[v] = fused(offsets[pair][v].second, splat(sums[1]), fused(offsets[pair][v].first, splat(sums[0]), totals[v]));
+            UNROLL for (int v = 0; v < PANEL / LANES; v++) {
+                totals[v] = fused(offsets[pair][v].first, splat(sums[0]), totals[v]);
+                totals[v] = fused(offsets[pair][v].second, splat(sums[1]), totals[v]);
+            }
         }
         UNROLL for (int v = 0; v < PANEL / LANES; v++) VEC(out + v * LANES) += totals[v];
     }
@@ -70,7 +76,8 @@ static void multiply_integers(const Matrix *w, const char *panel, const Quantise
         TileWeights weights = {w, &b, unpacked, panel + INTEGER_PREFETCH_BYTES, ahead_stride};
         if (unpacks) unpack_levels(w, &b, unpacked);
         int row = 0;
-        for (int tile = 0; tile < num_wide_tiles; tile++, row += MAX_TILE_ROWS) kernel->wide_tile(&weights, x + row, out + row * PANEL);
+        for (int tile = 0; tile < num_wide_tiles; tile++, row += MAX_TILE_ROWS)
+            kernel->wide_tile(&weights, x + row, out + row * PANEL);
         if (is_packed || !unpacks) weights.codes = b.codes;
         for (int tile = 0; tile < num_tiles; tile++) {
             int count = tile < num_larger ? tile_rows + 1 : tile_rows;

@@ -21,7 +21,8 @@ void plan_integers(long num_threads, Matrix *w) {
 }
 
 void pack_integers(long num_threads, const Matrix *w, const IntegerRows *rows, long first_panel, long num_panels) {
-    for (long i = 0; i < num_panels; i++) pack_integer_panel(w, rows, i, w->panels + (first_panel + i) * w->panel_bytes);
+    for (long i = 0; i < num_panels; i++)
+        pack_integer_panel(w, rows, i, w->panels + (first_panel + i) * w->panel_bytes);
 }
 
 void rounded_inputs(long num_threads, const Matrix *w, const float *x, float *y, long num_rows) {
@@ -49,8 +50,8 @@ typedef struct {
 } EmbedTask;
 
 static void embed_token(const void *context, long token) {
-    const EmbedTask *l = context;
-    read_row(l->table, l->ids[token], l->y + token * l->table->num_inputs);
+    const EmbedTask *task = context;
+    read_row(task->table, task->ids[token], task->y + token * task->table->num_inputs);
 }
 
 void embed(long num_threads, const Matrix *table, const int64_t *ids, float *y, long num_ids) {
@@ -65,7 +66,8 @@ void norm(long num_threads, const Norm *norm, const float *x, float *y, long num
     end_call(pool);
 }
 
-void attention(long num_threads, const Attention *a, const KvLayer *kv, const Batch *batch, const float *qkv, float *out) {
+void attention(long num_threads, const Attention *a, const KvLayer *kv, const Batch *batch, const float *qkv,
+               float *out) {
     ThreadPool *pool = begin_call(num_threads);
     attend(pool, &(AttentionTask){a, kv, batch, qkv, out});
     end_call(pool);
@@ -96,8 +98,7 @@ void forward(long num_threads, const Model *model, const Batch *batch, const int
     ThreadPool *pool = begin_call(num_threads);
     long num_tokens = batch->num_tokens, size = model->norm.size;
     parallel_for(pool, num_tokens, embed_token, &(EmbedTask){&model->embedding, token_ids, hidden});
-    if (model->embedding_scale != 1)
-        for (long i = 0; i < num_tokens * size; i += LANES) VEC(hidden + i) *= (float)model->embedding_scale;
+    scale_floats(hidden, model->embedding_scale, num_tokens * size);
     run_layers(pool, model->layers, model->kv, 0, model->num_layers, batch, hidden, NULL);
     normalise_rows(pool, &model->norm, hidden, hidden, num_tokens);
 
@@ -108,6 +109,7 @@ void forward(long num_threads, const Model *model, const Batch *batch, const int
     end_call(pool);
 }
 
+// The projections that a recurrent layer's own kernel takes.
 void recurrent_inputs(long num_threads, const Layer *layer, const float *hidden, float *inputs, long num_rows) {
     ThreadPool *pool = begin_call(num_threads);
     float *x = allocate_floats(num_rows * layer->attention_norm.size);
@@ -120,6 +122,7 @@ void recurrent_inputs(long num_threads, const Layer *layer, const float *hidden,
 void sample(long num_threads, const float *scores, const Draw *draws, int32_t *token_ids, float *confidences,
             long num_rows, long vocab_size, long num_ranks) {
     ThreadPool *pool = begin_call(num_threads);
-    parallel_for(pool, num_rows, sample_row, &(SampleTask){scores, draws, token_ids, confidences, vocab_size, num_ranks});
+    SampleTask task = {scores, draws, token_ids, confidences, vocab_size, num_ranks};
+    parallel_for(pool, num_rows, sample_row, &task);
     end_call(pool);
 }

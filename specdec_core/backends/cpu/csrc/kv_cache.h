@@ -20,7 +20,7 @@ INLINE long page_bytes(const KvLayer *kv) {
     return PAGE * kv->head_dim * bits[kv->format] / 8;
 }
 
-// y = x . rotation, or a copy if there is none.
+// y = x . rotation, or a copy if there is none. Quantised KV is rotated so that outliers spread over all channels.
 static void rotate(const float *x, float *y, const float *rotation, long dim) {
     if (!rotation) {
         memcpy(y, x, dim * sizeof(float));

@@ -38,11 +38,12 @@ INLINE Vec widen_stored(const char *row, GgufType type, long input) {
     return type == GGUF_F16 ? widen_float16(row + 2 * input) : widen_bfloat16(row + 2 * input);
 }
 
-// One row of the file becomes row `row` of `out`, whose rows have `size` inputs.
-static void decode_row(const Matrix *w, const FileRows *rows, const char *stored, IntegerRows out, long row, long size) {
+// One row of the file becomes row `row` of `out`.
+static void decode_row(const Matrix *w, const FileRows *rows, const char *stored, IntegerRows out, long row) {
     GgufType type = rows->gguf_type;
     long num_blocks = w->num_inputs / w->block_size, block_bytes = rows->row_bytes / num_blocks;
-    long first_block = row * (size / w->block_size), groups_per_block = w->block_size / w->group_size;
+    long first_block = row * ROUND_UP(w->num_inputs, MAX_PAIR) / w->block_size;
+    long groups_per_block = w->block_size / w->group_size;
     for (long block = first_block; block < first_block + num_blocks; block++, stored += block_bytes) {
         uint8_t *codes = (uint8_t *)out.codes + block * w->block_size;
         uint16_t *scale = (uint16_t *)out.scales + block;
@@ -51,8 +52,9 @@ static void decode_row(const Matrix *w, const FileRows *rows, const char *stored
             UNROLL for (int v = 0; v < GROUP_VECS; v++) weights[v] = widen_stored(stored, type, v * LANES);
             *scale = quantise_group(weights, w->bits, codes);
         } else {
-            DecodedBlock parts = {codes, (uint8_t *)out.multipliers + block * groups_per_block,
-                                  (uint8_t *)out.offset_multipliers + block * groups_per_block, scale, (uint16_t *)out.offsets + block};
+            long group = block * groups_per_block;
+            DecodedBlock parts = {codes, (uint8_t *)out.multipliers + group, (uint8_t *)out.offset_multipliers + group,
+                                  scale, (uint16_t *)out.offsets + block};
             decode_block(type, (const uint8_t *)stored, parts);
         }
     }
@@ -72,7 +74,7 @@ static int pack_stored_integers(const Matrix *w, const FileRows *rows, const cha
     out.multipliers = out.offsets + 2 * num_blocks, out.offset_multipliers = out.multipliers + num_groups;
     memset(out.scales, 0, 4 * num_blocks);
     if (size > w->num_inputs) memset(out.codes, 0, PANEL * size);
-    for (long row = 0; row < PANEL; row++) decode_row(w, rows, stored + row * rows->row_bytes, out, row, size);
+    for (long row = 0; row < PANEL; row++) decode_row(w, rows, stored + row * rows->row_bytes, out, row);
     pack_integer_panel(w, &out, 0, panel);
     int is_finite = are_finite_float16(out.scales, 2 * num_blocks);  // and the offsets after them
     free(out.codes);

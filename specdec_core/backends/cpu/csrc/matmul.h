@@ -54,7 +54,8 @@ static void prepare_row(const void *context, long row) {
             continue;
         }
         QuantisedInputs *out = (QuantisedInputs *)m->prepared[i] + row;
-        for (long first = 0; first < w->num_inputs; first += SUPER_BLOCK, out += m->num_rows) quantise_inputs(w, x, first, out);
+        for (long first = 0; first < w->num_inputs; first += SUPER_BLOCK, out += m->num_rows)
+            quantise_inputs(w, x, first, out);
     }
 }
 
@@ -120,10 +121,11 @@ static void multiply(ThreadPool *pool, const Matrix *w, const float *x, float *y
     multiply_all(pool, (Rows){(float *)x, w->num_inputs}, num_rows, &(Product){w, {y, w->num_outputs}}, 1);
 }
 
-// The product that ends a block, into contiguous rows. Among ranks, x is this one's part, and y is whole.
+// As `multiply`, for the product that ends a block. Under tensor parallelism x is this rank's part, and y is whole.
 static void multiply_and_gather(ThreadPool *pool, const Matrix *w, Rows x, float *y, long num_rows) {
     if (!w->ranks) return multiply_all(pool, x, num_rows, &(Product){w, {y, w->num_outputs}}, 1);
-    float *whole = allocate_floats(num_rows * (w->num_inputs + w->num_outputs)), *part = whole + num_rows * w->num_inputs;
+    float *whole = allocate_floats(num_rows * (w->num_inputs + w->num_outputs));
+    float *part = whole + num_rows * w->num_inputs;
     w->ranks->gather(x.data, x.stride, whole, num_rows, w->num_inputs / w->ranks->size);
     multiply(pool, w, whole, part, num_rows);
     w->ranks->gather(part, w->num_outputs, y, num_rows, w->num_outputs);

@@ -1,4 +1,4 @@
-// A weight matrix as packing.py lays it out: panels of PANEL outputs, each one stream of bytes.
+// A weight matrix in panels of PANEL outputs, each one stream of bytes. See packing.py and integer_layout.h.
 // A vector's lanes are always neighbouring outputs, so no sum crosses lanes.
 #pragma once
 
@@ -31,7 +31,7 @@ typedef struct {
     const Ranks *ranks;              // if each has a part of the inputs, and holds the rows for a part of the outputs
     // For a streamed expert alone:
     long is_unread, file, file_offset;  // the next product fills `panels` from there
-    long *failed_file;
+    long *failed_file;                  // gets the file and the error, if that fails
 } Matrix;
 
 typedef struct {

@@ -30,7 +30,8 @@ static void multiply_and_activate_panel(const void *context, long panel) {
     sum_panel(&task->matmul, 0, panel, up);
     if (mlp->gate.panels) sum_panel(&task->matmul, 1, panel, gate);
     if (mlp->clamp)
-        for (long i = 0; i < size; i += LANES) VEC(up + i) = clamped_swiglu(VEC(gate + i), VEC(up + i), mlp->clamp, mlp->alpha);
+        for (long i = 0; i < size; i += LANES)
+            VEC(up + i) = clamped_swiglu(VEC(gate + i), VEC(up + i), mlp->clamp, mlp->alpha);
     else if (!mlp->gate.panels)
         for (long i = 0; i < size; i += LANES) VEC(up + i) = mlp->is_gelu ? gelu_tanh(VEC(up + i)) : silu(VEC(up + i));
     else if (mlp->is_gelu)
@@ -42,7 +43,8 @@ static void multiply_and_activate_panel(const void *context, long panel) {
 
 // x = mlp(x), a block of rows at a time so that the wide middle stays in the cache.
 static void run_mlp(ThreadPool *pool, const Mlp *mlp, float *x, long num_rows) {
-    long stride = mlp->up.num_outputs + CACHE_LINE / sizeof(float);  // rows a power of two apart share a set of the cache
+    // Rows a power of two apart would all fall into one set of the cache.
+    long stride = mlp->up.num_outputs + CACHE_LINE / sizeof(float);
     Rows inner = {allocate_floats(MIN(num_rows, BLOCK_ROWS) * stride), stride};
     Product products[] = {{&mlp->up, inner}, {&mlp->gate}};
     for (long first = 0, count; first < num_rows; first += count) {

@@ -1,4 +1,4 @@
-// Norms, and the residual stream that they read.
+// RMSNorm and LayerNorm, and adding a block's output to the residual stream.
 #pragma once
 
 #include "thread_pool.h"
@@ -25,6 +25,11 @@ static void normalise(const Norm *norm, const float *x, float *y) {
     for (long i = 0; i < size; i += LANES) VEC(y + i) = (VEC(x + i) - mean) * scale * VEC(norm->weight + i);
     if (norm->bias)
         for (long i = 0; i < size; i += LANES) VEC(y + i) += VEC(norm->bias + i);
+}
+
+INLINE void scale_floats(float *x, float scale, long size) {
+    if (scale == 1) return;
+    for (long i = 0; i < size; i += LANES) VEC(x + i) *= scale;
 }
 
 // y += scale * x

@@ -1,4 +1,4 @@
-// The best few tokens of a row of scores, with the noise and the filters of sampling/.
+// Samples a token from a row of scores by the Gumbel-max trick, with the noise and the filters of sampling/.
 //
 // Logarithms and sums round differently here than in torch. Where that could change the winner, the row is marked
 // unsure and torch decides, so a seed gives the same text with these kernels and without them.
@@ -49,7 +49,8 @@ static long argmax(const float *x, long size) {
 // The sum of the weights (1 each, if there are none) of the values from `floor` up.
 static float mass_at_least(float floor, const float *x, const float *weights, long size) {
     Vec sums = {0};
-    for (long i = 0; i < size; i += LANES) sums += blend(VEC(x + i) >= floor, weights ? VEC(weights + i) : splat(1), splat(0));
+    for (long i = 0; i < size; i += LANES)
+        sums += blend(VEC(x + i) >= floor, weights ? VEC(weights + i) : splat(1), splat(0));
     return sum_lanes(sums);
 }
 
@@ -106,8 +107,10 @@ static long draw(const Draw *d, float *x, long size, float top) {
     }
     long winner = argmax(x, size);
     if (winner < 0 || mass_at_least(x[winner] - MIN_LEAD, x, NULL, size) > 1) return -1;
+    if (d->top_p >= 1) return winner;
     float just_above = tempered[winner] ? nextafterf(tempered[winner], 0) : 1;
-    return d->top_p < 1 && mass_at_least(just_above, tempered, weights, size) >= nucleus * (1 - TOP_P_MARGIN) ? -1 : winner;
+    int is_on_the_edge = mass_at_least(just_above, tempered, weights, size) >= nucleus * (1 - TOP_P_MARGIN);
+    return is_on_the_edge ? -1 : winner;
 }
 
 // The softmax of x times `scale`, at the winner in token_ids[0] and at the next best few. Overwrites those in x.

@@ -1,7 +1,7 @@
-// Vectors, and the few operations that each instruction set spells in its own way.
+// SIMD vectors, and the few operations that each instruction set has its own version of.
 //
 // A row's results are the same bits at any width, beside any neighbours and on any number of threads, because every
-// sum is taken in one fixed order. The compiler may not fuse or reorder either: a fused step is written `fused`.
+// sum is taken in one fixed order. The compiler may not reorder or fuse: a fused multiply-add is written `fused`.
 #pragma once
 
 #include <math.h>
@@ -11,7 +11,8 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #ifdef __clang__
-#define UNROLL _Pragma("clang loop unroll(full)")  // given a count, it unrolls before inlining has made the bounds known
+// Given a count, clang would unroll before inlining has made the bounds known.
+#define UNROLL _Pragma("clang loop unroll(full)")
 #else
 #define UNROLL _Pragma("GCC unroll 16")
 #endif

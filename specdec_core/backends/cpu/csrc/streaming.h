@@ -11,7 +11,7 @@
 
 INLINE long stored_row_bytes(const Matrix *w) { return w->num_inputs * (w->format == FLOAT32 ? 4 : 2); }
 
-// Unless the start of a matrix is in the page cache, have the system read all of it meanwhile, many blocks at once.
+// Has the system read a matrix in the background, unless its start is already in the page cache.
 static void read_ahead(const Matrix *w) {
 #ifdef __linux__
     char byte;
@@ -39,7 +39,7 @@ static void pack_float_panel(const Matrix *w, const char *rows, char *panel) {
             ((uint16_t *)panel)[input * PANEL + row] = ((const uint16_t *)rows)[row * w->num_inputs + input];
 }
 
-// A failure is noted for Python, which drops the forward's results.
+// Fills a panel of a streamed expert. A failure is noted for Python, which drops the forward's results.
 static void read_panel(const Matrix *w, long panel) {
     long stride = stored_row_bytes(w), size = MIN(PANEL, w->num_outputs - panel * PANEL) * stride;
     char *rows = allocate(PANEL * stride);

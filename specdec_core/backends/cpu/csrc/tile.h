@@ -4,7 +4,7 @@
 
 #include "simd.h"
 
-// As FORMATS in library.py.
+// As in structs.py.
 typedef enum {
     FLOAT32, BFLOAT16, FLOAT16, INT8, INT4, FP8, INTEGER,
     PAIRS,          // bfloat16, two neighbouring inputs in each word
@@ -47,14 +47,15 @@ INLINE void multiply_rows(Sums *sums, const float *x, long x_stride, int num_row
     for (long step = 0; step < c.depth; step++, c.low += c.stride, c.high += c.stride, c.ahead += c.ahead_stride) {
         __builtin_prefetch(c.ahead);
         if (LANES == 16 && format != FP8) __builtin_prefetch(c.ahead + c.second_ahead);
-        UNROLL for (int half = 0; half <= (format == PAIRS); half++, x++) {
+        UNROLL for (int half = 0; half < (format == PAIRS ? 2 : 1); half++, x++) {
             Vec low_weights = widen(c.low, format, half), high_weights = widen(c.high, format, half);
             UNROLL for (int row = 0; row < num_rows; row++) {
                 low[row] = add_product(low[row], low_weights, x[row * x_stride], format);
                 high[row] = add_product(high[row], high_weights, x[row * x_stride], format);
-#if LANES == 8
-                __asm__ volatile("" : "+x"(low[row]), "+x"(high[row]));  // or GCC reorders, and spills registers
-#endif
+                if (LANES == 8) {  // with only 16 registers
+                    KEEP_IN_ORDER(low[row]);
+                    KEEP_IN_ORDER(high[row]);
+                }
             }
         }
     }
