@@ -22,7 +22,7 @@ _IN_ANSWER_FORMAT = {"response_format", "structured_outputs", "json_schema", "st
 def read_request(message: pb.GenerateRequest) -> Request:
     if sum(map(bool, (message.prompt, message.messages, message.prompt_token_ids))) > 1:
         raise InvalidRequest("give only one of prompt, messages and prompt_token_ids", "prompt")
-    num_objects = sum(map(len, (message.messages, message.tools, message.input_extra, message.resume_token_ids)))
+    num_objects = len(message.messages) + len(message.tools) + len(message.input_extra) + len(message.resume_token_ids)
     if num_objects <= limits.MAX_OBJECTS:
         num_objects += sum(len(each.tool_calls) for each in message.messages)
     if num_objects > limits.MAX_OBJECTS:
