@@ -22,7 +22,6 @@ from specdec_core.text.tools.parameter_tags import ParameterTags
 FORMATS = {name: each for name, each in vars(formats).items() if isinstance(each, formats.CallFormat)}
 FORMATS["HARMONY"] = harmony.CALLS
 ONE_OF_EACH_NOTATION = ["HERMES", "QWEN3_5", "MINICPM5", "GEMMA4", "LFM2"]
-NUM_SCHEMAS = 12  # for each format, and each format has its own
 
 TEXTS = [
     "",
@@ -169,7 +168,8 @@ ENDS_OF_STRINGS = ["\n</parameter>", "]]>", "</param>", "</arg_value>", '<|"|>']
 def test_valid_arguments_pass_in_any_order_and_no_invalid_ones_do(name):
     rng, num_valid, num_walks = random.Random(name), 0, 0
     has_untyped_text = isinstance(FORMATS[name].notation, ParameterTags)
-    for number in range(NUM_SCHEMAS):
+    num_schemas = 12 if name in ONE_OF_EACH_NOTATION else 4  # the others differ only in what surrounds the arguments
+    for number in range(num_schemas):
         schema = random_object(rng, 2) | {"$defs": {"tree": TREE}}
         try:
             call = RequiredCall(name, schema, tags_are_tokens=number % 3 > 0)
@@ -191,7 +191,7 @@ def test_valid_arguments_pass_in_any_order_and_no_invalid_ones_do(name):
         if text := call.random_text(rng):
             num_walks += 1
             assert is_valid(call.read(text, rng), schema), (text, schema)
-    assert num_valid >= NUM_SCHEMAS and num_walks >= NUM_SCHEMAS // 4
+    assert num_valid >= num_schemas and num_walks >= num_schemas // 4
 
 
 def starts_like_a_container(arguments, has_untyped_text):
