@@ -111,17 +111,3 @@ def _trial(tried: Kernels, device: torch.device) -> list[torch.Tensor]:
     draws = [(*filters, *noise.position_key(0, 0, row)) for row, filters in enumerate(TRIAL_FILTERS)]
     sampled = tried.choose(scores, torch.tensor(draws, dtype=torch.float64, device=device), 3)
     return [scores, *sampled, *tried.choose(scores, None, 1)]
-
-
-def draw_in_torch(
-    scores: torch.Tensor, tops: torch.Tensor, temperatures: torch.Tensor, floors: torch.Tensor, keys: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The noisy scores less each row's top, with -inf where the tempered score is under its floor, and the winners."""
-    scores = scores - tops
-    is_dropped = scores / temperatures.masked_fill(temperatures == 0, 1.0) < floors
-    noisy = noise.gumbel(keys, scores.shape[1], scores.device).mul_(temperatures).add_(scores)
-    return noisy, noisy.masked_fill_(is_dropped, -math.inf).max(1).indices
-
-
-def kernel(device: torch.device) -> None:
-    return None

@@ -13,6 +13,7 @@ from specdec_core.backends.transfer import to_device
 MIN_BLOCK = 16  # the shortest side of a product that tensor cores take
 MAX_BLOCK = 64
 BLOCK_BYTES = 16 << 10  # larger blocks of queries, keys and values overflow the shared memory of the smaller cards
+MAX_ROWS = 32  # of queries in a tile. More overflow the registers
 MAX_SPLITS = 32  # of one tile's keys. The merge holds all of them in registers
 PROGRAMS_PER_PROCESSOR = 4  # with few, a multiprocessor idles while its programs wait for memory
 
@@ -60,7 +61,7 @@ def attend_to_pages(
     num_kv_heads, starts = layer.vector_shape[0], batch.starts[sequences.start :]
     group, table = num_heads // num_kv_heads, batch.pagings[layer.group].table[sequences.start :]
     channels, block = block_shape(head_dim, queries.itemsize)
-    rows = max(MIN_BLOCK, next_power_of_2(group), min(block, next_power_of_2(width * group)))
+    rows = max(MIN_BLOCK, next_power_of_2(group), min(MAX_ROWS, block, next_power_of_2(width * group)))
     num_programs = min(PROGRAMS_PER_PROCESSOR * _num_processors(queries.device), width * num_kv_heads * MAX_SPLITS)
     # Room for the partial results of so many tokens and splits that every program can have a full tile.
     capacity = min(width * MAX_SPLITS, max(width, num_programs * (rows // group) // num_kv_heads))

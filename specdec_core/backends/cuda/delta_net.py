@@ -129,6 +129,7 @@ def _advance(
         if CHUNK == 1:
             outputs, state = _one_token(query, key, value, beta, log_decay, state)
         else:
+            query, key = query.to(inputs.dtype.element_ty), key.to(inputs.dtype.element_ty)
             outputs, state = _one_chunk(query, key, value, beta, log_decay, state, CHUNK, PRECISION)
         output_cells = ((start + rows - position) * HEADS + head) * VALUE_DIM + values[None, :]
         tl.store(output + output_cells, outputs, (is_token & (at >= position))[:, None] & is_value)
@@ -171,14 +172,15 @@ def _one_chunk(query, key, value, beta, log_decay, state, CHUNK: tl.constexpr, P
     total, whole = tl.cumsum(log_decay, 0), tl.sum(log_decay, 0)
     since_start = tl.exp(total)[:, None]
     between = tl.where(later >= earlier, tl.exp(tl.minimum(total[:, None] - total[None, :], 0.0)), 0.0)
+    rounded = state.to(key.dtype)  # only as an operand: the state itself adds up in float32
     overlaps = beta[:, None] * between * tl.dot(key, tl.trans(key), input_precision=PRECISION)
-    errors = beta[:, None] * (value - since_start * tl.dot(key, state, input_precision=PRECISION))
-    updates = tl.dot(_invert_unit_lower(overlaps, CHUNK, PRECISION), errors, input_precision=PRECISION)
     scores = between * tl.dot(query, tl.trans(key), input_precision=PRECISION)
-    outputs = since_start * tl.dot(query, state, input_precision=PRECISION)
+    outputs = since_start * tl.dot(query, rounded, input_precision=PRECISION)
+    errors = beta[:, None] * (value - since_start * tl.dot(key, rounded, input_precision=PRECISION))
+    updates = tl.dot(_invert_unit_lower(overlaps, CHUNK, PRECISION), errors, input_precision=PRECISION)
     outputs = tl.dot(scores, updates, outputs, input_precision=PRECISION)
     updates *= tl.exp(tl.minimum(whole - total, 0.0))[:, None]
-    return outputs, tl.dot(tl.trans(key), updates, tl.exp(whole) * state, input_precision=PRECISION)
+    return outputs, tl.dot(tl.trans(key), updates.to(key.dtype), tl.exp(whole) * state, input_precision=PRECISION)
 
 
 @triton.jit

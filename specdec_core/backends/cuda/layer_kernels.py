@@ -4,6 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
+from specdec_core.models.layers import Mlp
+
 GATE_BLOCK = 1024
 
 
@@ -30,11 +32,13 @@ def apply_rope(
     return output
 
 
-def gate(gate_up: torch.Tensor, *, is_gelu: bool) -> torch.Tensor:
-    """SiLU or GELU of the first half of each row, times the second."""
+def gate(gate_up: torch.Tensor, mlp: Mlp) -> torch.Tensor:
+    """The activation of the first half of each row, times the second half."""
     width, size = len(gate_up), gate_up.shape[1] // 2
     output = gate_up.new_empty((width, size))
-    _gate[width, triton.cdiv(size, GATE_BLOCK)](gate_up, output, size, GATE_BLOCK, is_gelu)
+    _gate[width, triton.cdiv(size, GATE_BLOCK)](
+        gate_up, output, size, GATE_BLOCK, mlp.activation == "gelu_tanh", mlp.clamp, mlp.alpha
+    )
     return output
 
 
@@ -74,12 +78,22 @@ def _apply_rope(
 
 
 @triton.jit
-def _gate(gate_up, output, SIZE: tl.constexpr, BLOCK: tl.constexpr, IS_GELU: tl.constexpr):
+def _gate(
+    gate_up,
+    output,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    IS_GELU: tl.constexpr,
+    CLAMP: tl.constexpr,
+    ALPHA: tl.constexpr,
+):
     token = tl.program_id(0).to(tl.int64)
     channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     mask = channels < SIZE
     x = tl.load(gate_up + token * 2 * SIZE + channels, mask, 0.0).to(tl.float32)
     up = tl.load(gate_up + token * 2 * SIZE + SIZE + channels, mask, 0.0).to(tl.float32)
+    if CLAMP > 0:
+        x, up = tl.minimum(x, CLAMP), tl.minimum(tl.maximum(up, -CLAMP), CLAMP) + 1
     # GELU's tanh form is x * sigmoid(2 * sqrt(2 / pi) * (x + 0.044715 * x**3)).
-    logit = 1.5957691216057308 * (x + 0.044715 * x * x * x) if IS_GELU else x
+    logit = 1.5957691216057308 * (x + 0.044715 * x * x * x) if IS_GELU else ALPHA * x
     tl.store(output + token * SIZE + channels, (x * tl.sigmoid(logit) * up).to(output.dtype.element_ty), mask)

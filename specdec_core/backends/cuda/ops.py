@@ -28,7 +28,7 @@ class FusedOps(Ops):
         return kernels.apply_rope(heads, *angles, weights, eps)
 
     def activate(self, x: torch.Tensor, mlp: Mlp) -> torch.Tensor:
-        return kernels.gate(x, is_gelu=mlp.activation == "gelu_tanh") if mlp.is_gated else super().activate(x, mlp)
+        return kernels.gate(x, mlp) if mlp.is_gated else super().activate(x, mlp)
 
     def route(self, scores: torch.Tensor, spec: Experts) -> tuple[torch.Tensor, torch.Tensor]:
         return routing.route(scores, spec.num_routed, renormalises=spec.renormalises)

@@ -1,4 +1,4 @@
-"""The recurrent layers of a whole batch, in two launches a layer.
+"""The recurrent layers of a whole batch, in a fixed number of launches a layer.
 
 A sequence's state is two tensors for all layers, and the kernels find them through a table of addresses. So a graph
 serves any batch, and a state can still be shared with a fork or the prefix cache, since none is ever written twice.
@@ -11,14 +11,14 @@ from itertools import pairwise
 import torch
 import triton
 
-from specdec_core.backends.cuda import delta_net
+from specdec_core.backends.cuda import delta_net, short_conv
 from specdec_core.backends.cuda.state_kernels import keep_inputs
 from specdec_core.backends.eager.kernels import Recurrence, RecurrentLayer
 from specdec_core.backends.interface import ForwardBatch, LayerState
-from specdec_core.models.layers import DeltaNet
+from specdec_core.models.layers import DeltaNet, ShortConv
 from specdec_core.models.spec import ModelSpec
 
-KERNELS: dict[type, Callable[..., torch.Tensor]] = {DeltaNet: delta_net.advance}
+KERNELS: dict[type, Callable[..., torch.Tensor]] = {DeltaNet: delta_net.advance, ShortConv: short_conv.advance}
 CHANNELS = 1024  # that one program copies
 ALL_LAYERS = 0  # the key of a `State`'s one entry
 

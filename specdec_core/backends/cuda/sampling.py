@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 MAX_BLOCK = 4096  # scores that a program holds at once
+MAX_REGISTERS = 128  # for a thread. Left to itself, the compiler takes half of them and spills
 PENALTY_BLOCK = 1024
 IN_PROMPT = tl.constexpr(1 << 30)
 INFINITY = tl.constexpr(float("inf"))
@@ -22,7 +23,16 @@ def choose(scores: torch.Tensor, draws: torch.Tensor | None, num_ranks: int) -> 
     noisy = None if draws is None else torch.empty_like(scores)
     block = min(MAX_BLOCK, triton.next_power_of_2(vocab_size))
     _choose[(num_rows,)](
-        scores, draws, noisy, token_ids, confidences, num_ranks, vocab_size, block, num_warps=max(1, block // 256)
+        scores,
+        draws,
+        noisy,
+        token_ids,
+        confidences,
+        num_ranks,
+        vocab_size,
+        block,
+        num_warps=max(1, block // 256),
+        maxnreg=MAX_REGISTERS,
     )
     return token_ids, confidences
 

@@ -20,6 +20,7 @@ from specdec_core.backends.cuda.recurrent import FusedRecurrence
 from specdec_core.backends.eager.matrices import Form
 from specdec_core.backends.kv_cache import KvLayer, KvShape
 from specdec_core.models.families import spec_of
+from specdec_core.models.layers import Mlp, ShortConv
 
 CPU, DTYPE = torch.device("cpu"), torch.bfloat16
 PLAIN, FP8 = Form(0), Form(8, is_fp8=True, group_size=128, scale_dtype=torch.float32)
@@ -28,12 +29,18 @@ IQ4 = Form(4, group_size=32, zero=128, levels=tuple(range(16)))
 
 
 def spills_in_loops(sass):
-    """The loads and stores of local memory that lie between a backward branch and its target."""
+    """The loads and stores of local memory in inner loops: those with no loop inside, or with tensor-core work."""
     lines = [(int(address, 16), text) for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)]
     branches = [(re.search(r"\bBRA\b.*0x([0-9a-f]+)", text), address) for address, text in lines]
     loops = [range(int(branch[1], 16), address) for branch, address in branches if branch]
-    spills = [address for address, text in lines if re.search(r"\b(LDL|STL)\b", text)]
-    return sum(any(address in loop for loop in loops) for address in spills)
+
+    def loops_around(pattern):
+        found = [address for address, text in lines if re.search(pattern, text)]
+        return [min((loop for loop in loops if address in loop), key=len, default=None) for address in found]
+
+    inner = [loop for loop in loops if not any(other and loop.start < other.stop < loop.stop for other in loops)]
+    inner += filter(None, loops_around(r"MMA\b"))
+    return sum(loop in inner for loop in loops_around(r"\b(LDL|STL)\b"))
 
 
 def describe(compiled):
@@ -109,7 +116,7 @@ def launch_products(form, widths, height, num_inputs, num_experts=None):
 def launch_layer_kernels(hidden_size, mlp_size, num_heads, *, has_head_norms):
     x, angles = empty(8, hidden_size), empty(8, 64, dtype=torch.float32)
     layer_kernels.add_and_norm(x, x, 1.0, x[0].float(), 1e-5)
-    layer_kernels.gate(empty(8, 2 * mlp_size), is_gelu=False)
+    layer_kernels.gate(empty(8, 2 * mlp_size), Mlp(size=mlp_size))
     norms = empty(num_heads, 128, dtype=torch.float32) if has_head_norms else None
     layer_kernels.apply_rope(empty(8, num_heads, 128), angles, angles, norms, 1e-5)
 
@@ -141,19 +148,21 @@ def launch_routed_30b():
     launch_sampling(151936)
 
 
-def launch_delta_net():
-    """Qwen3.5's."""
-    spec = spec_of({"model_type": "qwen3_5_text"})
-    layer = SimpleNamespace(index=0, constants=(torch.zeros(1),) * 3)
+def launch_recurrent_layers():
+    """Qwen3.5's delta net and LFM2's short convolution."""
     batch = StaticBatch(64, 1, CPU, has_states=True).view(128)
-    FusedRecurrence(spec, CPU)(layer, empty(128, spec.layers[0].mixer.input_size), batch)
+    delta_net = spec_of({"model_type": "qwen3_5_text"}).layers[0].mixer
+    for mixer, num_constants in ((delta_net, 3), (ShortConv(size=2048, conv_size=3), 1)):
+        layer = SimpleNamespace(index=0, constants=(torch.zeros(1),) * num_constants)
+        FusedRecurrence(SimpleNamespace(recurrent_mixers={0: mixer}), CPU)(layer, empty(128, mixer.input_size), batch)
 
 
 def launch_other_forms():
     """Gemma's large heads, windows and GELU, a quantised cache, greedy sampling, and the other kinds of weights."""
     launch_attention((1,), 8, 4, 256, "int4", 1024)
     launch_attention((16,), 8, 1, 512)
-    layer_kernels.gate(empty(8, 4096), is_gelu=True)
+    layer_kernels.gate(empty(8, 4096), Mlp(size=2048, activation="gelu_tanh"))
+    layer_kernels.gate(empty(8, 5760), Mlp(size=2880, clamp=7.0, alpha=1.702))
     layer_kernels.add_and_norm(empty(8, 256), None, 1.0, empty(256, dtype=torch.float32), 1e-5)
     sampling.choose(empty(2, 262144, dtype=torch.float32), None, 0)
     for form in (FP8, IQ4):

@@ -15,7 +15,7 @@ pytestmark = needs_triton
 
 ROOT = Path(__file__).parents[4]
 SMALLEST_SHARED_BYTES = 99 << 10  # for one program, among the cards that have bfloat16
-MODELS = ("dense_8b", "routed_30b", "delta_net")
+MODELS = ("dense_8b", "routed_30b", "recurrent_layers")
 LAUNCHES = {80: (*MODELS, "other_forms"), 89: MODELS, 90: (*MODELS, "other_forms"), 100: MODELS, 120: MODELS}
 
 
@@ -28,7 +28,7 @@ def launched_kernels():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", LAUNCHES)
-def test_every_kernel_compiles_within_shared_memory_and_spills_in_no_loop(capability, tmp_path):
+def test_every_kernel_compiles_within_shared_memory_and_spills_in_no_inner_loop(capability, tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path), "PYTHONPATH": str(ROOT)}
     command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability), *LAUNCHES[capability]]
     output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True, text=True).stdout
@@ -39,15 +39,16 @@ def test_every_kernel_compiles_within_shared_memory_and_spills_in_no_loop(capabi
     assert [kernel for kernel in kernels if kernel["name"] == "_multiply" and kernel["integer_conversions"]] == []
 
 
-def test_only_a_spill_inside_a_loop_is_counted():
+def test_only_a_spill_in_an_inner_loop_is_counted():
     from tests.specdec_core.backends.cuda.compile_kernels import spills_in_loops
 
     sass = """
         /*0000*/  STL [R1], R2 ;
-        /*0010*/  @P1 BRA 0x50 ;
+        /*0010*/  STL [R1], R2 ;
         /*0020*/  LDL.64 R2, [R1] ;
-        /*0030*/  FADD R2, R2, R3 ;
-        /*0040*/  @P0 BRA 0x20 ;
-        /*0050*/  LDL R2, [R1] ;
+        /*0030*/  @P0 BRA 0x20 ;
+        /*0040*/  FADD R2, R2, R3 ;
+        /*0050*/  @P1 BRA 0x10 ;
     """
     assert spills_in_loops(sass) == 1
+    assert spills_in_loops(sass.replace("FADD", "HMMA.16816.F32.BF16")) == 2

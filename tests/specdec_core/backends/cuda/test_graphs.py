@@ -26,6 +26,7 @@ from specdec_core.models.heads import fit_head
 from specdec_core.request import SamplingOptions
 from specdec_core.runner.interface import ForwardInput, RunnerInfo
 from specdec_core.runner.paged import PagedRunner
+from specdec_core.sampling import fused
 from specdec_core.sampling.sampler import Query, pick
 from specdec_core.sampling.state import SamplingState
 from specdec_core.settings import ModelSettings
@@ -104,6 +105,8 @@ def build(tmp_path, monkeypatch):
         ("granitemoe", ONE_LAYER),
         ("gpt2", ONE_LAYER | {"num_key_value_heads": 2}),
         ("qwen3_5_moe", HYBRID),
+        ("lfm2", {}),
+        ("gpt_oss", {}),
     ],
 )
 def test_a_family_runs_padded_and_matches_transformers(build, family, overrides):
@@ -195,7 +198,7 @@ def test_graphs_that_fail_or_differ_are_turned_off_with_a_note(build, record):
     ("kernel", "wrong", "title"),
     [
         ("attention.attend", lambda batch, layer, queries, *rest: queries, "attention"),
-        ("layer_kernels.gate", lambda x, is_gelu: x.chunk(2, 1)[0], "norms, RoPE, gates and routing"),
+        ("layer_kernels.gate", lambda x, mlp: x.chunk(2, 1)[0], "norms, RoPE, gates and routing"),
         ("matmul.multiply", lambda *arguments: 1 / 0, "quantised products and experts"),
         (
             "recurrent.FusedRecurrence.__call__",
@@ -282,9 +285,11 @@ def test_a_batch_wider_than_every_bucket_fits_beside_a_budget_from_free_memory(t
 @pytest.mark.gpu
 @needs_gpu
 @pytest.mark.parametrize("options", [SamplingOptions(), SamplingOptions(temperature=1, top_k=9, frequency_penalty=1)])
-def test_a_step_synchronises_once(tiny_target, options):
+def test_a_step_has_no_synchronisation_besides_its_download(tiny_target, options):
+    """torch warns of every wait but one for an event, which is how a `Download` waits."""
     runner = load.load_runner(ModelSettings(model=tiny_target, device="cuda", kv_budget_mb=16))
     query = Query(SamplingState(options, TEXT[:1], tiny.VOCAB_SIZE), TEXT[1:3], 3)
+    assert fused.fault(runner.device) is None  # as at load
     runner.open("a")
     torch.cuda.set_sync_debug_mode("warn")
     try:
@@ -293,7 +298,7 @@ def test_a_step_synchronises_once(tiny_target, options):
             pick(runner.forward([ForwardInput("a", TEXT[:3], num_logits=3, num_guesses=2)]).logits, [query])
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert sum("synchronizing" in str(warning.message) for warning in caught) == 1
+    assert not [warning for warning in caught if "synchronizing" in str(warning.message)]
 
 
 @pytest.mark.gpu

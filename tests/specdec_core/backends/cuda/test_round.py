@@ -6,7 +6,7 @@ import pytest
 
 from specdec_core.settings import BatchSettings
 from tests import families, pair, tiny
-from tests.devices import DEVICE, HAS_GPU
+from tests.devices import DEVICE, HAS_GPU, needs_gpu
 
 
 @pytest.mark.parametrize(
@@ -33,3 +33,29 @@ def test_the_whole_round_gives_the_targets_own_tokens(tmp_path, family, quantiza
     assert any(each.num_accepted for each in drafted)
     if quantization == "none":
         assert [each.token_ids for each in plain] == [tiny.reference_greedy(folders[0], ids, 24) for ids in prompts]
+
+
+REAL_LAYERS = {  # one layer of each, with a small vocabulary and few experts
+    "llama": {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8},
+    "qwen3_moe": {"hidden_size": 2048, "moe_intermediate_size": 768, "num_key_value_heads": 4, "num_experts": 16},
+}
+
+
+@pytest.mark.gpu
+@needs_gpu
+@pytest.mark.parametrize("quantization", ["none", "int4"])
+@pytest.mark.parametrize("model_type", REAL_LAYERS)
+def test_real_layers_in_bfloat16_keep_every_fast_path_and_answer_a_long_prompt(tmp_path, model_type, quantization):
+    fields = {"num_attention_heads": 32, "head_dim": 128, "max_position_embeddings": 8192, "initializer_range": 0.02}
+    folder = tiny.save(
+        tiny.build(model_type, num_hidden_layers=1, **fields, **REAL_LAYERS[model_type]).bfloat16(), tmp_path
+    )
+    settings = pair.settings(folder, device="cuda", kv_budget_mb=256, quantization=quantization)
+
+    async def answer():
+        async with pair.linked(settings, settings) as (worker, _):
+            assert worker.info.kernel == "triton+graphs" and not any(" off" in note for note in worker.info.notes)
+            return await pair.run(worker, pair.request(families.prompt(5000, 0), 40, depth=4))
+
+    result = asyncio.run(answer())
+    assert len(result.token_ids) == 40 and result.num_accepted > result.num_drafted / 2  # the draft is the target

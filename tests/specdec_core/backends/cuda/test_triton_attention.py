@@ -19,7 +19,9 @@ RAGGED = [(150, 1), (0, 19), (63, 3)]  # (tokens held, tokens fed)
 TOLERANCES = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 4e-2}
 
 
-def check(spans, *, heads=(4, 2), head_dim=16, window=0, dtype="float32", kv_dtype=None, is_wide=False):
+def check(
+    spans, *, heads=(4, 2), head_dim=16, window=0, dtype="float32", kv_dtype=None, is_wide=False, has_sinks=False
+):
     """Run a batch over shuffled pages, whose unused slots hold NaN, and compare outputs and caches."""
     generator = torch.Generator().manual_seed(0)
 
@@ -43,13 +45,14 @@ def check(spans, *, heads=(4, 2), head_dim=16, window=0, dtype="float32", kv_dty
     inputs = [
         noise(width if is_wide else bucket_for(width), count) for count in (num_heads, num_kv_heads, num_kv_heads)
     ]
+    sinks = torch.linspace(-2, 4, num_heads, device=DEVICE) if has_sinks else None
     if is_wide:
-        output = wide_attention.attend(batch, layers[0], *inputs, 0.2, window)
+        output = wide_attention.attend(batch, layers[0], *inputs, 0.2, window, sinks)
     else:
         static = StaticBatch(max(counts) * PAGE_SIZE, 1, DEVICE)
         static.fill(batch)
-        output = attention.attend(static.view(bucket_for(width)), layers[0], *inputs, 0.2, window)
-    expected = reference.attend(batch, layers[1], *(x[:width] for x in inputs), 0.2, window)
+        output = attention.attend(static.view(bucket_for(width)), layers[0], *inputs, 0.2, window, sinks)
+    expected = reference.attend(batch, layers[1], *(x[:width] for x in inputs), 0.2, window, sinks)
 
     torch.testing.assert_close(output[:width], expected, rtol=0, atol=TOLERANCES[dtype])
     assert not output[width:].any()
@@ -91,7 +94,7 @@ def flash_calls():
     "options",
     [
         {},
-        {"window": 16},
+        {"window": 16, "has_sinks": True},
         {"heads": (3, 1), "head_dim": 24, "window": 70},
         {"heads": (2, 2), "dtype": "float16"},
         {"heads": (2, 1), "kv_dtype": "float16"},
@@ -132,7 +135,7 @@ def test_a_tile_finds_its_sequence_among_more_than_one_scan_holds(monkeypatch):
     check([(2, 1)] * (130 if HAS_GPU else 3) + [(0, 20), (2, 1)], heads=(4, 1))
 
 
-@pytest.mark.parametrize("options", [{}, {"window": 20, "kv_dtype": "int8"}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"window": 20, "kv_dtype": "int8", "has_sinks": True}], ids=str)
 def test_long_chunks_go_to_flash_attention_and_the_rest_to_triton(flash_calls, monkeypatch, options):
     monkeypatch.setattr(wide_attention, "MIN_TOKENS", 8)
     monkeypatch.setattr(wide_attention, "GATHER_BYTES", 1024)  # two heads of the second chunk, or one of the first
