@@ -2,7 +2,7 @@
 
 The real engine, controller, link and draft batcher run, and a table look-up stands in for each forward. The figures are
 processor time in milliseconds a round: of the target's thread, of the draft's, and of the whole process, which adds
-gRPC and the delivery of tokens. No kernel launch is counted.
+the event loop and the delivery of tokens. No kernel launch is counted.
 """
 
 from collections.abc import Callable

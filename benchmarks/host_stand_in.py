@@ -1,4 +1,4 @@
-"""The real target and draft, joined by gRPC, with a table look-up in place of each model's arithmetic.
+"""The real target and draft, joined by their link, with a table look-up in place of each model's arithmetic.
 
 `host_round` and `busy_device` run this file inside each checkout that they compare, so it imports nothing of this one.
 It reads a `Case` from each line of its input, and answers with a line of `Figures`.
@@ -6,6 +6,7 @@ It reads a `Case` from each line of its input, and answers with a line of `Figur
 
 import asyncio
 import contextlib
+import itertools
 import json
 import random
 import sys
@@ -16,7 +17,7 @@ import uuid
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 from unittest import mock
 
 import torch
@@ -38,6 +39,7 @@ ACCEPTANCE = 0.75  # the share of tokens after which the draft's table agrees wi
 WARM_UP_ROUNDS = 5
 LINK_TIMEOUT_S = 60
 TARGET_THREAD, DRAFT_THREAD = "specdec-target", "specdec-draft"
+MODEL_OPTIONS = {"device": "cpu", "kernel": "torch", "quantization": "none", "num_threads": 1, "kv_budget_mb": 64}
 HOST_READS = {"cpu", "tolist", "item", "numpy", "__array__", "__bool__", "__int__", "__float__", "__index__"}
 
 
@@ -68,20 +70,31 @@ class SimulatedDevice:
     def __init__(self) -> None:
         self.forward_s = 0.0
         self.num_waits = 0
+        self.log: TextIO | None = None  # gets a line for each forward: when it ends, and its rows of logits
         self.idle_from_s = 0.0  # when the last queued forward ends
         self._queued_s = 0.0
+        self._places, self._last_waited_for = itertools.count(1), 0
 
     @property
     def busy_s(self) -> float:
         return self._queued_s - max(0.0, self.idle_from_s - time.monotonic())
 
-    def launch(self) -> None:
+    def launch(self, num_rows: int) -> None:
         self.idle_from_s = max(time.monotonic(), self.idle_from_s) + self.forward_s
         self._queued_s += self.forward_s
+        if self.log:
+            self.log.write(f"[{self.idle_from_s}, {num_rows}]\n")
 
-    def wait_until(self, end_s: float) -> None:
-        self.num_waits += 1
-        time.sleep(max(0.0, end_s - time.monotonic()))
+    def mark(self) -> tuple[int, float]:
+        """The end of the work queued so far: its place in the stream, and when it is reached."""
+        return next(self._places), max(time.monotonic(), self.idle_from_s)
+
+    def wait_for(self, place: int, reached_s: float) -> None:
+        """A wait for a place before one that the host has waited for already is no synchronisation."""
+        if place > self._last_waited_for:
+            self._last_waited_for = place
+            self.num_waits += 1
+            time.sleep(max(0.0, reached_s - time.monotonic()))
 
 
 DEVICES = {TARGET_THREAD: SimulatedDevice(), DRAFT_THREAD: SimulatedDevice()}
@@ -95,16 +108,16 @@ class SimulatedEvent:
     """In place of `torch.cuda.Event`."""
 
     def __init__(self, enable_timing: bool = False) -> None:
-        self.reached_s = 0.0
+        self.place, self.reached_s = 0, 0.0
 
     def record(self) -> None:
-        self.reached_s = max(time.monotonic(), own_device().idle_from_s)
+        self.place, self.reached_s = own_device().mark()
 
     def query(self) -> bool:
         return time.monotonic() >= self.reached_s
 
     def synchronize(self) -> None:
-        own_device().wait_until(self.reached_s)
+        own_device().wait_for(self.place, self.reached_s)
 
     def elapsed_time(self, end: "SimulatedEvent") -> float:
         return 1000 * (end.reached_s - self.reached_s)
@@ -121,7 +134,7 @@ class SimulatedTensor(torch.Tensor):
         if name not in HOST_READS and not (name == "to" and args[1:2] == ("cpu",)):
             return super().__torch_function__(function, types, args, kwargs)
         if not kwargs.get("non_blocking"):
-            own_device().wait_until(own_device().idle_from_s)
+            own_device().wait_for(*own_device().mark())
         with torch._C.DisableTorchFunctionSubclass():
             return function(args[0].as_subclass(torch.Tensor), *args[1:], **kwargs)
 
@@ -144,7 +157,7 @@ def without_arithmetic(*, simulates_device: bool) -> Iterator[None]:
         table, token_ids = tables[threading.current_thread().name], batch.token_ids.as_subclass(torch.Tensor)
         logits = table.index_select(0, token_ids.index_select(0, batch.logit_rows))
         if simulates_device:
-            own_device().launch()
+            own_device().launch(len(logits))
             logits = logits.as_subclass(SimulatedTensor)
         return Output(logits, None)
 
@@ -153,6 +166,14 @@ def without_arithmetic(*, simulates_device: bool) -> Iterator[None]:
         if simulates_device:
             patches.enter_context(mock.patch("torch.cuda.Event", SimulatedEvent))
             patches.enter_context(mock.patch("torch.cuda.is_initialized", lambda: True))
+        yield
+
+
+@contextlib.contextmanager
+def logging_device(forward_s: float, log: str) -> Iterator[None]:
+    """Give the calling thread's model a simulated device that logs its forwards, for `busy_service`."""
+    with without_arithmetic(simulates_device=True), open(log, "w", buffering=1) as file:
+        own_device().forward_s, own_device().log = forward_s, file
         yield
 
 
@@ -177,9 +198,7 @@ def save_model(folder: Path) -> None:
 async def linked_target(folder: Path) -> AsyncIterator[TargetWorker]:
     """The plain torch back end, as on a GPU, verifies chains of guesses and no trees."""
     save_model(folder)
-    model = ModelSettings(
-        model=str(folder), device="cpu", kernel="torch", quantization="none", num_threads=1, kv_budget_mb=64
-    )
+    model = ModelSettings(model=str(folder), **MODEL_OPTIONS)
     token = uuid.uuid4().hex
     server = DraftServer(model, token=token)
     speculation = SpeculationSettings(drafters=("model",), ahead="off")

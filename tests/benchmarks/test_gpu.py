@@ -9,17 +9,18 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-ABSENT = (
-    "ray",
-    "pydantic",
-    "fastapi",
-    "llguidance",
-    "grpc_health",
-    "grpc_reflection",
-    "gguf",
-    "chardet",
-    "opentelemetry",
-)
+ABSENT = ("ray", "fastapi", "llguidance", "grpc_health", "grpc_reflection", "gguf", "chardet", "opentelemetry")
+MOCK_VLLM = """
+import sys, time
+SamplingParams = dict
+
+class LLM:
+    def __init__(self, checkpoint, **options):
+        assert "specdec_core" not in sys.modules and not options["enable_prefix_caching"]
+
+    def generate(self, prompts, options, use_tqdm):
+        time.sleep(options["max_tokens"] / 1000)
+"""
 
 pytestmark = pytest.mark.slow
 
@@ -32,9 +33,11 @@ def run_without(hidden, folder, *arguments):
 
 
 def test_the_benchmark_runs_with_only_what_a_gpu_host_has(tmp_path):
-    output = run_without((*ABSENT, "triton"), tmp_path, "benchmarks.gpu", "--tiny")  # a CPU must not need Triton
-    for row in ("transformers' generate", "Plain decoding", "Memory bandwidth", "4-bit over 16-bit", "Draft step"):
-        assert re.search(rf"^{row} +-?\d+\.\d", output, re.MULTILINE), output
+    (tmp_path / "vllm.py").write_text(MOCK_VLLM)
+    arguments = ("benchmarks.gpu", "--tiny", "--vllm-python", sys.executable)
+    output = run_without((*ABSENT, "triton"), tmp_path, *arguments)  # a CPU must not need Triton
+    counts = {"1 stream": 4, "3 streams": 3, "Prefill of 300": 3, "Memory bandwidth": 2, "4-bit over 16-bit": 1}
+    assert {row: len(re.findall(rf"^  {row} +-?\d+\.\d", output, re.MULTILINE)) for row in counts} == counts, output
     assert output.count("not judged off a GPU") == 3 and output.count(", 32: ") == 2
     assert "The weights are random" in output
 
