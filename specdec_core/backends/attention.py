@@ -45,3 +45,10 @@ def attend(
         own = queries[None, :, start:end]
         outputs.append(F.scaled_dot_product_attention(own, keys, values, mask, scale=scale, enable_gqa=True)[0])
     return layer.unrotate(torch.cat(outputs, dim=1).transpose(0, 1))
+
+
+def apply_rope(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    """Rotate [num_tokens, heads, head_dim] by angles whose cosines and sines are [num_tokens, num_pairs]."""
+    cos, sin, num_pairs = cos[:, None], sin[:, None], cos.shape[-1]
+    first, second, rest = heads.float().tensor_split([num_pairs, 2 * num_pairs], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(heads.dtype)

@@ -1,18 +1,22 @@
-"""Networks that guess from a target's hidden states. `models/spec.py` says what each computes.
+"""Networks that guess from a target's hidden states. `models/head_kinds.py` says what each computes.
 
 Each takes a token and the hidden state before it, and gives logits over the target's vocabulary, and the hidden state
 for the step after.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 
-from specdec_core.backends.interface import ForwardBatch
-from specdec_core.backends.kv_cache import KvCache, KvShape
-from specdec_core.backends.network import Builder, SpecNetwork, Transformer
-from specdec_core.models.spec import Assistant, Eagle3, Mtp
+from specdec_core.backends.attention import apply_rope
+from specdec_core.backends.interface import ForwardBatch, Network, Output
+from specdec_core.backends.kv_cache import PAGE_SIZE, KvCache, KvLayer, KvShape
+from specdec_core.backends.network import Builder, Function, SpecNetwork, Transformer
+from specdec_core.models.head_kinds import Assistant, DFlash, Eagle3, Mtp
+from specdec_core.models.layers import Attention
 from specdec_core.weights.interface import read_float32
 
 UNLISTED_LOGIT = -1e4  # for a token that the head does not know; finite, since a grammar may allow no other
@@ -52,17 +56,12 @@ class Eagle3Head(SpecNetwork):
         self._head_spec = head
         self._embed = builder.table("embedding").look_up if "embedding" in weights else target.embed
         self._join_norms = [builder.norm(f"join_norm{index}") for index in range(head.num_join_norms)]
-        self._join, self._head = builder.linear("join"), builder.linear("head")
+        self._join = builder.linear("join")
         self._embedding_norm, self._hidden_norm, self._norm = map(
             builder.norm, ("layers.0.attention_norm", "layers.0.hidden_norm", "norm")
         )
         self._stack = builder.stack(spec.named_layers)
-        self._token_ids = None
-        if head.num_draft_tokens < spec.vocab_size:
-            token_ids = _indices(builder, "token_offsets")
-            if not head.lists_token_ids:
-                token_ids = token_ids + torch.arange(head.num_draft_tokens)
-            self._token_ids = _within(token_ids, spec.vocab_size).to(builder.device)
+        self._logits = _own_logits(builder, head)
 
     def prepare(self, batch: ForwardBatch) -> ForwardBatch:
         """Project the target's states, which come from several layers, to the size of the head's own."""
@@ -84,10 +83,7 @@ class Eagle3Head(SpecNetwork):
         return last, last if self._head_spec.passes_on_norm else x
 
     def logits(self, x: torch.Tensor) -> torch.Tensor:
-        own = self._head(x).float()
-        if self._token_ids is None:
-            return own
-        return own.new_full((len(x), self.builder.spec.vocab_size), UNLISTED_LOGIT).index_copy_(1, self._token_ids, own)
+        return self._logits(x)
 
 
 class AssistantHead(SpecNetwork):
@@ -122,7 +118,130 @@ class AssistantHead(SpecNetwork):
         return others.scatter(1, token_ids, chosen)
 
 
-HEADS: dict[type, Callable[..., SpecNetwork]] = {Eagle3: Eagle3Head, Assistant: AssistantHead, Mtp: MtpLayer}
+class DFlashHead:
+    """Implements `Network`. A forward stores the context's KV, and gives a block of logits for each wanted row.
+
+    It attends in plain torch, since the block sees itself in both directions and never enters the cache.
+    """
+
+    state_bytes = 0
+
+    def __init__(self, target: Transformer, builder: Builder, head: DFlash) -> None:
+        spec, weights = builder.spec, builder.weights
+        self.kv_shapes, self.block_size = KvShape.of(spec.layers), head.block_size
+        self._mask_token_id, self._device = head.mask_token_id, builder.device
+        self._embed = builder.table("embedding").look_up if "embedding" in weights else target.embed
+        self._logits = _own_logits(builder, head) if "head" in weights else target.logits
+        self._join, self._context_norm, self._norm = (
+            builder.linear("join"),
+            builder.norm("context_norm"),
+            builder.norm("norm"),
+        )
+        attentions = spec.blocks(Attention).values()
+        self._layers = [
+            _BlockLayer(builder, *each) for each in zip(spec.named_layers, attentions, head.is_causal, strict=True)
+        ]
+
+    def forward(self, batch: ForwardBatch, cache: KvCache) -> Output:
+        assert batch.hidden is not None and batch.table_rows is not None
+        context, positions = self._context_norm(self._join(batch.hidden)), batch.positions.to(self._device)
+        for index, layer in enumerate(self._layers):
+            slots = batch.pagings[cache[index].group].slots
+            cache[index].write(slots.to(self._device), *layer.keys_and_values(context, positions))
+        rows, size = batch.logit_rows, self.block_size
+        if not len(rows):
+            return Output(context[:0].float(), context)
+
+        ids = F.pad(batch.token_ids[rows, None], (0, size - 1), value=self._mask_token_id)
+        x, lengths = self._embed(ids.flatten().to(self._device)), (batch.positions[rows] + 1).tolist()
+        table_rows = batch.table_rows[torch.searchsorted(batch.starts, rows, right=True) - 1].tolist()
+        for index, layer in enumerate(self._layers):
+            table = batch.pagings[cache[index].group].table
+            x = layer(x, lengths, [table[row] for row in table_rows], cache[index])
+        return Output(self._logits(self._norm(x).unflatten(0, (-1, size))[:, 1:].flatten(0, 1)), context)
+
+
+class _BlockLayer:
+    """One layer of a `DFlashHead`."""
+
+    def __init__(self, builder: Builder, prefix: str, spec: Attention, is_causal: bool) -> None:
+        assert spec.rope
+        self._spec, self._is_causal, self._rope_scale = spec, is_causal, spec.rope.scale
+        self._frequencies = torch.tensor(spec.rope.frequencies, device=builder.device)
+        self._linear = {
+            name: builder.linear(prefix + name) for name in ("query", "key", "value", "output", "gate", "up", "down")
+        }
+        self._norm = {name: builder.norm(f"{prefix}{name}_norm") for name in ("attention", "query", "key", "mlp")}
+
+    def __call__(self, x: torch.Tensor, lengths: list[int], pages: list[torch.Tensor], kv: KvLayer) -> torch.Tensor:
+        """`x` holds one block for each context, which has that length and those pages."""
+        size, normed = len(x) // len(lengths), self._norm["attention"](x)
+        positions = (torch.tensor(lengths)[:, None] + torch.arange(size)).flatten().to(x.device)
+        heads = (self._rotated_heads("query", normed, positions), *self.keys_and_values(normed, positions))
+        blocks = zip(
+            *(kv.rotate(each).transpose(0, 1).split(size, dim=1) for each in heads), lengths, pages, strict=True
+        )
+        mixed = torch.cat([self._attend(*block, kv) for block in blocks], dim=1)
+        x = x + self._linear["output"](kv.unrotate(mixed.transpose(0, 1)).flatten(1))
+        normed = self._norm["mlp"](x)
+        return x + self._linear["down"](F.silu(self._linear["gate"](normed)) * self._linear["up"](normed))
+
+    def keys_and_values(self, x: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._rotated_heads("key", x, positions), self._linear["value"](x).unflatten(
+            1, (-1, self._spec.head_dim)
+        )
+
+    def _rotated_heads(self, name: str, x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        heads = self._norm[name](self._linear[name](x).reshape(-1, self._spec.head_dim)).unflatten(0, (len(x), -1))
+        angles = positions[:, None] * self._frequencies
+        return apply_rope(heads, angles.cos() * self._rope_scale, angles.sin() * self._rope_scale)
+
+    def _attend(
+        self,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        length: int,
+        pages: torch.Tensor,
+        kv: KvLayer,
+    ) -> torch.Tensor:
+        """One block's heads, which are [heads, slots, head_dim], over its context and itself."""
+        end, window = length + queries.shape[1], self._spec.window or math.inf
+        first = int(max(0, length - window + 1)) // PAGE_SIZE * PAGE_SIZE
+        stored = kv.read(pages[first // PAGE_SIZE : -(-length // PAGE_SIZE)])
+        keys, values = (
+            torch.cat([old[:, : length - first].to(new.dtype), new], dim=1)
+            for old, new in zip(stored, (keys, values), strict=True)
+        )
+        distance = torch.arange(length, end)[:, None] - torch.arange(first, end)
+        visible = (distance < window) & (distance >= 0) if self._is_causal else distance.abs() < window
+        mask, scale = visible.to(queries.device), self._spec.scale
+        return F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=True)
+
+
+HEADS: dict[type, Callable[..., Network]] = {
+    Eagle3: Eagle3Head,
+    Assistant: AssistantHead,
+    Mtp: MtpLayer,
+    DFlash: DFlashHead,
+}
+
+
+def _own_logits(builder: Builder, head: Eagle3 | DFlash) -> Function:
+    """Logits over the target's vocabulary, from a `head` matrix that may have rows for only some of its tokens."""
+    project, vocab_size = builder.linear("head"), builder.spec.vocab_size
+    if head.num_draft_tokens == vocab_size:
+        return lambda x: project(x).float()
+    token_ids = _indices(builder, "token_offsets")
+    if not head.lists_token_ids:
+        token_ids = token_ids + torch.arange(head.num_draft_tokens)
+    token_ids = _within(token_ids, vocab_size).to(builder.device)
+
+    def logits(x: torch.Tensor) -> torch.Tensor:
+        own = project(x).float()
+        return own.new_full((len(x), vocab_size), UNLISTED_LOGIT).index_copy_(1, token_ids, own)
+
+    return logits
 
 
 def _indices(builder: Builder, name: str) -> torch.Tensor:

@@ -15,6 +15,8 @@ from specdec_core.loading import gpu
 from specdec_core.loading.plan import BITS
 from specdec_core.loading.selftest import opened
 from specdec_core.models.checkpoint import Checkpoint, num_mtp_layers
+from specdec_core.models.head_kinds import DFlash
+from specdec_core.runner.block_head import BlockRunner
 from specdec_core.runner.interface import ForwardInput, HeadLayer
 from specdec_core.runner.kv_reader import KvReader
 from specdec_core.runner.paged import PagedRunner
@@ -48,9 +50,8 @@ def load_heads(
 
 def _head_network(target: PagedRunner, head: Checkpoint) -> Network:
     model = _transformer(target)
-    builder = model.builder.of(
-        *open_shard(head, _quantization(target), model.builder.ranks.shard if model.builder.ranks else None)
-    )
+    ranks, is_whole = model.builder.ranks, head.spec and isinstance(head.spec.drafts_as, DFlash)  # on every rank
+    builder = model.builder.of(*open_shard(head, _quantization(target), None if is_whole or not ranks else ranks.shard))
     return heads.HEADS[type(builder.spec.drafts_as)](model, builder, builder.spec.drafts_as)
 
 
@@ -76,17 +77,22 @@ def _quantization(target: PagedRunner) -> Any:
     return own if own in BITS or own == "none" else "int8"
 
 
+def _runner_of(network: Network, target: PagedRunner) -> PagedRunner | KvReader:
+    if not network.kv_shapes:
+        return KvReader(network, target)
+    page_bytes = sum(shape.page_bytes(target.info.kv_dtype) for shape in network.kv_shapes)
+    info, budget_bytes = replace(target.info, notes=()), target.usage().num_pages * page_bytes
+    runner_class = BlockRunner if isinstance(network, heads.DFlashHead) else PagedRunner
+    return runner_class(network, info, target.device, budget_bytes, prefix_cache=target.has_prefix_cache)
+
+
 def _runners(target: PagedRunner, networks: Sequence[Network]) -> list[HeadLayer]:
     """A runner for each network, with room for as many tokens as the target's. Each is tried on one token."""
     runners: list[HeadLayer] = []
     with opened(target, gpu.TRIAL_ID):
         hidden = target.forward([ForwardInput(gpu.TRIAL_ID, [0], num_logits=0)], keep_hidden=True).hidden
         for network in networks:
-            runner: PagedRunner | KvReader = KvReader(network, target)
-            if network.kv_shapes:
-                page_bytes = sum(shape.page_bytes(target.info.kv_dtype) for shape in network.kv_shapes)
-                info, budget_bytes = replace(target.info, notes=()), target.usage().num_pages * page_bytes
-                runner = PagedRunner(network, info, target.device, budget_bytes, prefix_cache=target.has_prefix_cache)
+            runner = _runner_of(network, target)
 
             def trial(runner: Any = runner, hidden: torch.Tensor | None = hidden) -> torch.Tensor:
                 with opened(runner, gpu.TRIAL_ID):

@@ -27,9 +27,9 @@ from specdec_core.errors import ModelError
 from specdec_core.loading import fit, gpu
 from specdec_core.loading.plan import BITS, NATIVE, LoadPlan, dtype_name, make_plan, peak_bytes
 from specdec_core.models.checkpoint import Checkpoint, fetch, pinned
+from specdec_core.models.head_kinds import DFlash, Eagle3
 from specdec_core.models.heads import fetch_head
 from specdec_core.models.layers import Attention
-from specdec_core.models.spec import Eagle3
 from specdec_core.runner.interface import RunnerInfo
 from specdec_core.runner.page_group import count_pages
 from specdec_core.runner.paged import PagedRunner
@@ -83,8 +83,8 @@ def load_runner(settings: ModelSettings, *, is_draft: bool = False, ranks: Ranks
     if checkpoint.spec is None:
         network, info = _build_from_transformers(checkpoint, plan, info)
     else:
-        eagle = head.spec.drafts_as if head and head.spec else None
-        taps = eagle.tapped_layers if isinstance(eagle, Eagle3) else ()
+        kind = head.spec.drafts_as if head and head.spec else None
+        taps = kind.tapped_layers if isinstance(kind, Eagle3 | DFlash) else ()
         builder = _builder(checkpoint, plan, num_threads, ranks, experts)
         network_class: type[Transformer] = NativeTransformer if plan.is_native else Transformer
         network = network_class(builder, taps, checkpoint.suppressed_token_ids)

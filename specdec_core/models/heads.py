@@ -7,8 +7,9 @@ from typing import Any
 
 from specdec_core.errors import ModelError
 from specdec_core.models.checkpoint import Checkpoint, Settings, fetch, pin_revision
+from specdec_core.models.head_kinds import Assistant, DFlash, Eagle3, Mtp
 from specdec_core.models.layers import Attention
-from specdec_core.models.spec import Assistant, Eagle3, ModelSpec, Mtp
+from specdec_core.models.spec import ModelSpec
 from specdec_core.settings import ModelSettings
 
 logger = logging.getLogger(__name__)
@@ -60,8 +61,8 @@ def fit_head(head: Checkpoint, target: Checkpoint) -> Checkpoint:
     return replace(head, spec=spec)
 
 
-def _fit_eagle3(head: ModelSpec, target: ModelSpec) -> tuple[ModelSpec, list[str]]:
-    assert isinstance(head.drafts_as, Eagle3)
+def _fit_taps(head: ModelSpec, target: ModelSpec) -> tuple[ModelSpec, list[str]]:
+    assert isinstance(head.drafts_as, Eagle3 | DFlash)
     depth, taps, problems = len(target.layers), head.drafts_as.tapped_layers, []
     if min(taps) < 0:
         taps = (2, depth // 2, depth - 3)
@@ -91,7 +92,8 @@ def _compare(what: str, ours: int, theirs: int) -> list[str]:
 
 
 _FITTERS: dict[Any, Callable[[ModelSpec, ModelSpec], tuple[ModelSpec, list[str]]]] = {
-    Eagle3: _fit_eagle3,
+    Eagle3: _fit_taps,
+    DFlash: _fit_taps,
     Assistant: _fit_assistant,
     Mtp: lambda head, target: (head, []),
 }

@@ -124,7 +124,9 @@ def _choose_self(target: Checkpoint, settings: ModelSettings | None) -> DraftCho
 def _candidate_heads(target: Checkpoint) -> Iterator[ModelSettings]:
     """The heads in side files beside a GGUF target, then the one that is published under its name."""
     files = target.files
-    kinds = ("mtp", "eagle3") if target.family == "gemma4_text" else ("eagle3",)  # other MTP files join their model
+    kinds = ["dflash", "eagle3"]
+    if target.family == "gemma4_text":  # its `mtp-` file is an assistant. Any other's joins its model
+        kinds.insert(1, "mtp")
     for name in filter(None, map(files.find_side_file, kinds if target.is_gguf else ())):
         model = f"{files.repo}:{PurePosixPath(name).name}" if files.repo else str(files.path / name)
         yield ModelSettings(model=model, revision=files.commit)

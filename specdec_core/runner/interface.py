@@ -121,6 +121,7 @@ class HeadLayer(Protocol):
     """The part of `Runner` that a head needs. Each input has the hidden state before each of its tokens."""
 
     has_kv: bool  # if not, it reads the target's, and takes one token at a time
+    guesses_per_forward: int  # if more than 1, that is all that it can guess, and only a draft's first step takes time
 
     def open(self, sequence_id: str, reusable_ids: Sequence[int] = (), cache_salt: str = "") -> int: ...
 

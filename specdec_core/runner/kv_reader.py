@@ -13,6 +13,7 @@ class KvReader:
     """Implements `HeadLayer`. It reads the target's sequence of the same id, and keeps nothing itself."""
 
     has_kv = False
+    guesses_per_forward = 1
 
     def __init__(self, network: Network, target: PagedRunner) -> None:
         self.network, self._target = network, target

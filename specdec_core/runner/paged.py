@@ -38,6 +38,7 @@ class PagedRunner:
     """Implements `Runner`. KV is written by position, so cutting a sequence back only changes its length."""
 
     has_kv = True
+    guesses_per_forward = 1
     experts: ExpertCache | None = None  # if they are streamed
     load_key: str | None = None  # the same for two loads that compute the same bits, if that is known
     record: Record | None = None  # if the network has graphs

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+from specdec_core.backends import attention
 from specdec_core.models.layers import Experts, Mlp
 
 Angles = tuple[torch.Tensor, torch.Tensor]  # RoPE's cosines and sines, each float32 [num_tokens, num_pairs]
@@ -36,12 +37,7 @@ class Ops:
         """The norm, then RoPE, on [num_tokens, heads, head_dim]."""
         if norm is not None:
             heads = self.norm(heads, norm)
-        if angles is None:
-            return heads
-        cos, sin = (x[:, None] for x in angles)
-        num_pairs = cos.shape[-1]
-        first, second, rest = heads.float().tensor_split([num_pairs, 2 * num_pairs], dim=-1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(heads.dtype)
+        return heads if angles is None else attention.apply_rope(heads, *angles)
 
     def activate(self, x: torch.Tensor, mlp: Mlp) -> torch.Tensor:
         """Apply an MLP's activation. If it is gated, a row of `x` is the outputs of `gate`, then those of `up`."""

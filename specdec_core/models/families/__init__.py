@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from specdec_core.models.families import (
+    dflash,
     eagle3,
     gemma3,
     gemma4,
@@ -45,7 +46,12 @@ FAMILIES = {
     "qwen3_next": qwen3_5.QWEN3_NEXT,
     "smollm3": smollm3.SMOLLM3,
 }
-HEADS = {"eagle3": eagle3.EAGLE3, "gemma4_assistant": gemma4.ASSISTANT, "qwen3_5_mtp": qwen3_5.MTP_HEAD}
+HEADS = {
+    "dflash": dflash.DFLASH,
+    "eagle3": eagle3.EAGLE3,
+    "gemma4_assistant": gemma4.ASSISTANT,
+    "qwen3_5_mtp": qwen3_5.MTP_HEAD,
+}
 # Model types that compute what a family above does, with other defaults.
 VARIANTS: dict[str, tuple[str, Mapping[str, Any]]] = {
     "gemma4_unified_text": ("gemma4_text", gemma4.UNIFIED_DEFAULTS),
@@ -73,7 +79,9 @@ def spec_of(config: Mapping[str, Any]) -> ModelSpec | None:
 
 def family_of(config: Mapping[str, Any]) -> tuple[Family, Config] | None:
     """A config's family, and its text model's fields with the family's defaults filled in."""
-    if (flat := eagle3.fields_of(config)) is not None:
+    if (flat := dflash.fields_of(config)) is not None:
+        config = flat | {"model_type": "dflash"}
+    elif config.get("model_type") != "dflash" and (flat := eagle3.fields_of(config)) is not None:
         config = flat | {"model_type": "eagle3"}
     model_type, text_config = _text_model(config)
     model_type, own_defaults = VARIANTS.get(model_type, (model_type, {}))

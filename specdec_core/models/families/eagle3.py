@@ -7,8 +7,9 @@ from typing import Any
 from specdec_core.models.families import decoder
 from specdec_core.models.families.config import Config, invalid
 from specdec_core.models.families.family import Family, Source
+from specdec_core.models.head_kinds import Eagle3
 from specdec_core.models.layers import Layer
-from specdec_core.models.spec import Eagle3, ModelSpec
+from specdec_core.models.spec import ModelSpec
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
 NUM_DEFAULT_TAPS = 3

@@ -7,8 +7,9 @@ from specdec_core.models.families import decoder
 from specdec_core.models.families.config import MAX_HEAD_DIM, Config, UnknownVariant, invalid
 from specdec_core.models.families.family import Family, Source
 from specdec_core.models.families.rope import rope_of
+from specdec_core.models.head_kinds import Assistant
 from specdec_core.models.layers import Attention, Experts, Layer, Mlp
-from specdec_core.models.spec import Assistant, ModelSpec
+from specdec_core.models.spec import ModelSpec
 
 UNBOUND = -1  # an assistant's `kv_layer`, until it is fitted to a target
 

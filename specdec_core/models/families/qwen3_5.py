@@ -5,8 +5,9 @@ from dataclasses import replace
 from specdec_core.models.families import decoder, qwen
 from specdec_core.models.families.config import MAX_HEAD_DIM, MAX_LAYERS, Config, UnknownVariant, invalid
 from specdec_core.models.families.family import Family, Source
+from specdec_core.models.head_kinds import Mtp
 from specdec_core.models.layers import DeltaNet, Experts, Layer, Mlp
-from specdec_core.models.spec import ModelSpec, Mtp
+from specdec_core.models.spec import ModelSpec
 
 DEFAULTS = {
     **decoder.DEFAULTS,

@@ -24,7 +24,6 @@ NOT_MODELS = {
     "imatrix": "an importance matrix",
     "mmproj": "a multimodal projector",
     "clip": "a multimodal projector",
-    "dflash": "a DFlash head",
 }
 
 
@@ -126,6 +125,24 @@ def _finish_eagle3(header: Header, config: Fields) -> Fields:
     }
 
 
+def _finish_dflash(header: Header, config: Fields) -> Fields:
+    metadata, head = header.metadata, header.tensors.get("output.weight")
+    if "{arch}.conv_kernel_size" in metadata:
+        raise ModelError(f"{metadata.file_name} is a DFlash2 head, which is not supported.")
+    metadata.get("{arch}.embedding_scale", float, 1.0)  # the target's embedding brings its own
+    slides = _pattern(metadata, "{arch}.attention.sliding_window_pattern", period=1)
+    return config | {
+        "draft_vocab_size": head.shape[0] if head else config["vocab_size"],
+        "d2t_holds_ids": True,
+        "aux_hidden_state_layer_ids": metadata.get("{arch}.target_layers", np.ndarray).tolist(),
+        "block_size": metadata.size("{arch}.block_size", 16),
+        "mask_token_id": metadata.get("tokenizer.ggml.mask_token_id", int),
+        "sliding_window": _window(metadata),
+        "layer_types": ["sliding_attention" if is_local else "full_attention" for is_local in slides],
+        "causal": metadata.get("{arch}.attention.causal", bool) if "{arch}.attention.causal" in metadata else None,
+    }
+
+
 def _granite(metadata: Metadata, config: Fields) -> Fields:
     return {
         "attention_multiplier": metadata.factor("{arch}.attention.scale", config["head_dim"] ** -0.5),
@@ -191,6 +208,7 @@ PAIRED_ROPE = GgufConvention(pairs_rope_channels=True)
 
 # By `general.architecture`. Mistral is written as llama.
 ARCHITECTURES = {
+    "dflash": Architecture("dflash", finish=_finish_dflash, is_head=True),
     "eagle3": Architecture("eagle3", convention=PAIRED_ROPE, finish=_finish_eagle3, is_head=True),
     "gemma3": Architecture("gemma3_text", _gemma3),
     "gemma4": Architecture("gemma4_text", _gemma4, finish=_finish_gemma4),
@@ -223,7 +241,7 @@ def architecture_of(metadata: Metadata) -> Architecture:
             f"{metadata.file_name} has the architecture {name!r}, which is not supported in GGUF. "
             f"These are: {', '.join(ARCHITECTURES)}."
         )
-    if not metadata.get("{arch}.attention.causal", bool, True):
+    if not (metadata.get("{arch}.attention.causal", bool, True) or ARCHITECTURES[name].is_head):
         raise ModelError(f"{metadata.file_name} is not supported: it is a {name} with bidirectional attention.")
     return ARCHITECTURES[name]
 

@@ -17,7 +17,6 @@ from specdec_core.weights.interface import ALL_ROWS
 from specdec_core.weights.matrices import IntegerMatrix, Stored
 
 DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I64": torch.int64}
-HALF_EXPONENT = 0x7C00  # all of these bits are set in an infinity or a NaN
 
 
 class GgufWeights:
@@ -80,5 +79,5 @@ def _read_rows(tensor: Tensor, indices: np.ndarray, row_bytes: int) -> np.ndarra
 
 def _check_scales(tensor: Tensor, matrix: IntegerMatrix) -> None:
     for scales in filter(None, (matrix.scales, matrix.offsets)):
-        if (scales.blocks.numpy().view(np.uint16) & HALF_EXPONENT).max(initial=0) == HALF_EXPONENT:
+        if not scales.blocks.isfinite().all():
             raise ModelError(f"{tensor.path.name} is damaged: {tensor.name} has a scale that is not a number.")
