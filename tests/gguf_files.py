@@ -150,6 +150,9 @@ def random_blocks(kind, shape, seed=0):
     kind, rng = GGMLQuantizationType[kind], np.random.default_rng(seed)
     block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     blocks = rng.integers(256, size=(math.prod(shape) // block_size, block_bytes), dtype=np.uint8)
+    if kind.name == "MXFP4":
+        blocks[:, 0] = rng.integers(118, 122, len(blocks))
+        return Blocks(kind, blocks.reshape(*shape[:-1], -1))
     count = 2 if kind.name in ("Q4_1", "Q5_1", "Q2_K", "Q4_K", "Q5_K") else 1
     where = slice(-count, None) if kind.name in ("Q2_K", "Q3_K", "Q6_K") else slice(count)
     blocks.view(np.float16)[:, where] = rng.normal(0, 1e-3, (len(blocks), count))

@@ -181,7 +181,7 @@ class _BlockLayer:
         blocks = zip(
             *(kv.rotate(each).transpose(0, 1).split(size, dim=1) for each in heads), lengths, pages, strict=True
         )
-        mixed = torch.cat([self._attend(*block, kv) for block in blocks], dim=1)
+        mixed = torch.cat([self._attend(kv, *block) for block in blocks], dim=1)
         x = x + self._linear["output"](kv.unrotate(mixed.transpose(0, 1)).flatten(1))
         normed = self._norm["mlp"](x)
         return x + self._linear["down"](F.silu(self._linear["gate"](normed)) * self._linear["up"](normed))
@@ -198,12 +198,12 @@ class _BlockLayer:
 
     def _attend(
         self,
+        kv: KvLayer,
         queries: torch.Tensor,
         keys: torch.Tensor,
         values: torch.Tensor,
         length: int,
         pages: torch.Tensor,
-        kv: KvLayer,
     ) -> torch.Tensor:
         """One block's heads, which are [heads, slots, head_dim], over its context and itself."""
         end, window = length + queries.shape[1], self._spec.window or math.inf

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -180,11 +181,13 @@ def _gguf_quantization(checkpoint: Checkpoint) -> str:
     """The mix of types that the file states, such as Q4_K_M, or else its commonest type."""
     from gguf import LlamaFileType
 
+    from specdec_core.models.gguf.layout import INTEGER_TYPES
+
     header = checkpoint.gguf.header
-    types = Counter(tensor.type.name for tensor in header.tensors.values() if "Q" in tensor.type.name)
+    types = Counter(tensor.type.name for tensor in header.tensors.values() if tensor.type.name in INTEGER_TYPES)
     if not types:
         return "none"
-    mixes = {mix.value: mix.name.removeprefix("MOSTLY_") for mix in LlamaFileType if "Q" in mix.name}
+    mixes = {mix.value: mix.name.removeprefix("MOSTLY_") for mix in LlamaFileType if re.search("Q|FP4", mix.name)}
     return f"gguf {mixes.get(header.metadata.get('general.file_type', int, 0), types.most_common(1)[0][0])}"
 
 

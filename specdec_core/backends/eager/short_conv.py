@@ -10,7 +10,7 @@ class EagerShortConv:
     def __init__(self, spec: ShortConv, index: int, load: Loader) -> None:
         self.spec, self.index, self.kernels = spec, index, load.kernels
         self.inputs = load.linear(*spec.input_matrices)
-        self.constants = (load.float32("conv"),)
+        self.constants: tuple[torch.Tensor, ...] = (load.float32("conv"),)
         self.output = load.linear_out("output")
 
     def __call__(self, x: torch.Tensor, context: Context) -> torch.Tensor:

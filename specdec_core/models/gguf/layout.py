@@ -16,7 +16,10 @@ from specdec_core.models.layers.base import Shape, Tensors
 from specdec_core.models.spec import ModelSpec
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
-INTEGER_TYPES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS")
+INTEGER_TYPES = (  # those that `weights/gguf/blocks.py` decodes
+    *("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "TQ1_0", "TQ2_0"),
+    *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4"),
+)
 
 
 @dataclass(frozen=True, slots=True)

@@ -126,7 +126,7 @@ def wide_llama(tmp_path_factory):
     return tiny.save(model, tmp_path_factory.mktemp("wide"))
 
 
-@pytest.mark.parametrize("kind", ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q8_0"])
+@pytest.mark.parametrize("kind", ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q8_0", "IQ2_XS", "IQ3_S", "MXFP4"])
 def test_the_fit_counts_each_gguf_type_as_a_gpu_holds_it(wide_llama, tmp_path, kind):
     contents = gguf_files.convert(wide_llama)
     for name, tensor in contents.tensors.items():

@@ -13,7 +13,9 @@ import pytest
 
 from specdec_core.errors import ModelError
 from specdec_core.models.gguf import read_gguf
+from specdec_core.models.gguf.layout import INTEGER_TYPES
 from specdec_core.weights.gguf import GgufWeights
+from specdec_core.weights.gguf.blocks import BLOCK_TYPES
 from tests import gguf_files, tiny
 
 HUGE = struct.pack("<Q", 1 << 62)
@@ -135,9 +137,11 @@ def test_remarks_and_keys_at_their_neutral_value_change_nothing(llama, path):
 
 
 def test_a_type_that_is_not_supported_is_named(llama, path):
-    blocks = np.zeros((128, 2 * 17), np.uint8)
-    llama.tensors["blk.1.ffn_up.weight"] = gguf_files.Blocks(gguf.GGMLQuantizationType.MXFP4, blocks)
-    with pytest.raises(ModelError, match=r"blk.1.ffn_up.weight has the type MXFP4, which is not supported"):
+    assert set(INTEGER_TYPES) == set(BLOCK_TYPES)
+    llama.tensors["blk.1.ffn_up.weight"] = gguf_files.Blocks(
+        gguf.GGMLQuantizationType.I8, np.zeros((128, 64), np.uint8)
+    )
+    with pytest.raises(ModelError, match=r"blk.1.ffn_up.weight has the type I8, which is not supported"):
         read_gguf(llama.write(path))
 
 

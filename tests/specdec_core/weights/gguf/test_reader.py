@@ -1,5 +1,6 @@
 """A model from GGUF is the model of its original checkpoint."""
 
+import itertools
 import math
 import os
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from specdec_core.errors import ModelError
+from specdec_core.loading.selftest import row_errors
 from specdec_core.models.gguf import read_gguf
 from specdec_core.weights.gguf import GgufWeights
 from specdec_core.weights.interface import read_float32
@@ -97,6 +99,16 @@ def test_quantised_rows_and_columns_are_reordered_as_plain_ones_are(tmp_path, wi
             assert torch.equal(values(weights.read(name, rows)), expected.read(name)[rows]), (name, rows)
     # Half a K-quant block cannot move without a second copy of its scale.
     assert (weights.read("layers.0.output").column_order is not None) == ((model, kind) == ("hybrid", "Q4_K"))
+
+
+def test_a_mix_of_types_gives_the_logits_of_its_weights_in_float32(tmp_path, wide):
+    quantised, plain = gguf_files.convert(wide["llama"]), gguf_files.convert(wide["llama"])
+    kinds = itertools.cycle(["IQ3_S", "IQ2_XS", "MXFP4", "IQ1_S", "IQ3_XXS", "Q4_K"])
+    for name in [name for name, tensor in plain.tensors.items() if tensor.ndim == 2]:
+        blocks = quantised.tensors[name] = gguf_files.random_blocks(next(kinds), plain.tensors[name].shape)
+        plain.tensors[name] = gguf.quants.dequantize(blocks.data, blocks.type)
+    files = (*quantised.write(tmp_path / "mixed.gguf"), *plain.write(tmp_path / "plain.gguf"))
+    assert row_errors(*(families.served_logits(file, TOKENS) for file in files)).median() < 0.05
 
 
 def test_a_file_that_shrinks_or_goes_after_it_was_opened_is_named(tmp_path):
