@@ -12,7 +12,6 @@ import time
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,8 +20,7 @@ import anthropic
 import httpx
 import openai
 
-from deployments.cli.terminal import started_service
-from deployments.settings.config import load_config
+from benchmarks.servers import Servers, pair_config
 
 PAGE_TOKENS = 16  # only full pages are cached
 MAX_TOKENS = 96
@@ -177,16 +175,6 @@ def run_loops(url: str) -> Iterator[bool]:
             yield is_finished(turns) and turns == first
 
 
-@contextmanager
-def service(arguments: argparse.Namespace) -> Iterator[str]:
-    if arguments.url:
-        yield arguments.url
-        return
-    models = {"target.model": arguments.target, "target.quantization": arguments.quantization, "draft.model": "none"}
-    with started_service(load_config(None, models | {"http_port": 0, "grpc_port": 0})) as running:
-        yield running.http_url
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--url", help="a running service; without it, one is started")
@@ -194,7 +182,8 @@ def main() -> None:
     parser.add_argument("--quantization", default="int4")
     parser.add_argument("--agents-python", help="a Python that has openai-agents, to run benchmarks/agents_sdk.py too")
     arguments = parser.parse_args()
-    with service(arguments) as url:
+    with Servers() as servers:
+        url = arguments.url or servers.specdec(pair_config(arguments.target, "none", arguments.quantization)).url
         checks = list(run_loops(url))
         if arguments.agents_python:
             model = httpx.get(f"{url}/v1/models").json()["data"][0]["id"]
