@@ -13,7 +13,7 @@ export PROMPT
 PYTEST := HF_HUB_OFFLINE=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 QUICK := smoke or not (slow or ray)
 
-.PHONY: setup setup-all demo test test-all lint gpu benchmark
+.PHONY: setup setup-all demo test test-all lint benchmark gpu gpu-smoke gpu-benchmark gpu-tests gpu-present
 .DELETE_ON_ERROR:
 
 setup: $(VENV)/.installed $(VENV)/.downloaded
@@ -34,13 +34,25 @@ test-all: setup-all test
 benchmark: setup
 	$(BIN)/python -m benchmarks.llama_cpp $(ARGS)
 
-# Needs no setup, so that it also runs with a GPU host's own Python.
-gpu: GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
-gpu:
-	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU.')"
-	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest tests/specdec_core/backends/cuda \
-		tests/specdec_core/sampling/test_sampler.py -k '(cuda or gpu) and not compiles'; tests=$$?; \
-	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m benchmarks.gpu && exit $$tests
+# These need no setup, so that they also run with a GPU host's own Python.
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+GPU_TESTS := tests/specdec_core/backends/cuda
+GPU_PYTEST = HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest --verbose --numprocesses 6
+
+gpu: gpu-smoke gpu-benchmark gpu-tests
+
+gpu-smoke: gpu-present
+	$(GPU_PYTEST) $(GPU_TESTS)/test_round.py
+
+gpu-benchmark: gpu-present
+	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m benchmarks.gpu $(if $(VLLM_PYTHON),--vllm-python $(VLLM_PYTHON))
+
+gpu-tests: gpu-present
+	$(GPU_PYTEST) $(GPU_TESTS) tests/specdec_core/sampling/test_sampler.py \
+		-k '(cuda or gpu) and not (test_round or test_compilation)'
+
+gpu-present:
+	@$(GPU_PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU.')"
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check
