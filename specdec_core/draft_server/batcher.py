@@ -97,6 +97,8 @@ class DraftBatcher:
 
     def step(self) -> bool:
         """Do the next piece of work, and say whether there may be more."""
+        if not self._tasks:
+            return False
         started_s = monotonic()
         takes_turns = all(
             not (sequence.is_ahead or sequence.tree.nodes) and task.order.depth <= MAX_CHAIN_DEPTH

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from time import monotonic
 
+from specdec_core.draft_server.translation import TranslatingRunner
 from specdec_core.drafters.tree import GuessTree, Path
 from specdec_core.runner.interface import ForwardInput, Runner
 from specdec_core.sampling.acceptance import num_agreeing
@@ -88,7 +89,8 @@ class DraftSequence:
         """Start at the longest prefix in the cache, unless the sequence has KV."""
         if not self._branches:
             key = next(_keys)
-            self._runner.open(key, self.token_ids[:-1], self._cache_salt)
+            is_translated = isinstance(self._runner, TranslatingRunner)
+            self._runner.open(key, self.token_ids if is_translated else self.token_ids[:-1], self._cache_salt)
             self._branches = [Branch(key)]
 
     def read(self, max_tokens: int) -> ForwardInput | None:

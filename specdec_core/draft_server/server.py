@@ -13,6 +13,7 @@ import grpc
 from specdec_core.backends.cpu import library
 from specdec_core.draft_server.batcher import DraftBatcher
 from specdec_core.draft_server.peer import Peer
+from specdec_core.draft_server.translation import TranslatingRunner
 from specdec_core.errors import ConfigError, InvalidRequest, ModelError
 from specdec_core.link import messages, transport
 from specdec_core.link.contention import placement
@@ -26,6 +27,9 @@ from specdec_core.proto.draft_link_pb2_grpc import add_DraftLinkServicer_to_serv
 from specdec_core.runner.interface import KvUsage, RunnerInfo
 from specdec_core.sampling.grammar import GrammarCompiler
 from specdec_core.settings import ModelSettings
+from specdec_core.text.retokenize import Translator
+
+MAX_OTHER_TOKENIZERS = 8  # each takes some tens of megabytes for as long as the server runs
 
 
 class SendQueue:
@@ -81,6 +85,7 @@ class DraftServer:
         self._thread = ModelThread("specdec-draft", self._turn)
         self._server: grpc.aio.Server | None = None
         self._num_links = 0
+        self._translating: dict[tuple[str, int], DraftBatcher] = {}  # by the fingerprint and size of a vocabulary
 
     async def start(self) -> None:
         """Take the port, so that a taken one is reported before a long download, then load and serve."""
@@ -118,6 +123,7 @@ class DraftServer:
         hello = (await anext(incoming, wire.TargetMessage())).hello
         if refusal := messages.mismatch(hello, self._hello):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, refusal)
+        batcher = await self._batcher_for(hello, incoming, context)
 
         send_queue = SendQueue()
         loop = asyncio.get_running_loop()
@@ -126,24 +132,21 @@ class DraftServer:
         def submit(request: wire.RoundRequest, arrived_s: float, send: Send | None) -> None:
             library.wake()  # a forward follows
             try:
-                self._batcher.submit(peer, request, arrived_s, send)
+                batcher.submit(peer, request, arrived_s, send)
             except Exception as error:
                 loop.call_soon_threadsafe(send_queue.put, error)
 
         def take_request(request: wire.RoundRequest, send: Send | None = None) -> None:
             self._thread.submit(partial(submit, request, monotonic(), send))
 
-        reader = asyncio.create_task(self._read(incoming, peer, send_queue, take_request))
+        reader = asyncio.create_task(self._read(incoming, batcher, peer, send_queue, take_request))
         shortcut = None
         with contextlib.suppress(OSError):
             shortcut = ShortcutServer(self.port, take_request)
         self._num_links += 1
         try:
-            await context.write(
-                wire.DraftMessage(
-                    welcome=messages.welcome(self.info, self._placement, shortcut.offer if shortcut else None)
-                )
-            )
+            welcome = messages.welcome(self.info, self._placement, shortcut.offer if shortcut else None)
+            await context.write(wire.DraftMessage(welcome=welcome))
             while isinstance(item := await send_queue.get(), wire.DraftMessage):
                 await context.write(item)
             if item:
@@ -156,11 +159,37 @@ class DraftServer:
             if shortcut:
                 shortcut.close()
             self._num_links -= 1
-            self._thread.submit(partial(self._batcher.close_all, peer))
+            self._thread.submit(partial(batcher.close_all, peer))
+
+    async def _batcher_for(
+        self, hello: wire.Hello, incoming: AsyncIterator[wire.TargetMessage], context: grpc.aio.ServicerContext
+    ) -> DraftBatcher:
+        """The batcher that works in this target's vocabulary. For a new one, the target is asked for its tokenizer."""
+        if hello.tokenizer_fingerprint == self._hello.tokenizer_fingerprint:
+            return self._batcher
+        if (key := (hello.tokenizer_fingerprint, hello.vocab_size)) not in self._translating:
+            if len(self._translating) >= MAX_OTHER_TOKENIZERS:
+                refusal = f"the draft already translates for {MAX_OTHER_TOKENIZERS} other tokenizers; restart it"
+                await context.abort(grpc.StatusCode.FAILED_PRECONDITION, refusal)
+            await context.write(wire.DraftMessage(tokenizer_request=wire.TokenizerRequest()))
+            message = (await anext(incoming, wire.TargetMessage())).tokenizer
+            try:
+                batcher = await asyncio.to_thread(self._translating_batcher, message, hello.vocab_size)
+            except Exception as error:  # `tokenizers` raises bare exceptions
+                await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"the target's tokenizer is unusable: {error}")
+            self._translating = {key: batcher} | self._translating  # a new dict, as the model's thread reads it
+        return self._translating[key]
+
+    def _translating_batcher(self, message: wire.Tokenizer, vocab_size: int) -> DraftBatcher:
+        tokenizer = messages.read_tokenizer(message)
+        runner = TranslatingRunner(self._batcher.runner, Translator(tokenizer, self._tokenizer), vocab_size)
+        end_ids = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        return DraftBatcher(runner, GrammarCompiler(tokenizer, vocab_size, end_ids))
 
     async def _read(
         self,
         incoming: AsyncIterator[wire.TargetMessage],
+        batcher: DraftBatcher,
         peer: Peer,
         send_queue: SendQueue,
         take_request: Callable[[wire.RoundRequest], None],
@@ -172,7 +201,7 @@ class DraftServer:
                 elif message.HasField("round"):
                     take_request(message.round)
                 elif message.HasField("close"):
-                    self._thread.submit(partial(self._batcher.close, peer, message.close.handle))
+                    self._thread.submit(partial(batcher.close, peer, message.close.handle))
                 await send_queue.has_room.wait()
         finally:
             send_queue.put(None)
@@ -182,7 +211,7 @@ class DraftServer:
         if reason := self_test(runner):
             raise ModelError(f"{runner.info.model} cannot be a draft: {reason}")
         checkpoint = fetch(self._model, weights=False)
-        tokenizer = checkpoint.tokenizer
+        self._tokenizer = tokenizer = checkpoint.tokenizer
         self._hello = messages.hello(tokenizer, runner.info.vocab_size)
         self._batcher = DraftBatcher(
             runner, GrammarCompiler(tokenizer, runner.info.vocab_size, checkpoint.eos_token_ids)
@@ -191,14 +220,15 @@ class DraftServer:
         self._publish()
 
     def _turn(self) -> bool:
-        has_work = self._batcher.step()
+        have_work = [batcher.step() for batcher in (self._batcher, *self._translating.values())]
         self._publish()
-        return has_work
+        return any(have_work)
 
     def _publish(self) -> None:
+        batchers = (self._batcher, *self._translating.values())
         self._snapshot = DraftSnapshot(
-            num_sequences=len(self._batcher.sequences),
+            num_sequences=sum(len(each.sequences) for each in batchers),
             kv=self._batcher.runner.usage(),
-            num_drafted_tokens=self._batcher.num_drafted_tokens,
-            fault=self._batcher.fault,
+            num_drafted_tokens=sum(each.num_drafted_tokens for each in batchers),
+            fault=next((each.fault for each in batchers if each.fault), None),
         )

@@ -122,6 +122,7 @@ class TargetWorker:
         link = LinkClient(
             address,
             self._hello,
+            self._tokenizer,
             token=token or self._link_token,
             tls=self._link_tls,
             added_delay_s=lambda: self._engine.speculation.added_link_delay_ms / 1000,
@@ -185,7 +186,7 @@ class TargetWorker:
             controller.observe(monotonic(), measurement)
         self._engine.configure(self._speculation)  # so that the first request has a policy from those timings
         self._streams = Streams(self._engine, loop)
-        self._hello = messages.hello(tokenizer, info.vocab_size)
+        self._hello, self._tokenizer = messages.hello(tokenizer, info.vocab_size), tokenizer
         self.info, self._placement = info, placement(runner.device, info.num_threads * info.num_ranks)
         self._publish()
 

@@ -4,12 +4,14 @@ import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import grpc
 
 from specdec_core.link import transport
 from specdec_core.link.connection import Connection
+from specdec_core.models.tokenizer import ModelTokenizer
 from specdec_core.proto import draft_link_pb2 as wire
 from specdec_core.runner.interface import RunnerInfo
 
@@ -34,6 +36,7 @@ class LinkClient:
         self,
         address: str,
         hello: wire.Hello,
+        tokenizer: ModelTokenizer,
         *,
         token: str,
         tls: transport.LinkTls | None,
@@ -41,11 +44,10 @@ class LinkClient:
         on_change: Callable[[], None],
     ) -> None:
         self.address = address
-        self._hello = hello
+        self._new_connection = partial(Connection, hello, tokenizer, added_delay_s)
         self._authorization = transport.authorization(token)
-        self._added_delay_s = added_delay_s
         self._on_change = on_change
-        self._connection = Connection(hello, added_delay_s)
+        self._connection = self._new_connection()
         self._failure: tuple[grpc.StatusCode, str] | None = None
         self._closed = threading.Event()
         self._channel = transport.open_channel(address, tls)
@@ -75,7 +77,7 @@ class LinkClient:
             pause_s = MIN_RETRY_S if self._connection.was_up else min(2 * pause_s, MAX_RETRY_S)
             if self._closed.wait(pause_s):
                 return
-            self._connection = Connection(self._hello, self._added_delay_s)
+            self._connection = self._new_connection()
 
     def _stream(self) -> None:
         try:

@@ -13,6 +13,7 @@ import grpc
 
 from specdec_core.link import messages
 from specdec_core.link.shortcut import ShortcutClient
+from specdec_core.models.tokenizer import ModelTokenizer
 from specdec_core.proto import draft_link_pb2 as wire
 from specdec_core.proto.draft_link_pb2_grpc import DraftLinkStub
 from specdec_core.runner.interface import RunnerInfo
@@ -31,11 +32,12 @@ class Reply:
 class Connection:
     """`run` reads the stream on a thread of its own. All else is called on the engine's thread."""
 
-    def __init__(self, hello: wire.Hello, added_delay_s: Callable[[], float]) -> None:
+    def __init__(self, hello: wire.Hello, tokenizer: ModelTokenizer, added_delay_s: Callable[[], float]) -> None:
         self.draft: RunnerInfo | None = None  # known between the handshake and the end
         self.placement = wire.Placement()  # the draft's
         self.was_up = False
         self.round_trips_s: collections.deque[float] = collections.deque(maxlen=16)  # of heartbeats
+        self._tokenizer = tokenizer
         self._added_delay_s = added_delay_s
         self._outbox: queue.SimpleQueue[tuple[float, wire.TargetMessage] | None] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[Reply | None] = queue.SimpleQueue()
@@ -105,6 +107,8 @@ class Connection:
                     self._replies.put(Reply(getattr(message, kind), arrived_s))
                     if self._is_busy:
                         continue
+                elif kind == "tokenizer_request":
+                    self.send(wire.TargetMessage(tokenizer=messages.write_tokenizer(self._tokenizer)))
                 elif kind == "welcome":
                     self.placement, offer = message.welcome.placement, message.welcome.shortcut
                     if offer.name and address.endswith(f":{offer.grpc_port}"):

@@ -1,7 +1,10 @@
 """Translations between the link's messages and the types on either side of it."""
 
 import dataclasses
+import json
 from importlib.metadata import version
+
+from tokenizers import Tokenizer
 
 from specdec_core.link.transport import PROTOCOL_VERSION
 from specdec_core.models.tokenizer import ModelTokenizer
@@ -31,9 +34,17 @@ def mismatch(target: wire.Hello, draft: wire.Hello) -> str | None:
             f"the target runs specdec {target.release or 'of another release'} (link version {target.protocol_version})"
             f" and the draft {draft.release} (link version {draft.protocol_version}); install the same on both"
         )
-    if target.tokenizer_fingerprint != draft.tokenizer_fingerprint:
-        return "the draft's tokenizer is not the target's; `specdec check` shows how they differ"
     return None
+
+
+def write_tokenizer(tokenizer: ModelTokenizer) -> wire.Tokenizer:
+    config = {"chat_template": tokenizer.chat_template, "special_tokens_map": tokenizer.special_tokens_map}
+    return wire.Tokenizer(json=tokenizer.backend_tokenizer.to_str(), config_json=json.dumps(config))
+
+
+def read_tokenizer(message: wire.Tokenizer) -> ModelTokenizer:
+    config = json.loads(message.config_json)
+    return ModelTokenizer(Tokenizer.from_str(message.json), config["chat_template"], config["special_tokens_map"])
 
 
 def opening(request: SequenceRequest) -> wire.Opening:

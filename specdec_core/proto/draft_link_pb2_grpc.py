@@ -28,9 +28,10 @@ class DraftLinkServicer:
 
     def Connect(self, request_iterator, context):
         """One stream carries all of a target's sequences, which the draft frees when it ends. It needs the metadata
-        "authorization: Bearer TOKEN", and starts with a Hello and a Welcome.
+        "authorization: Bearer TOKEN", and starts with a Hello and a Welcome. Between those, a draft with another
+        tokenizer asks for the target's. All ids on the link are the target's.
 
-        UNAUTHENTICATED: the token is wrong. FAILED_PRECONDITION: the releases, protocols or tokenizers differ.
+        UNAUTHENTICATED: the token is wrong. FAILED_PRECONDITION: the releases differ, or the tokenizer is unusable.
         INVALID_ARGUMENT: a message is out of order or out of range.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -212,20 +212,21 @@ async def test_keep_alive_settings_agree_and_a_large_message_passes(tiny_draft):
         assert (await ask(call, **first_order(1, large, depth=1))).token_ids
 
 
-async def test_a_wrong_token_tokenizer_or_version_is_refused_by_name(tiny_target, tiny_draft, tmp_path):
-    other = tiny.save(tiny.build(vocab_size=tiny.VOCAB_SIZE + 1), tmp_path)
-    path = Path(other, "tokenizer.json")
-    path.write_text(path.read_text().replace('"a":', '"":').replace('"b":', '"a":').replace('"":', '"b":'))
-    for model, token, cause in [(tiny_draft, "wrong", "token is wrong"), (other, pair.TOKEN, "tokenizer")]:
-        async with pair.draft(model) as server, pair.target(tiny_target, link_token=token) as worker:
-            worker.connect_draft(f"127.0.0.1:{server.port}")
-            await pair.until(lambda worker=worker: worker.snapshot().link.state == "refused")
-            assert cause in worker.snapshot().link.detail
-            assert (await run(worker, request(depth=4))).num_drafted == 0
-            for change, message in [({"protocol_version": 99}, "version 99"), ({"release": "7.0"}, "specdec 7.0")]:
-                async with raw_stream(server, **change) as call:
-                    with pytest.raises(grpc.aio.AioRpcError, match=message):
-                        await call.read()
+async def test_a_wrong_token_release_or_tokenizer_is_refused_by_name(tiny_target, tiny_draft):
+    async with pair.draft(tiny_draft) as server, pair.target(tiny_target, link_token="wrong") as worker:
+        worker.connect_draft(f"127.0.0.1:{server.port}")
+        await pair.until(lambda: worker.snapshot().link.state == "refused")
+        assert "token is wrong" in worker.snapshot().link.detail
+        assert (await run(worker, request(depth=4))).num_drafted == 0
+        for change, message in [({"protocol_version": 99}, "version 99"), ({"release": "7.0"}, "specdec 7.0")]:
+            async with raw_stream(server, **change) as call:
+                with pytest.raises(grpc.aio.AioRpcError, match=message):
+                    await call.read()
+        async with raw_stream(server, tokenizer_fingerprint="another") as call:
+            assert (await call.read()).HasField("tokenizer_request")
+            await call.write(wire.TargetMessage(tokenizer=wire.Tokenizer(json="{")))
+            with pytest.raises(grpc.aio.AioRpcError, match="tokenizer is unusable"):
+                await call.read()
 
 
 def self_signed(folder):
