@@ -59,11 +59,20 @@ static void prepare_row(const void *context, long row) {
     }
 }
 
+// A panel's tiles prefetch the start of the next. So a thread that jumps to a panel has to prefetch that start itself.
+INLINE void prefetch_after_jump(const Matrix *w, const char *panel, long product) {
+    static _Thread_local const char *next_panels[MAX_PRODUCTS];
+    if (w->format == INTEGER && panel != next_panels[product])
+        for (long i = 0; i < INTEGER_PREFETCH_BYTES; i += CACHE_LINE) __builtin_prefetch(panel + i);
+    next_panels[product] = panel + w->panel_bytes;
+}
+
 // sums[row, PANEL] = x[row] . one panel of a product, with its bias.
 static void sum_panel(const MatmulTask *m, long product, long panel, float *sums) {
     const Matrix *w = m->products[product].w;
     if (w->is_unread) read_panel(w, panel);
     const char *data = w->panels + panel * w->panel_bytes;
+    prefetch_after_jump(w, data, product);
     memset(sums, 0, m->num_rows * PANEL * sizeof(float));
     if (w->format == INTEGER) multiply_integers(w, data, m->prepared[product], m->num_rows, sums);
     else multiply_floats(w, data, m->prepared[product], m->num_rows, sums);

@@ -1,8 +1,10 @@
 """Each kernel against plain torch, on every instruction set."""
 
 import itertools
+import time
 from functools import partial
 
+import psutil
 import pytest
 import torch
 
@@ -188,3 +190,17 @@ def test_attention_on_scattered_pages(kernels, head_dim):
 def test_a_linear_layer_among_torch_code_does_not_round_its_inputs(own_kernels):
     stored, bias, x = integers(8, 75, 32, zero=128), torch.randn(NUM_OUTPUTS), torch.randn(2, 5, 75)
     torch.testing.assert_close(NativeLinear(stored, bias)(x), x @ dense(stored).T + bias, atol=5e-4, rtol=0)
+
+
+@pytest.mark.parametrize("steps", [(), (library.rest,), (library.rest, library.wake), (library.wake, library.rest)])
+def test_workers_fall_asleep_after_a_call_and_serve_the_next(own_kernels, steps):
+    matrix, x = packed(integers(4, 64, 32, zero=8)), torch.randn(3, 64)
+    expected, before = multiply(matrix, x, 1), {thread.id for thread in psutil.Process().threads()}
+    multiply(matrix, x, 3)
+    workers = [psutil.Process(thread.id) for thread in psutil.Process().threads() if thread.id not in before]
+    for step in steps:
+        step()
+    deadline = time.monotonic() + 30
+    while any(worker.status() != psutil.STATUS_SLEEPING for worker in workers):
+        assert time.monotonic() < deadline
+    assert len(workers) == 2 and torch.equal(multiply(matrix, x, 3), expected)
