@@ -69,7 +69,10 @@ class PackedMatrix:
         self._bias = None if bias is None else torch.cat([bias.float(), torch.zeros(-num_outputs % PANEL)])
         self.struct = structs.Matrix(bias=library.address(self._bias), num_inputs=num_inputs, num_outputs=num_outputs)
         self._describe(read(slice(0, 1)), dtype)
-        self._allocate(allocate)
+        num_panels = -(-num_outputs // PANEL)
+        self.num_bytes = num_panels * self.struct.panel_bytes
+        self._panels = allocate(self.num_bytes).view(num_panels, -1)
+        self.struct.panels = library.address(self._panels)
         if extent and load_from_file(self.struct, extent, num_threads):
             return
         step = _round_up(SLICE_WEIGHTS // num_inputs + 1, PANEL)
@@ -78,7 +81,8 @@ class PackedMatrix:
             if isinstance(stored, IntegerMatrix):
                 self._pack_integers(_in_kernel_form(stored), start // PANEL)
             else:
-                self._pack_floats(stored, start // PANEL)
+                panels = torch.from_numpy(_float_blocks(stored, self.struct)).flatten(1)
+                self._panels[start // PANEL :][: len(panels)] = panels
 
     def _describe(self, stored: Stored, dtype: torch.dtype) -> None:
         w = self.struct
@@ -91,9 +95,8 @@ class PackedMatrix:
             w.format, w.block_size = structs.ROUNDED_PAIRS if dtype == torch.bfloat16 else structs.PAIRS, w.num_inputs
         else:
             w.format, w.block_size = structs.FORMATS[stored.dtype], w.num_inputs
-        parts = _float_parts(stored, w)
-        w.block_bytes = sum(part[0, 0].nbytes for part in parts)
-        w.panel_bytes = parts[0].shape[1] * w.block_bytes
+        _, num_blocks, w.block_bytes = _float_blocks(stored, w).shape
+        w.panel_bytes = num_blocks * w.block_bytes
 
     def _describe_integers(self, matrix: IntegerMatrix) -> None:
         w = self.struct
@@ -107,13 +110,6 @@ class PackedMatrix:
         w.offset_bytes = matrix.offsets.blocks.itemsize if matrix.offsets else 0
         w.has_multipliers = matrix.scales.multipliers is not None
         library.call("plan_integers", 1, w)
-
-    def _allocate(self, allocate: Allocate) -> None:
-        w = self.struct
-        num_panels = -(-w.num_outputs // PANEL)
-        self.num_bytes = num_panels * w.panel_bytes
-        self._panels = allocate(self.num_bytes).view(num_panels, w.panel_bytes)
-        w.panels = library.address(self._panels)
 
     def _pack_integers(self, matrix: IntegerMatrix, first_panel: int) -> None:
         num_rows, size = _round_up(matrix.shape[0], PANEL), _round_up(matrix.shape[1], MAX_PAIR)
@@ -131,16 +127,6 @@ class PackedMatrix:
         )
         rows = structs.IntegerRows(*map(library.address, arrays))
         library.call("pack_integers", 1, self.struct, rows, first_panel, num_rows // PANEL)
-
-    def _pack_floats(self, stored: torch.Tensor | Fp8Matrix, first_panel: int) -> None:
-        parts = _float_parts(stored, self.struct)
-        num_panels, num_blocks = parts[0].shape[:2]
-        blocks = self._panels.numpy()[first_panel : first_panel + num_panels].reshape(num_panels, num_blocks, -1)
-        start = 0
-        for part in parts:
-            end = start + part[0, 0].nbytes
-            blocks[:, :, start:end].view(part.dtype).reshape(part.shape, copy=False)[...] = part
-            start = end
 
 
 def _in_kernel_form(matrix: IntegerMatrix) -> IntegerMatrix:
@@ -166,23 +152,22 @@ def _in_kernel_form(matrix: IntegerMatrix) -> IntegerMatrix:
     return replace(matrix, block_size=size, group_size=size, scales=resampled(matrix.scales), offsets=offsets)
 
 
-def _float_parts(stored: torch.Tensor | Fp8Matrix, w: structs.Matrix) -> list[np.ndarray]:
-    """The pieces that make up each block, as [panel, block, item, PANEL]."""
+def _float_blocks(stored: torch.Tensor | Fp8Matrix, w: structs.Matrix) -> np.ndarray:
+    """Bytes, as [panel, block, byte]."""
     if isinstance(stored, Fp8Matrix):
         num_blocks = stored.scales.shape[1]
-        return [
-            _by_panel((stored.scales.float() * FP8_FACTOR).numpy(), num_blocks, 1),
-            _by_panel(stored.values.view(torch.uint8).numpy(), num_blocks, w.block_size),
-        ]
+        scales = _by_panel((stored.scales.float() * FP8_FACTOR).numpy(), num_blocks, 1)
+        return np.dstack([scales, _by_panel(stored.values.view(torch.uint8).numpy(), num_blocks, w.block_size)])
     if stored.dtype == torch.bfloat16:
         pairs = _padded(stored.view(torch.int16).numpy(), _round_up(w.num_inputs, 2)).view(np.uint32)
-        return [_by_panel(pairs, 1, pairs.shape[1])]
-    return [_by_panel(stored.numpy(), 1, w.num_inputs)]
+        return _by_panel(pairs, 1, pairs.shape[1])
+    return _by_panel(stored.numpy(), 1, w.num_inputs)
 
 
-def _by_panel(items: np.ndarray, num_runs: int, run_length: int) -> np.ndarray:
-    """[outputs, items] as [panel, run, item, PANEL]."""
-    return _padded(items, num_runs * run_length).reshape(-1, PANEL, num_runs, run_length).transpose(0, 2, 3, 1)
+def _by_panel(items: np.ndarray, num_blocks: int, block_length: int) -> np.ndarray:
+    """[outputs, items] as the bytes of [panel, block, item, PANEL]."""
+    blocks = _padded(items, num_blocks * block_length).reshape(-1, PANEL, num_blocks, block_length)
+    return blocks.transpose(0, 2, 3, 1).copy().reshape(len(blocks), num_blocks, -1).view(np.uint8)
 
 
 def _padded(items: np.ndarray, num_columns: int) -> np.ndarray:

@@ -43,17 +43,6 @@ void linear(long num_threads, const Matrix *w, const float *x, float *y, long nu
     end_call(pool);
 }
 
-typedef struct {
-    const Matrix *table;
-    const int64_t *ids;
-    float *y;
-} EmbedTask;
-
-static void embed_token(const void *context, long token) {
-    const EmbedTask *task = context;
-    read_row(task->table, task->ids[token], task->y + token * task->table->num_inputs);
-}
-
 void embed(long num_threads, const Matrix *table, const int64_t *ids, float *y, long num_ids) {
     ThreadPool *pool = begin_call(num_threads);
     parallel_for(pool, num_ids, embed_token, &(EmbedTask){table, ids, y});

@@ -141,8 +141,18 @@ static void multiply_and_gather(ThreadPool *pool, const Matrix *w, Rows x, float
     free(whole);
 }
 
-static void read_row(const Matrix *w, long row, float *weights) {
+typedef struct {
+    const Matrix *table;
+    const int64_t *ids;
+    float *y;
+} EmbedTask;
+
+static void embed_token(const void *context, long token) {
+    const EmbedTask *task = context;
+    const Matrix *w = task->table;
+    long row = task->ids[token];
     const char *panel = w->panels + row / PANEL * w->panel_bytes;
+    float *weights = task->y + token * w->num_inputs;
     if (w->format == INTEGER) read_integer_row(w, panel, row % PANEL, weights);
     else read_float_row(w, panel, row % PANEL, weights);
 }

@@ -20,12 +20,6 @@ typedef struct {
     long vocab_size, num_ranks;
 } SampleTask;
 
-INLINE Ints lane_indices(void) {
-    Ints numbers;
-    for (int i = 0; i < LANES; i++) numbers[i] = i;
-    return numbers;
-}
-
 enum { SCAN_BLOCK = 8 * LANES };
 
 // The first index of the greatest value, or -1 if there is a NaN. Here and below, `size` is a whole number of vectors.
@@ -34,10 +28,8 @@ static long argmax(const float *x, long size) {
     for (long first = 0; first < size; first += SCAN_BLOCK) {
         long end = MIN(first + SCAN_BLOCK, size);
         Ints are_no_better = splat_int(-1);  // a NaN fails this test too
-        if (end - first == SCAN_BLOCK) {
-            UNROLL for (long i = 0; i < SCAN_BLOCK; i += LANES) are_no_better &= VEC(x + first + i) <= x[best];
-            if (all_lanes(are_no_better)) continue;
-        }
+        for (long i = first; i < end; i += LANES) are_no_better &= VEC(x + i) <= x[best];
+        if (all_lanes(are_no_better)) continue;
         for (long i = first; i < end; i++) {
             if (isnan(x[i])) return -1;
             if (x[i] > x[best]) best = i;
@@ -99,7 +91,8 @@ static long draw(const Draw *d, float *x, long size, float top) {
     }
     floor = fmaxf(floor, d->log_min_p);
 
-    Ints tokens = lane_indices();
+    Ints tokens;
+    for (int i = 0; i < LANES; i++) tokens[i] = i;
     for (long i = 0; i < size; i += LANES, tokens += LANES) {
         Ints are_kept = VEC(tempered + i) >= floor;
         Vec noise = all_lanes(~are_kept) ? splat(0) : gumbel(tokens, (int32_t)d->offset, (int32_t)d->multiplier);

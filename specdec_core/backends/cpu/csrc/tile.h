@@ -25,8 +25,6 @@ typedef struct {
 INLINE Vec widen(const char *source, Format format, int half) {
     switch (format) {
         case FLOAT16: return widen_float16(source);
-        case BFLOAT16: return widen_bfloat16(source);
-        case INT8: return widen_int8(source);
         case FP8: return widen_fp8(source);
         case PAIRS: return (Vec)(WORDS(source) << (half ? 0 : 16) & 0xffff0000);
         default: return VEC(source);
