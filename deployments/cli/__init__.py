@@ -51,3 +51,9 @@ def main() -> None:
     except SpecdecError as error:
         console.print(f"Error: {printable(str(error))}", style="red")
         sys.exit(1)
+    except SystemExit as leaving:
+        if leaving.code in (128 + signal.SIGINT, 128 + signal.SIGTERM):
+            # All is cleaned up, but a model's thread may still be loading, and would abort Python's own shutdown.
+            sys.stdout.flush()
+            os._exit(int(leaving.code))
+        raise

@@ -167,7 +167,7 @@ def connect(url: str | None, config: "ServiceConfig | None") -> Iterator[Connect
             yield stack.enter_context(Connection(str(url)))
         else:
             service = stack.enter_context(started_service(config))
-            yield stack.enter_context(Connection(service.http_url, config.client_key))
+            yield stack.enter_context(Connection(service.http_url, config.admin_key))
 
 
 def _read_event(event: Json) -> Chunk:

@@ -1,5 +1,6 @@
 """Flags that several commands take, and the config keys that flags set. None stands for a flag that was not given."""
 
+import secrets
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -82,7 +83,9 @@ def private_config_from(parameters: Mapping[str, Any]) -> "ServiceConfig | None"
             flags = ", ".join(f"--{name.replace('_', '-')}" for name in given)
             raise ConfigError(f"--server has its own models and settings; leave out {flags}")
         return None
-    config = config_from({**parameters, "host": "127.0.0.1", "http_port": 0, "grpc_port": 0})
+    ports = {"host": "127.0.0.1", "http_port": 0, "grpc_port": 0}
+    keys = {"api_key": secrets.token_hex(16), "admin_key": secrets.token_hex(16)}  # the machine may have other users
+    config = config_from({**parameters, **ports, **keys})
     if config.runtime is None and config.key_that_needs_ray() is None:
         return config.model_copy(update={"runtime": "embedded"})
     return config

@@ -6,6 +6,7 @@ Every use of Ray core's internals is here, and tests/deployments/cli/test_serve.
 """
 
 import hashlib
+import importlib
 import os
 import platform
 import shlex
@@ -20,7 +21,6 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from ray import _raylet
 from ray._private import ray_constants, services
 from ray._private.node import Node
 from ray._private.parameter import RayParams
@@ -28,6 +28,8 @@ from ray._private.parameter import RayParams
 from deployments.local import launch_worker
 from specdec_core.cache import cache_folder
 from specdec_core.files import write_atomically
+
+_raylet: Any = importlib.import_module("ray._raylet")  # whose stubs lack what is used here
 
 OBJECT_STORE_BYTES = 80 * 2**20  # only small messages pass through it; Ray would take 30% of the memory
 NUM_SESSIONS_KEPT = 5  # of services that have stopped, for their logs

@@ -27,7 +27,8 @@ class DraftReplica(Replica):
     async def stop(self) -> None:
         if self._is_running:
             await self._check_out()
-            await self.server.stop()
+            if self.find_fault() is None:  # a stuck model would never stop
+                await self.server.stop()
 
     def find_fault(self) -> str | None:
         return self._fault_in(self.server.snapshot())

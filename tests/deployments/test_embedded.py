@@ -1,6 +1,7 @@
 """The embedded runtime, and the commands that call it, on tiny models."""
 
 import io
+import os
 import re
 import signal
 import socket
@@ -133,3 +134,15 @@ def test_serve_names_a_draft_server_that_is_not_there_and_ends_on_sigterm(tmp_pa
             assert serve.survivors() == []
             assert serve.stop(signal.SIGTERM) == 128 + signal.SIGTERM
             assert "Traceback" not in serve.stderr
+
+
+@pytest.mark.slow
+def test_ctrl_c_while_a_model_loads_ends_the_command_quietly(tmp_path):
+    def is_loading():
+        return any("/kernels-" in each.path for each in command.process.memory_maps())
+
+    model, env = "HuggingFaceTB/SmolLM2-135M-Instruct", os.environ | {"XDG_STATE_HOME": str(tmp_path)}
+    with running(tmp_path, "generate", "hi", "--target", model, "--draft", "none", env=env) as command:
+        command.wait_until(is_loading)
+        assert command.stop(signal.SIGINT) == 128 + signal.SIGINT
+        assert "Traceback" not in command.stderr and "terminate" not in command.stderr

@@ -82,7 +82,9 @@ def test_serve_takes_its_model_as_an_argument(settings_of):
 )
 def test_a_commands_own_service_is_embedded_unless_its_config_needs_ray(tmp_path, text, runtime):
     (tmp_path / "c.yaml").write_text(text)
-    assert flags.private_config_from({"server": None, "config": tmp_path / "c.yaml"}).runtime == runtime
+    private = flags.private_config_from({"server": None, "config": tmp_path / "c.yaml"})
+    assert private.runtime == runtime
+    assert private.is_loopback and private.api_key  # so that no other user of the machine can call it
 
 
 def test_cluster_env_prints_what_a_shell_can_export():
