@@ -34,8 +34,8 @@ class BatchTarget:
         return cls(
             model=models[0]["root"],
             served_names=tuple(each["id"] for each in models),
-            revision=replica.get("revision"),
-            quantization=replica.get("quantization"),
+            revision=replica.get("revision") or None,
+            quantization=replica.get("quantization") or None,
         )
 
     def record(self) -> dict[str, str]:

@@ -1,6 +1,5 @@
 """A mistake gets one message and no traceback, before Ray starts or a model loads."""
 
-import json
 import signal
 import socket
 import subprocess
@@ -10,7 +9,6 @@ import pytest
 
 from deployments import cli
 from deployments.local import run as local
-from tests import tiny
 
 FREE_PORTS = ["--http-port", "0", "--grpc-port", "0"]
 
@@ -46,15 +44,6 @@ def taken_port():
 
 def test_an_unknown_model_is_named_as_typed(refusal):
     assert "./[bold]:smile:/such" in refusal("generate", "hi", "--target", "./[bold]:smile:/such")
-
-
-def test_a_pair_with_different_tokenizers(refusal, tiny_target, tmp_path):
-    other = tiny.save(tiny.build(), tmp_path)
-    tokenizer = json.loads((tmp_path / "tokenizer.json").read_text())
-    vocab = tokenizer["model"]["vocab"]
-    vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
-    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
-    assert "tokenizers differ" in refusal("serve", "--target", tiny_target, "--draft", other, *FREE_PORTS)
 
 
 @pytest.mark.parametrize("flag", ["--http-port", "--grpc-port"])

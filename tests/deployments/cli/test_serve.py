@@ -110,8 +110,9 @@ def test_serve_logs_each_call_starts_again_on_its_ports_and_a_kill_leaves_nothin
             with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
                 list(generate(endless, timeout=1, metadata=[("request_id", "late")]))
 
-            serve.wait_until(lambda: logs().count('{"id": ') == 4)
-            outcomes = {line["id"]: line["outcome"] for line in map(json.loads, re.findall(r'{"id": .*', logs()))}
+            serve.wait_until(lambda: logs().count('{"id": ') == 5)  # with the banner's own call
+            _, *calls = map(json.loads, re.findall(r'{"id": .*', logs()))
+            outcomes = {line["id"]: line["outcome"] for line in calls}
             refused_id = dict(refused.trailing_metadata())["request_id"]
             assert outcomes == {answered: "ok", refused_id: "invalid", "left": "cancelled", "late": "deadline"}
             assert "Traceback" not in logs() and "Hello" not in logs()
