@@ -155,7 +155,9 @@ class Request(Fields):
         if isinstance(data.get("structured_outputs"), str):
             data["structured_outputs"] = parse_json(data["structured_outputs"], "structured_outputs")
         names, mode = data.pop("allowed_tools", None), data.get("tool_choice", "auto")
-        if names and mode in ("auto", "required"):
+        if names is not None and mode in ("auto", "required"):
+            if not names:
+                raise InvalidRequest('allows no tool; send tool_choice "none" for that', "allowed_tools")
             tools = [{"name": name} for name in (names[: limits.MAX_TOOLS + 1] if isinstance(names, list) else [names])]
             data["tool_choice"] = {"allowed_tools": {"mode": mode, "tools": tools}}
         data["warnings"] = []

@@ -51,15 +51,23 @@ HARMLESS = frozenset(
 
 MAX_OTHER_FIELDS = 128  # each is compared with every known name
 
+_KEYS_READ = {"thinking": ("type",), "reasoning": ("effort", "enabled")}  # of the options that are objects
 
-def translate_other_fields(body: Json) -> None:
-    """Rewrite, in place, the options that other servers give in a shape of their own."""
+
+def translate_other_fields(body: Json) -> list[str]:
+    """Rewrite, in place, the options that other servers give in a shape of their own. Returns warnings."""
     if isinstance(body.get("options"), dict):  # Ollama's
         for name, value in drop_nulls(body.pop("options")).items():
             set_field(body, name, value, f"options.{name}")
+    warnings = []
     for name in ("format", "think", "thinking", "reasoning", "do_sample"):
-        if name in body and (setting := _as_setting(name, body.pop(name))):
+        value = body.pop(name, None)
+        if value is not None and (setting := _as_setting(name, value)):
             set_field(body, *setting, name)
+            if name in _KEYS_READ:
+                unread = [key for key in drop_nulls(value) if key not in _KEYS_READ[name]]
+                warnings += [f"{name}.{key[:100]}: not applied" for key in unread[:MAX_OTHER_FIELDS]]
+    return warnings
 
 
 def _as_setting(name: str, value: Any) -> tuple[str, Any] | None:
@@ -73,6 +81,8 @@ def _as_setting(name: str, value: Any) -> tuple[str, Any] | None:
             return "structured_outputs.json", value
         case "do_sample", False:
             return "top_k", 1
+        case "reasoning", {"enabled": False}:  # whatever the effort
+            return "chat_template_kwargs.enable_thinking", False
         case ("think", str(effort)) | ("reasoning", {"effort": str(effort)}):
             return "reasoning_effort", effort
         case ("think", bool(is_on)) | ("reasoning", {"enabled": bool(is_on)}):

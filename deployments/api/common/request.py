@@ -29,11 +29,11 @@ class HttpRequest(Request):
 
     @classmethod
     def normalise(cls, data: Json) -> Json:
-        translate_other_fields(data)
+        warnings = translate_other_fields(data)
         if data.get("suffix") == "":  # as editors send it at the end of a file
             del data["suffix"]
         data = super().normalise(data)
-        data["warnings"] += check_other_fields(data, cls)
+        data["warnings"] += warnings + check_other_fields(data, cls)
         return data
 
     @model_validator(mode="after")

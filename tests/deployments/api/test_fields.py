@@ -7,6 +7,7 @@ import pytest
 
 from deployments.api.common.model import ServedModel
 from deployments.api.common.request import HttpRequest
+from deployments.api.openai.request import TokenizeRequest
 from specdec_core.client import Client
 from specdec_core.errors import ContextOverflow, InvalidRequest
 from specdec_core.frontend.wire import read_request
@@ -54,12 +55,26 @@ def test_another_servers_name_for_an_option_is_honoured(scripted, path, theirs, 
         ({"think": False}, THINKING_OFF),
         ({"enable_thinking": False}, THINKING_OFF),
         ({"thinking": {"type": "disabled"}}, THINKING_OFF),
+        ({"reasoning": {"effort": "high", "enabled": False}}, THINKING_OFF),
         ({"think": "high"}, {"reasoning_effort": "high"}),
         ({"reasoning": {"effort": "high"}}, {"reasoning_effort": "high"}),
     ],
 )
 def test_every_switch_for_reasoning_is_honoured(theirs, ours):
     assert HttpRequest.parse({"messages": HI} | theirs) == HttpRequest.parse({"messages": HI} | ours)
+    assert TokenizeRequest.parse({"messages": HI} | theirs) == TokenizeRequest.parse({"messages": HI} | ours)
+
+
+@pytest.mark.parametrize(
+    ("fields", "unread"),
+    [
+        ({"thinking": {"type": "enabled", "budget_tokens": 1024}}, ["thinking.budget_tokens"]),
+        ({"reasoning": {"effort": "low", "max_tokens": 9, "summary": None}}, ["reasoning.max_tokens"]),
+        ({"reasoning": {"enabled": True, "exclude": True}}, ["reasoning.exclude"]),
+    ],
+)
+def test_what_else_a_switch_for_reasoning_asks_is_named_in_a_warning(scripted, fields, unread):
+    assert scripted.post(CHAT, messages=HI, **fields)["warnings"] == [f"{name}: not applied" for name in unread]
 
 
 @pytest.mark.parametrize(
@@ -70,6 +85,7 @@ def test_every_switch_for_reasoning_is_honoured(theirs, ours):
         {"format": "yaml"},
         {"think": 3},
         {"mirostat": 2},
+        {"allowed_tools": []},
         {"num_predict": 3, "max_tokens": 4},
     ],
     ids=lambda fields: next(iter(fields)),
