@@ -55,9 +55,6 @@ class _Gateways:
         self._stub = self._stubs[(self._stubs.index(failed) + 1) % len(self._stubs)]
         return self._stub
 
-    def _retry(self, timeout_s: float | None) -> Retry:
-        return Retry(len(self._stubs), timeout_s)
-
 
 class Client(_Gateways):
     """The options of its methods are the fields of `Request`.
@@ -72,7 +69,7 @@ class Client(_Gateways):
     ) -> Generator[GenerateReply, None, None]:
         """Yield replies as they come, also across a gateway's death. Closing the generator cancels the request."""
         resumption = Resumption(make_request(prompt, options))
-        stub, retry = self._stub, self._retry(timeout_s)
+        stub, retry = self._stub, Retry(len(self._stubs), timeout_s)
         with own_errors(self._address):
             while not resumption.is_complete:
                 call = stub.Generate(resumption.next_request(), timeout=retry.left_s, metadata=self._metadata)
@@ -121,7 +118,7 @@ class Client(_Gateways):
         return json.loads(status.status_json)
 
     def _call(self, method: str, request: Any, timeout_s: float | None) -> Any:
-        stub, retry = self._stub, self._retry(timeout_s)
+        stub, retry = self._stub, Retry(len(self._stubs), timeout_s)
         with own_errors(self._address):
             while True:
                 try:
@@ -151,7 +148,7 @@ class AsyncClient(_Gateways):
         self, prompt: Prompt, *, timeout_s: float | None = None, **options: Any
     ) -> AsyncGenerator[GenerateReply, None]:
         resumption = Resumption(make_request(prompt, options))
-        stub, retry = self._stub, self._retry(timeout_s)
+        stub, retry = self._stub, Retry(len(self._stubs), timeout_s)
         with own_errors(self._address):
             while not resumption.is_complete:
                 call = stub.Generate(resumption.next_request(), timeout=retry.left_s, metadata=self._metadata)
@@ -197,7 +194,7 @@ class AsyncClient(_Gateways):
         return json.loads(status.status_json)
 
     async def _call(self, method: str, request: Any, timeout_s: float | None) -> Any:
-        stub, retry = self._stub, self._retry(timeout_s)
+        stub, retry = self._stub, Retry(len(self._stubs), timeout_s)
         with own_errors(self._address):
             while True:
                 try:

@@ -25,15 +25,14 @@ class Choice:
         self.prompt_positions: list[Position] = []  # with `echo` and `logprobs`; a prompt's choices share one list
         self._job = job
         self._codec = codec
-        continues_prompt = job.chat is None or bool(job.chat.prefill)
+        continues_prompt = job.chat is None or bool(job.chat.reply_prefix)
         self._detokenizer = Detokenizer(codec, self.sequence.prompt_ids if continues_prompt else (), job.hidden_ids)
-        self._raw_stops = StopScanner(job.raw_stops) if job.raw_stops else None
+        self._raw_stops = StopScanner(job.raw_stops)
         self._parser = job.chat and ReplyParser(job.call_reader, job.chat.reply_start)
-        self._answer_stops = StopScanner(job.answer_stops) if job.answer_stops else None
+        self._answer_stops = StopScanner(job.answer_stops)
         self._num_undecided = 0  # tokens that may be the start of the reasoning's opening
         # As with a stop token, a stop string may only come after `min_tokens` others.
-        self._num_before_stop = self.sequence.sampling.min_tokens - job.num_prefilled
-        self._stop_string: str | None = None
+        self._num_before_stop = self.sequence.sampling.min_tokens - job.num_prefix_tokens
         self._num_chars = 0
         self._has_begun = False
         self._has_called = False
@@ -44,16 +43,16 @@ class Choice:
         if not self._has_begun:
             self._begin(update, delta)
         record = update.round
-        stop_slot = len(update.token_ids) - 1 if update.finish_reason == "stop" else None
-        for slot, token_id in enumerate(update.token_ids):
+        stop_index = len(update.token_ids) - 1 if update.finish_reason == "stop" else None
+        for i, token_id in enumerate(update.token_ids):
             if self._stop_string is not None:
-                record = record and _cut(record, slot)
+                record = record and _cut(record, i)
                 break
-            piece = "" if slot == stop_slot else self._detokenizer.push(token_id)
-            drafter = record.drafter if record and slot < record.num_accepted else None
+            piece = "" if i == stop_index else self._detokenizer.push(token_id)
+            drafter = record.drafter if record and i < record.num_accepted else None
             delta.tokens.append(Token(token_id, piece, drafter or "target"))
             if update.logprobs:
-                delta.logprobs.append(self._position(token_id, update.logprobs[slot], self._num_chars))
+                delta.logprobs.append(self._position(token_id, update.logprobs[i], self._num_chars))
                 self._num_chars += len(piece)
             self._read(piece, delta)
         if record:
@@ -61,6 +60,11 @@ class Choice:
         if update.finish_reason or self._stop_string is not None:
             self._finish(update.finish_reason, delta)
         return delta
+
+    @property
+    def _stop_string(self) -> str | None:
+        """The one that has matched, if any has."""
+        return self._answer_stops.match or self._raw_stops.match
 
     def _begin(self, update: SequenceUpdate, delta: Delta) -> None:
         """Add what comes before the first new token: the echo, and the output of a request that is being resumed."""
@@ -70,7 +74,7 @@ class Choice:
         if update.prompt_logprobs is not None:
             self.prompt_positions = self._score_prompt(delta.text, update.prompt_logprobs)
         delta.logprobs += self.prompt_positions
-        for token_id in self.sequence.output_ids[self._job.num_prefilled :]:
+        for token_id in self.sequence.output_ids[self._job.num_prefix_tokens :]:
             if self._stop_string is None:
                 delta.tokens.append(Token(token_id, self._detokenizer.push(token_id), "target"))
                 self._read(delta.tokens[-1].text, delta)
@@ -79,19 +83,14 @@ class Choice:
         """Pass one token's text through the stops and the parser, into the delta."""
         may_stop = self._num_before_stop <= 0
         self._num_before_stop -= 1
-        if self._raw_stops:
-            piece = self._raw_stops.push(piece, may_stop=may_stop)
-            self._stop_string = self._raw_stops.match
+        piece = self._raw_stops.push(piece, may_stop=may_stop)
         if (parser := self._parser) and not parser.is_plain:
             was_reasoning = parser.is_reasoning
             piece = self._parse(parser, piece, delta)
             if was_reasoning or parser.is_reasoning:
                 delta.num_reasoning_tokens += 1 + self._num_undecided
             self._num_undecided = self._num_undecided + 1 if parser.is_undecided else 0
-        if self._answer_stops:
-            piece = self._answer_stops.push(piece, may_stop=may_stop)
-            self._stop_string = self._answer_stops.match or self._stop_string
-        delta.text += piece
+        delta.text += self._answer_stops.push(piece, may_stop=may_stop)
 
     def _parse(
         self, parser: ReplyParser, piece: str, delta: Delta, *, is_last: bool = False, is_cut: bool = False
@@ -107,17 +106,14 @@ class Choice:
 
     def _finish(self, reason: FinishReason | None, delta: Delta) -> None:
         """Release what each step still holds, unless a stop string came before it."""
-        if not (self._answer_stops and self._answer_stops.match):
+        if not self._answer_stops.match:
             rest = ""
             if self._stop_string is None:
-                rest = (self._raw_stops.flush() if self._raw_stops else "") + self._detokenizer.flush()
+                rest = self._raw_stops.flush() + self._detokenizer.flush()
             if self._parser:
                 is_cut = reason == "length" or self._stop_string is not None
                 rest = self._parse(self._parser, rest, delta, is_last=True, is_cut=is_cut)
-            if self._answer_stops:
-                rest = self._answer_stops.push(rest, may_stop=self._num_before_stop < 0) + self._answer_stops.flush()
-                self._stop_string = self._answer_stops.match or self._stop_string
-            delta.text += rest
+            delta.text += self._answer_stops.push(rest, may_stop=self._num_before_stop < 0) + self._answer_stops.flush()
         reason = reason if self._stop_string is None else "stop"
         delta.finish_reason = "tool_calls" if reason == "stop" and self._has_called else reason
         delta.stop_string = self._stop_string

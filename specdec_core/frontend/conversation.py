@@ -15,7 +15,6 @@ from typing_extensions import TypedDict  # pydantic refuses that of `typing` bef
 from specdec_core.frontend import limits
 from specdec_core.frontend.fields import JsonObject, drop_nulls
 from specdec_core.frontend.strict_json import Json
-from specdec_core.text.chat.messages import split_reasoning
 
 TOOL_MODES = ("auto", "none", "required")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking", "reasoning", "redacted_thinking")
@@ -118,6 +117,22 @@ class MessageFields(TypedDict):
     tool_call_id: NotRequired[str]
 
 
+def _split_reasoning(parts: list[Any]) -> tuple[list[Any], str]:
+    """A message's content without the parts that hold reasoning, and that reasoning. A refusal is text."""
+    others, thoughts = [], []
+    for part in parts:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind in ("thinking", "reasoning", "redacted_thinking"):  # the last holds nothing that can be read
+            thought = part.get(kind) or part.get("text")
+            pieces = thought if isinstance(thought, list) else [{"text": thought}]  # Mistral nests text parts
+            thoughts += [str(piece["text"]) for piece in pieces if isinstance(piece, dict) and piece.get("text")]
+        elif kind in ("refusal", "input_text", "output_text"):
+            others.append({"type": "text", "text": part.get("refusal" if kind == "refusal" else "text")})
+        else:
+            others.append(part)
+    return others, "\n".join(thoughts)
+
+
 def _read_message(data: Any) -> Any:
     """Gather the reasoning, which clients send in three ways, and take a refusal for the content."""
     if not isinstance(data := drop_nulls(data), dict):
@@ -126,7 +141,7 @@ def _read_message(data: Any) -> Any:
         raise ValueError("needs a content")
     content, thought = data.get("content") or data.get("refusal") or "", None
     if isinstance(content, list):
-        content, thought = split_reasoning(content)
+        content, thought = _split_reasoning(content)
     reasoning = data.get("reasoning") or data.get("reasoning_content") or thought or None
     if data.get("images"):
         raise ValueError("has images, but the model reads only text")

@@ -24,7 +24,7 @@ def explain(error: Mapping[str, Any]) -> InvalidRequest:
     message = error["msg"].removeprefix("Value error, ").removeprefix("Input ").replace(" after validation", "")
     if error["type"] in ("model_type", "model_attributes_type", "dict_type"):
         message = "should be a JSON object"
-    return InvalidRequest(message, field_name([key for key in error["loc"] if key != "[key]"]))
+    return InvalidRequest(message, field_name(tuple(key for key in error["loc"] if key != "[key]")))
 
 
 def drop_nulls(data: Any) -> Any:

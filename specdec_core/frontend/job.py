@@ -14,13 +14,13 @@ from specdec_core.errors import ContextOverflow, InvalidRequest
 from specdec_core.frontend import limits
 from specdec_core.frontend.fields import AnswerFormat
 from specdec_core.frontend.request import Request
+from specdec_core.frontend.tool_rules import ToolRules, read_tool_rules
 from specdec_core.frontend.truncation import Messages, drop_oldest_turns
 from specdec_core.request import SamplingOptions, SequenceRequest
 from specdec_core.text.chat import ChatPrompt
 from specdec_core.text.grammar import GrammarBuilder
 from specdec_core.text.model import TextModel
 from specdec_core.text.tools.calls import CallReader
-from specdec_core.text.tools.choice import ToolRules, read_tool_rules
 from specdec_core.text.tools.formats import TAGS
 
 
@@ -36,7 +36,7 @@ class Job:
     echoes: list[str] | None = None  # the text to put before each choice
     chat: ChatPrompt | None = None
     call_reader: CallReader | None = None  # None: the reply may call nothing
-    num_prefilled: int = 0  # the first of each sequence's `output_ids`, which the caller wrote
+    num_prefix_tokens: int = 0  # the first of each sequence's `output_ids`, which the caller wrote
     warnings: Sequence[str] = ()
 
 
@@ -131,12 +131,11 @@ def _prepare_completion(request: Request, model: TextModel, answer: AnswerFormat
             raise InvalidRequest(
                 f"asks for {count} log-probabilities, over the limit of {limits.MAX_PROMPT_LOGPROBS}", "echo"
             )
-    stops = list(filter(None, request.stop))
     return Job(
         sequences=_resumed(request, model, sequences),
         num_prompt_tokens=sum(len(sequence.prompt_ids) for sequence in sequences[:: request.n]),
         hidden_ids=_hidden_ids(request, model),
-        raw_stops=stops,
+        raw_stops=[stop for stop in request.stop if stop],
         echoes=echoes or None,
         warnings=builder.warnings,
     )
@@ -149,22 +148,22 @@ def _prepare_chat(request: Request, model: TextModel, answer: AnswerFormat | Non
     builder = GrammarBuilder(model.codec.tag_ids)
     grammar = _chat_grammar(builder, prompt, tools, answer)
     # A grammar follows the output alone, so to continue within one, the start of the reply goes in as output.
-    prefill = prompt.prefill if grammar else ""
-    ids = _encode(prompt.text.removesuffix(prefill), request, model)
-    prefill_ids = model.codec.encode_following(prefill) if prefill else []
-    sequences = _choices(request, model, _shared_fields(request, model, grammar, caller), ids, prefill_ids)
+    reply_prefix = prompt.reply_prefix if grammar else ""
+    ids = _encode(prompt.text.removesuffix(reply_prefix), request, model)
+    prefix_ids = model.codec.encode_following(reply_prefix) if reply_prefix else []
+    sequences = _choices(request, model, _shared_fields(request, model, grammar, caller), ids, prefix_ids)
     stops = list(filter(None, request.stop))
     raw_stops = [stop for stop in stops if any(model.control_tokens.find(stop)) or any(tag in stop for tag in TAGS)]
     parameters = {tool.name: tool.parameters for tool in tools.allowed}
     return Job(
         sequences=_resumed(request, model, sequences),
-        num_prompt_tokens=len(ids) + len(prefill_ids),
+        num_prompt_tokens=len(ids) + len(prefix_ids),
         hidden_ids=_hidden_ids(request, model),
         raw_stops=raw_stops,
         answer_stops=[stop for stop in stops if stop not in raw_stops],
         chat=prompt,
         call_reader=CallReader(parameters, prompt.call_format, is_constrained=bool(grammar)) if parameters else None,
-        num_prefilled=len(prefill_ids),
+        num_prefix_tokens=len(prefix_ids),
         warnings=[*prompt.warnings, *builder.warnings],
     )
 
@@ -259,16 +258,16 @@ def _prediction_ids(model: TextModel, text: str) -> tuple[int, ...]:
 
 
 def _choices(
-    request: Request, model: TextModel, shared: SequenceRequest, ids: Sequence[int], prefill_ids: Sequence[int] = ()
+    request: Request, model: TextModel, shared: SequenceRequest, ids: Sequence[int], prefix_ids: Sequence[int] = ()
 ) -> list[SequenceRequest]:
     """The `n` sequences of one prompt."""
     field = "messages" if request.messages else "prompt"
     if not ids:
         raise InvalidRequest("is empty", field)
     fewest = 0 if request.echo or request.prewarm else 1
-    room = model.context_length - len(ids) - len(prefill_ids)
+    room = model.context_length - len(ids) - len(prefix_ids)
     if room < fewest:
-        raise ContextOverflow(len(ids) + len(prefill_ids), model.context_length, field)
+        raise ContextOverflow(len(ids) + len(prefix_ids), model.context_length, field)
     model.check_ids(ids, field)
     max_tokens = room if request.max_tokens is None or request.max_tokens == -1 else min(request.max_tokens, room)
     if request.prewarm:
@@ -278,9 +277,9 @@ def _choices(
     if request.min_tokens > max_tokens:
         raise InvalidRequest(f"is {request.min_tokens}, but at most {max_tokens} tokens can follow", "min_tokens")
     first = replace(
-        shared, prompt_ids=tuple(ids), output_ids=tuple(prefill_ids), max_tokens=len(prefill_ids) + max_tokens
+        shared, prompt_ids=tuple(ids), output_ids=tuple(prefix_ids), max_tokens=len(prefix_ids) + max_tokens
     )
-    min_tokens = len(prefill_ids) + request.min_tokens if request.min_tokens else 0
+    min_tokens = len(prefix_ids) + request.min_tokens if request.min_tokens else 0
     others = replace(first, prompt_logprobs=False, report_progress=False)  # the first does these for all
     return [
         replace(

@@ -2,21 +2,11 @@
 
 import time
 from collections.abc import Sequence
-from typing import TypedDict
+from typing import Any
 
-from specdec_core.control.stats import SpeculationStats, SpeculationSummary
+from specdec_core.control.stats import SpeculationStats
 from specdec_core.frontend.deltas import Delta, Usage
 from specdec_core.request import SequenceRequest, SequenceUpdate
-
-
-class RequestMetrics(TypedDict):
-    time_to_first_token_ms: float
-    queue_ms: float
-    prefill_ms: float
-    decode_ms: float
-    prefill_tokens_per_second: float | None  # None where there was nothing to time
-    decode_tokens_per_second: float | None
-    speculative_decoding: SpeculationSummary
 
 
 class Meter:
@@ -83,8 +73,8 @@ class Meter:
             "decode_ms": metrics["decode_ms"],
         }
 
-    def _metrics(self) -> RequestMetrics:
-        """The figures of a reply. The prefill is that of the choice that answered first."""
+    def _metrics(self) -> dict[str, Any]:
+        """The figures of a reply. The prefill is that of the choice that answered first. A rate may be None."""
         index, first = next(iter(self._prefills.items()))
         num_computed = len(self._sequences[index].prompt_ids) - first.num_cached_tokens
         return {

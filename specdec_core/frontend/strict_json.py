@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
@@ -11,9 +11,9 @@ from google.protobuf.message import Message
 from specdec_core.errors import InvalidRequest
 from specdec_core.frontend.limits import MAX_NESTING
 from specdec_core.text.escaping import repair
+from specdec_core.validation import KeyPath, dotted
 
 Json = dict[str, Any]
-Path = tuple[str | int, ...]
 
 _TOO_DEEP = f"is nested deeper than the limit of {MAX_NESTING} levels"
 
@@ -29,7 +29,7 @@ def parse_json(text: str | bytes, field: str | None = None) -> Any:
     return to_json(value, (field,) if field else ())
 
 
-def to_json(value: Any, path: Path = ()) -> Any:
+def to_json(value: Any, path: KeyPath = ()) -> Any:
     """A checked copy of `value`. Tuples, arrays, NumPy's numbers and protobuf's messages become their JSON kin."""
     if isinstance(value, str):
         return repair(value)
@@ -55,10 +55,9 @@ def to_json(value: Any, path: Path = ()) -> Any:
     return [item if isinstance(item, int) else to_json(item, (*path, i)) for i, item in enumerate(items)]
 
 
-def field_name(path: Sequence[str | int]) -> str:
+def field_name(path: KeyPath) -> str:
     """A path as errors show it, such as `messages[0].content`."""
-    name = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path).removeprefix(".")
-    return name or "body"
+    return dotted(path) or "body"
 
 
 def _given_fields(message: Message) -> Json:

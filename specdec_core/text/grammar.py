@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from specdec_core.errors import InvalidRequest
 from specdec_core.text import isolated_check, lark
@@ -32,18 +32,12 @@ class Tool:
 class AnswerOptions(Protocol):
     """The fields of a request that constrain the answer. At most one of the first four is set."""
 
-    @property
-    def json_schema(self) -> Schema | None: ...
-    @property
-    def regex(self) -> str | None: ...
-    @property
-    def choices(self) -> Sequence[str] | None: ...
-    @property
-    def grammar(self) -> str | None: ...
-    @property
-    def strict(self) -> bool: ...
-    @property
-    def whitespace_pattern(self) -> str | None: ...
+    json_schema: dict[str, Any] | None
+    regex: str | None
+    choices: list[str] | None
+    grammar: str | None
+    strict: bool
+    whitespace_pattern: str | None
 
 
 class GrammarBuilder:
@@ -73,12 +67,11 @@ class GrammarBuilder:
 
             rule = _check(f"/{regex_to_lark(options.regex, 'dw')}/", "structured_outputs.regex")
         else:
-            with _blaming("structured_outputs.grammar"):
+            field = "structured_outputs.grammar"
+            with _blaming(field):
                 rule, is_error, messages, _ = isolated_check.check(options.grammar or "", is_whole_grammar=True)
             if is_error:
-                raise InvalidRequest(
-                    f"cannot be enforced: {lark.short_error(messages[0])}", "structured_outputs.grammar"
-                )
+                raise InvalidRequest(f"cannot be enforced: {lark.short_error(messages[0])}", field)
         self._answer = self._rules.add("answer", rule)
 
     def add_calls(

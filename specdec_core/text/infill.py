@@ -20,11 +20,11 @@ class InfillFormat:
     file_separator: str  # empty if the model has none
     stop_ids: frozenset[int]  # the tokens that start something else, and so end the middle
 
-    def prompt(self, prefix: str, suffix: str, files: Sequence[tuple[str, str]], filename: str) -> str:
+    def prompt(self, prefix: str, suffix: str, files: Sequence[tuple[str, str]]) -> str:
         """`files` are the names and texts of other files, which come first."""
         context = "".join(f"{self.file_separator}{name}\n{text}\n" for name, text in files)
-        if self.file_separator and (files or filename):
-            context += f"{self.file_separator}{filename}\n"
+        if self.file_separator and files:
+            context += f"{self.file_separator}\n"  # the file with the gap has no name
         if self.marks == _MISTRAL_MARKS:
             return f"[SUFFIX]{suffix}[PREFIX]{context}{prefix}"
         return f"{context}{self.marks[0]}{prefix}{self.marks[1]}{suffix}{self.marks[2]}"

@@ -23,14 +23,10 @@ MAX_TEMPLATE_KWARGS_CHARS = 1 << 20  # as JSON. A template may repeat a variable
 class ChatOptions(Protocol):
     """The fields of a request that steer the chat template."""
 
-    @property
-    def reasoning_effort(self) -> ReasoningEffort | None: ...
-    @property
-    def chat_template_kwargs(self) -> Mapping[str, Any]: ...
-    @property
-    def add_generation_prompt(self) -> bool: ...
-    @property
-    def continue_final_message(self) -> bool: ...
+    reasoning_effort: ReasoningEffort | None
+    chat_template_kwargs: dict[str, Any]
+    add_generation_prompt: bool
+    continue_final_message: bool
 
 
 class TextModel:
@@ -84,29 +80,25 @@ class TextModel:
     def render(self, messages: Iterable[Mapping[str, Any]], tools: Tools, options: ChatOptions) -> ChatPrompt:
         """Only the template writes control tokens. Where a caller's text spells one, it stays text."""
         escape = self.control_tokens.escape
-        if len(json.dumps(dict(options.chat_template_kwargs), ensure_ascii=False)) > MAX_TEMPLATE_KWARGS_CHARS:
+        if len(json.dumps(options.chat_template_kwargs, ensure_ascii=False)) > MAX_TEMPLATE_KWARGS_CHARS:
             raise InvalidRequest(f"is over the limit of {MAX_TEMPLATE_KWARGS_CHARS} characters", "chat_template_kwargs")
         with cpu_limit(MAX_RENDER_SECONDS, "reading them", "messages"):
             turns = [self._escape_turn(turn) for turn in read_messages(messages)]
-        if not turns:
-            raise InvalidRequest("is empty", "messages")
         shown = [{"type": "function", "function": _without_strict(tool["function"])} for tool in tools]
         return self._template.render(
             turns,
             escape(shown),
             reasoning_effort=options.reasoning_effort,
-            chat_template_kwargs=escape(dict(options.chat_template_kwargs)),
+            chat_template_kwargs=escape(options.chat_template_kwargs),
             add_generation_prompt=options.add_generation_prompt,
             continue_final_message=options.continue_final_message,
         )
 
-    def infill_ids(
-        self, prefix: str, suffix: str, files: Sequence[tuple[str, str]] = (), filename: str = ""
-    ) -> list[int]:
+    def infill_ids(self, prefix: str, suffix: str, files: Sequence[tuple[str, str]] = ()) -> list[int]:
         """The prompt for the text between `prefix` and `suffix`. `files` are the names and texts of other files."""
         if not self._infill:
             raise InvalidRequest("this model has no tokens for filling in the middle", "suffix")
-        prompt = self._infill.prompt(*self.control_tokens.escape([prefix, suffix, files, filename]))
+        prompt = self._infill.prompt(*self.control_tokens.escape([prefix, suffix, files]))
         self.check_length(prompt, "prompt")
         return self.codec.encode(prompt, add_special_tokens=True)
 

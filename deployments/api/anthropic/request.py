@@ -39,12 +39,12 @@ Blocks = Annotated[
 ]
 
 
-class Turn(Fields):
+class InputMessage(Fields):
     role: Literal["user", "assistant", "system"]
     content: Blocks
 
 
-class Choice(Fields):
+class ToolChoice(Fields):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool = False
@@ -80,10 +80,10 @@ class MessagesRequest(DialectRequest):
     # Callers that do not ask for thinking take the first block for text.
     DEFAULTS: ClassVar[Mapping[str, Any]] = {"reasoning_effort": "none"}
 
-    messages: list[Turn] = Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)
+    messages: list[InputMessage] = Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)
     system: Blocks = Field([])
     tools: list[Json] = Field([], max_length=limits.MAX_TOOLS, fail_fast=True)
-    tool_choice: Choice = Choice(type="auto")
+    tool_choice: ToolChoice = ToolChoice(type="auto")
     mcp_servers: list[Json] = Field([], max_length=limits.MAX_TOOLS, fail_fast=True)
     stop_sequences: list[str] | None = Field(None, fail_fast=True)
     thinking: Thinking | None = None
@@ -136,7 +136,7 @@ class MessagesRequest(DialectRequest):
         return {"schema": wanted.schema_} if wanted else None
 
 
-def _add_turn(turn: Turn, path: str, translation: Translation) -> None:
+def _add_turn(turn: InputMessage, path: str, translation: Translation) -> None:
     texts, has_results = [], False
     for block, block_path in numbered(turn.content, path):
         match turn.role, block:

@@ -1,12 +1,12 @@
 """The base of the dialects whose reply is a list of blocks. A stream opens, fills and closes each block in turn."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from typing import Literal
 
 from deployments.api.common.calls import current_call
-from deployments.api.common.streaming import data_event
+from deployments.api.common.streaming import Writer, data_event
 from specdec_core.frontend.deltas import NO_USAGE, Delta, Usage, merge
 from specdec_core.frontend.strict_json import Json
 from specdec_core.text.tools.calls import ToolCallDelta
@@ -15,7 +15,7 @@ Kind = Literal["reasoning", "text", "call"]
 Events = Iterator[Json]
 
 
-class BlockWriter(ABC):
+class BlockWriter(Writer):
     """Writes the reply to one request. A whole reply is what its stream would have built."""
 
     def __init__(self, reply: Json) -> None:

@@ -38,20 +38,18 @@ class WrongPeer(Forbidden):
 class ErrorStatus:
     http: int
     grpc: grpc.StatusCode
-    type: str  # as OpenAI calls it
+    type: str = "invalid_request_error"  # as OpenAI calls it
     code: str | None = None
     outcome: Outcome = "invalid"
 
 
 _STATUSES: dict[type[Exception], ErrorStatus] = {  # a subclass comes before its base
-    UnknownModel: ErrorStatus(404, grpc.StatusCode.NOT_FOUND, "invalid_request_error", "model_not_found", "not_found"),
-    NotFound: ErrorStatus(404, grpc.StatusCode.NOT_FOUND, "invalid_request_error", outcome="not_found"),
-    ContextOverflow: ErrorStatus(
-        400, grpc.StatusCode.INVALID_ARGUMENT, "invalid_request_error", "context_length_exceeded"
-    ),
-    TooLarge: ErrorStatus(413, grpc.StatusCode.INVALID_ARGUMENT, "invalid_request_error", "request_too_large"),
-    TooSlow: ErrorStatus(408, grpc.StatusCode.DEADLINE_EXCEEDED, "invalid_request_error", "request_timeout"),
-    InvalidRequest: ErrorStatus(400, grpc.StatusCode.INVALID_ARGUMENT, "invalid_request_error"),
+    UnknownModel: ErrorStatus(404, grpc.StatusCode.NOT_FOUND, code="model_not_found", outcome="not_found"),
+    NotFound: ErrorStatus(404, grpc.StatusCode.NOT_FOUND, outcome="not_found"),
+    ContextOverflow: ErrorStatus(400, grpc.StatusCode.INVALID_ARGUMENT, code="context_length_exceeded"),
+    TooLarge: ErrorStatus(413, grpc.StatusCode.INVALID_ARGUMENT, code="request_too_large"),
+    TooSlow: ErrorStatus(408, grpc.StatusCode.DEADLINE_EXCEEDED, code="request_timeout"),
+    InvalidRequest: ErrorStatus(400, grpc.StatusCode.INVALID_ARGUMENT),
     WrongKey: ErrorStatus(
         401, grpc.StatusCode.UNAUTHENTICATED, "authentication_error", "invalid_api_key", "unauthorized"
     ),

@@ -3,36 +3,40 @@
 import asyncio
 import json
 import time
+from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
 from contextlib import aclosing
-from typing import Protocol
 
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from deployments.api.common.errors import openai_error
 from deployments.api.common.service import HEARTBEAT_S
 from deployments.api.common.transport import error_response
 from specdec_core.frontend.deltas import Delta
 from specdec_core.frontend.strict_json import Json
 
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # or nginx in front holds chunks back
-COMMENT = ": waiting\n\n"  # a heartbeat that no client takes for a token
 
 # ASCII only, since some clients also end a line at U+2028 or U+0085.
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
-class Writer(Protocol):
+class Writer(ABC):
     """Writes the reply to one request, in one dialect. All but `body` return the text of events."""
 
+    @abstractmethod
     def body(self, deltas: list[Delta]) -> Json: ...
 
+    @abstractmethod
     def events(self, delta: Delta) -> str: ...
 
-    def heartbeat(self) -> str: ...
+    def heartbeat(self) -> str:
+        return ": waiting\n\n"  # a comment, which no client takes for a token
 
-    def failure(self, error: Exception) -> str: ...
+    def failure(self, error: Exception) -> str:
+        return data_event({"error": openai_error(error)})
 
 
 def data_event(data: Json) -> str:

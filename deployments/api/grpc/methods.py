@@ -1,17 +1,20 @@
 """The gRPC methods. Serve's proxy calls them on the ingress by name, and answers reflection itself."""
 
 import asyncio
+import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
+from google.protobuf.json_format import ParseDict
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse, HealthListRequest, HealthListResponse
 
 from deployments.api.common.errors import NotFound
+from deployments.api.common.model import ServedModel
 from deployments.api.common.service import Service
 from deployments.api.common.threads import run_by_size, run_in_thread
-from deployments.api.grpc import messages
 from deployments.api.grpc.calls import streaming, unary
 from specdec_core.frontend.replies import write_reply
+from specdec_core.frontend.strict_json import Json, to_json
 from specdec_core.frontend.wire import read_request
 from specdec_core.proto import inference_pb2 as pb
 
@@ -35,7 +38,7 @@ class GrpcApi:
 
     @unary(pb.TokenizeReply)
     async def Tokenize(self, request: pb.GenerateRequest) -> pb.TokenizeReply:
-        return await run_in_thread(messages.tokenize, request, self.service.model)
+        return await run_in_thread(_tokenize, request, self.service.model)
 
     @unary(pb.DetokenizeReply)
     async def Detokenize(self, request: pb.DetokenizeRequest) -> pb.DetokenizeReply:
@@ -44,15 +47,18 @@ class GrpcApi:
 
     @unary(pb.ListModelsReply)
     async def ListModels(self, request: pb.ListModelsRequest) -> pb.ListModelsReply:
-        return messages.write_models(self.service.model)
+        model = self.service.model
+        listed = [pb.Model(id=name, root=model.root, max_model_len=model.context_length) for name in model.names]
+        return pb.ListModelsReply(models=listed)
 
     @unary(pb.SpeculationStatus)
     async def GetSpeculation(self, request: pb.GetSpeculationRequest) -> pb.SpeculationStatus:
-        return messages.write_status(await self.service.backend.speculation_status())
+        return write_status(await self.service.backend.speculation_status())
 
     @unary(pb.SpeculationStatus, need="admin")
     async def UpdateSpeculation(self, request: pb.UpdateSpeculationRequest) -> pb.SpeculationStatus:
-        return messages.write_status(await self.service.backend.update_speculation(messages.read_changes(request)))
+        changes = dict.fromkeys(request.clear) | to_json(request.settings)
+        return write_status(await self.service.backend.update_speculation(changes))
 
     @unary(HealthCheckResponse, need=None)
     async def Check(self, request: HealthCheckRequest) -> HealthCheckResponse:
@@ -77,3 +83,14 @@ class GrpcApi:
         if request.service not in HEALTH_NAMES:
             return HealthCheckResponse(status="SERVICE_UNKNOWN")
         return HealthCheckResponse(status="SERVING" if await self.service.backend.is_ready() else "NOT_SERVING")
+
+
+def _tokenize(request: pb.GenerateRequest, model: ServedModel) -> pb.TokenizeReply:
+    tokens = model.tokenize(read_request(request))
+    pieces = [model.codec.tokenizer.id_to_token(token) or "" for token in tokens]
+    return pb.TokenizeReply(tokens=tokens, token_strs=pieces, max_model_len=model.context_length)
+
+
+def write_status(status: Json) -> pb.SpeculationStatus:
+    text = json.dumps(status)
+    return ParseDict(json.loads(text), pb.SpeculationStatus(status_json=text), ignore_unknown_fields=True)

@@ -1,8 +1,7 @@
 """llama.cpp's `/infill`, which editors call for the text between a prefix and a suffix."""
 
-from deployments.api.common.errors import openai_error
 from deployments.api.common.request import HttpRequest
-from deployments.api.common.streaming import COMMENT, data_event
+from deployments.api.common.streaming import Writer, data_event
 from specdec_core.errors import InvalidRequest
 from specdec_core.frontend.deltas import Delta, merge
 from specdec_core.frontend.strict_json import Json
@@ -36,7 +35,7 @@ class InfillRequest(HttpRequest):
         return data
 
 
-class InfillWriter:
+class InfillWriter(Writer):
     def __init__(self, model_name: str) -> None:
         self._model_name = model_name
 
@@ -70,9 +69,3 @@ class InfillWriter:
 
     def events(self, delta: Delta) -> str:
         return data_event(self.body([delta]))
-
-    def heartbeat(self) -> str:
-        return COMMENT
-
-    def failure(self, error: Exception) -> str:
-        return data_event({"error": openai_error(error)})

@@ -3,9 +3,8 @@
 import time
 
 from deployments.api.common.calls import new_reply_id
-from deployments.api.common.errors import openai_error
 from deployments.api.common.request import HttpRequest
-from deployments.api.common.streaming import COMMENT, data_event
+from deployments.api.common.streaming import Writer, data_event
 from specdec_core.frontend.deltas import Delta, Logprob, Position, Usage, merge, round_fields
 from specdec_core.frontend.strict_json import Json
 from specdec_core.text.escaping import REPLACEMENT
@@ -14,7 +13,7 @@ from specdec_core.text.tools.calls import ToolCall, ToolCallDelta
 DONE = "data: [DONE]\n\n"
 
 
-class ChoiceWriter:
+class ChoiceWriter(Writer):
     """Writes the reply to one request, as a list of choices."""
 
     def __init__(self, request: HttpRequest, model_name: str) -> None:
@@ -56,12 +55,6 @@ class ChoiceWriter:
             chunks.append(self._head | {"choices": [], "usage": _usage(delta.usage)})
         chunks[-1] |= _figures(delta)
         return "".join(map(data_event, chunks)) + DONE
-
-    def heartbeat(self) -> str:
-        return COMMENT
-
-    def failure(self, error: Exception) -> str:
-        return data_event({"error": openai_error(error)})
 
     def _choice(self, delta: Delta) -> Json:
         choice: Json = {"index": delta.index, "logprobs": None, "finish_reason": delta.finish_reason}

@@ -35,20 +35,20 @@ _EXCHANGE = [{"role": role, "content": "Hello"} for role in ("user", "assistant"
 @dataclass(frozen=True, kw_only=True, slots=True)
 class ChatPrompt:
     text: str
-    prefill: str = ""  # the end of `text`, where that is the caller's own start of the reply
+    reply_prefix: str = ""  # the end of `text`, where that is the caller's own start of the reply
     call_format: CallFormat
     reasoning_format: ReasoningFormat | None = None  # None: the reply is not expected to reason
-    is_reasoning_open: bool = False  # by the template, before any prefill
+    is_reasoning_open: bool = False  # by the template, before any reply_prefix
     warnings: tuple[str, ...] = ()
 
     @property
     def reply_start(self) -> str:
         """As much of the reply as the prompt holds."""
         if self.reasoning_format is harmony.REASONING:
-            return harmony.START + self.prefill
+            return harmony.START + self.reply_prefix
         if self.reasoning_format and self.is_reasoning_open:
-            return self.reasoning_format.opening + self.prefill
-        return self.prefill
+            return self.reasoning_format.opening + self.reply_prefix
+        return self.reply_prefix
 
 
 class ChatTemplate:
@@ -111,9 +111,9 @@ class ChatTemplate:
             )
         prompt = self._render(turns, tools, variables, continue_final_message=True)
         contents = (last["content"], last["content"].rstrip(), last["content"].strip())  # templates often trim it
-        prefill = next((each for each in contents if prompt.text.endswith(each)), "")
-        if prefill or prompt.reasoning_format is harmony.REASONING:
-            return replace(prompt, prefill=prefill, reasoning_format=None, is_reasoning_open=False)
+        reply_prefix = next((each for each in contents if prompt.text.endswith(each)), "")
+        if reply_prefix or prompt.reasoning_format is harmony.REASONING:
+            return replace(prompt, reply_prefix=reply_prefix, reasoning_format=None, is_reasoning_open=False)
         return prompt
 
     def _render(self, turns: Sequence[Turn], tools: Tools, variables: dict[str, Any], **ending: bool) -> ChatPrompt:
@@ -196,9 +196,13 @@ class ChatTemplate:
 
 def _with_reply_start(prompt: ChatPrompt, turn: Turn, reasoning: ReasoningFormat) -> ChatPrompt:
     """The prompt for a new reply, and then the reply so far, with its own tags in place of the template's."""
-    prefill = turn["content"].lstrip()
-    if not prefill.startswith(reasoning.opening):
-        prefill = reasoning.start(turn["reasoning_content"]) + (reasoning.end + prefill if prefill else "")
+    reply_prefix = turn["content"].lstrip()
+    if not reply_prefix.startswith(reasoning.opening):
+        reply_prefix = reasoning.start(turn["reasoning_content"]) + (
+            reasoning.end + reply_prefix if reply_prefix else ""
+        )
     before, tag, after = prompt.text.rpartition(reasoning.opening)
     text = before if tag and after.strip() in ("", reasoning.closing) else prompt.text
-    return replace(prompt, text=text + prefill, prefill=prefill, reasoning_format=reasoning, is_reasoning_open=False)
+    return replace(
+        prompt, text=text + reply_prefix, reply_prefix=reply_prefix, reasoning_format=reasoning, is_reasoning_open=False
+    )

@@ -10,7 +10,7 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse, HealthListRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from deployments.api.grpc.messages import write_status
+from deployments.api.grpc.methods import write_status
 from specdec_core.client import AsyncClient, CallFailed, Client
 from specdec_core.errors import InvalidRequest, Overloaded, Unavailable
 from specdec_core.proto import inference_pb2 as pb
