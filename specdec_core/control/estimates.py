@@ -5,7 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, TypeVar
+
+import numpy as np
 
 from specdec_core.control.acceptance import TRIAL_DECAY_S, Acceptance
 from specdec_core.control.costs import AheadCosts, CostCurve, LinkTime
@@ -14,6 +16,7 @@ from specdec_core.settings import DrafterName
 
 # Where guesses come from. A request's prediction, and the draft model while it runs ahead, have rules of their own.
 Source = Literal[DrafterName, "prediction", "ahead"]
+Depths = TypeVar("Depths", int, np.ndarray)
 LOOKUPS = ("ngram", "prediction")  # they take no time, so their only cost is width
 
 
@@ -34,11 +37,16 @@ class Estimates:
     ahead: AheadCosts = field(default_factory=AheadCosts)
     steps: dict[Source, CostCurve] = field(default_factory=dict)
     acceptances: dict[Source, Acceptance] = field(default_factory=dict)
+    guesses_per_step: dict[Source, int] = field(default_factory=dict)  # of block heads; other drafters make one
     since_remote_s: float = 0.0  # decoding time since the draft model last answered
 
     def step(self, source: Source) -> CostCurve:
         """The cost of one draft step. A drafter not yet timed is taken to be cheap, so that it gets its chance."""
         return self.steps.get(drafter_of(source)) or CostCurve.guess(0.1 * self.verify.at(1), per_token=0.1)
+
+    def num_steps(self, source: Source, depth: Depths) -> Depths:
+        """The forwards that a draft of this depth takes."""
+        return -(-depth // self.guesses_per_step.get(source, 1))
 
     def call_s(self, source: Source, num_sequences: int, num_steps: int, num_behind: float) -> float:
         """The wait for a draft, when the two take turns."""
@@ -81,6 +89,8 @@ class Estimates:
             self.ahead.trials += timing.num_ahead
 
     def add_step(self, timing: DraftTiming) -> None:
+        if timing.guesses_per_step > 1:
+            self.guesses_per_step[timing.drafter] = timing.guesses_per_step
         if timing.drafter not in self.steps:  # a first call pays for warming up, and would set the level far too high
             self.steps[timing.drafter] = self.step(timing.drafter)
             return
@@ -97,6 +107,7 @@ class Estimates:
             other.steps,
             other.since_remote_s,
         )
+        self.guesses_per_step = other.guesses_per_step
         self.ahead.slowdown, self.ahead.num_switches = other.ahead.slowdown, other.ahead.num_switches
 
     def refit(self, elapsed_s: float) -> None:
@@ -114,6 +125,7 @@ class Estimates:
             self.verify = deepcopy(earlier.verify)
         for name in earlier.steps.keys() - {name for name, curve in self.steps.items() if curve.num_samples}:
             self.steps[name] = deepcopy(earlier.steps[name])
+        self.guesses_per_step = earlier.guesses_per_step | self.guesses_per_step
         for name in earlier.acceptances:
             if not self.acceptance(name).by_position.trials.any():
                 self.acceptances[name] = deepcopy(earlier.acceptances[name])

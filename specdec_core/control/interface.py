@@ -87,6 +87,7 @@ class DraftTiming:
     num_sequences: int
     num_steps: int  # forwards, the first of which also computes the tokens it was behind
     num_caught_up: int = 0  # those tokens, over all sequences
+    guesses_per_step: int = 1  # more for a head that guesses a whole block in one forward
     draft_s: float  # by the drafter's own clock
     link_s: float = 0.0  # the caller's wait less `draft_s`
     is_late: bool = False  # the deadline passed: `link_s` is the whole wait, and only a lower bound

@@ -81,7 +81,8 @@ class RoundPlanner:
         depth = min(
             depth + 3 if is_deeper else depth, offer.max_depth, self._state.settings.max_depth or offer.max_depth
         )
-        cost_s = float(self._width_s(depth)[-1]) + caller.estimates.call_s(source, 1, depth, offer.num_behind)
+        num_steps = caller.estimates.num_steps(source, depth)
+        cost_s = float(self._width_s(depth)[-1]) + caller.estimates.call_s(source, 1, num_steps, offer.num_behind)
         return Order(drafter=drafter_of(source), depth=depth), cost_s
 
     def trim(self, drafts: Mapping[str, DraftTokens], min_depths: Mapping[str, int]) -> dict[str, Cut]:
@@ -138,12 +139,13 @@ class RoundPlanner:
         is_free = source in LOOKUPS or source == "ahead"
         # The larger the batch, the likelier that a step is taken for another sequence anyway.
         step_s = 0.0 if is_free else estimates.step(source).at(self._size) / self._size**2
+        once_s = estimates.link.seconds / self._size if source == "model" else 0.0  # whatever the depth
+        if source in estimates.guesses_per_step:
+            once_s, step_s = step_s * self._size, 0.0
         gains, price = chances.cumprod(), self.tokens_per_s * (self._token_s + step_s)
-        value = float(np.maximum(gains - price, 0).sum())
+        value = float(np.maximum(gains - price, 0).sum()) - self.tokens_per_s * once_s
         if is_free:  # to order these costs nothing, and `trim` knows the cost of width better
             value = max(value, 1e-9)
-        elif source == "model":
-            value -= self.tokens_per_s * estimates.link.seconds / self._size
         # Another step pays while (the run's chance) * (the next token's chance) covers that step and its width.
         min_confidence = 0.0 if source in LOOKUPS else acceptance.confidence_for(price * len(chances) / chances.sum())
         return Forecast(rule, acceptance, gains, value, min_confidence)

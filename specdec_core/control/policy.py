@@ -53,7 +53,7 @@ def speedups(
     verify_s = np.maximum(verify_s, plain_s)  # counting on a wider forward to be faster would reward useless tokens
     if source in LOOKUPS:
         return (1 + gains) * plain_s / verify_s
-    draft_s = DEPTHS * estimates.step(source).seconds(sizes)
+    draft_s = estimates.num_steps(source, DEPTHS) * estimates.step(source).seconds(sizes)
     wait_s = draft_s + (DEPTHS > 0) * (estimates.link.seconds if source in ("model", "ahead") else 0.0)
     if source != "ahead":
         return (1 + gains) * plain_s / (verify_s + wait_s)

@@ -95,9 +95,10 @@ class HeadDrafter(Drafter):
 
     def offer(self, sequence_id: str, max_depth: int) -> Offer | None:
         queues = self._sequences[sequence_id].queues
-        return (
-            Offer(max_depth=max_depth, num_behind=len(queues[0].backlog) - 1) if queues and queues[0].backlog else None
-        )
+        if not (queues and queues[0].backlog):
+            return None
+        block = self.layers[0].guesses_per_forward
+        return Offer(max_depth=min(max_depth, block) if block > 1 else max_depth, num_behind=len(queues[0].backlog) - 1)
 
     def draft(self, orders: Mapping[str, Order], deadline_s: float) -> Drafted:
         started_s = time.perf_counter()
@@ -126,10 +127,16 @@ class HeadDrafter(Drafter):
             )
             for key, draft in guesses.items()
         }
-        counts = {"num_sequences": len(guesses), "num_steps": num_steps, "num_caught_up": num_caught_up}
-        return Drafted(
-            drafts, DraftTiming(drafter=self.name, draft_s=time.perf_counter() - started_s, is_late=False, **counts)
+        block = self.layers[0].guesses_per_forward
+        timing = DraftTiming(
+            drafter=self.name,
+            num_sequences=len(guesses),
+            num_steps=math.ceil(num_steps / block),
+            num_caught_up=num_caught_up,
+            guesses_per_step=block,
+            draft_s=time.perf_counter() - started_s,
         )
+        return Drafted(drafts, timing)
 
     def _step(
         self, step: int, guesses: Mapping[str, PartialDraft], final_lengths: dict[tuple[int, str], int]

@@ -142,6 +142,22 @@ def test_each_sequence_gets_the_drafter_that_suits_it():
     assert {name: order.drafter for name, order in orders.items()} == {"copying": "ngram", "writing": "model"}
 
 
+def test_a_block_head_is_priced_by_its_one_forward_and_verified_only_as_far_as_pays():
+    def planned(guesses_per_step):
+        controller = calibrated(lambda width: 100 + 4 * width)
+        timing = DraftTiming(
+            drafter="head", num_sequences=1, num_steps=1, guesses_per_step=guesses_per_step, draft_s=0.04
+        )
+        for _ in range(4):
+            controller.observe(0.0, Measurement(width=1, num_sequences=1, verify_s=0.104, timings=[timing]))
+        return controller, depths(controller, candidate(head=Offer(max_depth=15)))["a"]
+
+    (_, step_by_step), (controller, in_a_block) = planned(1), planned(15)
+    assert step_by_step <= 3 < 6 <= in_a_block
+    guesses = replace(draft(0.95, 0.95, 0.95, 0.05, 0.05, 0.05), drafter="head")
+    assert controller.trim({"a": guesses})["a"].depth in (3, 4)
+
+
 def test_unused_lookups_teach_the_controller_for_free():
     controller, lookup = calibrated(lambda width: 50 + 50 * width), Offer(max_depth=50, match_length=2)
     guesses = {"a": DraftTokens(drafter="ngram", token_ids=[0] * 3)}

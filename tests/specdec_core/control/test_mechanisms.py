@@ -104,7 +104,9 @@ FAILURES = {
         constant("NUM_PRIOR_TRIALS", 0.5),
     ),
     "a drift of the machine bends the curve": (
-        scenario(drifted(0.7), 16, after=[(drifted(1), 60), (drifted(0.7**0.5), 20), (drifted(0.7), 10)], seeds=(0, 1)),
+        scenario(
+            drifted(1.4), 16, after=[(drifted(1), 40), (drifted(1.12), 10), (drifted(1.25), 10), (drifted(1.4), 10)]
+        ),
         constant("LEVEL_VARIANCE_PER_S", 0.0),
     ),
     "a stall makes a width look dear": (
