@@ -26,10 +26,6 @@ class CoordinatorState:
         self.learnt = learnt or {}
         self._targets: dict[str, _Target] = {}
 
-    @property
-    def in_use(self) -> dict[PairKey, Estimates]:
-        return {target.key: self.learnt[target.key] for target in self._targets.values()}
-
     def report(self, now_s: float, target_id: str, key: PairKey, report: Report) -> Policy:
         estimates, state, last = report.estimates, report.state, self._targets.pop(target_id, None)
         is_busy = not last or estimates.verify.num_samples != last.report.estimates.verify.num_samples

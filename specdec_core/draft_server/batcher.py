@@ -216,26 +216,16 @@ class DraftBatcher:
         # Reading a timer waits for the device, so only forwards that no target waits for are timed.
         stopwatch = None if any(row.task.order.depth or row.task.is_ahead for row in rows) else Stopwatch()
         logits = self.runner.forward([row.input for row in rows]).logits
-        if stopwatch:
-            self._charge_reading(rows, stopwatch.elapsed_s())
-        ready = {}
+        token_s = stopwatch.elapsed_s() / sum(len(row.input.token_ids) for row in rows) if stopwatch else 0.0
+        ready = {index: row for index, row in enumerate(rows) if not row.task.sequence.num_pending_tokens}
         for index, row in enumerate(rows):
-            if row.task.pending and not row.path:
-                row.task.pending.num_caught_up += len(row.input.token_ids)
-            if not row.task.sequence.num_pending_tokens:
-                ready[index] = row
-                if row.task.pending and not row.path:
-                    row.task.pending.num_caught_up -= 1  # the last token's time is the first step's
+            if (pending := row.task.pending) and not row.path:
+                width = len(row.input.token_ids)
+                pending.num_caught_up += width - 1 if index in ready else width  # the last token is the first step's
+                pending.catch_up_s += token_s * width
         if len(ready) < len(rows):
             logits = logits[upload_ids(list(ready), logits.device)]
         return list(ready.values()), logits
-
-    @staticmethod
-    def _charge_reading(rows: list[Row], forward_s: float) -> None:
-        width = sum(len(row.input.token_ids) for row in rows)
-        for row in rows:
-            if row.task.pending:
-                row.task.pending.catch_up_s += forward_s * len(row.input.token_ids) / width
 
     def _draft_chains(self, tasks: list[DraftTask], logits: torch.Tensor) -> None:
         if not tasks[0].order.depth:  # then all were only to be read
@@ -255,7 +245,7 @@ class DraftBatcher:
     def _grow_trees(self, rows: list[Row], logits: torch.Tensor) -> None:
         logits = mask_padding(logits, [row.task.peer.vocab_size for row in rows])
         queries = [Query(row.task.sequence.sampling, row.path) for row in rows]
-        picked = pick(logits, queries, with_confidence=True, num_alternatives=NUM_CHOICES - 1)
+        picked = pick(logits, queries, num_alternatives=NUM_CHOICES - 1)
         for row, picks in zip(rows, picked, strict=True):
             best = ScoredToken(picks.token_ids[0], picks.confidences[0])
             row.task.sequence.tree.add(row.path, [best, *map(ScoredToken._make, picks.alternatives[0])])

@@ -2,54 +2,26 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import compress
+from dataclasses import dataclass
 
 import torch
 
 from specdec_core.backends.cuda.streams import Download
+from specdec_core.drafters.chain import Chain, add_guesses
 from specdec_core.runner.interface import Runner
-from specdec_core.sampling.sampler import Query, Sampling, best_two_on_device
-from specdec_core.sampling.state import SamplingState
+from specdec_core.sampling.sampler import best_two_on_device
 from specdec_core.sampling.transfer import upload_ids
 
 
-@dataclass(slots=True)
-class Chain:
-    """One sequence's order and its guesses so far. All but the last guess are in the KV cache."""
+@dataclass(slots=True, kw_only=True)
+class OrderedChain(Chain):
+    """A chain for a target. All but its last guess are in the KV cache."""
 
-    key: str  # in the runner
-    sampling: SamplingState
     vocab_size: int  # the target's
-    depth: int
     usual_depth: int
-    min_confidence: float
-    belief: float = 1.0  # that all the guesses are right
-    token_ids: list[int] = field(default_factory=list)
-    confidences: list[float] = field(default_factory=list)
-    second_ids: list[int] = field(default_factory=list)
-    second_confidences: list[float] = field(default_factory=list)
-
-    def add(self, token_id: int, confidence: float, second_id: int, second_confidence: float) -> bool:
-        """Append a guess, and say whether to draft another."""
-        self.token_ids.append(token_id)
-        self.confidences.append(confidence)
-        self.second_ids.append(second_id)
-        self.second_confidences.append(second_confidence)
-        self.belief *= confidence
-        is_wanted = len(self.token_ids) < self.depth and self.belief >= self.min_confidence
-        return is_wanted and token_id not in self.sampling.options.stop_token_ids
-
-    def columns(self) -> dict[str, list]:
-        return {
-            "token_ids": self.token_ids,
-            "confidences": self.confidences,
-            "second_ids": self.second_ids,
-            "second_confidences": self.second_confidences,
-        }
 
 
-def draft_chains(runner: Runner, logits: torch.Tensor, chains: Sequence[Chain]) -> int:
+def draft_chains(runner: Runner, logits: torch.Tensor, chains: Sequence[OrderedChain]) -> int:
     """Fill in the chains, given the logits that follow their committed tokens. Returns the number of steps."""
     if not logits.is_cpu and not any(chain.sampling.has_grammar for chain in chains):
         return _draft_on_device(runner, logits, chains)
@@ -74,15 +46,11 @@ def mask_padding(logits: torch.Tensor, vocab_sizes: Sequence[int]) -> torch.Tens
     return logits.masked_fill(torch.arange(logits.shape[1], device=logits.device) >= limits, -math.inf)
 
 
-def _add_guesses(logits: torch.Tensor, chains: Sequence[Chain]) -> list[Chain]:
-    """Pick each chain's next guess, and return those that go on."""
-    logits = mask_padding(logits, [chain.vocab_size for chain in chains])
-    token_ids, confidences = Sampling(logits, [Query(chain.sampling, chain.token_ids) for chain in chains], 2).wait()
-    go_on = map(Chain.add, chains, token_ids[::2], confidences[::2], token_ids[1::2], confidences[1::2])
-    return list(compress(chains, go_on))
+def _add_guesses(logits: torch.Tensor, chains: Sequence[OrderedChain]) -> list[OrderedChain]:
+    return add_guesses(mask_padding(logits, [chain.vocab_size for chain in chains]), chains)
 
 
-def _draft_on_device(runner: Runner, logits: torch.Tensor, chains: Sequence[Chain]) -> int:
+def _draft_on_device(runner: Runner, logits: torch.Tensor, chains: Sequence[OrderedChain]) -> int:
     """Queue every step with no look at a result, and fetch once. So all chains take the same number of steps."""
     num_steps = max([min(chain.usual_depth or chain.depth, chain.depth) for chain in chains])
     num_steps = min([_reserve(runner, chain, num_steps) for chain in chains])
@@ -106,7 +74,7 @@ def _draft_on_device(runner: Runner, logits: torch.Tensor, chains: Sequence[Chai
     return num_steps
 
 
-def _reserve(runner: Runner, chain: Chain, depth: int) -> int:
+def _reserve(runner: Runner, chain: OrderedChain, depth: int) -> int:
     """Make room for a chain of this depth, and return the depth that there is room for."""
     length = runner.length(chain.key)
     depth = min(depth, runner.info.context_length - length + 1)

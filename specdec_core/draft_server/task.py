@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from time import monotonic
 
-from specdec_core.draft_server.chains import Chain
+from specdec_core.draft_server.chains import OrderedChain
 from specdec_core.draft_server.peer import Peer
 from specdec_core.draft_server.sequence import DraftSequence
 from specdec_core.drafters.tree import Path, ScoredToken, best_ids, columns
@@ -63,10 +63,15 @@ class DraftTask:
             tips += tree.likeliest_tips(self.num_branches, min(num_tokens, room + 1))
         return list(dict.fromkeys(tips))[: self.num_branches]
 
-    def start_chain(self) -> Chain:
+    def start_chain(self) -> OrderedChain:
         order, sequence = self.order, self.sequence
-        return Chain(
-            sequence.key, sequence.sampling, self.peer.vocab_size, order.depth, order.usual_depth, order.min_confidence
+        return OrderedChain(
+            sequence.key,
+            sequence.sampling,
+            order.depth,
+            order.min_confidence,
+            vocab_size=self.peer.vocab_size,
+            usual_depth=order.usual_depth,
         )
 
     def answer_if_done(self) -> None:

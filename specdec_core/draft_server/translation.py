@@ -115,7 +115,8 @@ class TranslatingRunner:
     def _translate(self, tokens: ForwardInput) -> tuple[ForwardInput, list[int]]:
         """The draft's input, and its length after each of the target's tokens."""
         sequence = self._sequences[tokens.sequence_id]
-        start, draft_ids, ends = sequence.ends[-1], [], [sequence.ends[-1]]
+        start, ends = sequence.ends[-1], sequence.ends[-1:]
+        draft_ids: list[int] = []
         for length, token_id in enumerate(tokens.token_ids, len(sequence.ends)):
             if length <= sequence.opening_length:
                 draft_ids += sequence.opening_ids[ends[-1] : sequence.opening_end(length)]

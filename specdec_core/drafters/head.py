@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 import torch
 
 from specdec_core.control.interface import DraftTiming, DraftTokens, Offer, Order
+from specdec_core.drafters.chain import Chain, add_guesses
 from specdec_core.drafters.interface import Drafted, Drafter, SequenceView
 from specdec_core.runner.interface import ForwardInput, HeadLayer
-from specdec_core.sampling.sampler import Picks, Query, pick
 from specdec_core.settings import DrafterName
 
 # Hidden states wait until a draft is ordered, so that depth 0 costs next to nothing. Without this bound, a long
@@ -42,22 +42,8 @@ class HeadSequence:
 
 
 @dataclass
-class PartialDraft:
-    """One draft in the making."""
-
-    order: Order
+class HeadChain(Chain):
     states: list[torch.Tensor] = field(default_factory=list)  # the last step's outputs that rest on guesses
-    token_ids: list[int] = field(default_factory=list)
-    confidences: list[float] = field(default_factory=list)
-    seconds: list[tuple[int, float]] = field(default_factory=list)
-
-    def add(self, picks: Picks, stop_token_ids: frozenset[int]) -> bool:
-        """Append a guess, and say whether to draft another."""
-        self.token_ids += picks.token_ids
-        self.confidences += picks.confidences
-        self.seconds.append(next(iter(picks.alternatives[0]), (0, 0.0)))
-        is_likely = math.prod(self.confidences) >= self.order.min_confidence
-        return is_likely and len(self.token_ids) < self.order.depth and self.token_ids[-1] not in stop_token_ids
 
 
 class HeadDrafter(Drafter):
@@ -102,72 +88,51 @@ class HeadDrafter(Drafter):
 
     def draft(self, orders: Mapping[str, Order], deadline_s: float) -> Drafted:
         started_s = time.perf_counter()
-        guesses = {
-            key: PartialDraft(order)
+        going = chains = [
+            HeadChain(key, self._sequences[key].sequence.sampling, order.depth, order.min_confidence)
             for key, order in orders.items()
             if self._reserve(self._sequences[key], order.depth)
-        }
-        num_caught_up = sum(len(self._sequences[key].queues[0].backlog) - 1 for key in guesses)
+        ]
+        num_caught_up = sum(len(self._sequences[chain.key].queues[0].backlog) - 1 for chain in chains)
         final_lengths: dict[tuple[int, str], int] = {}
-        going, num_steps = list(guesses), 0
+        num_steps = 0
         while going:
-            going = self._step(num_steps, {key: guesses[key] for key in going}, final_lengths)
+            going = self._step(num_steps, going, final_lengths)
             num_steps += 1
         # Even an accepted guess is read again, with the target's hidden state in place of the head's own.
         for (index, key), length in final_lengths.items():
             self.layers[index].truncate(key, length)
 
-        drafts = {
-            key: DraftTokens(
-                drafter=self.name,
-                token_ids=draft.token_ids,
-                confidences=draft.confidences,
-                second_ids=[token_id for token_id, _ in draft.seconds],
-                second_confidences=[confidence for _, confidence in draft.seconds],
-            )
-            for key, draft in guesses.items()
-        }
         block = self.layers[0].guesses_per_forward
         timing = DraftTiming(
             drafter=self.name,
-            num_sequences=len(guesses),
+            num_sequences=len(chains),
             num_steps=math.ceil(num_steps / block),
             num_caught_up=num_caught_up,
             guesses_per_step=block,
             draft_s=time.perf_counter() - started_s,
         )
-        return Drafted(drafts, timing)
+        return Drafted({chain.key: DraftTokens(drafter=self.name, **chain.columns()) for chain in chains}, timing)
 
-    def _step(
-        self, step: int, guesses: Mapping[str, PartialDraft], final_lengths: dict[tuple[int, str], int]
-    ) -> list[str]:
+    def _step(self, step: int, chains: list[HeadChain], final_lengths: dict[tuple[int, str], int]) -> list[HeadChain]:
         """Guess one more token for each sequence. Returns those that go on."""
         index = min(step, len(self.layers) - 1)
-        layer, heads = self.layers[index], [self._sequences[key] for key in guesses]
-        inputs = [self._input(head, step, draft) for head, draft in zip(heads, guesses.values(), strict=True)]
+        layer, inputs = self.layers[index], [self._input(step, chain) for chain in chains]
         for tokens in inputs if step == index else ():
             final_lengths[index, tokens.sequence_id] = (
                 layer.length(tokens.sequence_id) + len(tokens.token_ids) - tokens.num_guesses
             )
         output = layer.forward(inputs, keep_hidden=True)
         assert output.hidden is not None
-        queries = [
-            Query(head.sequence.sampling, draft.token_ids) for head, draft in zip(heads, guesses.values(), strict=True)
-        ]
-        picks = pick(output.logits, queries, with_confidence=True, num_alternatives=1)
-
-        going = []
         states = output.hidden.split([len(tokens.token_ids) for tokens in inputs])
-        for head, tokens, picked, own in zip(heads, inputs, picks, states, strict=True):
-            draft, num_final = guesses[tokens.sequence_id], len(own) - tokens.num_guesses
-            draft.states = list(own[num_final:] if step + 1 < len(self.layers) else own[-1:])
-            self._pass_on(head, index, own[:num_final])
-            if draft.add(picked, head.sequence.sampling.options.stop_token_ids):
-                going.append(tokens.sequence_id)
-        return going
+        for chain, tokens, own in zip(chains, inputs, states, strict=True):
+            num_final = len(own) - tokens.num_guesses
+            chain.states = list(own[num_final:] if step + 1 < len(self.layers) else own[-1:])
+            self._pass_on(self._sequences[chain.key], index, own[:num_final])
+        return add_guesses(output.logits, chains)
 
-    def _input(self, head: HeadSequence, step: int, draft: PartialDraft) -> ForwardInput:
-        key = head.sequence.request.sequence_id
+    def _input(self, step: int, draft: HeadChain) -> ForwardInput:
+        key, head = draft.key, self._sequences[draft.key]
         if step >= len(self.layers):
             return ForwardInput(key, draft.token_ids[-1:], num_guesses=1, hidden=draft.states[-1][None])
         queue, committed = head.queues[step], head.sequence.token_ids

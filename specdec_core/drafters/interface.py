@@ -32,7 +32,7 @@ class Drafter(ABC):
 
     name: DrafterName
     reads_hidden: ClassVar[bool] = False  # whether to call `read_hidden`
-    is_remote: ClassVar[bool] = False  # whether to call `prefill`, `find_cached_prefix` and `follow`
+    is_remote: ClassVar[bool] = False  # whether to call `prefill` and `follow`
 
     @abstractmethod
     def open(self, sequence: SequenceView) -> None:
@@ -61,12 +61,8 @@ class Drafter(ABC):
         """
         return None
 
-    def prefill(self, sequence_id: str) -> None:
-        """This sequence will probably be drafted: start on its prompt, if that can be done without waiting."""
-        return None
-
-    def find_cached_prefix(self, sequence_id: str) -> None:
-        """Find out, without waiting, how much of this prompt is cached, so that later offers are less far behind."""
+    def prefill(self, sequence_id: str, *, only_cached: bool = False) -> None:
+        """Start on a sequence's prompt without waiting, or only find out how much of it is in the prefix cache."""
         return None
 
     def follow(self, plan: Plan) -> None:

@@ -1,6 +1,5 @@
 """Guesses that the text will go on as it did the last time that its latest tokens appeared."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from time import perf_counter
@@ -8,7 +7,6 @@ from time import perf_counter
 from specdec_core.control.interface import DraftTiming, DraftTokens, Offer, Order, Outcome
 from specdec_core.drafters.interface import Drafted, Drafter, SequenceView
 from specdec_core.drafters.lookups import MAX_MATCH_LENGTH, History, Match, OwnText, Prediction
-from specdec_core.request import SequenceRequest
 from specdec_core.sampling.acceptance import num_agreeing
 
 # An unused guess is followed this far, so that a long repeat still reports before it ends.
@@ -24,12 +22,12 @@ class Lookups:
     token_ids: list[int]
     own_text: OwnText
     prediction: Prediction | None
-    scope: bytes | None  # of the earlier requests that it may draw on, and that it joins
+    scope: str  # of the earlier requests that it may draw on, and that it joins
     offered: Match | None = None
 
 
 class NgramDrafter(Drafter):
-    """With a `history`, it also draws on earlier requests with the same `history_scope` and `cache_salt`."""
+    """With a `history`, it also draws on earlier requests with the same `history_scope`."""
 
     name = "ngram"
 
@@ -45,7 +43,7 @@ class NgramDrafter(Drafter):
             token_ids,
             OwnText(token_ids),
             Prediction(token_ids, len(request.prompt_ids), request.prediction_ids) if request.prediction_ids else None,
-            _scope(request),
+            request.history_scope,
         )
 
     def offer(self, sequence_id: str, max_depth: int) -> Offer | None:
@@ -104,13 +102,6 @@ class NgramDrafter(Drafter):
             is_prediction=match.is_prediction,
             was_verified=False,
         )
-
-
-def _scope(request: SequenceRequest) -> bytes | None:
-    """A digest, so that the history holds no string of a caller's choosing."""
-    if not request.history_scope:
-        return None
-    return hashlib.sha256(ascii((request.cache_salt, request.history_scope)).encode()).digest()
 
 
 def _longer(first: Match | None, second: Match | None) -> Match | None:

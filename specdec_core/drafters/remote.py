@@ -81,22 +81,17 @@ class RemoteDrafter(Drafter):
     def open(self, sequence: SequenceView) -> None:
         self._remotes[sequence.request.sequence_id] = RemoteSequence(sequence, next(self._numbers), self._vocab_size)
 
-    def prefill(self, sequence_id: str) -> None:
-        if not self.offer(sequence_id, 1):
-            return
+    def prefill(self, sequence_id: str, *, only_cached: bool = False) -> None:
         remote = self._remotes[sequence_id]
         request = remote.sequence.request
         is_likely = request.ahead == "on" or (request.ahead != "off" and request.depth is None)
-        if is_likely and self._first_lookahead:
+        if is_likely and self._first_lookahead and not only_cached:
             self._set_lookahead(remote, self._first_lookahead)
             self._send_commits([remote])
         else:
-            self._send(self._request({remote: None}))
-
-    def find_cached_prefix(self, sequence_id: str) -> None:
-        request = self._request({self._remotes[sequence_id]: None})
-        request.orders[0].only_cached = True
-        self._send(request)
+            message = self._request({remote: None})
+            message.orders[0].only_cached = only_cached
+            self._send(message)
 
     def offer(self, sequence_id: str, max_depth: int) -> Offer | None:
         if not self._connection or not self._connection.draft or self.is_late:
@@ -248,8 +243,10 @@ class RemoteDrafter(Drafter):
             if remote := self._by_handle.get(guess.handle):
                 remote.take_guess(guess)
         if message.catch_up_s > 0 and message.num_caught_up and not message.num_steps:
-            counts = {"num_sequences": 1, "num_steps": 1, "num_caught_up": message.num_caught_up}
-            self._on_prefill(DraftTiming(drafter=self.name, draft_s=message.catch_up_s, **counts))
+            num_read, read_s = message.num_caught_up, message.catch_up_s
+            self._on_prefill(
+                DraftTiming(drafter="model", num_sequences=1, num_steps=1, num_caught_up=num_read, draft_s=read_s)
+            )
         if (sent_s := self._unanswered.pop(message.round_id, None)) is not None:
             self._note_round_trip(max(0.0, reply.arrived_s - sent_s - message.elapsed_s))
         if self._overdue_id == message.round_id:

@@ -70,20 +70,18 @@ class Drafting:
 
     def candidates(self, now_s: float, sequences: Sequence[LiveSequence]) -> list[Candidate]:
         """The sequences with their offers, or none if the round is plain, which saves asking for offers."""
-        depths = {sequence.request.depth for sequence in sequences}
         callers = {sequence.request.caller for sequence in sequences if sequence.request.depth is None}
         wants_offers = bool(callers) and self._controller.wants_offers(now_s, len(sequences), callers)
-        if not (wants_offers or any(depths)):
+        if not (wants_offers or any(sequence.request.depth for sequence in sequences)):
             return []
         return [each.candidate(self._offers(each) if wants_offers or each.request.depth else {}) for each in sequences]
 
     def draft(self, plan: Plan, candidates: Iterable[Candidate]) -> Proposal:
         proposal = Proposal(plan, {candidate.sequence_id: candidate for candidate in candidates})
-        for drafter in self.drafters.values():
+        for name, drafter in self.drafters.items():
             if drafter.is_remote:
                 with self._guarded(drafter, plan.ahead):
                     drafter.follow(plan)
-        for name, drafter in self.drafters.items():
             if orders := {key: order for key, order in plan.orders.items() if order.drafter == name}:
                 with self._guarded(drafter, orders):
                     drafted = drafter.draft(orders, plan.deadline_s)
@@ -116,7 +114,7 @@ class Drafting:
         elif sequence.num_computed_tokens:  # the target had a prefix in its cache, and so may the drafter
             offer.num_behind = sequence.num_pending_tokens - 1
             if self._controller.should_prefill(candidate, drafter.name, num_sequences):
-                drafter.find_cached_prefix(sequence.id)
+                drafter.prefill(sequence.id, only_cached=True)
 
     def _offers(self, sequence: LiveSequence) -> dict[DrafterName, Offer]:
         offers = {}

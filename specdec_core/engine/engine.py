@@ -10,7 +10,7 @@ from specdec_core.drafters.interface import Drafter
 from specdec_core.engine import budget, reporting
 from specdec_core.engine.drafting import Drafting
 from specdec_core.engine.reporting import SequenceFailure, UnreportedRound
-from specdec_core.engine.scheduler import ScheduledBatch, Scheduler, for_device
+from specdec_core.engine.scheduler import ScheduledBatch, Scheduler
 from specdec_core.engine.sequence import LiveSequence
 from specdec_core.engine.verify import Slot, Verification
 from specdec_core.errors import ContextOverflow, InvalidRequest, RequestFailed, SpecdecError, Unavailable
@@ -44,11 +44,7 @@ class Engine:
         self.controller = controller
         self.drafting = Drafting(drafters, controller, takes_leaves=runner.takes_leaves)
         self.scheduler = Scheduler(
-            runner,
-            for_device(batch, runner.device),
-            self._open_drafters,
-            self.drafting.close,
-            self.drafting.reusable_length,
+            runner, batch, self._open_drafters, self.drafting.close, self.drafting.reusable_length
         )
         self.num_forwards = 0
         self.grammars = grammars
@@ -110,7 +106,7 @@ class Engine:
         return self._take_events()
 
     def _round(self, batch: ScheduledBatch, deliver: Callable[[Events], None] | None) -> None:
-        room = max(0, self.scheduler.settings.max_width - batch.width)  # for guesses
+        room = max(0, self.scheduler.max_width - batch.width)  # for guesses
         candidates = self.drafting.candidates(monotonic(), batch.decoding)
         plan = self.controller.plan(monotonic(), candidates, batch.num_prefill_tokens) if candidates else PLAIN
         proposal = self.drafting.draft(budget.fit_plan(plan, room), candidates)
@@ -136,7 +132,7 @@ class Engine:
                 self.abort(slot.sequence.id)
 
     def _open_drafters(self, sequence: LiveSequence) -> None:
-        self.drafting.open(sequence, min(len(self._sequences), self.scheduler.settings.max_sequences))
+        self.drafting.open(sequence, min(len(self._sequences), self.scheduler.max_sequences))
 
     def _commit(self, slot: Slot, finished: UnreportedRound) -> None:
         """Append a sequence's new tokens and queue its update together, so that a later failure loses neither."""

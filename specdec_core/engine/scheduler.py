@@ -9,10 +9,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from time import monotonic
 
-import torch
-
 from specdec_core.engine.sequence import LiveSequence, Place
-from specdec_core.errors import Overloaded
 from specdec_core.runner.interface import Runner
 from specdec_core.settings import BatchSettings
 
@@ -46,28 +43,6 @@ class ScheduledBatch:
         return len(self.decoding) + self.num_prefill_tokens
 
 
-@dataclass(frozen=True, slots=True)
-class BatchLimits:
-    """`BatchSettings` with the defaults of one kind of device filled in."""
-
-    max_sequences: int
-    max_queued: int
-    prefill_chunk: int
-    max_width: int
-
-
-def for_device(settings: BatchSettings, device: torch.device) -> BatchLimits:
-    chunk, width = (CPU_CHUNK, 512) if device.type == "cpu" else (2048, 2560)
-    return BatchLimits(
-        settings.max_sequences, settings.max_queued, settings.prefill_chunk or chunk, settings.max_width or width
-    )
-
-
-def refuse_if_full(num_sequences: int, settings: BatchSettings | BatchLimits) -> None:
-    if num_sequences >= settings.max_sequences + settings.max_queued:
-        raise Overloaded(f"the server already holds {num_sequences} sequences; try again shortly")
-
-
 class Scheduler:
     """First come, first served, except that a younger sequence may use KV that an older one cannot use yet.
 
@@ -78,7 +53,7 @@ class Scheduler:
     def __init__(
         self,
         runner: Runner,
-        settings: BatchLimits,
+        settings: BatchSettings,
         on_open: Callable[[LiveSequence], None],
         on_close: Callable[[LiveSequence], None],
         reusable_length: Callable[[LiveSequence, int], int],
@@ -86,7 +61,9 @@ class Scheduler:
         self.waiting: list[LiveSequence] = []  # both are oldest first
         self.running: list[LiveSequence] = []  # exactly these are open in the runner
         self.num_preemptions = 0
-        self.settings = settings
+        chunk, width = (CPU_CHUNK, 512) if runner.device.type == "cpu" else (2048, 2560)
+        self.max_sequences, self.max_width = settings.max_sequences, settings.max_width or width
+        self._chunk = settings.prefill_chunk or chunk
         usage = runner.usage()
         self.kv_capacity = usage.num_pages * usage.page_size  # tokens
         self.max_length = usage.max_length
@@ -101,9 +78,8 @@ class Scheduler:
         self._short_of_kv: set[LiveSequence] = set()
 
     def add(self, sequence: LiveSequence) -> None:
-        refuse_if_full(len(self.waiting) + len(self.running), self.settings)
         siblings = self._siblings[_request_of(sequence)]
-        share = max(1, self.settings.max_sequences // NUM_FAIR_SHARES)
+        share = max(1, self.max_sequences // NUM_FAIR_SHARES)
         sequence.place = Place(is_spare=len(siblings) >= share, arrival=next(self._arrivals))
         siblings.append(sequence)
         bisect.insort(self.waiting, sequence, key=PLACE)
@@ -141,12 +117,9 @@ class Scheduler:
         """The shortest prompts go first, but the oldest keeps half of the chunk."""
         if not prefilling:
             return []
-        room, oldest = self.settings.prefill_chunk, prefilling[0]
-        if (
-            others_decode
-            and self._runner.device.type == "cpu"
-            and oldest.num_pending_tokens > SHARED_CHUNK_DIVISOR * room
-        ):
+        room, oldest = self._chunk, prefilling[0]
+        is_long = oldest.num_pending_tokens > SHARED_CHUNK_DIVISOR * room
+        if others_decode and is_long and self._runner.device.type == "cpu":
             room = max(1, room // SHARED_CHUNK_DIVISOR)
         wanted = {each: min(each.num_pending_tokens, CPU_CHUNK if each.scores_prompt else room) for each in prefilling}
         counts = dict.fromkeys(prefilling, 0)
@@ -186,12 +159,12 @@ class Scheduler:
             return
         pending = [one.num_pending_tokens for one in self.running if not one.is_decoding]
         for sequence in self.waiting.copy():
-            if len(self.running) >= self.settings.max_sequences and self.running[-1].place < sequence.place:
+            if len(self.running) >= self.max_sequences and self.running[-1].place < sequence.place:
                 return
             if sequence in self._short_of_kv:
                 continue
             try:
-                has_turn = sum(pending) < self.settings.prefill_chunk or self._may_pass(sequence, pending)
+                has_turn = sum(pending) < self._chunk or self._may_pass(sequence, pending)
                 if not (has_turn and self._make_room_and_open(sequence, batch)):
                     continue
             except Exception as error:
@@ -230,7 +203,7 @@ class Scheduler:
         return len(sequence.token_ids) + sum(self._runner.num_reserved(one.id) for one in elders) <= self.kv_capacity
 
     def _open(self, sequence: LiveSequence) -> bool:
-        if len(self.running) >= self.settings.max_sequences:
+        if len(self.running) >= self.max_sequences:
             return False
         sequence.num_computed_tokens = self._open_at_prefix(sequence, self._reusable_ids(sequence))
         if not self._reserve(sequence):
@@ -258,7 +231,7 @@ class Scheduler:
         return length
 
     def _reserve(self, sequence: LiveSequence) -> bool:
-        return self._runner.reserve(sequence.id, len(sequence.token_ids), self.settings.prefill_chunk)
+        return self._runner.reserve(sequence.id, len(sequence.token_ids), self._chunk)
 
     def _preempt_youngest(self) -> LiveSequence:
         sequence = self.running[-1]

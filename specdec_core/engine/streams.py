@@ -26,10 +26,9 @@ class Streams:
     def add(self, sequence: LiveSequence, stream: Stream) -> None:
         try:
             self._engine.add(sequence)
+            self._streams[sequence.id] = stream
         except SpecdecError as error:
             self._send([(stream, error)])
-        else:
-            self._streams[sequence.id] = stream
 
     def abort(self, sequence_id: str, stream: Stream) -> None:
         if self._streams.get(sequence_id) is stream:  # the id may belong to a later request by now

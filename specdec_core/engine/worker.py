@@ -18,15 +18,14 @@ from specdec_core.drafters.ngram import NgramDrafter
 from specdec_core.drafters.remote import RemoteDrafter
 from specdec_core.engine.calibration import calibrate
 from specdec_core.engine.engine import Engine
-from specdec_core.engine.scheduler import refuse_if_full
 from specdec_core.engine.sequence import LiveSequence
 from specdec_core.engine.snapshot import TargetSnapshot
 from specdec_core.engine.streams import Stream, Streams
-from specdec_core.errors import Unavailable
+from specdec_core.errors import Overloaded, Unavailable
 from specdec_core.link import messages
 from specdec_core.link.client import LinkClient, LinkStatus
-from specdec_core.link.connection import Connection
-from specdec_core.link.contention import contention, placement
+from specdec_core.link.connection import Handshake
+from specdec_core.link.contention import placement
 from specdec_core.link.transport import LinkTls
 from specdec_core.loading.parallel.leader import Followers, Launch
 from specdec_core.loading.selftest import self_test
@@ -69,8 +68,6 @@ class TargetWorker:
         self._release_draft_after_s = release_draft_after_s
         self._thread = ModelThread("specdec-target", self._turn, self._on_exit)
         self._link: LinkClient | None = None
-        self._connection: Connection | None = None  # as the engine's thread last saw it
-        self._contention: float | None = None
         self._followers = Followers(model, launch_rank) if model.tensor_parallel > 1 else None
 
     @property
@@ -93,7 +90,8 @@ class TargetWorker:
 
     async def generate(self, request: SequenceRequest) -> AsyncGenerator[SequenceUpdate, None]:
         """Closing the iterator aborts the sequence. Raises `InvalidRequest`, `Overloaded` or `Unavailable`."""
-        refuse_if_full(len(self._streams.unfinished), self._batch)
+        if (num_held := len(self._streams.unfinished)) >= self._batch.max_sequences + self._batch.max_queued:
+            raise Overloaded(f"the server already holds {num_held} sequences; try again shortly")
         sequence = await self._prepare(request)
         if not self._thread.is_alive:
             raise Unavailable("the replica has stopped")
@@ -121,8 +119,7 @@ class TargetWorker:
             return
         link = LinkClient(
             address,
-            self._hello,
-            self._tokenizer,
+            self._handshake,
             token=token or self._link_token,
             tls=self._link_tls,
             added_delay_s=lambda: self._engine.speculation.added_link_delay_ms / 1000,
@@ -186,8 +183,9 @@ class TargetWorker:
             controller.observe(monotonic(), measurement)
         self._engine.configure(self._speculation)  # so that the first request has a policy from those timings
         self._streams = Streams(self._engine, loop)
-        self._hello, self._tokenizer = messages.hello(tokenizer, info.vocab_size), tokenizer
-        self.info, self._placement = info, placement(runner.device, info.num_threads * info.num_ranks)
+        where = placement(runner.device, info.num_threads * info.num_ranks)
+        self._handshake = Handshake(messages.hello(tokenizer, info.vocab_size), tokenizer, where)
+        self.info = info
         self._publish()
 
     def _turn(self) -> bool:
@@ -203,13 +201,12 @@ class TargetWorker:
     def _poll_link(self) -> None:
         link = self._link
         connection = link.connection if link else None
-        if connection is not self._connection:
-            self._connection = connection
-            self._contention = contention(self._placement, connection.placement) if connection else None
         if connection:
             connection.keep_measured(is_busy=self._engine.has_work)
         self._remote.poll(connection)
-        self._engine.controller.set_draft(is_answering=self._remote.is_answering, contention=self._contention)
+        self._engine.controller.set_draft(
+            is_answering=self._remote.is_answering, contention=connection.contention if connection else None
+        )
 
     def _publish(self) -> None:
         scheduler = self._engine.scheduler

@@ -10,9 +10,7 @@ from typing import Literal
 import grpc
 
 from specdec_core.link import transport
-from specdec_core.link.connection import Connection
-from specdec_core.models.tokenizer import ModelTokenizer
-from specdec_core.proto import draft_link_pb2 as wire
+from specdec_core.link.connection import Connection, Handshake
 from specdec_core.runner.interface import RunnerInfo
 
 logger = logging.getLogger(__name__)
@@ -35,8 +33,7 @@ class LinkClient:
     def __init__(
         self,
         address: str,
-        hello: wire.Hello,
-        tokenizer: ModelTokenizer,
+        target: Handshake,
         *,
         token: str,
         tls: transport.LinkTls | None,
@@ -44,7 +41,7 @@ class LinkClient:
         on_change: Callable[[], None],
     ) -> None:
         self.address = address
-        self._new_connection = partial(Connection, hello, tokenizer, added_delay_s)
+        self._new_connection = partial(Connection, target, added_delay_s)
         self._authorization = transport.authorization(token)
         self._on_change = on_change
         self._connection = self._new_connection()

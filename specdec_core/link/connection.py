@@ -6,12 +6,13 @@ import math
 import queue
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from time import monotonic
+from typing import NamedTuple
 
 import grpc
 
 from specdec_core.link import messages
+from specdec_core.link.contention import contention
 from specdec_core.link.shortcut import ShortcutClient
 from specdec_core.models.tokenizer import ModelTokenizer
 from specdec_core.proto import draft_link_pb2 as wire
@@ -23,21 +24,28 @@ HEARTBEAT_INTERVAL_S = 0.5
 NUM_FIRST_HEARTBEATS = 4  # in a row, when the link is new or its added delay has changed
 
 
-@dataclass(frozen=True, slots=True)
-class Reply:
+class Reply(NamedTuple):
     message: wire.RoundReply | wire.Push
     arrived_s: float
+
+
+class Handshake(NamedTuple):
+    """What a target says of itself, or compares with what the draft says."""
+
+    hello: wire.Hello
+    tokenizer: ModelTokenizer
+    placement: wire.Placement
 
 
 class Connection:
     """`run` reads the stream on a thread of its own. All else is called on the engine's thread."""
 
-    def __init__(self, hello: wire.Hello, tokenizer: ModelTokenizer, added_delay_s: Callable[[], float]) -> None:
+    def __init__(self, target: Handshake, added_delay_s: Callable[[], float]) -> None:
         self.draft: RunnerInfo | None = None  # known between the handshake and the end
-        self.placement = wire.Placement()  # the draft's
+        self.contention = 1.0
         self.was_up = False
         self.round_trips_s: collections.deque[float] = collections.deque(maxlen=16)  # of heartbeats
-        self._tokenizer = tokenizer
+        self._target = target
         self._added_delay_s = added_delay_s
         self._outbox: queue.SimpleQueue[tuple[float, wire.TargetMessage] | None] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[Reply | None] = queue.SimpleQueue()
@@ -49,7 +57,7 @@ class Connection:
         self._is_busy = False
         self._shortcut: ShortcutClient | None = None
         self._num_unanswered = 0  # requests sent over the stream
-        self.send(wire.TargetMessage(hello=hello))
+        self.send(wire.TargetMessage(hello=target.hello))
 
     @property
     def silence_s(self) -> float:
@@ -108,9 +116,10 @@ class Connection:
                     if self._is_busy:
                         continue
                 elif kind == "tokenizer_request":
-                    self.send(wire.TargetMessage(tokenizer=messages.write_tokenizer(self._tokenizer)))
+                    self.send(wire.TargetMessage(tokenizer=messages.write_tokenizer(self._target.tokenizer)))
                 elif kind == "welcome":
-                    self.placement, offer = message.welcome.placement, message.welcome.shortcut
+                    self.contention = contention(self._target.placement, message.welcome.placement)
+                    offer = message.welcome.shortcut
                     if offer.name and address.endswith(f":{offer.grpc_port}"):
                         with contextlib.suppress(OSError):
                             self._shortcut = ShortcutClient(offer)

@@ -74,13 +74,11 @@ class Sampling:
         return list(map(int, token_ids)), confidences  # a float holds every id below 2**24 exactly
 
 
-def pick(
-    logits: torch.Tensor, queries: Sequence[Query], *, with_confidence: bool = False, num_alternatives: int = 0
-) -> list[Picks]:
-    """Sample, wait, and hand each query its own rows."""
+def pick(logits: torch.Tensor, queries: Sequence[Query], *, num_alternatives: int = 0) -> list[Picks]:
+    """Sample, wait, and hand each query its own rows. Confidences come only with alternatives."""
     if not queries:
         return []
-    num_ranks = min(1 + num_alternatives, logits.shape[1]) if with_confidence or num_alternatives else 0
+    num_ranks = min(1 + num_alternatives, logits.shape[1]) if num_alternatives else 0
     sampling, stride = Sampling(logits, queries, num_ranks), max(num_ranks, 1)
     token_ids, confidences = sampling.wait()
     results, start = [], 0

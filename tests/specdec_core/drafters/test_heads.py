@@ -66,13 +66,13 @@ def pair_of(tmp_path_factory):
 @pytest.fixture
 def steps(monkeypatch):
     """Gains the length of the text, the number of the step and the logits, for each guess of any head."""
-    seen, pick = [], head_drafter.pick
+    seen, add_guesses = [], head_drafter.add_guesses
 
-    def watched(logits, queries, **options):
-        seen.extend((query.state.length, len(query.guesses), row) for query, row in zip(queries, logits, strict=True))
-        return pick(logits, queries, **options)
+    def watched(logits, chains):
+        seen.extend((each.sampling.length, len(each.token_ids), row) for each, row in zip(chains, logits, strict=True))
+        return add_guesses(logits, chains)
 
-    monkeypatch.setattr(head_drafter, "pick", watched)
+    monkeypatch.setattr(head_drafter, "add_guesses", watched)
     return seen
 
 

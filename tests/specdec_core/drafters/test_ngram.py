@@ -78,10 +78,10 @@ def test_work_per_token_does_not_grow_with_the_text():
     assert reads_for_one_more_token(100) == reads_for_one_more_token(10_000)
 
 
-def test_an_earlier_request_is_drawn_on_only_under_its_own_scope_and_salt():
+def test_an_earlier_request_is_drawn_on_only_under_its_own_scope():
     history, asked = History(1024), [99, *range(5, 15)]
     opened(list(range(30)), history, history_scope="mine").close("s")
-    for stranger in ({}, {"history_scope": "theirs"}, {"history_scope": "mine", "cache_salt": "other"}):
+    for stranger in ({}, {"history_scope": "theirs"}):
         assert opened(asked, history, **stranger).offer("s", 4) is None
     drafter = opened(asked, history, history_scope="mine")
     offer = drafter.offer("s", 50)

@@ -179,7 +179,7 @@ async def test_a_prompt_that_only_the_target_has_cached_is_not_read_for_a_short_
             time.sleep(0.001)
 
     async with pair.linked(tiny_target, tiny_draft, on_measurement=await_replies) as (worker, server):
-        worker._contention, widths = 2.0, []
+        worker._link.connection.contention, widths = 2.0, []
         await worker.call(lambda engine: setattr(engine, "controller", controller))
         await worker.call(lambda engine: setattr(engine.drafting, "_controller", controller))
         watch_forwards(server, lambda inputs: widths.append(len(inputs[0].token_ids)))

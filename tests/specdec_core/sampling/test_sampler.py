@@ -138,7 +138,7 @@ def test_a_mixed_batch_gives_each_query_what_it_asked_for(monkeypatch):
         Query(state(), [4, 5], 3, num_logprobs=5),
         Query(state(temperature=0.7, top_p=0.9, frequency_penalty=1.0, logit_bias={3: 2.0}), [4], 2),
     ]
-    greedy, sampled = pick(random_logits(5, 6.0), queries, with_confidence=True)
+    greedy, sampled = pick(random_logits(5, 6.0), queries, num_alternatives=1)
     assert [entry.top[0] for entry in greedy.logprobs] == [
         (token, entry.logprob) for token, entry in zip(greedy.token_ids, greedy.logprobs, strict=True)
     ]
