@@ -83,9 +83,9 @@ class DepthController:
             self.state.context_length = sum([each.context_length for each in candidates]) // len(candidates)
             self._begin_round(now_s, len(candidates), callers)
         self._caller_of |= {each.sequence_id: self._caller(each.caller) for each in candidates if each.caller}
-        depths = self._fixed_depths(candidates)
+        depths = self._fixed_depths(candidates, num_prefill_tokens)
         self._ahead = self._choose_ahead(candidates, depths, num_prefill_tokens)
-        orders = self._fixed_orders(candidates, depths)
+        orders = self._fixed_orders(candidates, depths, num_prefill_tokens)
         self._round.min_depths = {name: order.depth for name, order in orders.items()}
         automatic = [each for each in candidates if each.offers and each.sequence_id not in depths]
         is_probe = bool(automatic) and self._add_automatic_orders(automatic, num_prefill_tokens, orders)
@@ -255,7 +255,7 @@ class DepthController:
                 self._recompute_policy(caller)
         return True
 
-    def _fixed_depths(self, candidates: Sequence[Candidate]) -> dict[str, int]:
+    def _fixed_depths(self, candidates: Sequence[Candidate], num_prefill_tokens: int) -> dict[str, int]:
         """The depths that requests or a simple policy dictate. A request may go under the minimum."""
         settings, depths, asked = self.state.settings, {}, {}
         for each in candidates:
@@ -267,13 +267,15 @@ class DepthController:
             elif settings.policy == "fixed":
                 depths[name] = clamp(settings, settings.fixed_depth)
         depths |= asked
-        common_depth = min(depths.values()) if len(depths) == len(candidates) else 0
+        common_depth = min(depths.values()) if len(depths) == len(candidates) and not num_prefill_tokens else 0
         return depths | fairness.limit_depths(asked, common_depth, len(candidates))
 
-    def _fixed_orders(self, candidates: Sequence[Candidate], depths: Mapping[str, int]) -> dict[str, Order]:
+    def _fixed_orders(
+        self, candidates: Sequence[Candidate], depths: Mapping[str, int], num_prefill_tokens: int
+    ) -> dict[str, Order]:
         """From the draft model, or else a head, or else a lookup. One that can reach `min_depth` goes first."""
         orders, least = {}, self.state.settings.min_depth
-        has_bystander = len(depths) < len(candidates) or not all(depths.values())
+        has_bystander = num_prefill_tokens > 0 or len(depths) < len(candidates) or not all(depths.values())
         for each in candidates if depths else ():
             offers = dict(each.offers)
             if has_bystander and each.fixed_depth and "model" in offers and self._is_long_wait(each):
@@ -300,7 +302,7 @@ class DepthController:
         """The sequences to run ahead for. That may slow the whole batch, so requests can force it only together."""
         size, service_mode = len(candidates), self.state.settings.ahead
         able = [each for each in candidates if "model" in each.offers and depths.get(each.sequence_id) != 0]
-        if service_mode == "on" or all(each.ahead == "on" for each in candidates):
+        if service_mode == "on" or (all(each.ahead == "on" for each in candidates) and not num_prefill_tokens):
             forced = {each.sequence_id for each in able if each.ahead in ("on", None)}
         else:
             forced = set()

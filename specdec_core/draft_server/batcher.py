@@ -143,7 +143,7 @@ class DraftBatcher:
     def _open(self, peer: Peer, opening: wire.Opening, prompt_ids: list[int]) -> DraftSequence:
         options = messages.sampling_options(opening)
         check_options(options, peer.vocab_size)
-        grammar = self._grammars.compile_later(options.grammar, opening.caller) if options.grammar else None
+        grammar = self._grammars.compile_later(options.grammar, opening.cache_salt) if options.grammar else None
         sampling = SamplingState(options, prompt_ids, self.runner.info.vocab_size, grammar)
         sequence = DraftSequence(self.runner, sampling, prompt_ids, opening.cache_salt)
         self.sequences.add(sequence)

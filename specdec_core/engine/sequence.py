@@ -27,7 +27,7 @@ class LiveSequence:
     def __init__(self, request: SequenceRequest, info: RunnerInfo, grammars: GrammarCompiler) -> None:
         _check(request, info)
         options = request.sampling
-        grammar = grammars.compile(options.grammar, request.caller) if options.grammar else None
+        grammar = grammars.compile(options.grammar, request.cache_salt) if options.grammar else None
         self.request = request
         self.id = request.sequence_id
         self.token_ids = list(request.prompt_ids)

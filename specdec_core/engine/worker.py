@@ -143,7 +143,7 @@ class TargetWorker:
     async def _prepare(self, request: SequenceRequest) -> LiveSequence:
         if not request.sampling.grammar:
             return self._engine.prepare(request)
-        compiled = self._engine.grammars.submit(request.sampling.grammar, request.caller)
+        compiled = self._engine.grammars.submit(request.sampling.grammar, request.cache_salt)
         with contextlib.suppress(Exception):  # `prepare` reports it
             await asyncio.wrap_future(compiled)
         return await asyncio.to_thread(self._engine.prepare, request)

@@ -49,9 +49,7 @@ def read_tokenizer(message: wire.Tokenizer) -> ModelTokenizer:
 
 def opening(request: SequenceRequest) -> wire.Opening:
     options = {name: getattr(request.sampling, name) for name in _OPTIONS}
-    return wire.Opening(
-        num_prompt_tokens=len(request.prompt_ids), cache_salt=request.cache_salt, caller=request.caller, **options
-    )
+    return wire.Opening(num_prompt_tokens=len(request.prompt_ids), cache_salt=request.cache_salt, **options)
 
 
 def sampling_options(message: wire.Opening) -> SamplingOptions:

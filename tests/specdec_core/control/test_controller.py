@@ -212,6 +212,9 @@ def test_a_requests_own_depth_cannot_hold_up_a_bystander():
     assert depths(controller, asking("a", 20), asking("b", 20)) == {"a": 20, "b": 20}
     assert depths(controller, asking("a"), asking("b", 3)) == {"a": 11, "b": 3}
     assert depths(controller, asking("a"), bystander) == {"a": 8}
+    beside_a_prompt = controller.plan(0.0, [replace(asking("a"), ahead="on")], num_prefill_tokens=64)
+    assert (beside_a_prompt.orders["a"].depth, beside_a_prompt.ahead) == (8, {})
+    assert not controller.plan(0.0, [asking("a", 1, num_behind=50_000)], num_prefill_tokens=64).orders
     assert sum(depths(controller, *map(asking, map(str, range(60))), bystander).values()) == 61
     assert depths(controller, asking("a", 1, num_behind=50_000), bystander) == {}
     controller.observe_link(0.5)
