@@ -10,7 +10,7 @@ from specdec_core.control.payback import ReplyLengths
 
 
 @dataclass(eq=False)
-class Caller:
+class CallerEstimates:
     """One caller's acceptance rates and reply lengths, and the policy that follows from them.
 
     The costs in its `estimates` are the target's, which all callers share.

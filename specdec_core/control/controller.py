@@ -7,7 +7,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field, replace
 
 from specdec_core.control import fairness, payback
-from specdec_core.control.callers import Caller
+from specdec_core.control.callers import CallerEstimates
 from specdec_core.control.costs import MAX_STALLS_IN_A_ROW, AheadCosts, LinkTime
 from specdec_core.control.estimates import Estimates, Source, drafter_of, source_of
 from specdec_core.control.exploration import Explorer, Offers
@@ -23,6 +23,7 @@ DEADLINE_SLACK_S = 0.5  # beyond twice the expected time, or a busy machine pass
 # Measurements enter the estimates together, and at each refit. A forward empties the processor's caches, so numpy
 # is several times slower just after one.
 MAX_UNCOUNTED_ROUNDS = 16
+PREFERRED: tuple[DrafterName, ...] = ("model", "mtp", "head", "ngram")  # at a fixed depth
 NEARLY_CAUGHT_UP = 8  # tokens that a drafter may be behind and still be used without weighing its catching up
 
 
@@ -30,7 +31,7 @@ NEARLY_CAUGHT_UP = 8  # tokens that a drafter may be behind and still be used wi
 class RoundState:
     """What the controller remembers from a round's plan until its measurement."""
 
-    callers: set[Caller] = field(default_factory=set)  # those whose depth the service chooses
+    callers: set[CallerEstimates] = field(default_factory=set)  # those whose depth the service chooses
     has_refit: bool = False
     planner: RoundPlanner | None = None
     min_depths: dict[str, int] = field(default_factory=dict)  # that `trim` must leave
@@ -43,11 +44,11 @@ class DepthController:
         self._estimates = Estimates()
         self.state = state = TargetState(settings=settings)
         # All callers together, as the coordinator knows them. Requests that name no caller are planned by this.
-        self._pooled = Caller(
+        self._pooled = CallerEstimates(
             self._estimates, compute_policy(self._estimates, state), sources=state.sources, probes=state.probes
         )
         self._callers = {"": self._pooled}
-        self._caller_of: dict[str, Caller] = {}  # by sequence, for named callers
+        self._caller_of: dict[str, CallerEstimates] = {}  # by sequence, for named callers
         self._explorer = Explorer(state)
         self._ladders: defaultdict[str, Ladder] = defaultdict(Ladder)
         self._round = RoundState()
@@ -86,7 +87,7 @@ class DepthController:
         depths = self._fixed_depths(candidates, num_prefill_tokens)
         self._ahead = self._choose_ahead(candidates, depths, num_prefill_tokens)
         orders = self._fixed_orders(candidates, depths, num_prefill_tokens)
-        self._round.min_depths = {name: order.depth for name, order in orders.items()}
+        self._round.min_depths = {sequence_id: order.depth for sequence_id, order in orders.items()}
         automatic = [each for each in candidates if each.offers and each.sequence_id not in depths]
         is_probe = bool(automatic) and self._add_automatic_orders(automatic, num_prefill_tokens, orders)
 
@@ -116,23 +117,22 @@ class DepthController:
         """Given what came back for the last plan, say which tokens are worth their width."""
         if self._round.planner and drafts:
             return self._round.planner.trim(drafts, self._round.min_depths)
-        return {name: Cut(len(draft.token_ids)) for name, draft in drafts.items()}
+        return {sequence_id: Cut(len(draft.token_ids)) for sequence_id, draft in drafts.items()}
 
     def observe(self, now_s: float, measurement: Measurement) -> None:
         self._uncounted.append((measurement, bool(self._ahead)))
         outcomes, timings = measurement.outcomes, measurement.timings
         self._pooled.outcomes += outcomes
         self._pooled.timings += timings
-        for outcome in outcomes if self._caller_of else ():
+        for outcome in outcomes:
             if caller := self._caller_of.get(outcome.sequence_id):
                 caller.outcomes.append(outcome)
+            if ladder := self._ladders.get(outcome.sequence_id):
+                ladder.add(outcome)
         for caller in self._round.callers - {self._pooled}:
             caller.timings += timings
         if len(self._uncounted) >= MAX_UNCOUNTED_ROUNDS or any(timing.is_late for timing in timings):
             self._count_measurements()
-        for outcome in outcomes if self._ladders else ():
-            if outcome.sequence_id in self._ladders:
-                self._ladders[outcome.sequence_id].add(outcome)
         if self._round.callers:
             for caller in self._round.callers | {self._pooled}:
                 caller.decoded_s += measurement.verify_s
@@ -173,12 +173,12 @@ class DepthController:
         """Take the time in which the draft read a prompt beside the target, and so had only its share of the cores."""
         self.estimates.add_step(replace(timing, draft_s=timing.draft_s / self.state.contention))
 
-    def set_link(self, name: str | None) -> None:
-        if name not in (None, self.state.link):  # another replica, perhaps on other hardware
+    def set_link(self, address: str | None) -> None:
+        if address not in (None, self.state.link):  # another replica, perhaps on other hardware
             self._count_measurements()
             self._estimates.link, self._estimates.ahead = LinkTime(), AheadCosts(slowdown=self.state.contention)
             self._estimates.steps.pop("model", None)
-        self.state.link = name
+        self.state.link = address
 
     def set_draft(self, *, is_answering: bool, contention: float | None) -> None:
         """Take the link's state. `contention` is None while no draft is connected."""
@@ -223,25 +223,25 @@ class DepthController:
         self._uncounted.clear()
         self._planners.clear()
 
-    def _caller(self, name: str) -> Caller:
-        if name not in self._callers:
-            self._callers[name] = Caller(Estimates(), self.policy)
-            self._recompute_policy(self._callers[name])
-        return self._callers[name]
+    def _caller(self, caller_id: str) -> CallerEstimates:
+        if caller_id not in self._callers:
+            self._callers[caller_id] = CallerEstimates(Estimates(), self.policy)
+            self._recompute_policy(self._callers[caller_id])
+        return self._callers[caller_id]
 
     def _recompute_policies(self) -> None:
         for caller in self._callers.values():
             self._recompute_policy(caller)
 
-    def _recompute_policy(self, caller: Caller) -> None:
+    def _recompute_policy(self, caller: CallerEstimates) -> None:
         caller.estimates.share_costs(self.estimates)
         self._planners.clear()
         policy = compute_policy(caller.estimates, self.state, self.policy.share)
         caller.policy = replace(policy, version=self.policy.version)
 
-    def _begin_round(self, now_s: float, size: int, names: Iterable[str]) -> bool:
+    def _begin_round(self, now_s: float, size: int, caller_ids: Iterable[str]) -> bool:
         """Note a round in which the service chooses these callers' depth, and say whether it was time for a refit."""
-        self.state.num_sequences, self._round.callers = size, set(map(self._caller, names))
+        self.state.num_sequences, self._round.callers = size, set(map(self._caller, caller_ids))
         if any(caller.policy.is_draft_worth_waking for caller in self._round.callers):
             self._draft_wanted_s = now_s
         if now_s < self._refit_at_s:
@@ -259,13 +259,13 @@ class DepthController:
         """The depths that requests or a simple policy dictate. A request may go under the minimum."""
         settings, depths, asked = self.state.settings, {}, {}
         for each in candidates:
-            name = each.sequence_id
+            sequence_id = each.sequence_id
             if each.fixed_depth is not None:
-                asked[name] = min(each.fixed_depth, clamp(settings, each.fixed_depth))
+                asked[sequence_id] = min(each.fixed_depth, clamp(settings, each.fixed_depth))
             elif settings.policy == "ladder":
-                depths[name] = self.state.ladder_depth = clamp(settings, self._ladders[name].depth)
+                depths[sequence_id] = self.state.ladder_depth = clamp(settings, self._ladders[sequence_id].depth)
             elif settings.policy == "fixed":
-                depths[name] = clamp(settings, settings.fixed_depth)
+                depths[sequence_id] = clamp(settings, settings.fixed_depth)
         depths |= asked
         common_depth = min(depths.values()) if len(depths) == len(candidates) and not num_prefill_tokens else 0
         return depths | fairness.limit_depths(asked, common_depth, len(candidates))
@@ -273,16 +273,19 @@ class DepthController:
     def _fixed_orders(
         self, candidates: Sequence[Candidate], depths: Mapping[str, int], num_prefill_tokens: int
     ) -> dict[str, Order]:
-        """From the draft model, or else a head, or else a lookup. One that can reach `min_depth` goes first."""
+        """Orders for the fixed depths, each from the first preferred drafter that comes nearest to `min_depth`."""
         orders, least = {}, self.state.settings.min_depth
         has_bystander = num_prefill_tokens > 0 or len(depths) < len(candidates) or not all(depths.values())
-        for each in candidates if depths else ():
-            offers = dict(each.offers)
-            if has_bystander and each.fixed_depth and "model" in offers and self._is_long_wait(each):
-                del offers["model"]
-            if offers and (depth := depths.get(each.sequence_id)):
-                name = min(offers, key=lambda one: (-min(offers[one].max_depth, least), one == "ngram", one != "model"))
-                orders[each.sequence_id] = Order(drafter=name, depth=min(depth, offers[name].max_depth))
+        for each in candidates:
+            if not (depth := depths.get(each.sequence_id)):
+                continue
+            reach = {
+                drafter: min(each.offers[drafter].max_depth, least) for drafter in PREFERRED if drafter in each.offers
+            }
+            if has_bystander and each.fixed_depth and "model" in reach and self._is_long_wait(each):
+                del reach["model"]
+            if drafter := max(reach, key=reach.__getitem__, default=None):
+                orders[each.sequence_id] = Order(drafter=drafter, depth=min(depth, each.offers[drafter].max_depth))
         return orders
 
     def _is_long_wait(self, sequence: Candidate) -> bool:
@@ -330,13 +333,13 @@ class DepthController:
 
     def _add_automatic_orders(self, batch: list[Candidate], num_prefill_tokens: int, orders: dict[str, Order]) -> bool:
         """Add orders for the sequences at automatic depth, and say whether one is a probe."""
-        by_caller: defaultdict[Caller, list[tuple[Candidate, Offers]]] = defaultdict(list)
+        by_caller: defaultdict[CallerEstimates, list[tuple[Candidate, Offers]]] = defaultdict(list)
         for each in batch:
             by_caller[self._caller(each.caller)].append((each, self._offers_by_source(each)))
-        sources = {caller: {name for _, offers in own for name in offers} for caller, own in by_caller.items()}
-        for caller, names in sources.items():
-            caller.sources |= names
-            self.state.sources |= names
+        sources = {caller: {source for _, offers in own for source in offers} for caller, own in by_caller.items()}
+        for caller, offered in sources.items():
+            caller.sources |= offered
+            self.state.sources |= offered
         self._round.planner = planner = self._planner(sources, num_prefill_tokens)
         if self.state.settings.max_depth == 0 or self._explorer.wants_plain_round(next(iter(sources)), planner):
             return False
@@ -347,12 +350,12 @@ class DepthController:
             }
             may_probe = self._round.has_refit and not is_probe  # only a refit brings a probe nearer
             if may_probe and (probe := self._explorer.choose_probe(caller, planner, own, own_orders)):
-                name, order = probe
-                own_orders[name], self._round.min_depths[name], is_probe = order, order.depth, True
+                sequence_id, order = probe
+                own_orders[sequence_id], self._round.min_depths[sequence_id], is_probe = order, order.depth, True
             orders |= own_orders
         return is_probe
 
-    def _planner(self, sources: Mapping[Caller, set[Source]], num_prefill_tokens: int) -> RoundPlanner:
+    def _planner(self, sources: Mapping[CallerEstimates, set[Source]], num_prefill_tokens: int) -> RoundPlanner:
         offered = tuple((caller, frozenset(own)) for caller, own in sources.items())
         shape = (self.state.num_sequences, num_prefill_tokens, self.state.context_length // 256, offered)
         if shape not in self._planners:
@@ -363,11 +366,11 @@ class DepthController:
     def _offers_by_source(self, sequence: Candidate) -> Offers:
         is_ahead = sequence.sequence_id in self._ahead
         return {
-            "ahead" if is_ahead and name == "model" else source_of(name, offer): offer
-            for name, offer in sequence.offers.items()
+            "ahead" if is_ahead and drafter == "model" else source_of(drafter, offer): offer
+            for drafter, offer in sequence.offers.items()
         }
 
-    def _order(self, caller: Caller, sequence: Candidate, offers: Offers) -> Order | None:
+    def _order(self, caller: CallerEstimates, sequence: Candidate, offers: Offers) -> Order | None:
         assert self._round.planner
         if least := self.state.settings.min_depth:
             least = min(least, max(offer.max_depth for offer in offers.values()))

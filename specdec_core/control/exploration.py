@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from specdec_core.control import payback
-from specdec_core.control.callers import Caller
+from specdec_core.control.callers import CallerEstimates
 from specdec_core.control.costs import NUM_SWITCH_ROUNDS
 from specdec_core.control.estimates import LOOKUPS, Source, drafter_of
 from specdec_core.control.interface import Candidate, Offer, Order
@@ -18,14 +18,14 @@ Offers = Mapping[Source, Offer]
 
 
 class Explorer:
-    """Each kind of probe has a timer in `Caller.probes`, which keeps its cost to a share of decoding time."""
+    """Each kind of probe has a timer in `CallerEstimates.probes`, which keeps its cost to a share of decoding time."""
 
     def __init__(self, state: TargetState) -> None:
         self._state = state
         self.has_machine_slowed = False  # since the last plain round that this asked for
         self._trial: list[bool] = []  # whether to run ahead in each of the next rounds
 
-    def wants_plain_round(self, caller: Caller, planner: RoundPlanner) -> bool:
+    def wants_plain_round(self, caller: CallerEstimates, planner: RoundPlanner) -> bool:
         if self._state.settings.min_depth:
             return False
         # When forwards get slower, only a plain round tells whether the machine or the width is to blame.
@@ -37,7 +37,7 @@ class Explorer:
 
     def choose_probe(
         self,
-        caller: Caller,
+        caller: CallerEstimates,
         planner: RoundPlanner,
         batch: Sequence[tuple[Candidate, Offers]],
         orders: Mapping[str, Order],
@@ -65,14 +65,14 @@ class Explorer:
                 return sequence.sequence_id, order
         return None
 
-    def runs_ahead(self, caller: Caller, size: int) -> bool:
+    def runs_ahead(self, caller: CallerEstimates, size: int) -> bool:
         """Whether the draft runs ahead in this round: as the policy prefers, except in a trial of the other way."""
         is_on = caller.policy.prefers_ahead(size)
         if not self._trial and self._is_trial_due(caller, size):
             self._trial = [not is_on] * NUM_SWITCH_ROUNDS + [is_on] * NUM_SWITCH_ROUNDS
         return self._trial.pop(0) if self._trial else is_on
 
-    def _is_trial_due(self, caller: Caller, size: int) -> bool:
+    def _is_trial_due(self, caller: CallerEstimates, size: int) -> bool:
         ahead, turns = caller.policy.rule("ahead", size), caller.policy.rule("model", size)
         is_promising = ahead.depth > 0 and ahead.speedup > turns.speedup
         if not (is_promising or (turns.depth and self._state.contention == 1)):

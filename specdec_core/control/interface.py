@@ -73,7 +73,7 @@ class DraftTokens:
 
 @dataclass(slots=True)
 class Cut:
-    """The part of a draft that the target verifies."""
+    """The part of a draft that the target verifies. A leaf is a second choice, verified beside the first."""
 
     depth: int
     leaves: tuple[int, ...] = ()  # positions under `depth` whose second choice is verified too, for one token of width

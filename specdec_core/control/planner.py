@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from specdec_core.control.acceptance import Acceptance
-from specdec_core.control.callers import Caller
+from specdec_core.control.callers import CallerEstimates
 from specdec_core.control.estimates import LOOKUPS, Source, drafter_of
 from specdec_core.control.fairness import MAX_SLOWDOWN
 from specdec_core.control.interface import Cut, DraftTokens, Offer, Order
@@ -34,7 +34,7 @@ class RoundPlanner:
     """
 
     def __init__(
-        self, state: TargetState, sources: Mapping[Caller, Collection[Source]], num_prefill_tokens: int
+        self, state: TargetState, sources: Mapping[CallerEstimates, Collection[Source]], num_prefill_tokens: int
     ) -> None:
         """`sources` are those that make offers in this round, for each caller in the batch."""
         self._state, self._size = state, state.num_sequences
@@ -45,19 +45,22 @@ class RoundPlanner:
         self.speedup = max(fmean(rule.speedup for rule in rules), 1.0)
         self.plain_s = self._verify.at(self._size, self._size * state.context_length)
         self.tokens_per_s = self.speedup * self._size / self.plain_s
-        # The time to verify one more guess is an average, since a jump in the cost of width is paid once.
+        # The time to verify one more guess is an average, since a jump in the cost of width is paid once. It leaves
+        # out the first guess if that is the dearer, since its cost is paid whatever follows.
         depth = max(rule.best_depth for rule in rules)
         by_depth = (self._width_s(self._size * depth)[:: self._size] / self._size).tolist()
         self._token_s = max(
             min((by_depth[-1] - by_depth[first]) / (depth - first) for first in range(min(depth, 2))), 0
         )
-        self._forecasts: dict[tuple[Caller, Source, int], Forecast] = {}
+        self._forecasts: dict[tuple[CallerEstimates, Source, int], Forecast] = {}
         self._ordered: dict[str, Forecast] = {}  # by sequence, in this round
 
     def begin_round(self) -> None:
         self._ordered.clear()
 
-    def order(self, caller: Caller, name: str, offers: Mapping[Source, Offer], min_depth: int) -> Order | None:
+    def order(
+        self, caller: CallerEstimates, sequence_id: str, offers: Mapping[Source, Offer], min_depth: int
+    ) -> Order | None:
         """An order for the source that gains most for this sequence, if any gains."""
         best_value, best = -np.inf if min_depth else 0.0, None
         for source, offer in offers.items():
@@ -65,7 +68,7 @@ class RoundPlanner:
             forecast = self._forecasts.get(key) or self._forecasts.setdefault(key, self._forecast(*key))
             depth = min(forecast.rule.depth, offer.max_depth)
             if depth and depth >= min_depth and forecast.value > best_value:
-                best_value, self._ordered[name] = forecast.value, forecast
+                best_value, self._ordered[sequence_id] = forecast.value, forecast
                 best = Order(
                     drafter=drafter_of(source),
                     depth=depth,
@@ -75,7 +78,7 @@ class RoundPlanner:
                 )
         return best
 
-    def probe(self, caller: Caller, source: Source, offer: Offer, *, is_deeper: bool) -> tuple[Order, float]:
+    def probe(self, caller: CallerEstimates, source: Source, offer: Offer, *, is_deeper: bool) -> tuple[Order, float]:
         """An order that the policy passes over, and what it costs if every guess is wrong."""
         depth = caller.policy.rule(source, self._size).best_depth
         depth = min(
@@ -87,7 +90,7 @@ class RoundPlanner:
 
     def trim(self, drafts: Mapping[str, DraftTokens], min_depths: Mapping[str, int]) -> dict[str, Cut]:
         """Rank all guesses and second choices by their chance, and try every cut: width may cost more at any point."""
-        depths = np.array([min(min_depths[name], len(draft.token_ids)) for name, draft in drafts.items()])
+        depths = np.array([min(min_depths[sequence_id], len(draft.token_ids)) for sequence_id, draft in drafts.items()])
         gains = self._gains(drafts)
         least_gain = gains.sum(axis=(1, 2)).min() if len(drafts) == self._size else 0.0
         gains[:, 0][np.arange(gains.shape[2]) < depths[:, None]] = 0  # those are verified in any case
@@ -96,6 +99,7 @@ class RoundPlanner:
         num_fixed = int(depths.sum())
         width_s = self._width_s(num_fixed + len(ranking))[num_fixed:]
         values = np.append(0, gains.take(ranking).cumsum()) - self.tokens_per_s * width_s
+        # No cut may slow the sequence that gains least to under half its plain speed, whatever the others gain.
         values[width_s - width_s[0] > (MAX_SLOWDOWN * (1 + least_gain) - 1) * self.plain_s] = -np.inf
         is_kept = np.zeros(gains.shape, bool)
         is_kept.put(ranking[: values.argmax()], True)
@@ -108,8 +112,8 @@ class RoundPlanner:
         """[drafts, 2, positions]: the chance that each guess is accepted, and that its second choice is instead."""
         gains = np.zeros((len(drafts), 2, max(len(draft.token_ids) for draft in drafts.values())))
         confident: defaultdict[Acceptance, dict[int, DraftTokens]] = defaultdict(dict)
-        for row, (name, draft) in enumerate(drafts.items()):
-            if not (forecast := self._ordered.get(name)):
+        for row, (sequence_id, draft) in enumerate(drafts.items()):
+            if not (forecast := self._ordered.get(sequence_id)):
                 continue
             if draft.confidences:
                 confident[forecast.acceptance][row] = draft
@@ -120,7 +124,7 @@ class RoundPlanner:
             gains[list(rows)] = acceptance.gains_of(list(rows.values()), gains.shape[2])
         return gains
 
-    def _best_rule(self, caller: Caller, sources: Collection[Source]) -> Rule:
+    def _best_rule(self, caller: CallerEstimates, sources: Collection[Source]) -> Rule:
         rules = [caller.policy.rule(source, self._size) for source in sources if source not in LOOKUPS]
         return max((rule for rule in rules if rule.depth), key=lambda rule: rule.speedup, default=PLAIN_RULE)
 
@@ -132,7 +136,7 @@ class RoundPlanner:
             self._added_s = np.maximum(seconds - seconds[0], 0)
         return self._added_s[: num_tokens + 1]
 
-    def _forecast(self, caller: Caller, source: Source, match_length: int) -> Forecast:
+    def _forecast(self, caller: CallerEstimates, source: Source, match_length: int) -> Forecast:
         estimates, rule = caller.estimates, caller.policy.rule(source, self._size)
         acceptance = estimates.acceptance(source)
         chances = acceptance.chances(max(rule.depth, 1), match_length)

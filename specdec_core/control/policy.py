@@ -42,6 +42,7 @@ def speedups(
     """[batch sizes, DEPTHS]: tokens a second over those of plain decoding.
 
     Every sequence drafts to the same depth. A lookup finds a long match only now and then, so there one sequence does.
+    The chance of each run of guesses is raised to `powers`: under 1, that stands for a draft that is surer than most.
     """
     sizes = sizes[:, None]
     num_drafting, match_length = (1, len(DEPTHS)) if source in LOOKUPS else (sizes, 0)

@@ -21,7 +21,7 @@ from specdec_core.draft_server.task import DraftTask, PendingReply
 from specdec_core.drafters.tree import Path, ScoredToken, columns
 from specdec_core.errors import InvalidRequest
 from specdec_core.link import messages
-from specdec_core.link.shortcut import Send
+from specdec_core.link.local_socket import Send
 from specdec_core.link.transport import MAX_TOKENS_AHEAD
 from specdec_core.loading.selftest import describe, lasting_fault
 from specdec_core.proto import draft_link_pb2 as wire

@@ -17,7 +17,7 @@ from specdec_core.draft_server.translation import TranslatingRunner
 from specdec_core.errors import ConfigError, InvalidRequest, ModelError
 from specdec_core.link import messages, transport
 from specdec_core.link.contention import placement
-from specdec_core.link.shortcut import Send, ShortcutServer
+from specdec_core.link.local_socket import LocalSocketServer, Send
 from specdec_core.loading.load import load_runner
 from specdec_core.loading.selftest import self_test
 from specdec_core.model_thread import ModelThread
@@ -140,12 +140,12 @@ class DraftServer:
             self._thread.submit(partial(submit, request, monotonic(), send))
 
         reader = asyncio.create_task(self._read(incoming, batcher, peer, send_queue, take_request))
-        shortcut = None
+        local_socket = None
         with contextlib.suppress(OSError):
-            shortcut = ShortcutServer(self.port, take_request)
+            local_socket = LocalSocketServer(self.port, take_request)
         self._num_links += 1
         try:
-            welcome = messages.welcome(self.info, self._placement, shortcut.offer if shortcut else None)
+            welcome = messages.welcome(self.info, self._placement, local_socket.offer if local_socket else None)
             await context.write(wire.DraftMessage(welcome=welcome))
             while isinstance(item := await send_queue.get(), wire.DraftMessage):
                 await context.write(item)
@@ -156,8 +156,8 @@ class DraftServer:
                 )
         finally:
             reader.cancel()
-            if shortcut:
-                shortcut.close()
+            if local_socket:
+                local_socket.close()
             self._num_links -= 1
             self._thread.submit(partial(batcher.close_all, peer))
 

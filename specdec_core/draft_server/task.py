@@ -8,7 +8,7 @@ from specdec_core.draft_server.chains import OrderedChain
 from specdec_core.draft_server.peer import Peer
 from specdec_core.draft_server.sequence import DraftSequence
 from specdec_core.drafters.tree import Path, ScoredToken, best_ids, columns
-from specdec_core.link.shortcut import Send
+from specdec_core.link.local_socket import Send
 from specdec_core.link.transport import MAX_BRANCHES, MAX_TOKENS_AHEAD
 from specdec_core.proto import draft_link_pb2 as wire
 

@@ -16,7 +16,7 @@ DRAFT_TOKENS_PER_TOKEN, SPARE_TOKENS = 2, 16
 
 
 @dataclass(slots=True)
-class Translation:
+class TranslatedSequence:
     """One sequence. Its opening text is tokenised whole, and each later token of the target's by itself."""
 
     opening_ids: Sequence[int]  # the draft's tokens for that text, spread evenly over the target's
@@ -40,7 +40,7 @@ class TranslatingRunner:
     def __init__(self, runner: Runner, translator: Translator, vocab_size: int) -> None:
         self.info, self.device = replace(runner.info, vocab_size=vocab_size), runner.device
         self._runner, self._translator = runner, translator
-        self._sequences: dict[str, Translation] = {}
+        self._sequences: dict[str, TranslatedSequence] = {}
         shared = [translator.shared_ids.get(token_id, math.inf) for token_id in range(vocab_size)]
         is_shared = [each < runner.info.vocab_size for each in shared]
         self._draft_ids = upload_ids(
@@ -53,7 +53,7 @@ class TranslatingRunner:
 
     def open(self, sequence_id: str, reusable_ids: Sequence[int] = (), cache_salt: str = "") -> int:
         """Takes all the committed tokens, as a turn mark may end with the last. That one is never reused."""
-        opening = Translation(self._translator.prompt_to_draft(reusable_ids), len(reusable_ids), [])
+        opening = TranslatedSequence(self._translator.prompt_to_draft(reusable_ids), len(reusable_ids), [])
         last_reusable = opening.opening_end(max(len(reusable_ids) - 1, 0))
         num_cached = self._runner.open(sequence_id, opening.opening_ids[:last_reusable], cache_salt)
         length = num_cached * len(reusable_ids) // max(len(opening.opening_ids), 1)

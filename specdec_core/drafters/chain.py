@@ -19,7 +19,7 @@ class Chain:
     sampling: SamplingState
     depth: int
     min_confidence: float
-    belief: float = 1.0  # that all the guesses are right
+    belief: float = 1.0  # the product of the confidences: its own chance that all the guesses are right
     token_ids: list[int] = field(default_factory=list)
     confidences: list[float] = field(default_factory=list)
     second_ids: list[int] = field(default_factory=list)

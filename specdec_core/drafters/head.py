@@ -89,9 +89,9 @@ class HeadDrafter(Drafter):
     def draft(self, orders: Mapping[str, Order], deadline_s: float) -> Drafted:
         started_s = time.perf_counter()
         going = chains = [
-            HeadChain(key, self._sequences[key].sequence.sampling, order.depth, order.min_confidence)
-            for key, order in orders.items()
-            if self._reserve(self._sequences[key], order.depth)
+            HeadChain(sequence_id, self._sequences[sequence_id].sequence.sampling, order.depth, order.min_confidence)
+            for sequence_id, order in orders.items()
+            if self._reserve(self._sequences[sequence_id], order.depth)
         ]
         num_caught_up = sum(len(self._sequences[chain.key].queues[0].backlog) - 1 for chain in chains)
         final_lengths: dict[tuple[int, str], int] = {}
@@ -100,8 +100,8 @@ class HeadDrafter(Drafter):
             going = self._step(num_steps, going, final_lengths)
             num_steps += 1
         # Even an accepted guess is read again, with the target's hidden state in place of the head's own.
-        for (index, key), length in final_lengths.items():
-            self.layers[index].truncate(key, length)
+        for (index, sequence_id), length in final_lengths.items():
+            self.layers[index].truncate(sequence_id, length)
 
         block = self.layers[0].guesses_per_forward
         timing = DraftTiming(
@@ -132,13 +132,13 @@ class HeadDrafter(Drafter):
         return add_guesses(output.logits, chains)
 
     def _input(self, step: int, draft: HeadChain) -> ForwardInput:
-        key, head = draft.key, self._sequences[draft.key]
+        sequence_id, head = draft.key, self._sequences[draft.key]
         if step >= len(self.layers):
-            return ForwardInput(key, draft.token_ids[-1:], num_guesses=1, hidden=draft.states[-1][None])
+            return ForwardInput(sequence_id, draft.token_ids[-1:], num_guesses=1, hidden=draft.states[-1][None])
         queue, committed = head.queues[step], head.sequence.token_ids
         states = queue.backlog + draft.states
         token_ids = (committed[-len(states) :] + draft.token_ids)[-len(states) :]
-        return ForwardInput(key, token_ids, num_guesses=min(step, len(states)), hidden=torch.stack(states))
+        return ForwardInput(sequence_id, token_ids, num_guesses=min(step, len(states)), hidden=torch.stack(states))
 
     def _pass_on(self, head: HeadSequence, index: int, outputs: torch.Tensor) -> None:
         """Move the entries that layer `index` has read for good from its queue to that of the next."""
@@ -149,11 +149,13 @@ class HeadDrafter(Drafter):
             head.queues[index + 1].backlog.extend(outputs.clone())
 
     def _catch_up(self, head: HeadSequence, num_kept: int) -> None:
-        key, committed = head.sequence.request.sequence_id, head.sequence.token_ids
+        sequence_id, committed = head.sequence.request.sequence_id, head.sequence.token_ids
         for index, queue in enumerate(head.queues if self._reserve(head, depth=0) else ()):
             first = queue.start + 1 + index
             if token_ids := committed[first : first + len(queue.backlog) - (0 if index else num_kept)]:
-                tokens = ForwardInput(key, token_ids, num_logits=0, hidden=torch.stack(queue.backlog[: len(token_ids)]))
+                tokens = ForwardInput(
+                    sequence_id, token_ids, num_logits=0, hidden=torch.stack(queue.backlog[: len(token_ids)])
+                )
                 outputs = self.layers[index].forward([tokens], keep_hidden=True).hidden
                 assert outputs is not None
                 self._pass_on(head, index, outputs)
@@ -184,10 +186,10 @@ class HeadDrafter(Drafter):
 
     def _reserve(self, head: HeadSequence, depth: int) -> bool:
         """Make room for the backlogs and a draft. Failing that, give all up, and begin again after the next forward."""
-        key, queues = head.sequence.request.sequence_id, head.queues
+        sequence_id, queues = head.sequence.request.sequence_id, head.queues
         end = queues[0].start + len(queues[0].backlog) + max(depth - 1, 0) if queues else 0
         pairs = zip(self.layers, queues, strict=False)
-        if all(layer.reserve(key, layer.length(key) + end - queue.start) for layer, queue in pairs):
+        if all(layer.reserve(sequence_id, layer.length(sequence_id) + end - queue.start) for layer, queue in pairs):
             return True
         self._drop_kv(head)
         return False

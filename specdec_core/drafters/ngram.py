@@ -69,7 +69,9 @@ class NgramDrafter(Drafter):
         )
 
     def score_unused(self) -> Sequence[Outcome]:
-        outcomes = [outcome for key, unused in self._unused.items() if (outcome := self._score(key, *unused))]
+        outcomes = [
+            outcome for sequence_id, unused in self._unused.items() if (outcome := self._score(sequence_id, *unused))
+        ]
         for outcome in outcomes:
             del self._unused[outcome.sequence_id]
         return outcomes

@@ -12,7 +12,7 @@ from specdec_core.drafters.interface import Drafted, Drafter, SequenceView
 from specdec_core.drafters.remote_sequence import RemoteSequence
 from specdec_core.drafters.waiting import is_worth_waiting
 from specdec_core.link.connection import Connection, Reply
-from specdec_core.link.shortcut import MAX_GUESSES
+from specdec_core.link.local_socket import MAX_GUESSES
 from specdec_core.link.transport import MAX_BACKLOG
 from specdec_core.proto import draft_link_pb2 as wire
 
@@ -107,7 +107,11 @@ class RemoteDrafter(Drafter):
         self._plan = plan
         if not self._connection or not (plan.ahead or self._running_ahead):
             return
-        wanted = {self._remotes[key]: lookahead for key, lookahead in plan.ahead.items() if key in self._remotes}
+        wanted = {
+            self._remotes[sequence_id]: lookahead
+            for sequence_id, lookahead in plan.ahead.items()
+            if sequence_id in self._remotes
+        }
         stopped = [each for each in self._running_ahead if each not in wanted and each.is_planned]
         started = [each for each in wanted if not each.lookahead]
         for remote in stopped:
@@ -151,7 +155,11 @@ class RemoteDrafter(Drafter):
             num_ahead=len(ahead),
             num_hits=num_hits,
         )
-        drafts = {key: draft for key, order in orders.items() if (draft := self._remotes[key].guesses(order))}
+        drafts = {
+            sequence_id: draft
+            for sequence_id, order in orders.items()
+            if (draft := self._remotes[sequence_id].guesses(order))
+        }
         return Drafted(drafts, timing)
 
     def close(self, sequence_id: str) -> None:

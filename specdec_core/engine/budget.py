@@ -13,8 +13,13 @@ def fit_plan(plan: Plan, room: int) -> Plan:
     """Lower the deepest orders until all of them fit in `room` tokens."""
     if sum([order.depth for order in plan.orders.values()]) <= room:
         return plan
-    depths = share_out({name: order.depth for name, order in plan.orders.items()}, room)
-    return replace(plan, orders={name: replace(plan.orders[name], depth=each) for name, each in depths.items() if each})
+    depths = share_out({sequence_id: order.depth for sequence_id, order in plan.orders.items()}, room)
+    return replace(
+        plan,
+        orders={
+            sequence_id: replace(plan.orders[sequence_id], depth=each) for sequence_id, each in depths.items() if each
+        },
+    )
 
 
 def fit_guesses(

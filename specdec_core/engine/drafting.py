@@ -58,8 +58,8 @@ class Drafting:
 
     def reusable_length(self, sequence: LiveSequence, length: int) -> int:
         request = sequence.request
-        for name, drafter in self.drafters.items() if request.depth != 0 else ():
-            if name in self._enabled and name in (request.drafters or self.drafters):
+        for name, drafter in self.drafters.items():
+            if request.depth != 0 and name in self._enabled and name in (request.drafters or self.drafters):
                 length = drafter.reusable_length(sequence, length)
         return length
 
@@ -82,7 +82,7 @@ class Drafting:
             if drafter.is_remote:
                 with self._guarded(drafter, plan.ahead):
                     drafter.follow(plan)
-            if orders := {key: order for key, order in plan.orders.items() if order.drafter == name}:
+            if orders := {sequence_id: order for sequence_id, order in plan.orders.items() if order.drafter == name}:
                 with self._guarded(drafter, orders):
                     drafted = drafter.draft(orders, plan.deadline_s)
                     proposal.drafts |= drafted.drafts
@@ -119,8 +119,8 @@ class Drafting:
     def _offers(self, sequence: LiveSequence) -> dict[DrafterName, Offer]:
         offers = {}
         max_depth = sequence.num_remaining - 1  # a round commits one token more than it accepts
-        for drafter in self._opened[sequence.id] if max_depth else ():
-            if drafter.name in self._enabled and (offer := drafter.offer(sequence.id, max_depth)):
+        for drafter in self._opened[sequence.id]:
+            if max_depth and drafter.name in self._enabled and (offer := drafter.offer(sequence.id, max_depth)):
                 offers[drafter.name] = offer
         return offers
 

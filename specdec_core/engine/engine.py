@@ -12,7 +12,7 @@ from specdec_core.engine.drafting import Drafting
 from specdec_core.engine.reporting import SequenceFailure, UnreportedRound
 from specdec_core.engine.scheduler import ScheduledBatch, Scheduler
 from specdec_core.engine.sequence import LiveSequence
-from specdec_core.engine.verify import Slot, Verification
+from specdec_core.engine.verify import BatchItem, Verification
 from specdec_core.errors import ContextOverflow, InvalidRequest, RequestFailed, SpecdecError, Unavailable
 from specdec_core.loading.selftest import describe, lasting_fault
 from specdec_core.request import RoundRecord, SequenceRequest, SequenceUpdate
@@ -117,49 +117,49 @@ class Engine:
         if self._unreported and deliver:  # the device is busy now
             self._report()
             deliver(self._take_events())
-        slots = verification.finish()
+        items = verification.finish()
 
         self._unreported = finished = UnreportedRound(
             proposal, RoundRecord(verify_s=verification.stopwatch.elapsed_s())
         )
-        for slot in slots:
-            self._commit(slot, finished)
-        self._observe(reporting.measurement(slots, proposal, self.drafting.score_unused(), finished.record.verify_s))
+        for item in items:
+            self._commit(item, finished)
+        self._observe(reporting.measurement(items, proposal, self.drafting.score_unused(), finished.record.verify_s))
         if not (deliver and verification.is_on_device and not batch.prefilling):
             self._report()
-        for slot in slots:
-            if slot.is_due and slot.sequence.finish_reason:
-                self.abort(slot.sequence.id)
+        for item in items:
+            if item.reaches_end and item.sequence.finish_reason:
+                self.abort(item.sequence.id)
 
     def _open_drafters(self, sequence: LiveSequence) -> None:
         self.drafting.open(sequence, min(len(self._sequences), self.scheduler.max_sequences))
 
-    def _commit(self, slot: Slot, finished: UnreportedRound) -> None:
+    def _commit(self, item: BatchItem, finished: UnreportedRound) -> None:
         """Append a sequence's new tokens and queue its update together, so that a later failure loses neither."""
-        sequence = slot.sequence
-        sequence.num_computed_tokens = slot.final_length
-        if slot.is_due:
+        sequence = item.sequence
+        sequence.num_computed_tokens = item.final_length
+        if item.reaches_end:
             try:
-                sequence.commit(slot.token_ids)
+                sequence.commit(item.token_ids)
             except InvalidRequest as error:
                 self._fail(sequence, error)
                 return
-            if slot.is_decoding and not sequence.finish_reason:
-                finished.slots.append(slot)
+            if item.is_decoding and not sequence.finish_reason:
+                finished.items.append(item)
             else:
-                self._events.append(finished.update(slot))
+                self._events.append(finished.update(item))
             sequence.is_decoding = sequence.has_reported = True
-            if slot.is_decoding:
+            if item.is_decoding:
                 sequence.is_suspect = False
         elif sequence.request.report_progress and not sequence.has_reported:
             self._events.append(reporting.progress(sequence))
-        if slot.hidden is not None and not sequence.finish_reason:
-            self.drafting.read_hidden(sequence, slot.start, slot.hidden)
+        if item.hidden is not None and not sequence.finish_reason:
+            self.drafting.read_hidden(sequence, item.start, item.hidden)
 
     def _report(self) -> None:
         """Turn the last round's tokens into updates, for the sequences that have not been aborted since."""
         if finished := self._unreported:
-            live = [slot for slot in finished.slots if self._sequences.get(slot.sequence.id) is slot.sequence]
+            live = [item for item in finished.items if self._sequences.get(item.sequence.id) is item.sequence]
             self._events[:0] = map(finished.update, live)
             self._unreported = None
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from time import monotonic
 
-from specdec_core.engine.sequence import LiveSequence, Place
+from specdec_core.engine.sequence import LiveSequence, Priority
 from specdec_core.runner.interface import Runner
 from specdec_core.settings import BatchSettings
 
 logger = logging.getLogger(__name__)
 
-PLACE = attrgetter("place")
+PRIORITY = attrgetter("priority")
 NUM_FAIR_SHARES = 8  # one request holds this part of the slots by right, and more only while nobody else wants them
 # Beside a long prompt, others decode only one token for each of its chunks. A CPU loses little by smaller ones.
 SHARED_CHUNK_DIVISOR = 4
@@ -80,9 +80,9 @@ class Scheduler:
     def add(self, sequence: LiveSequence) -> None:
         siblings = self._siblings[_request_of(sequence)]
         share = max(1, self.max_sequences // NUM_FAIR_SHARES)
-        sequence.place = Place(is_spare=len(siblings) >= share, arrival=next(self._arrivals))
+        sequence.priority = Priority(is_over_share=len(siblings) >= share, arrival=next(self._arrivals))
         siblings.append(sequence)
-        bisect.insort(self.waiting, sequence, key=PLACE)
+        bisect.insort(self.waiting, sequence, key=PRIORITY)
 
     def remove(self, sequence: LiveSequence) -> None:
         if was_running := sequence in self.running:
@@ -92,19 +92,19 @@ class Scheduler:
         if was_running or not self.running:
             self._short_of_kv.clear()
         self._num_uncached.pop(sequence, None)
-        self._hand_on_share(sequence)
+        self._promote_sibling(sequence)
 
     def requeue(self, sequences: Iterable[LiveSequence]) -> None:
         """Drop the KV of those of these sequences that run. They keep their place in line."""
         for sequence in set(sequences).intersection(self.running):
             self._close(sequence)
-            bisect.insort(self.waiting, sequence, key=PLACE)
+            bisect.insort(self.waiting, sequence, key=PRIORITY)
         self._short_of_kv.clear()
 
     def schedule(self) -> ScheduledBatch:
         """The next batch. Each of its sequences has room for its committed tokens."""
         batch = ScheduledBatch()
-        self._grow(batch)
+        self._reserve_or_preempt(batch)
         if batch.too_large:
             return batch
         self._admit(batch)
@@ -131,17 +131,19 @@ class Scheduler:
             room -= more
         return [(sequence, count) for sequence, count in counts.items() if count]
 
-    def _hand_on_share(self, leaving: LiveSequence) -> None:
+    def _promote_sibling(self, leaving: LiveSequence) -> None:
         siblings = self._siblings[_request_of(leaving)]
         siblings.remove(leaving)
         if not siblings:
             del self._siblings[_request_of(leaving)]
-        if not leaving.place.is_spare and (heir := next((each for each in siblings if each.place.is_spare), None)):
-            heir.place = Place(is_spare=False, arrival=next(self._arrivals))
-            self.waiting.sort(key=PLACE)
-            self.running.sort(key=PLACE)
+        if not leaving.priority.is_over_share and (
+            sibling := next((each for each in siblings if each.priority.is_over_share), None)
+        ):
+            sibling.priority = Priority(is_over_share=False, arrival=next(self._arrivals))
+            self.waiting.sort(key=PRIORITY)
+            self.running.sort(key=PRIORITY)
 
-    def _grow(self, batch: ScheduledBatch) -> None:
+    def _reserve_or_preempt(self, batch: ScheduledBatch) -> None:
         for sequence in self.running:  # a preemption shortens the list from its end
             while not self._reserve(sequence):
                 if len(self.running) == 1:
@@ -159,7 +161,7 @@ class Scheduler:
             return
         pending = [one.num_pending_tokens for one in self.running if not one.is_decoding]
         for sequence in self.waiting.copy():
-            if len(self.running) >= self.max_sequences and self.running[-1].place < sequence.place:
+            if len(self.running) >= self.max_sequences and self.running[-1].priority < sequence.priority:
                 return
             if sequence in self._short_of_kv:
                 continue
@@ -173,7 +175,7 @@ class Scheduler:
                 batch.unopenable.append((sequence, error))
                 continue
             self.waiting.remove(sequence)
-            bisect.insort(self.running, sequence, key=PLACE)
+            bisect.insort(self.running, sequence, key=PRIORITY)
             self._on_open(sequence)
             pending.append(sequence.num_pending_tokens)
 
@@ -197,10 +199,10 @@ class Scheduler:
         return True
 
     def _is_held_up_by_younger(self, sequence: LiveSequence) -> bool:
-        if not self.running or self.running[-1].place < sequence.place:
+        if not self.running or self.running[-1].priority < sequence.priority:
             return False
-        elders = [one for one in self.running if one.place < sequence.place]
-        return len(sequence.token_ids) + sum(self._runner.num_reserved(one.id) for one in elders) <= self.kv_capacity
+        older = [one for one in self.running if one.priority < sequence.priority]
+        return len(sequence.token_ids) + sum(self._runner.num_reserved(one.id) for one in older) <= self.kv_capacity
 
     def _open(self, sequence: LiveSequence) -> bool:
         if len(self.running) >= self.max_sequences:
@@ -224,7 +226,9 @@ class Scheduler:
         """Open at the longest cached prefix, or a little earlier if a head needs that and the model allows it."""
         length = self._runner.open(sequence.id, reusable_ids, sequence.request.cache_salt)
         wanted = length and self._reusable_length(sequence, length)
-        for token_ids in (reusable_ids[:wanted], reusable_ids) if wanted < length else ():
+        if wanted == length:
+            return length
+        for token_ids in (reusable_ids[:wanted], reusable_ids):
             self._runner.close(sequence.id)
             if (length := self._runner.open(sequence.id, token_ids, sequence.request.cache_salt)) == wanted:
                 break
@@ -236,7 +240,7 @@ class Scheduler:
     def _preempt_youngest(self) -> LiveSequence:
         sequence = self.running[-1]
         self._close(sequence)
-        bisect.insort(self.waiting, sequence, key=PLACE)
+        bisect.insort(self.waiting, sequence, key=PRIORITY)
         self._short_of_kv.add(sequence)
         self.num_preemptions += 1
         return sequence

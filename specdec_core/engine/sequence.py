@@ -14,10 +14,10 @@ from specdec_core.sampling.validation import check_options, check_token_ids
 from specdec_core.settings import DrafterName
 
 
-class Place(NamedTuple):
+class Priority(NamedTuple):
     """A sequence's place in line. The lesser has the first claim on a slot and on KV."""
 
-    is_spare: bool  # its request has its share of the slots without it
+    is_over_share: bool  # its request has its share of the slots without it
     arrival: int
 
 
@@ -36,7 +36,7 @@ class LiveSequence:
         self.finish_reason: FinishReason | None = None
         self.commit(request.output_ids)
 
-        self.place = Place(is_spare=False, arrival=0)
+        self.priority = Priority(is_over_share=False, arrival=0)
         self.num_computed_tokens = 0  # tokens in the KV cache; all but the last, once it decodes
         self.is_decoding = False
         self.is_suspect = False  # it was in a forward that failed, and runs alone until it has decoded

@@ -20,7 +20,7 @@ NO_GUESSES: Guesses = ((), ())
 
 
 @dataclass(slots=True)
-class Slot:
+class BatchItem:
     """One sequence's part of the forward."""
 
     sequence: LiveSequence
@@ -28,7 +28,7 @@ class Slot:
     start: int  # the position of the input's first token
     width: int
     final_length: int  # tokens in the KV cache once the rejected guesses are cut off
-    is_due: bool  # the input reaches the end of the committed tokens, so an update follows
+    reaches_end: bool  # of the committed tokens, so a token is sampled and an update follows
     is_decoding: bool = False
     guesses: Sequence[int] = ()
     # Filled in by `Verification`:
@@ -48,52 +48,52 @@ class Verification:
     ) -> None:
         self.stopwatch = Stopwatch()
         self._runner = runner
-        self._slots = [_decode_slot(sequence, *guesses.get(sequence.id, NO_GUESSES)) for sequence in batch.decoding]
-        self._slots += [_prefill_slot(sequence, num_tokens) for sequence, num_tokens in batch.prefilling]
-        self._output = runner.forward([slot.input for slot in self._slots], keep_hidden=keep_hidden)
+        self._items = [_decode_item(sequence, *guesses.get(sequence.id, NO_GUESSES)) for sequence in batch.decoding]
+        self._items += [_prefill_item(sequence, num_tokens) for sequence, num_tokens in batch.prefilling]
+        self._output = runner.forward([item.input for item in self._items], keep_hidden=keep_hidden)
         self.is_on_device = not self._output.logits.is_cpu
         if self.is_on_device:  # so that the time is known once the tokens are
             self.stopwatch.stop()
-        self._picking: list[Slot] = []
+        self._picking: list[BatchItem] = []
         self._sampling = self._sample()
 
-    def finish(self) -> list[Slot]:
+    def finish(self) -> list[BatchItem]:
         """Keep each sequence's picks up to the first that differs from its guess, and cut the KV cache back."""
         picks, row = self._sampling.wait()[0] if self._sampling else [], 0
-        for slot in self._picking:
-            request, guesses = slot.sequence.request, slot.guesses
-            slot.token_ids = accept(guesses, picks[row : row + len(guesses) + 1], request.sampling.stop_token_ids)
+        for item in self._picking:
+            request, guesses = item.sequence.request, item.guesses
+            item.token_ids = accept(guesses, picks[row : row + len(guesses) + 1], request.sampling.stop_token_ids)
             if request.num_logprobs is not None:
                 assert self._sampling and self._sampling.logprobs
-                slot.logprobs = self._sampling.logprobs.read(
-                    range(row, row + len(slot.token_ids)), request.num_logprobs
+                item.logprobs = self._sampling.logprobs.read(
+                    range(row, row + len(item.token_ids)), request.num_logprobs
                 )
             row += len(guesses) + 1
             if guesses:
-                if slot.input.leaves:
-                    _try_leaves(slot, self._output.logits)
-                slot.num_accepted = len(slot.token_ids) - 1
-                slot.final_length += slot.num_accepted
-                self._runner.truncate(slot.sequence.id, slot.final_length, slot.leaf)
+                if item.input.leaves:
+                    _try_leaves(item, self._output.logits)
+                item.num_accepted = len(item.token_ids) - 1
+                item.final_length += item.num_accepted
+                self._runner.truncate(item.sequence.id, item.final_length, item.leaf)
         if (hidden := self._output.hidden) is not None:
-            for slot, own in zip(self._slots, hidden.split([slot.width for slot in self._slots]), strict=True):
-                slot.hidden = _final_hidden(slot, own)
-        return self._slots
+            for item, own in zip(self._items, hidden.split([item.width for item in self._items]), strict=True):
+                item.hidden = _final_hidden(item, own)
+        return self._items
 
     def _sample(self) -> Sampling | None:
         """Pick at every position that may be committed, for all sequences at once."""
         logits, queries, start = self._output.logits, [], 0
         rows: list[int] = []
-        for slot in self._slots:
-            sequence, num_rows = slot.sequence, len(slot.guesses) + 1
-            slot.leaf_row = end = start + slot.input.num_logits
-            if not slot.is_decoding and sequence.scores_prompt:
-                _score_prompt(slot, logits[start:end])
-            if slot.is_due and not sequence.finish_reason:
-                self._picking.append(slot)
-                queries.append(Query(sequence.sampling, slot.guesses, num_rows, sequence.request.num_logprobs))
+        for item in self._items:
+            sequence, num_rows = item.sequence, len(item.guesses) + 1
+            item.leaf_row = end = start + item.input.num_logits
+            if not item.is_decoding and sequence.scores_prompt:
+                _score_prompt(item, logits[start:end])
+            if item.reaches_end and not sequence.finish_reason:
+                self._picking.append(item)
+                queries.append(Query(sequence.sampling, item.guesses, num_rows, sequence.request.num_logprobs))
                 rows += range(end - num_rows, end)
-            start = end + len(slot.input.leaves)
+            start = end + len(item.input.leaves)
         if not rows:
             return None
         if len(rows) < start:
@@ -102,38 +102,41 @@ class Verification:
         return Sampling(logits, queries)
 
 
-def _decode_slot(sequence: LiveSequence, guesses: Sequence[int], leaves: Sequence[Leaf]) -> Slot:
+def _decode_item(sequence: LiveSequence, guesses: Sequence[int], leaves: Sequence[Leaf]) -> BatchItem:
     start, num_guesses = sequence.num_computed_tokens, len(guesses)
-    tokens = ForwardInput(sequence.id, [sequence.token_ids[-1], *guesses], 1 + num_guesses, num_guesses, None, leaves)
-    return Slot(sequence, tokens, start, 1 + num_guesses + len(leaves), start + 1, True, True, guesses)
+    tokens = ForwardInput(sequence.id, [sequence.token_ids[-1], *guesses], 1 + num_guesses, num_guesses, leaves=leaves)
+    width = 1 + num_guesses + len(leaves)
+    return BatchItem(sequence, tokens, start, width, start + 1, reaches_end=True, is_decoding=True, guesses=guesses)
 
 
-def _prefill_slot(sequence: LiveSequence, num_tokens: int) -> Slot:
+def _prefill_item(sequence: LiveSequence, num_tokens: int) -> BatchItem:
     start, end = sequence.num_computed_tokens, sequence.num_computed_tokens + num_tokens
     tokens = ForwardInput(sequence.id, sequence.token_ids[start:end], num_tokens if sequence.scores_prompt else 1)
-    return Slot(sequence, tokens, start, width=num_tokens, final_length=end, is_due=end == len(sequence.token_ids))
+    return BatchItem(
+        sequence, tokens, start, width=num_tokens, final_length=end, reaches_end=end == len(sequence.token_ids)
+    )
 
 
-def _try_leaves(slot: Slot, logits: torch.Tensor) -> None:
+def _try_leaves(item: BatchItem, logits: torch.Tensor) -> None:
     """Take one more token if the target's own was fed as a leaf, since the logits after it are then known."""
-    request, leaves = slot.sequence.request, slot.input.leaves
-    leaf = Leaf(len(slot.token_ids) - 1, slot.token_ids[-1])
+    request, leaves = item.sequence.request, item.input.leaves
+    leaf = Leaf(len(item.token_ids) - 1, item.token_ids[-1])
     if leaf in leaves and leaf.token_id not in request.sampling.stop_token_ids:
-        row = slot.leaf_row + leaves.index(leaf)
-        (picks,) = pick(logits[row : row + 1], [Query(slot.sequence.sampling, slot.token_ids, 1, request.num_logprobs)])
-        slot.leaf = leaf
-        slot.token_ids = [*slot.token_ids, *picks.token_ids]
-        slot.logprobs = [*slot.logprobs, *(picks.logprobs or ())]
+        row = item.leaf_row + leaves.index(leaf)
+        (picks,) = pick(logits[row : row + 1], [Query(item.sequence.sampling, item.token_ids, 1, request.num_logprobs)])
+        item.leaf = leaf
+        item.token_ids = [*item.token_ids, *picks.token_ids]
+        item.logprobs = [*item.logprobs, *(picks.logprobs or ())]
 
 
-def _final_hidden(slot: Slot, hidden: torch.Tensor) -> torch.Tensor:
-    num_final = slot.final_length - slot.start
-    if slot.leaf is None:
+def _final_hidden(item: BatchItem, hidden: torch.Tensor) -> torch.Tensor:
+    num_final = item.final_length - item.start
+    if item.leaf is None:
         return hidden[:num_final]
-    return hidden[[*range(num_final - 1), len(slot.input.token_ids) + slot.input.leaves.index(slot.leaf)]]
+    return hidden[[*range(num_final - 1), len(item.input.token_ids) + item.input.leaves.index(item.leaf)]]
 
 
-def _score_prompt(slot: Slot, logits: torch.Tensor) -> None:
-    request = slot.sequence.request
-    next_ids = request.prompt_ids[slot.start + 1 : slot.start + 1 + slot.width]
-    slot.sequence.prompt_logprobs += score_tokens(logits[: len(next_ids)], next_ids, request.num_logprobs or 0)
+def _score_prompt(item: BatchItem, logits: torch.Tensor) -> None:
+    request = item.sequence.request
+    next_ids = request.prompt_ids[item.start + 1 : item.start + 1 + item.width]
+    item.sequence.prompt_logprobs += score_tokens(logits[: len(next_ids)], next_ids, request.num_logprobs or 0)

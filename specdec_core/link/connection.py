@@ -13,7 +13,7 @@ import grpc
 
 from specdec_core.link import messages
 from specdec_core.link.contention import contention
-from specdec_core.link.shortcut import ShortcutClient
+from specdec_core.link.local_socket import LocalSocketClient
 from specdec_core.models.tokenizer import ModelTokenizer
 from specdec_core.proto import draft_link_pb2 as wire
 from specdec_core.proto.draft_link_pb2_grpc import DraftLinkStub
@@ -55,7 +55,7 @@ class Connection:
         self._num_heartbeats_due = 0
         self._measured_s = -math.inf
         self._is_busy = False
-        self._shortcut: ShortcutClient | None = None
+        self._local_socket: LocalSocketClient | None = None
         self._num_unanswered = 0  # requests sent over the stream
         self.send(wire.TargetMessage(hello=target.hello))
 
@@ -66,9 +66,9 @@ class Connection:
         return 0.0 if sent_s is None else monotonic() - sent_s
 
     def ask(self, request: wire.RoundRequest) -> None:
-        """Send a request whose reply the caller will wait for, over the shortcut unless it could overtake another."""
-        shortcut = None if self._num_unanswered or self._added_delay_s() else self._shortcut
-        if not (shortcut and not shortcut.is_waiting and shortcut.send(request)):
+        """Send a request that the caller will wait for, over the local socket unless it could overtake another."""
+        local_socket = None if self._num_unanswered or self._added_delay_s() else self._local_socket
+        if not (local_socket and not local_socket.is_waiting and local_socket.send(request)):
             self.send(wire.TargetMessage(round=request))
 
     def send(self, message: wire.TargetMessage) -> None:
@@ -91,8 +91,8 @@ class Connection:
         """The next reply or push, or None after the timeout. When the stream breaks, the wait ends at once."""
         if self._ended.is_set():
             timeout_s = 0
-        elif self._shortcut and self._shortcut.is_waiting and self._replies.empty():
-            if not (message := self._shortcut.receive(timeout_s)):
+        elif self._local_socket and self._local_socket.is_waiting and self._replies.empty():
+            if not (message := self._local_socket.receive(timeout_s)):
                 return None
             self._measured_s = monotonic()
             return Reply(message, self._measured_s)
@@ -119,10 +119,10 @@ class Connection:
                     self.send(wire.TargetMessage(tokenizer=messages.write_tokenizer(self._target.tokenizer)))
                 elif kind == "welcome":
                     self.contention = contention(self._target.placement, message.welcome.placement)
-                    offer = message.welcome.shortcut
+                    offer = message.welcome.local_socket
                     if offer.name and address.endswith(f":{offer.grpc_port}"):
                         with contextlib.suppress(OSError):
-                            self._shortcut = ShortcutClient(offer)
+                            self._local_socket = LocalSocketClient(offer)
                     self.draft, self.was_up = messages.runner_info(message.welcome), True
                 elif self._heartbeat_sent_s is not None:
                     self.round_trips_s.append(monotonic() - self._heartbeat_sent_s)
@@ -133,8 +133,8 @@ class Connection:
             self._ended.set()
             self._outbox.put(None)
             self._replies.put(None)
-            if self._shortcut:
-                self._shortcut.close()
+            if self._local_socket:
+                self._local_socket.close()
 
     def _outgoing(self) -> Iterator[wire.TargetMessage]:
         """Runs on a thread of gRPC's. The whole added round trip is spent here, on the way out."""

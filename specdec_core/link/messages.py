@@ -60,8 +60,8 @@ def sampling_options(message: wire.Opening) -> SamplingOptions:
     return SamplingOptions(**options)
 
 
-def welcome(info: RunnerInfo, placement: wire.Placement, shortcut: wire.Shortcut | None) -> wire.Welcome:
-    return wire.Welcome(placement=placement, shortcut=shortcut, **{name: getattr(info, name) for name in _INFO})
+def welcome(info: RunnerInfo, placement: wire.Placement, local_socket: wire.LocalSocket | None) -> wire.Welcome:
+    return wire.Welcome(placement=placement, local_socket=local_socket, **{name: getattr(info, name) for name in _INFO})
 
 
 def runner_info(message: wire.Welcome) -> RunnerInfo:

@@ -20,7 +20,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from benchmarks.relay import Relay
 from specdec_core.link import connection, transport
 from specdec_core.link.contention import contention
-from specdec_core.link.shortcut import ShortcutClient, ShortcutServer
+from specdec_core.link.local_socket import LocalSocketClient, LocalSocketServer
 from specdec_core.proto import draft_link_pb2 as wire
 from specdec_core.settings import SpeculationSettings
 from tests import pair, tiny
@@ -135,14 +135,14 @@ async def test_rounds_leave_the_stream_only_for_a_draft_that_is_dialled_directly
         await pair.until_empty(worker, server)
 
 
-def test_the_shortcut_heeds_only_its_secret_and_ends_with_its_stream():
+def test_the_local_socket_heeds_only_its_secret_and_ends_with_its_stream():
     heard = queue.SimpleQueue()
-    server = ShortcutServer(
+    server = LocalSocketServer(
         1, lambda asked, send: (heard.put(asked.round_id), send(wire.DraftMessage(round={"round_id": 7})))
     )
     stranger, target = (
-        ShortcutClient(wire.Shortcut(name=server.offer.name, secret=bytes(32))),
-        ShortcutClient(server.offer),
+        LocalSocketClient(wire.LocalSocket(name=server.offer.name, secret=bytes(32))),
+        LocalSocketClient(server.offer),
     )
     assert stranger.send(wire.RoundRequest(round_id=1)) and target.send(wire.RoundRequest(round_id=2))
     assert target.receive(60).round_id == 7 and stranger.receive(0) is None

@@ -22,18 +22,18 @@ SECRET_BYTES = 32
 Send = Callable[[wire.DraftMessage], object]
 
 
-class ShortcutServer:
+class LocalSocketServer:
     """The draft's end, for one stream. Any local process can reach it, so each datagram starts with a secret."""
 
     def __init__(self, grpc_port: int, on_request: Callable[[wire.RoundRequest, Send], None]) -> None:
         """Raises `OSError` where there are no abstract sockets."""
-        self.offer = wire.Shortcut(
+        self.offer = wire.LocalSocket(
             name=f"specdec-{secrets.token_hex(16)}", secret=secrets.token_bytes(SECRET_BYTES), grpc_port=grpc_port
         )
         self._on_request = on_request
         self._socket = _bound(f"\0{self.offer.name}")
         self._is_open = True
-        threading.Thread(target=self._serve, name="specdec-shortcut", daemon=True).start()
+        threading.Thread(target=self._serve, name="specdec-local-socket", daemon=True).start()
 
     def close(self) -> None:
         self._is_open = False
@@ -53,10 +53,10 @@ class ShortcutServer:
             self._socket.sendto(message.round.SerializeToString(), socket.MSG_DONTWAIT, target)
 
 
-class ShortcutClient:
+class LocalSocketClient:
     """The target's end. It has at most one request under way."""
 
-    def __init__(self, offer: wire.Shortcut) -> None:
+    def __init__(self, offer: wire.LocalSocket) -> None:
         """Raises `OSError` if the draft is out of this process's reach."""
         self.is_waiting = False
         self._secret = offer.secret
