@@ -30,7 +30,7 @@ class Matrix(ctypes.Structure):
         _fields(c_void_p, "panels bias column_order levels")
         + _fields(c_long, "num_inputs num_outputs panel_bytes format block_size block_bytes")
         + _fields(c_long, "bits zero max_level group_size scale_bytes offset_bytes has_multipliers")
-        + _fields(c_long, "kernel has_8_bit_levels")
+        + _fields(c_long, "kernel has_8_bit_levels has_input_multiples")
         + _fields(c_void_p, "ranks")
         + _fields(c_long, "is_unread file file_offset")
         + _fields(c_void_p, "failed_file")

@@ -1,81 +1,88 @@
-// Quantises the inputs of integer weights to int8, with one scale for each pair of groups.
+// Quantises the inputs of integer weights to int8, with a scale for each group.
 //
-// One scale for a whole super-block would save a few instructions, but outliers then raise the perplexity by percents.
+// An outlier coarsens all inputs that share its scale, so a scale for a whole super-block would raise the perplexity by
+// percents. For a K-quant each scale is instead a whole multiple of one unit, which still lets a super-block be summed
+// in integers.
 #pragma once
 
 #include "integer_layout.h"
 
+enum { MAX_MULTIPLE = 32 };  // with int8 multipliers and 16-bit dot products, a super-block's sum then fits 32 bits
+
+// Two groups. In each, x = scales[group] * multiple * byte. Fields "in halves" have one group in each 16 bits.
 typedef struct {
-    float scale;             // x = scale * bytes
-    int32_t starts[2];       // see `initial_sums`
-    int32_t sums_in_halves;  // each group's sum of bytes, which its offset multiplies
-    float sums[2];           // each group's sum of x, for offsets that are floats
+    float scales[2];              // the super-block's unit, if there are multiples
+    int32_t multiples_in_halves;  // else these are 1
+    int32_t sums_in_halves;       // of multiple * byte, which the group's offset multiplies
+    int32_t starts[2];            // see `initial_sums`
 } InputPair;
 
 // One super-block of one row.
 typedef struct {
-    int32_t steps[SUPER_BLOCK / 4];
+    int32_t words[SUPER_BLOCK / 4];  // four bytes for each step of a tile
     InputPair pairs[SUPER_BLOCK / CHUNK];
 } QuantisedInputs;
 
-// How far a level can lie above and below the zero. 8-bit levels are summed a nibble at a time.
-typedef struct { int above, below; } LevelRange;
+// The larger of two numbers that are not negative, or NaN if either is: as integers, their bits are in that order.
+INLINE float larger(float a, float b) { return from_bits(MAX(bits_of(a), bits_of(b))); }
 
-INLINE LevelRange level_range(const Matrix *w) {
-    if (w->has_8_bit_levels) return (LevelRange){16, 16};
-    return (LevelRange){MAX(w->max_level - w->zero, 0), w->zero};
-}
-
-// Rounds x * factor, and sums each group. Returns the largest dot product that any weights could give with a group.
-INLINE int32_t round_pair(const float *restrict x, float factor, LevelRange range, int8_t *restrict bytes,
-                          int32_t *restrict sums, int group_size) {
-    int32_t levels[MAX_PAIR], largest = 0;
-    UNROLL for (int i = 0; i < 2 * group_size; i += LANES)  // adding 1.5 * 2^23 rounds into the low bits
-        WORDS(levels + i) = (Words)low_halves((Ints)(VEC(x + i) * factor + 0x1.8p23f));
-    for (int i = 0; i < 2 * group_size; i++) bytes[i] = levels[i];
-    UNROLL for (int group = 0; group < 2; group++) {
-        uint32_t both = 0;  // the sum of the positive levels in the low half, and of the negative ones in the high half
-        NO_UNROLL for (int i = group * group_size; i < (group + 1) * group_size; i++)
-            both += (uint32_t)MAX(levels[i], 0) + ((uint32_t)MAX(-levels[i], 0) << 16);
-        int32_t positive = both & 0xffff, negative = both >> 16;
-        sums[group] = positive - negative;
-        largest = MAX(largest, range.above * positive + range.below * negative);
-        largest = MAX(largest, range.below * positive + range.above * negative);
+// A group's largest input becomes 127, unless its dot product with some weights could then pass 16 bits. That is rare:
+// it takes inputs that are all about as large, and those lose least by a coarser scale. `sum` gets the group's sum.
+INLINE float finest_scale(const Matrix *w, const float *x, float *sum, int group_size) {
+    int32_t top = bits_of(1e-30f);
+    NO_UNROLL for (int i = 0; i < group_size; i++) top = MAX(top, (int32_t)(bits_of(x[i]) & 0x7fffffff));
+    Vec sums = {0}, magnitudes = {0};
+    UNROLL for (int i = 0; i < group_size; i += LANES) {
+        sums += VEC(x + i);
+        magnitudes += (Vec)(WORDS(x + i) & 0x7fffffff);
     }
-    return largest;
+    *sum = sum_lanes(sums);
+    // How far a level can lie above and below the zero. 8-bit levels are summed a nibble at a time.
+    int above = w->has_8_bit_levels ? 16 : MAX(w->max_level - w->zero, 0), below = w->has_8_bit_levels ? 16 : w->zero;
+    float largest_dot = (above + below) * sum_lanes(magnitudes) + abs(above - below) * fabsf(*sum);  // times 2
+    float room = 2 * INT16_MAX - (group_size + 1) * MAX(above, below);  // less what rounding can add
+    return larger(from_bits(top) * (1.0f / 127), largest_dot * (1 / room));
 }
 
-// The largest input becomes 127, unless a group's dot product could then pass 16 bits. That is rare: it takes inputs
-// that are all about as large, and those lose least by a coarser scale.
-INLINE void quantise_pair(const Matrix *w, const float *restrict x, float factor, int32_t *restrict steps,
-                          InputPair *restrict out, int group_size) {
-    LevelRange range = level_range(w);
+// Rounds a pair to its two scales, into the interleaved order, and sums each group.
+INLINE void round_pair(const float *restrict x, const float *scales, char *restrict out, int32_t *restrict sums,
+                       int group_size) {
+    int32_t levels[MAX_PAIR];
     int8_t bytes[MAX_PAIR];
-    int32_t sums[2], largest = round_pair(x, factor, range, bytes, sums, group_size);
-    if (__builtin_expect(largest > INT16_MAX, 0)) {
-        float rounding = 0.5f * group_size * MAX(range.above, range.below) + 1;
-        factor *= (INT16_MAX - rounding) / (largest + rounding);
-        round_pair(x, factor, range, bytes, sums, group_size);
-    }
+    UNROLL for (int i = 0; i < 2 * group_size; i += LANES)  // adding 1.5 * 2^23 rounds into the low bits
+        WORDS(levels + i) = (Words)low_halves((Ints)(VEC(x + i) * (1 / scales[i / group_size]) + 0x1.8p23f));
+    for (int i = 0; i < 2 * group_size; i++) bytes[i] = levels[i];
     for (int i = 0; i < group_size; i += INTERLEAVE) {
-        memcpy((char *)steps + 2 * i, bytes + i, INTERLEAVE);
-        memcpy((char *)steps + 2 * i + INTERLEAVE, bytes + group_size + i, INTERLEAVE);
+        memcpy(out + 2 * i, bytes + i, INTERLEAVE);
+        memcpy(out + 2 * i + INTERLEAVE, bytes + group_size + i, INTERLEAVE);
     }
-    float scale = 1 / factor;
-    *out = (InputPair){scale, {0}, pack_halves(sums[0], sums[1]), {scale * sums[0], scale * sums[1]}};
-    initial_sums(out->starts, w->zero, sums, w->has_8_bit_levels);
+    int32_t both = 0;
+    NO_UNROLL for (int i = 0; i < group_size; i++) both += levels[i] + levels[group_size + i] * 65536;
+    sums[0] = (int16_t)both, sums[1] = (both - sums[0]) >> 16;
 }
 
-INLINE void quantise_pairs(const Matrix *w, const float *x, long count, QuantisedInputs *out, int group_size) {
-    int size = 2 * group_size;
-    float factors[SUPER_BLOCK / CHUNK];
-    NO_UNROLL for (long pair = 0; pair < count / size; pair++) {
-        int32_t top = bits_of(1e-30f);  // as integers, the bits of magnitudes keep their order, with NaN on top
-        NO_UNROLL for (int i = 0; i < size; i++) top = MAX(top, (int32_t)(bits_of(x[pair * size + i]) & 0x7fffffff));
-        factors[pair] = 127 / from_bits(top);
+INLINE void quantise_groups(const Matrix *w, const float *x, long num_groups, QuantisedInputs *out, int group_size) {
+    float finest[2 * SUPER_BLOCK / CHUNK], unit = 0;
+    NO_UNROLL for (long group = 0; group < num_groups; group++) {
+        float sum, room = INT16_MAX - (group_size + 1) * MAX_MULTIPLE / 2;  // for `sums_in_halves`
+        finest[group] = finest_scale(w, x + group * group_size, &sum, group_size);
+        unit = larger(unit, larger(finest[group] / MAX_MULTIPLE, fabsf(sum) * (1 / room)));
     }
-    NO_UNROLL for (long pair = 0; pair < count / size; pair++)
-        quantise_pair(w, x + pair * size, factors[pair], out->steps + pair * size / 4, out->pairs + pair, group_size);
+    NO_UNROLL for (long first = 0; first < num_groups; first += 2) {
+        InputPair *pair = out->pairs + first / 2;
+        int32_t multiples[2], sums[2];
+        float own_scales[2];
+        UNROLL for (int i = 0; i < 2; i++) {
+            float ratio = finest[first + i] / unit;
+            multiples[i] = !w->has_input_multiples ? 1 : ratio < MAX_MULTIPLE ? (int)ratio + 1 : MAX_MULTIPLE;
+            pair->scales[i] = w->has_input_multiples ? unit : finest[first + i];
+            own_scales[i] = pair->scales[i] * multiples[i];
+        }
+        round_pair(x + first * group_size, own_scales, (char *)out->words + first * group_size, sums, group_size);
+        pair->multiples_in_halves = pack_halves(multiples[0], multiples[1]);
+        pair->sums_in_halves = pack_halves(multiples[0] * sums[0], multiples[1] * sums[1]);
+        initial_sums(pair->starts, w->zero, sums, w->has_8_bit_levels);
+    }
 }
 
 // The super-block of a row that starts at input `first`.
@@ -87,9 +94,11 @@ static void quantise_inputs(const Matrix *w, const float *row, long first, Quant
         for (long i = 0; i < padded; i++) gathered[i] = i < count ? row[input_of(w, first + i)] : 0;
         x = gathered;
     }
-    if (w->group_size == 16) quantise_pairs(w, x, padded, out, 16);
-    else quantise_pairs(w, x, padded, out, 32);
+    if (w->group_size == 16) quantise_groups(w, x, padded / 16, out, 16);
+    else quantise_groups(w, x, padded / 32, out, 32);
 }
+
+INLINE int half_of(int32_t halves, int which) { return (int16_t)(halves >> 16 * which); }
 
 // A row of inputs as the product takes them: quantised, and scaled back.
 static void round_inputs(const Matrix *w, const float *row, float *out) {
@@ -98,9 +107,12 @@ static void round_inputs(const Matrix *w, const float *row, float *out) {
         QuantisedInputs x;
         quantise_inputs(w, row, first, &x);
         for (long position = 0; position < SUPER_BLOCK; position++) {
-            long pair = position / pair_size;
-            long input = first + pair * pair_size + interleaved_input(position % pair_size, w->group_size);
-            if (input < w->num_inputs) out[input_of(w, input)] = x.pairs[pair].scale * ((int8_t *)x.steps)[position];
+            long within = position % pair_size, group = position / INTERLEAVE % 2;
+            long input = first + position - within + interleaved_input(within, w->group_size);
+            if (input >= w->num_inputs) continue;
+            const InputPair *pair = x.pairs + position / pair_size;
+            int level = half_of(pair->multiples_in_halves, group) * ((int8_t *)x.words)[position];
+            out[input_of(w, input)] = pair->scales[group] * level;
         }
     }
 }

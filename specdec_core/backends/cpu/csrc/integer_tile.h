@@ -75,47 +75,50 @@ INLINE void sum_pair(TileSums sums, TileCursor *at, long pair, TileShape shape) 
             if (shape.source == TABLE) levels[v] = look_up(at->weights->w->levels, levels[v]);
         }
         FOR_ROWS {
-            int32_t inputs = at->x[row].steps[pair * num_steps + step];
+            int32_t inputs = at->x[row].words[pair * num_steps + step];
             FOR_VECS sums[row][v] = accumulate(sums[row][v], levels[v], inputs, step, IS_8_BIT(shape.source));
         }
     }
     at->ahead += at->weights->ahead_stride * shape.num_vecs;
 }
 
-// For a K-quant, one instruction applies the multipliers of both groups of a pair. The totals, and the offsets that
-// join them, are in units of the super-block's scale.
+// A K-quant's super-block is summed in integers. One instruction applies the multipliers of both groups of a pair.
 INLINE void multiply_by_multipliers(TileCursor *at, float *out, TileShape shape) {
     const SuperBlock *b = at->weights->block;
-    int has_offsets = shape.scaling == BY_MULTIPLIERS_WITH_OFFSETS;
-    Vec totals[MAX_TILE_ROWS][MAX_TILE_VECS], scales[MAX_TILE_VECS], offsets[MAX_TILE_VECS];
-    FOR_VECS {
-        FOR_ROWS totals[row][v] = splat(0);
-        scales[v] = widen_float16(b->scales + 2 * (at->column + v * LANES));
-        if (!has_offsets) continue;
-        scales[v] = blend(scales[v] == 0, splat(0x1p-60f), scales[v]);  // as good as 0, and it can be divided by
-        offsets[v] = widen_float16(b->offsets + 2 * (at->column + v * LANES)) / scales[v];
-    }
-    NO_UNROLL for (long pair = 0; pair * 2 * shape.group_size < b->num_inputs; pair++) {
+    int num_pairs = SUPER_BLOCK / 2 / shape.group_size;
+    Ints totals[MAX_TILE_ROWS][MAX_TILE_VECS];
+    FOR_ROWS FOR_VECS totals[row][v] = splat_int(0);
+    NO_UNROLL for (long pair = 0; pair < num_pairs; pair++) {
         TileSums sums;
         sum_pair(sums, at, pair, shape);
         FOR_VECS {
-            Ints multipliers = read_multipliers(b->multipliers, pair, at->column + v * LANES), offset_multipliers;
-            if (has_offsets) offset_multipliers = read_multipliers(b->offset_multipliers, pair, at->column + v * LANES);
+            Shorts multipliers = (Shorts)read_multipliers(b->multipliers, pair, at->column + v * LANES);
             FOR_ROWS {
-                const InputPair *inputs = at->x[row].pairs + pair;
-                Vec product = to_floats(dot_halves(sums_in_halves(sums[row][v]), multipliers));
-                if (has_offsets) {
-                    Ints offset = dot_halves(splat_int(inputs->sums_in_halves), offset_multipliers);
-                    product = fused(to_floats(offset), offsets[v], product);
-                }
-                totals[row][v] = fused(product, splat(inputs->scale), totals[row][v]);
-                KEEP_IN_ORDER(totals[row][v]);
+                Shorts multiples = (Shorts)splat_int(at->x[row].pairs[pair].multiples_in_halves);
+                totals[row][v] += dot_halves(sums_in_halves(sums[row][v]), (Ints)(multipliers * multiples));
             }
         }
     }
-    FOR_ROWS FOR_VECS {
-        float *total = out + row * PANEL + at->column + v * LANES;
-        VEC(total) = fused(totals[row][v], scales[v], VEC(total));
+    FOR_VECS {
+        long column = at->column + v * LANES;
+        Vec products[MAX_TILE_ROWS];
+        FOR_ROWS products[row] = to_floats(totals[row][v]) * widen_float16(b->scales + 2 * column);
+        if (shape.scaling == BY_MULTIPLIERS_WITH_OFFSETS) {
+            Ints offsets[MAX_TILE_ROWS] = {0};
+            UNROLL for (int pair = 0; pair < num_pairs; pair++) {
+                Ints multipliers = read_multipliers(b->offset_multipliers, pair, column);
+                FOR_ROWS {
+                    offsets[row] += dot_halves(splat_int(at->x[row].pairs[pair].sums_in_halves), multipliers);
+                    KEEP_IN_ORDER(offsets[row]);
+                }
+            }
+            Vec offset = widen_float16(b->offsets + 2 * column);
+            FOR_ROWS products[row] = fused(to_floats(offsets[row]), offset, products[row]);
+        }
+        FOR_ROWS {
+            float *total = out + row * PANEL + column;
+            VEC(total) = fused(products[row], splat(at->x[row].pairs->scales[0]), VEC(total));
+        }
     }
 }
 
@@ -132,8 +135,9 @@ INLINE void multiply_by_scales(TileCursor *at, float *out, TileShape shape) {
             PairFloats scales = read_pair(w, b->scales, w->scale_bytes, b->multipliers, pair, at->column + v * LANES);
             FOR_ROWS {
                 PairSums groups = sums_by_group(sums[row][v], IS_8_BIT(shape.source));
-                Vec product = fused(to_floats(groups.second), scales.second, to_floats(groups.first) * scales.first);
-                totals[row][v] = fused(product, splat(at->x[row].pairs[pair].scale), totals[row][v]);
+                const float *input_scales = at->x[row].pairs[pair].scales;
+                Vec total = fused(to_floats(groups.first) * scales.first, splat(input_scales[0]), totals[row][v]);
+                totals[row][v] = fused(to_floats(groups.second) * scales.second, splat(input_scales[1]), total);
             }
         }
     }

@@ -27,7 +27,7 @@ static int can_run(const IntegerKernel *kernel, const Matrix *w) {
     if (kernel->source == UNPACKED) return w->max_level < 64;
     if (!reads_as_stored(kernel, w)) return 0;
     if (kernel->scaling == BY_SCALES) return 1;
-    if (!w->has_multipliers || w->scale_bytes != 2) return 0;
+    if (!w->has_multipliers || w->scale_bytes != 2 || w->num_inputs % SUPER_BLOCK) return 0;
     return kernel->scaling == BY_MULTIPLIERS ? w->offset_bytes == 0 : w->offset_bytes == 2 && w->zero == 0;
 }
 
@@ -35,6 +35,7 @@ static void choose_integer_kernel(Matrix *w) {
     w->kernel = 0;
     while (!can_run(INTEGER_KERNELS[w->kernel], w)) w->kernel++;
     w->has_8_bit_levels = IS_8_BIT(INTEGER_KERNELS[w->kernel]->source);
+    w->has_input_multiples = INTEGER_KERNELS[w->kernel]->scaling != BY_SCALES;
 }
 
 // out[row, PANEL] += each group's offset times the sum of its inputs.
@@ -47,7 +48,9 @@ static void add_offsets(const Matrix *w, const SuperBlock *b, const QuantisedInp
     for (long row = 0; row < num_rows; row++, out += PANEL) {
         Vec totals[PANEL / LANES] = {0};
         for (long pair = 0; pair < num_pairs; pair++) {
-            const float *sums = x[row].pairs[pair].sums;
+            const InputPair *inputs = x[row].pairs + pair;
+            float sums[2];
+            UNROLL for (int i = 0; i < 2; i++) sums[i] = inputs->scales[i] * half_of(inputs->sums_in_halves, i);
             UNROLL for (int v = 0; v < PANEL / LANES; v++) {
                 totals[v] = fused(offsets[pair][v].first, splat(sums[0]), totals[v]);
                 totals[v] = fused(offsets[pair][v].second, splat(sums[1]), totals[v]);

@@ -40,7 +40,7 @@ INLINE long prepared_row_bytes(const Matrix *w) {
 
 INLINE int takes_same_inputs(const Matrix *a, const Matrix *b) {
     return a->format == b->format && a->column_order == b->column_order && a->group_size == b->group_size &&
-           a->max_level == b->max_level && a->zero == b->zero && a->has_8_bit_levels == b->has_8_bit_levels;
+           a->max_level == b->max_level && a->zero == b->zero && a->kernel == b->kernel;
 }
 
 static void prepare_row(const void *context, long row) {

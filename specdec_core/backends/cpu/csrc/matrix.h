@@ -27,7 +27,7 @@ typedef struct {
     long group_size;                 // the inputs that are summed as integers: 16 or 32
     long scale_bytes, offset_bytes;  // of one number: 2 or 4, or 0 with no offsets
     long has_multipliers;            // for each group, of its scale and of any offset. Blocks are then super-blocks
-    long kernel, has_8_bit_levels;   // set by `choose_integer_kernel`
+    long kernel, has_8_bit_levels, has_input_multiples;  // set by `choose_integer_kernel`
     const Ranks *ranks;              // if each has a part of the inputs, and holds the rows for a part of the outputs
     // For a streamed expert alone:
     long is_unread, file, file_offset;  // the next product fills `panels` from there

@@ -128,12 +128,13 @@ def test_inputs_are_rounded_to_their_nearest_level(kernels):
         assert (error.amax(1) <= x.abs().amax(1) / num_levels / 2).all()
 
 
-def test_an_outlier_coarsens_only_its_own_64_inputs(kernels):
+def test_an_outlier_coarsens_only_its_own_group(kernels):
+    """In a K-quant, the other groups of its super-block get at least 32 times its precision."""
     x = torch.randn(1, 512)
-    x[0, 0] = 1e4
+    x[0, 0] = 1e3
     for stored in (integers(4, 512, 32, zero=8), integers(4, 512, 256, 32, offsets="multiplied")):
-        error = (rounded_inputs(packed(stored), x) - x).abs().view(-1, 64)
-        assert (error <= x.abs().view(-1, 64).amax(1, keepdim=True) / 253).all()
+        error = (rounded_inputs(packed(stored), x) - x).abs()[0]
+        assert error[32:256].max() <= 1e3 / 253 / 32 and error[256:].max() <= x[0, 256:].abs().max() / 253
 
 
 def test_the_largest_codes_times_the_largest_inputs_do_not_overflow(kernels):
@@ -142,6 +143,8 @@ def test_the_largest_codes_times_the_largest_inputs_do_not_overflow(kernels):
         for zero in (0, 1, 2 ** (bits - 1), 2**bits):
             offsets = "multiplied" if group and zero == 0 else None
             stored = integers(bits, 256, 256 if group else 32, group, zero=zero, offsets=offsets)
+            if group:
+                stored.scales.multipliers[:6] = -128
             stored.codes[:6] = (torch.cat([signs, -signs]) > 0) * (2**bits - 1)
             matrix = packed(stored)
             expected = rounded_inputs(matrix, signs) @ dense(stored).T
