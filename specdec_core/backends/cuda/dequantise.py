@@ -5,7 +5,7 @@ the pace. A 16-bit weight is made without one: the code is written into the mant
 """
 
 import math
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 import triton
@@ -18,18 +18,24 @@ HALF = tl.constexpr(matrices.BLOCK // 2)  # columns. In 4 bits, a byte holds one
 ROWS = 32  # that one program of `dequantise` writes
 
 
-def form_constants(matrix: DeviceMatrix) -> dict[str, Any]:
-    """The compile-time arguments that describe a matrix to `load_block`."""
+@dataclass(frozen=True)
+class Layout:
+    """What a kernel is compiled for. See `matrices.Form`."""
+
+    width: int
+    bits: int
+    is_fp8: bool
+    group_size: int
+    run: int  # neighbouring columns that always share a group
+    zero: int
+
+
+def describe(matrix: DeviceMatrix) -> tuple[tuple[torch.Tensor | None, ...], Layout]:
+    """A matrix as the two arguments of `load_block`."""
     form, half = matrix.form, matrices.BLOCK // 2
-    has_one_group = form.group_size >= matrix.num_inputs
-    return {
-        "WIDTH": matrix.num_inputs,
-        "BITS": form.bits,
-        "IS_FP8": form.is_fp8,
-        "GROUP": form.group_size,
-        "RUN": half if has_one_group else math.gcd(form.group_size, half),
-        "ZERO": form.zero,
-    }
+    run = half if form.group_size >= matrix.num_inputs else math.gcd(form.group_size, half)
+    layout = Layout(matrix.num_inputs, form.bits, form.is_fp8, form.group_size, run, form.zero)
+    return (matrix.codes, matrix.scales, matrix.offsets, matrix.levels), layout
 
 
 def dequantise(matrix: DeviceMatrix, num_experts: int, rows: range) -> torch.Tensor:
@@ -39,92 +45,54 @@ def dequantise(matrix: DeviceMatrix, num_experts: int, rows: range) -> torch.Ten
         return matrix.codes.view(num_experts, height, -1)[:, rows.start : rows.stop]
     output = matrix.codes.new_empty((num_experts, len(rows), matrix.num_inputs), dtype=matrix.dtype)
     _dequantise[triton.cdiv(matrix.num_inputs, matrices.BLOCK), triton.cdiv(len(rows), ROWS), num_experts](
-        (matrix.codes, matrix.scales, matrix.offsets, matrix.levels),
-        *(output, height, rows.start, len(rows)),
-        ROWS=ROWS,
-        **form_constants(matrix),
+        *describe(matrix), output, height, rows.start, len(rows), ROWS
     )
     return output
 
 
 @triton.jit(do_not_specialize=["height", "first_row", "num_rows"])
-def _dequantise(
-    matrix,
-    output,
-    height,
-    first_row,
-    num_rows,
-    ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BITS: tl.constexpr,
-    IS_FP8: tl.constexpr,
-    GROUP: tl.constexpr,
-    RUN: tl.constexpr,
-    ZERO: tl.constexpr,
-):
+def _dequantise(matrix, LAYOUT: tl.constexpr, output, height, first_row, num_rows, ROWS: tl.constexpr):
     """One program for each block of columns, tile of rows and expert."""
     block, expert = tl.program_id(0), tl.program_id(2).to(tl.int64)
     rows = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     stored_rows = expert * height + first_row + tl.minimum(rows, num_rows - 1)
-    halves = load_block(matrix, stored_rows, block, output.dtype.element_ty, WIDTH, BITS, IS_FP8, GROUP, RUN, ZERO)
+    halves = load_block(matrix, LAYOUT, stored_rows, block, output.dtype.element_ty)
     for half in tl.static_range(2):
         columns = (2 * block + half) * HALF + tl.arange(0, HALF)
-        cells = (expert * num_rows + rows)[:, None] * WIDTH + columns[None, :]
-        tl.store(output + cells, halves[half], (rows < num_rows)[:, None] & (columns < WIDTH)[None, :])
+        cells = (expert * num_rows + rows)[:, None] * LAYOUT.width + columns[None, :]
+        tl.store(output + cells, halves[half], (rows < num_rows)[:, None] & (columns < LAYOUT.width)[None, :])
 
 
 @triton.jit
-def load_block(
-    matrix,  # its codes, scales, offsets and levels
-    rows,
-    block,
-    DTYPE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BITS: tl.constexpr,
-    IS_FP8: tl.constexpr,
-    GROUP: tl.constexpr,
-    RUN: tl.constexpr,  # neighbouring columns that always share a group
-    ZERO: tl.constexpr,
-):
+def load_block(matrix, LAYOUT: tl.constexpr, rows, block, DTYPE: tl.constexpr):
     """The weights of these rows in one block of columns, as its two halves, each [rows, HALF]."""
-    NUM_BLOCKS: tl.constexpr = (WIDTH + 2 * HALF - 1) // (2 * HALF)
+    NUM_BLOCKS: tl.constexpr = (LAYOUT.width + 2 * HALF - 1) // (2 * HALF)
     codes, columns = matrix[0], tl.arange(0, HALF)[None, :]
-    if BITS == 0:
+    if LAYOUT.bits == 0:
         columns += block * 2 * HALF
-        first = tl.load(codes + rows[:, None] * WIDTH + columns, columns < WIDTH, 0.0)
-        second = tl.load(codes + rows[:, None] * WIDTH + columns + HALF, columns + HALF < WIDTH, 0.0)
+        first = tl.load(codes + rows[:, None] * LAYOUT.width + columns, columns < LAYOUT.width, 0.0)
+        second = tl.load(codes + rows[:, None] * LAYOUT.width + columns + HALF, columns + HALF < LAYOUT.width, 0.0)
     else:
-        if BITS == 4:
+        if LAYOUT.bits == 4:
             pairs = tl.load(codes + (rows[:, None] * NUM_BLOCKS + block) * HALF + columns)
             low, high = pairs & 15, pairs >> 4
         else:
             codes += (rows[:, None] * NUM_BLOCKS + block) * 2 * HALF + columns
             low, high = tl.load(codes), tl.load(codes + HALF)
-        first = _weights(low, matrix, rows, 2 * block * HALF, DTYPE, WIDTH, BITS, IS_FP8, GROUP, RUN, ZERO)
-        second = _weights(high, matrix, rows, (2 * block + 1) * HALF, DTYPE, WIDTH, BITS, IS_FP8, GROUP, RUN, ZERO)
+        first = _weights(low, matrix, LAYOUT, rows, 2 * block * HALF, DTYPE)
+        second = _weights(high, matrix, LAYOUT, rows, (2 * block + 1) * HALF, DTYPE)
     return first, second
 
 
 @triton.jit
-def _weights(
-    codes,
-    matrix,
-    rows,
-    first_column,
-    DTYPE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BITS: tl.constexpr,
-    IS_FP8: tl.constexpr,
-    GROUP: tl.constexpr,
-    RUN: tl.constexpr,
-    ZERO: tl.constexpr,
-):
+def _weights(codes, matrix, LAYOUT: tl.constexpr, rows, first_column, DTYPE: tl.constexpr):
     """scale * (level - zero) + offset, for half a block."""
-    NUM_GROUPS: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
-    groups = tl.minimum((first_column + tl.arange(0, HALF // RUN) * RUN) // GROUP, NUM_GROUPS - 1)
+    RUN: tl.constexpr = LAYOUT.run
+    NUM_GROUPS: tl.constexpr = (LAYOUT.width + LAYOUT.group_size - 1) // LAYOUT.group_size
+    groups = tl.minimum((first_column + tl.arange(0, HALF // RUN) * RUN) // LAYOUT.group_size, NUM_GROUPS - 1)
     cells = rows[:, None] * NUM_GROUPS + groups[None, :]
     scales = tl.load(matrix[1] + cells)
-    if IS_FP8:
+    if LAYOUT.is_fp8:
         # By its bits, as sm_80 has no such type. A wider exponent has a larger bias, which the scale makes up for.
         wide = codes.to(tl.uint16)
         if DTYPE.is_bf16():
@@ -134,9 +102,9 @@ def _weights(
             levels = _from_bits(((wide & 128) << 8) | ((wide & 127) << 7), tl.float16).to(DTYPE)
             scales *= 2.0**8
     elif matrix[3] is not None:
-        levels = _to_float(tl.load(matrix[3] + codes.to(tl.int32)), DTYPE, 8, ZERO)
+        levels = _to_float(tl.load(matrix[3] + codes.to(tl.int32)), DTYPE, 8, LAYOUT.zero)
     else:
-        levels = _to_float(codes, DTYPE, BITS, ZERO)
+        levels = _to_float(codes, DTYPE, LAYOUT.bits, LAYOUT.zero)
     weights = levels * _repeat(scales.to(DTYPE), RUN)
     if matrix[2] is not None:
         weights += _repeat(tl.load(matrix[2] + cells).to(DTYPE), RUN)

@@ -1,49 +1,12 @@
-"""Triton kernels for norms, RoPE and gated activations. All compute in float32."""
+"""Triton kernels for norms, RoPE and gated activations. All compute in float32. `ops.py` launches them."""
 
-import torch
 import triton
 import triton.language as tl
 
-from specdec_core.models.layers import Mlp
-
-GATE_BLOCK = 1024
-
-
-def add_and_norm(
-    residual: torch.Tensor, update: torch.Tensor | None, scale: float, weight: torch.Tensor, eps: float
-) -> torch.Tensor:
-    """Add any `update`, scaled, to `residual` in place, and return the RMS norm of the sum. Both are contiguous."""
-    width, size = residual.shape
-    output = torch.empty_like(residual)
-    block = triton.next_power_of_2(size)
-    _add_and_norm[(width,)](residual, update, float(scale), weight, output, eps, size, block, num_warps=8)
-    return output
-
-
-def apply_rope(
-    x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, norms: torch.Tensor | None, eps: float
-) -> torch.Tensor:
-    """RoPE on [num_tokens, heads, head_dim], after an RMS norm by each head's row of `norms`, if there are any."""
-    width, num_heads, size = x.shape
-    output = x.new_empty(x.shape)
-    _apply_rope[width, num_heads](
-        x, x.stride(0), cos, sin, norms, output, eps, cos.shape[1], size, triton.next_power_of_2(size), num_warps=1
-    )
-    return output
-
-
-def gate(gate_up: torch.Tensor, mlp: Mlp) -> torch.Tensor:
-    """The activation of the first half of each row, times the second half."""
-    width, size = len(gate_up), gate_up.shape[1] // 2
-    output = gate_up.new_empty((width, size))
-    _gate[width, triton.cdiv(size, GATE_BLOCK)](
-        gate_up, output, size, GATE_BLOCK, mlp.activation == "gelu_tanh", mlp.clamp, mlp.alpha
-    )
-    return output
-
 
 @triton.jit
-def _add_and_norm(residual, update, scale, weight, output, eps, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+def add_and_norm(residual, update, scale, weight, output, eps, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    """Add any `update`, scaled, to a row of `residual` in place, and write the RMS norm of the sum."""
     channels = tl.arange(0, BLOCK)
     mask = channels < SIZE
     at = tl.program_id(0).to(tl.int64) * SIZE + channels
@@ -56,10 +19,10 @@ def _add_and_norm(residual, update, scale, weight, output, eps, SIZE: tl.constex
 
 
 @triton.jit
-def _apply_rope(
+def apply_rope(
     heads, token_stride, cos, sin, norms, output, eps, NUM_PAIRS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr
 ):
-    """Channel i rotates with channel i + NUM_PAIRS. Those past the last pair stay as they are."""
+    """Any RMS norm of a head, then RoPE. Channel i rotates with channel i + NUM_PAIRS, and any after those stay."""
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     channels = tl.arange(0, BLOCK)
     mask, is_first, is_rotated = channels < SIZE, channels < NUM_PAIRS, channels < 2 * NUM_PAIRS
@@ -78,7 +41,7 @@ def _apply_rope(
 
 
 @triton.jit
-def _gate(
+def gate(
     gate_up,
     output,
     SIZE: tl.constexpr,
@@ -87,6 +50,7 @@ def _gate(
     CLAMP: tl.constexpr,
     ALPHA: tl.constexpr,
 ):
+    """The activation of the first half of a row, times the second half."""
     token = tl.program_id(0).to(tl.int64)
     channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     mask = channels < SIZE

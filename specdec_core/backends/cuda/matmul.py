@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from specdec_core.backends.cuda.dequantise import HALF, form_constants, load_block
+from specdec_core.backends.cuda.dequantise import HALF, describe, load_block
 from specdec_core.backends.eager import matrices
 from specdec_core.backends.eager.matrices import DeviceMatrix
 
@@ -30,12 +30,9 @@ def multiply(matrix: DeviceMatrix, x: torch.Tensor, starts: torch.Tensor | None 
     else:
         row_tiles, num_splits = num_experts + 1, 1
     partials = y if num_splits == 1 else y.new_empty((num_splits, *y.shape), dtype=torch.float32)
+    num_stages = 1 if x.dtype == torch.float32 else 3  # so many blocks fit in shared memory
     _multiply[output_tiles, row_tiles, num_splits](
-        *(x, (matrix.codes, matrix.scales, matrix.offsets, matrix.levels), starts, partials, len(x), height),
-        ROWS=rows,
-        OUTPUTS=OUTPUTS,
-        num_stages=1 if x.dtype == torch.float32 else 3,
-        **form_constants(matrix),
+        x, *describe(matrix), starts, partials, len(x), height, rows, OUTPUTS, num_stages=num_stages
     )
     if num_splits > 1:
         _sum_splits[(triton.cdiv(y.numel(), SUM_BLOCK),)](partials, y, y.numel(), num_splits, MAX_SPLITS, SUM_BLOCK)
@@ -51,24 +48,19 @@ def in_stored_order(matrix: DeviceMatrix, x: torch.Tensor) -> torch.Tensor:
 def _multiply(
     x,
     matrix,
+    LAYOUT: tl.constexpr,
     starts,
     y,  # out: [splits, num_rows, height]
     num_rows,
     height,  # of one expert, if they are stacked
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BITS: tl.constexpr,
-    IS_FP8: tl.constexpr,
-    GROUP: tl.constexpr,
-    RUN: tl.constexpr,
-    ZERO: tl.constexpr,
 ):
     """One program for some outputs, for a tile of rows or else an expert, and for a split of the inputs."""
     tile, split = tl.program_id(1), tl.program_id(2)
     outputs = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
     stored_rows = tl.minimum(outputs, height - 1).to(tl.int64)
-    num_blocks = tl.cdiv(WIDTH, 2 * HALF)
+    num_blocks = tl.cdiv(LAYOUT.width, 2 * HALF)
     if starts is None:
         start = tile * ROWS
         end = tl.minimum(start + ROWS, num_rows)
@@ -81,11 +73,11 @@ def _multiply(
         rows = (first + tl.arange(0, ROWS)).to(tl.int64)
         sums = tl.zeros([OUTPUTS, ROWS], tl.float32)
         for block in range(split, num_blocks, tl.num_programs(2)):
-            halves = load_block(matrix, stored_rows, block, x.dtype.element_ty, WIDTH, BITS, IS_FP8, GROUP, RUN, ZERO)
+            halves = load_block(matrix, LAYOUT, stored_rows, block, x.dtype.element_ty)
             for half in tl.static_range(2):
                 columns = (2 * block + half) * HALF + tl.arange(0, HALF)
-                is_input = (rows < end)[None, :] & (columns < WIDTH)[:, None]
-                inputs = tl.load(x + rows[None, :] * WIDTH + columns[:, None], is_input, 0.0)
+                is_input = (rows < end)[None, :] & (columns < LAYOUT.width)[:, None]
+                inputs = tl.load(x + rows[None, :] * LAYOUT.width + columns[:, None], is_input, 0.0)
                 # The weights go on the left, the only side that every card's tensor cores take from registers.
                 sums = tl.dot(halves[half], inputs, sums, input_precision="ieee")
         cells = (split * num_rows + rows)[None, :] * height + outputs[:, None]

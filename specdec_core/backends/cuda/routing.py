@@ -1,52 +1,14 @@
 """Triton kernels for a mixture of experts: choosing each token's experts, sorting by expert, and the weighted sum.
 
-`eager/ops.py` has the same in plain torch.
+`ops.py` launches them, and `eager/ops.py` has the same in plain torch.
 """
 
-import torch
 import triton
 import triton.language as tl
 
-SORT_BLOCK = 1024
-COMBINE_BLOCK = 1024
-
-
-def route(scores: torch.Tensor, num_routed: int, *, renormalises: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    """The softmax weights of each token's best experts, and those experts."""
-    num_tokens, num_experts = scores.shape
-    shares = scores.new_empty((num_tokens, num_routed), dtype=torch.float32)
-    chosen = torch.empty_like(shares, dtype=torch.int64)
-    blocks = triton.next_power_of_2(num_experts), triton.next_power_of_2(num_routed)
-    _route[(num_tokens,)](
-        scores.contiguous(), shares, chosen, num_experts, num_routed, renormalises, *blocks, num_warps=1
-    )
-    return shares, chosen
-
-
-def sort_by_expert(
-    chosen: torch.Tensor, places: torch.Tensor, num_experts: int
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """A stable sort of the choices by `places[expert]`: each row's token, each group's start, and each choice's row."""
-    tokens, starts = chosen.new_empty(chosen.numel()), chosen.new_empty(num_experts + 1)
-    rows = chosen.new_empty(chosen.shape)
-    _sort_by_expert[(num_experts + 1,)](
-        chosen.contiguous(), places, tokens, starts, rows, chosen.numel(), chosen.shape[1], SORT_BLOCK
-    )
-    return tokens, starts, rows
-
-
-def combine(outputs: torch.Tensor, rows: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-    """The weighted sum of each token's rows of `outputs`."""
-    (num_tokens, num_routed), size = rows.shape, outputs.shape[1]
-    combined = outputs.new_empty((num_tokens, size))
-    _combine[num_tokens, triton.cdiv(size, COMBINE_BLOCK)](
-        outputs.contiguous(), rows, shares.contiguous(), combined, size, num_routed, COMBINE_BLOCK
-    )
-    return combined
-
 
 @triton.jit
-def _route(
+def route(
     scores,
     shares,
     chosen,
@@ -74,7 +36,7 @@ def _route(
 
 
 @triton.jit(do_not_specialize=["num_choices"])
-def _sort_by_expert(chosen, places, tokens, starts, rows, num_choices, NUM_ROUTED: tl.constexpr, BLOCK: tl.constexpr):
+def sort_by_expert(chosen, places, tokens, starts, rows, num_choices, NUM_ROUTED: tl.constexpr, BLOCK: tl.constexpr):
     """A counting sort, with one program for each place. The last place is that of other ranks' experts."""
     place, next_row = tl.program_id(0), 0
     for first in range(0, num_choices, BLOCK):
@@ -94,7 +56,7 @@ def _sort_by_expert(chosen, places, tokens, starts, rows, num_choices, NUM_ROUTE
 
 
 @triton.jit
-def _combine(outputs, rows, shares, combined, SIZE: tl.constexpr, NUM_ROUTED: tl.constexpr, BLOCK: tl.constexpr):
+def combine(outputs, rows, shares, combined, SIZE: tl.constexpr, NUM_ROUTED: tl.constexpr, BLOCK: tl.constexpr):
     """One program for each token and block of channels."""
     token, channels = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK], tl.float32)

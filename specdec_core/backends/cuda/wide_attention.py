@@ -69,8 +69,7 @@ def _flash(
         # that of `scaled_dot_product_attention` lines up the first ones.
         output, log_weights, *_ = torch.ops.aten._flash_attention_forward(
             queries[None, :, query_heads],
-            _gather(layer, layer.keys, layer.key_scales, pages, visible, heads, queries.dtype)[None],
-            _gather(layer, layer.values, layer.value_scales, pages, visible, heads, queries.dtype)[None],
+            *_gather(layer, pages, visible, heads, queries.dtype),
             cum_seq_q=None,
             cum_seq_k=None,
             max_q=num_tokens,
@@ -88,28 +87,18 @@ def _flash(
     return _concatenate(outputs, dim=1)
 
 
-def _gather(
-    layer: KvLayer,
-    pool: torch.Tensor,
-    scales: torch.Tensor | None,
-    pages: torch.Tensor,
-    positions: range,
-    heads: range,
-    dtype: torch.dtype,
-) -> torch.Tensor:
-    """The keys or values at these positions, as [positions, heads, head_dim]."""
+def _gather(layer: KvLayer, pages: torch.Tensor, positions: range, heads: range, dtype: torch.dtype) -> torch.Tensor:
+    """The keys and the values at these positions, as [2, 1, positions, heads, head_dim]."""
     num_kv_heads, head_dim = layer.vector_shape
     channels, block = attention.block_shape(head_dim, dtype.itemsize)
-    output = pool.new_empty((len(positions), len(heads), head_dim), dtype=dtype)
-    attention_kernels.gather[cdiv(positions.stop, block) - positions.start // block, len(heads)](
-        *(pool, pool.stride(), scales, layer.levels),
-        *(pages, positions.start, positions.stop, heads.start, output),
-        KV_HEADS=num_kv_heads,
-        HEAD_DIM=head_dim,
-        KEYS=block,
-        CHANNELS=channels,
-    )
-    return output
+    both = pages.new_empty((2, 1, len(positions), len(heads), head_dim), dtype=dtype)
+    for pool, scales, output in ((layer.keys, layer.key_scales, both[0]), (layer.values, layer.value_scales, both[1])):
+        attention_kernels.gather[cdiv(positions.stop, block) - positions.start // block, len(heads)](
+            *(pool, pool.stride(), scales, layer.levels),
+            *(pages, positions.start, positions.stop, heads.start, output),
+            *(num_kv_heads, head_dim, block, channels),
+        )
+    return both
 
 
 def _concatenate(parts: list[torch.Tensor], dim: int) -> torch.Tensor:

@@ -14,15 +14,16 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from specdec_core.backends.cuda import attention, dequantise, layer_kernels, matmul, routing, sampling, wide_attention
+from specdec_core.backends.cuda import attention, dequantise, matmul, ops, routing, sampling, wide_attention
 from specdec_core.backends.cuda.padding import StaticBatch
 from specdec_core.backends.cuda.recurrent import FusedRecurrence
 from specdec_core.backends.eager.matrices import Form
+from specdec_core.backends.eager.ops import Norm
 from specdec_core.backends.kv_cache import KvLayer, KvShape
 from specdec_core.models.families import spec_of
 from specdec_core.models.layers import Mlp, ShortConv
 
-CPU, DTYPE = torch.device("cpu"), torch.bfloat16
+CPU, DTYPE, OPS = torch.device("cpu"), torch.bfloat16, ops.FusedOps()
 PLAIN, FP8 = Form(0), Form(8, is_fp8=True, group_size=128, scale_dtype=torch.float32)
 Q4_K, Q6_K = Form(4, group_size=32, has_offsets=True), Form(8, group_size=16, zero=32)
 IQ4 = Form(4, group_size=32, zero=128, levels=tuple(range(16)))
@@ -75,7 +76,8 @@ def compile_in_place_of_launching(capability):
             compiled = kernel.warmup(*arguments, grid=grid, **options)
             if compiled.hash not in seen:
                 seen.add(compiled.hash)
-                print(json.dumps(describe(compiled) | {"options": options}), flush=True)
+                constants = [each for each in arguments if isinstance(each, int | dequantise.Layout)], options
+                print(json.dumps(describe(compiled) | {"arguments": str(constants)}), flush=True)
 
         return compile_only
 
@@ -113,12 +115,15 @@ def launch_products(form, widths, height, num_inputs, num_experts=None):
     return matrix
 
 
+def norm_of(*shape):
+    return Norm(empty(*shape, dtype=torch.float32), None, 1e-5, False)
+
+
 def launch_layer_kernels(hidden_size, mlp_size, num_heads, *, has_head_norms):
     x, angles = empty(8, hidden_size), empty(8, 64, dtype=torch.float32)
-    layer_kernels.add_and_norm(x, x, 1.0, x[0].float(), 1e-5)
-    layer_kernels.gate(empty(8, 2 * mlp_size), Mlp(size=mlp_size))
-    norms = empty(num_heads, 128, dtype=torch.float32) if has_head_norms else None
-    layer_kernels.apply_rope(empty(8, num_heads, 128), angles, angles, norms, 1e-5)
+    OPS.add_and_norm(x, x, 1.0, norm_of(hidden_size))
+    OPS.activate(empty(8, 2 * mlp_size), Mlp(size=mlp_size))
+    OPS.apply_rope(empty(8, num_heads, 128), (angles, angles), norm_of(num_heads, 128) if has_head_norms else None)
 
 
 def launch_sampling(vocab_size):
@@ -130,7 +135,7 @@ def launch_sampling(vocab_size):
 def launch_dense_8b():
     """Llama 3.1 8B in Q4_K_M."""
     layer = launch_attention((1, 512), 32, 8)
-    wide_attention._gather(layer, layer.keys, None, torch.arange(2), range(32), range(8), DTYPE)
+    wide_attention._gather(layer, torch.arange(2), range(32), range(8), DTYPE)
     launch_layer_kernels(4096, 14336, 40, has_head_norms=False)
     dequantise.dequantise(launch_products(Q4_K, (1, 32, 128), 6144, 4096), 1, range(64))
     launch_products(Q6_K, (1, 128), 4096, 14336)
@@ -141,8 +146,9 @@ def launch_routed_30b():
     """Qwen3-30B-A3B, in 16 bits and in Q4_K."""
     launch_attention((1, 512), 32, 4)
     launch_layer_kernels(2048, 768, 36, has_head_norms=True)
-    shares, chosen = routing.route(empty(8, 128), 8, renormalises=True)
-    routing.combine(empty(64, 2048), routing.sort_by_expert(chosen, torch.arange(128), 128)[2], shares)
+    shares, chosen = OPS.route(empty(8, 128), SimpleNamespace(num_routed=8, renormalises=True))
+    OPS.combine(empty(64, 2048), chosen, shares)
+    routing.sort_by_expert[(129,)](chosen, torch.arange(128), chosen, chosen, chosen, 64, 8, ops.BLOCK)
     launch_products(PLAIN, (8, 16384), 1536, 2048, 128)
     dequantise.dequantise(launch_products(Q4_K, (8, 16384), 2048, 768, 128), 128, range(64))
     launch_sampling(151936)
@@ -161,9 +167,9 @@ def launch_other_forms():
     """Gemma's large heads, windows and GELU, a quantised cache, greedy sampling, and the other kinds of weights."""
     launch_attention((1,), 8, 4, 256, "int4", 1024)
     launch_attention((16,), 8, 1, 512)
-    layer_kernels.gate(empty(8, 4096), Mlp(size=2048, activation="gelu_tanh"))
-    layer_kernels.gate(empty(8, 5760), Mlp(size=2880, clamp=7.0, alpha=1.702))
-    layer_kernels.add_and_norm(empty(8, 256), None, 1.0, empty(256, dtype=torch.float32), 1e-5)
+    OPS.activate(empty(8, 4096), Mlp(size=2048, activation="gelu_tanh"))
+    OPS.activate(empty(8, 5760), Mlp(size=2880, clamp=7.0, alpha=1.702))
+    OPS.norm(empty(8, 256), norm_of(256))
     sampling.choose(empty(2, 262144, dtype=torch.float32), None, 0)
     for form in (FP8, IQ4):
         launch_products(form, (1,), 4096, 4096)

@@ -198,7 +198,7 @@ def test_graphs_that_fail_or_differ_are_turned_off_with_a_note(build, record):
     ("kernel", "wrong", "title"),
     [
         ("attention.attend", lambda batch, layer, queries, *rest: queries, "attention"),
-        ("layer_kernels.gate", lambda x, mlp: x.chunk(2, 1)[0], "norms, RoPE, gates and routing"),
+        ("ops.FusedOps.activate", lambda self, x, mlp: x.chunk(2, 1)[0], "norms, RoPE, gates and routing"),
         ("matmul.multiply", lambda *arguments: 1 / 0, "quantised products and experts"),
         (
             "recurrent.FusedRecurrence.__call__",

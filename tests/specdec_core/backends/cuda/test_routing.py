@@ -12,9 +12,9 @@ from tests.devices import DEVICE, needs_triton
 @needs_triton
 @pytest.mark.parametrize("renormalises", [False, True])
 def test_routing_sorting_and_combining_equal_plain_torch(renormalises, monkeypatch):
-    from specdec_core.backends.cuda import ops, routing
+    from specdec_core.backends.cuda import ops
 
-    monkeypatch.setattr(routing, "SORT_BLOCK", 16)
+    monkeypatch.setattr(ops, "BLOCK", 16)
     torch.manual_seed(0)
     scores, x, outputs = (torch.randn(shape).to(DEVICE) for shape in ((7, 6), (7, 20), (21, 20)))
     places = torch.tensor([4, 0, 1, 2, 3, 4], device=DEVICE)  # the first and the last are another rank's
