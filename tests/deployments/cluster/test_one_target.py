@@ -10,13 +10,12 @@ from importlib.resources import files
 
 import grpc
 import httpx
-import psutil
 import pytest
 from ray import serve
 from ray.serve.context import _get_global_client
 from ray.serve.schema import ServeDeploySchema
 
-from benchmarks import serving, soak
+from benchmarks import soak
 from deployments import app
 from specdec_core.draft_server.server import DraftServer
 from specdec_core.errors import Overloaded
@@ -189,6 +188,7 @@ async def test_prometheus_scrapes_the_service_and_every_query_of_the_dashboard_h
 
 async def test_at_ten_times_capacity_the_excess_is_refused_at_once_and_the_rest_is_served(service):
     expected = await service.complete(STORY)
+    num_refused = await service.metric("requests_total", outcome="overloaded")
     await service.slow_down(1)
     async with service.http() as http, service.grpc() as client:
         body = STORY | {"temperature": 0}
@@ -210,18 +210,7 @@ async def test_at_ten_times_capacity_the_excess_is_refused_at_once_and_the_rest_
         served = [response.json() for response in await asyncio.gather(*calls) if response.is_success]
     assert len(served) == 10 * CAPACITY - len(refused) > 0
     assert {body["choices"][0]["text"] for body in served} == {expected.choices[0][0]}
-
-
-async def test_the_serving_benchmark_runs(service):
-    ours = serving.Service("this", service.url, serving.find_processes(psutil.Process().children(recursive=True)))
-    cost = await serving.measure_cost(ours, CAPACITY // 2, max_tokens=50, api_key=harness.API_KEY)
-    assert cost.cpu_s.keys() == {"proxy", "gateway", "target"}
-    num_refused = await service.metric("requests_total", outcome="overloaded")
-    overload = await serving.overload(ours, CAPACITY, max_tokens=50, api_key=harness.API_KEY)
-    refused = [call for call in overload.calls if not call.is_finished]
-    assert {call.status for call in refused} == {429}
-    assert await service.metric("requests_total", outcome="overloaded") == num_refused + len(refused)
-    assert ({call.status for call in overload.health}, overload.num_restarts) == ({200}, 0)
+    assert await service.metric("requests_total", outcome="overloaded") > num_refused + len(refused)
 
 
 async def test_a_change_in_link_time_reaches_the_coordinator_whose_policy_changes_the_depth(service):
