@@ -4,7 +4,7 @@
 // side, at one multiplication and one addition a step. They may wrap around on the way: only the total has to fit.
 #pragma once
 
-enum { INTERLEAVE = 2 };
+typedef uint16_t InterleavedRun;
 enum { UNPACKS_AHEAD = 1 };
 
 // Codes of 8 bits would saturate, so their low nibbles are summed in `first` and their high ones in `second`.

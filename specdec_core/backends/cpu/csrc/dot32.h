@@ -3,8 +3,8 @@
 // Two groups are summed together. Even steps belong to the first, and odd steps to the second.
 #pragma once
 
-enum { INTERLEAVE = 4 };     // the two groups take turns in runs of this many inputs
-enum { UNPACKS_AHEAD = 0 };  // whether a wide batch gains by unpacking the codes once, instead of in every tile
+typedef uint32_t InterleavedRun;  // the two groups take turns in runs of this many bytes
+enum { UNPACKS_AHEAD = 0 };       // whether a wide batch gains by unpacking the codes once, not in every tile
 
 #define SUM_REGISTERS(is_8_bit) 2  // for one row and one vector of outputs
 

@@ -45,16 +45,16 @@ INLINE float finest_scale(const Matrix *w, const float *x, float *sum, int group
 }
 
 // Rounds a pair to its two scales, into the interleaved order, and sums each group.
-INLINE void round_pair(const float *restrict x, const float *scales, char *restrict out, int32_t *restrict sums,
-                       int group_size) {
+INLINE void round_pair(const float *restrict x, const float *scales, InterleavedRun *restrict out,
+                       int32_t *restrict sums, int group_size) {
     int32_t levels[MAX_PAIR];
-    int8_t bytes[MAX_PAIR];
+    _Alignas(InterleavedRun) int8_t bytes[MAX_PAIR];
     UNROLL for (int i = 0; i < 2 * group_size; i += LANES)  // adding 1.5 * 2^23 rounds into the low bits
         WORDS(levels + i) = (Words)low_halves((Ints)(VEC(x + i) * (1 / scales[i / group_size]) + 0x1.8p23f));
     for (int i = 0; i < 2 * group_size; i++) bytes[i] = levels[i];
-    for (int i = 0; i < group_size; i += INTERLEAVE) {
-        memcpy(out + 2 * i, bytes + i, INTERLEAVE);
-        memcpy(out + 2 * i + INTERLEAVE, bytes + group_size + i, INTERLEAVE);
+    NO_UNROLL for (int i = 0; i < group_size / INTERLEAVE; i++) {
+        out[2 * i] = ((const InterleavedRun *)bytes)[i];
+        out[2 * i + 1] = ((const InterleavedRun *)(bytes + group_size))[i];
     }
     int32_t both = 0;
     NO_UNROLL for (int i = 0; i < group_size; i++) both += levels[i] + levels[group_size + i] * 65536;
@@ -78,7 +78,8 @@ INLINE void quantise_groups(const Matrix *w, const float *x, long num_groups, Qu
             pair->scales[i] = w->has_input_multiples ? unit : finest[first + i];
             own_scales[i] = pair->scales[i] * multiples[i];
         }
-        round_pair(x + first * group_size, own_scales, (char *)out->words + first * group_size, sums, group_size);
+        long input = first * group_size;
+        round_pair(x + input, own_scales, (InterleavedRun *)(out->words + input / 4), sums, group_size);
         pair->multiples_in_halves = pack_halves(multiples[0], multiples[1]);
         pair->sums_in_halves = pack_halves(multiples[0] * sums[0], multiples[1] * sums[1]);
         initial_sums(pair->starts, w->zero, sums, w->has_8_bit_levels);

@@ -13,6 +13,7 @@
 #include "matrix.h"
 
 enum { SUPER_BLOCK = 256, MAX_PAIR = 64, CHUNK = 32, STEPS = CHUNK / 4 };
+enum { INTERLEAVE = sizeof(InterleavedRun) };
 enum { WORD_STRIDE = 4 * PANEL };  // bytes from one of an output's words to the next
 
 typedef struct {

@@ -67,10 +67,13 @@ INLINE uint16_t narrow_bfloat16(float x) {  // to the nearest, ties to even
     return (bits_of(x) + 0x7fff + (bits_of(x) >> 16 & 1)) >> 16;
 }
 
+// Adds the two halves of the vector again and again.
 INLINE float sum_lanes(Vec v) {
-    UNROLL for (int half = LANES / 2; half; half /= 2)
-        UNROLL for (int i = 0; i < half; i++) v[i] += v[i + half];
-    return v[0];
+    typedef float Quad __attribute__((vector_size(16)));
+    union { Vec whole; Quad quads[LANES / 4]; } u = {v};
+    UNROLL for (int half = LANES / 8; half; half /= 2)
+        UNROLL for (int i = 0; i < half; i++) u.quads[i] += u.quads[i + half];
+    return (u.quads[0][0] + u.quads[0][2]) + (u.quads[0][1] + u.quads[0][3]);
 }
 
 // e^x = 2^n e^r with |r| <= ln(2)/2, where seven Taylor terms reach float32's precision.
