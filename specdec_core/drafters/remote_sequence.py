@@ -177,7 +177,8 @@ class RemoteSequence:
         is_whole = 0 < len(token_ids) == len(confidences) <= self._depth and len(second_ids) == len(seconds)
         if not is_whole or len(seconds) not in (0, len(token_ids)) or max(token_ids + second_ids) >= self._vocab_size:
             return None
-        if not all(0 <= each <= 1 for each in confidences + seconds):
+        beliefs = confidences + seconds
+        if math.isnan(sum(beliefs)) or min(beliefs) < 0 or max(beliefs) > 1:
             return None
         return DraftTokens(
             drafter="model",
