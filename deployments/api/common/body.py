@@ -17,7 +17,9 @@ PROTOBUF_VALUE_MARKS = bytes(range(9))  # the lengths of short fields, and the h
 
 
 async def read_body(headers: Headers, receive: Receive, reservation: Reservation) -> bytes:
-    check_size(int(headers.get("content-length", 0)))
+    check_size(length := int(headers.get("content-length", 0)))
+    if length or "transfer-encoding" in headers:  # so a health check is never refused for memory
+        reservation.add(limits.REQUEST_OVERHEAD_BYTES)
     body, has_more = bytearray(), True
     async with reservation.receiving():
         while has_more:

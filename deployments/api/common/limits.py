@@ -6,7 +6,8 @@ Serve's proxy loads this module, so it imports little.
 import asyncio
 import contextlib
 import resource
-from collections.abc import AsyncIterator, Iterator
+from collections import Counter
+from collections.abc import AsyncIterator, Hashable, Iterable, Iterator, Mapping
 
 from specdec_core.errors import InvalidRequest, Overloaded
 
@@ -25,8 +26,8 @@ KEEP_ALIVE_S = 90  # for a connection with no request
 
 MAX_PROXY_BYTES = 256 * 2**20  # of requests as they were sent
 MAX_GATEWAY_BYTES = 2**30  # of requests once parsed, by estimate
-REQUEST_OVERHEAD_BYTES = 32 * 2**10  # charged to each, so that the two limits above also bound their number
-HEADROOM_RATIO = 8  # a request must leave this many times its size free, so a flood shuts out no smaller request
+REQUEST_OVERHEAD_BYTES = 32 * 2**10  # charged to each that has a body, so that the budgets also bound their number
+HEADROOM_RATIO = 8  # a request must leave this many times its size free, which keeps room for smaller ones
 INTERRUPT_DELAY_S = 0.05  # a read that has in fact ended gets this long to say so
 
 
@@ -44,55 +45,75 @@ def max_connections() -> int:
     return MAX_CONNECTIONS if num_files == resource.RLIM_INFINITY else min(MAX_CONNECTIONS, num_files * 2 // 5)
 
 
+def keys_sent(headers: Mapping[str, str]) -> Hashable:
+    """What stands for the caller in a proxy, which cannot check a key."""
+    return headers.get("authorization"), headers.get("x-api-key")
+
+
 class MemoryBudget:
-    """The bytes that all open requests may hold together. Those that are still arriving give way to smaller ones."""
+    """The bytes that open requests may hold, of which one caller gets half. Uploads give way to smaller requests."""
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
-        self.num_bytes = 0
+        self.by_caller = Counter[Hashable]()
         self.arriving: dict[Reservation, asyncio.Timeout] = {}  # oldest first
 
+    @property
+    def num_bytes(self) -> int:
+        return self.by_caller.total()
+
     @contextlib.contextmanager
-    def reserve(self) -> Iterator["Reservation"]:
-        reservation = Reservation(self)
+    def reserve(self, caller: Hashable) -> Iterator["Reservation"]:
+        reservation = Reservation(self, caller)
         try:
-            reservation.add(REQUEST_OVERHEAD_BYTES)
             yield reservation
         finally:
             reservation.release()
 
-    def make_room(self, reservation: "Reservation", num_bytes: int) -> None:
-        size = reservation.num_bytes + num_bytes
-        headroom = min(HEADROOM_RATIO * size, self.max_bytes // 4)
+    def make_room(self, caller: Hashable, num_bytes: int, size: int) -> None:
+        """For `num_bytes` more, which bring one of the caller's requests to `size`."""
+        share = self.max_bytes // 2
+        headroom = min(HEADROOM_RATIO * size, share // 4)
+        if size + headroom > share:
+            raise TooLarge(f"would take more than the limit of {(share - headroom) / 2**20:g} MiB once parsed", "body")
+        while self.by_caller[caller] + num_bytes + headroom > share:
+            self._evict([each for each in self.arriving if each.caller == caller], size, share)
         while self.num_bytes + num_bytes + headroom > self.max_bytes:
-            limit = f"{self.max_bytes // 2**20} MiB"
-            error = Overloaded(f"open requests are at the server's memory limit of {limit}; try again shortly")
-            largest = max(self.arriving, key=lambda other: other.num_bytes, default=None)
-            if largest is None or largest.num_bytes < size:
-                raise error
-            largest.interrupt(error)
-            largest.release()
+            self._evict(self.arriving, size, self.max_bytes)
+
+    def _evict(self, uploads: Iterable["Reservation"], min_bytes: int, limit: int) -> None:
+        error = Overloaded(f"open requests are at the memory limit of {limit // 2**20} MiB; try again shortly")
+        largest = max(uploads, key=lambda upload: upload.num_bytes, default=None)
+        if largest is None or largest.num_bytes < min_bytes:
+            raise error
+        largest.interrupt(error)
+        largest.release()
 
 
 class Reservation:
     """One request's part of a budget."""
 
-    def __init__(self, budget: MemoryBudget) -> None:
+    def __init__(self, budget: MemoryBudget, caller: Hashable) -> None:
+        self.caller = caller
         self.num_bytes = 0
         self._budget = budget
         self._interruption: Exception | None = None
 
     def add(self, num_bytes: int) -> None:
-        """Raises `Overloaded` if they do not fit."""
+        """Raises `Overloaded` if they do not fit now, and `TooLarge` if they never would."""
         if self._interruption:
             raise self._interruption
-        self._budget.make_room(self, num_bytes)
-        self._budget.num_bytes += num_bytes
-        self.num_bytes += num_bytes
+        if num_bytes:
+            self._budget.make_room(self.caller, num_bytes, self.num_bytes + num_bytes)
+            self._budget.by_caller[self.caller] += num_bytes
+            self.num_bytes += num_bytes
 
     def release(self) -> None:
-        self._budget.num_bytes -= self.num_bytes
+        by_caller = self._budget.by_caller
+        by_caller[self.caller] -= self.num_bytes
         self.num_bytes = 0
+        if not by_caller[self.caller]:
+            del by_caller[self.caller]
 
     @contextlib.asynccontextmanager
     async def receiving(self) -> AsyncIterator[None]:

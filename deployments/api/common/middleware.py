@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from deployments.api.common import limits
 from deployments.api.common.backend import Outcome
-from deployments.api.common.calls import Call, CallLog
+from deployments.api.common.calls import Call, CallLog, current_call
 from deployments.api.common.service import Service
 from deployments.api.common.transport import CLIENT_LEFT, authorize, error_response
 from specdec_core.errors import SpecdecError
@@ -58,12 +58,11 @@ class _Guarded:
                     headers["Content-Security-Policy"] = DOCS_POLICY if is_docs else PAGE_POLICY
             await send(message)
 
-        with contextlib.ExitStack() as stack:
-            try:
-                authorize(request, None)
-                request.state.reservation = stack.enter_context(limits.GATEWAY_MEMORY.reserve())
-            except SpecdecError as error:
-                return await error_response(error, request)(scope, receive, send)
+        try:
+            authorize(request, None)
+        except SpecdecError as error:
+            return await error_response(error, request)(scope, receive, send)
+        with limits.GATEWAY_MEMORY.reserve(current_call().caller) as request.state.reservation:
             await self._app(scope, receive, send_with_policy)
 
 

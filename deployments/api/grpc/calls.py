@@ -40,7 +40,7 @@ def unary(reply_type: type, *, need: Need | None = "use") -> Callable[[Unary], U
         async def guarded(self: Any, data: bytes, grpc_context: Any) -> Any:  # Serve looks for the last name
             with _handling(self.service, grpc_context, method.__name__, need):
                 _check_access(self.service, grpc_context, need)
-                with limits.GATEWAY_MEMORY.reserve() as reservation:
+                with limits.GATEWAY_MEMORY.reserve(current_call().caller) as reservation:
                     return await method(self, await _parse(data, request_type, reservation))
             return reply_type()
 
@@ -61,7 +61,7 @@ def streaming(reply_type: type, *, need: Need | None = "use") -> Callable[[Strea
                 _check_access(self.service, grpc_context, need)
                 if need is None and len(open_calls) >= limits.MAX_HEALTH_WATCHES:
                     raise Overloaded(f"the server is at its limit of {limits.MAX_HEALTH_WATCHES} such calls")
-                reservation = stack.enter_context(limits.GATEWAY_MEMORY.reserve())
+                reservation = stack.enter_context(limits.GATEWAY_MEMORY.reserve(current_call().caller))
                 open_calls.add(reservation)
                 stack.callback(open_calls.remove, reservation)
                 async with aclosing(method(self, await _parse(data, request_type, reservation))) as replies:

@@ -42,6 +42,9 @@ class FairQueue(Generic[T]):
         self._requests: dict[tuple[str, str], _Share] = {}
         self._clock = itertools.count()
 
+    def has_request(self, caller: str, request_id: str) -> bool:
+        return (caller, request_id) in self._requests
+
     def is_under_share(self, caller: str) -> bool:
         """Whether it holds fewer places than the mean of the callers here, itself included."""
         num_held = self._callers[caller].num_held if caller in self._callers else 0

@@ -9,7 +9,7 @@ import json
 import logging
 import uuid
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect
@@ -39,7 +39,7 @@ class LoadShedder:
         self._app = app
         self._budget = MemoryBudget(limits.MAX_PROXY_BYTES)
         self._capacity = FIRST_CAPACITY
-        self._num_generating = Counter[tuple[str | None, str | None]]()  # by the keys sent, which it cannot check
+        self._num_generating = Counter[Hashable]()  # by the keys sent
         self._num_unreported = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -47,10 +47,10 @@ class LoadShedder:
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
         try:
-            with self._budget.reserve() as reservation:
+            with self._budget.reserve(limits.keys_sent(headers)) as reservation:
                 receive = _replaying(await read_body(headers, receive, reservation), receive)
                 if scope["method"] == "POST" and scope["path"] in GENERATION_ROUTES:
-                    await self._generate(headers, scope, receive, send)
+                    await self._generate(reservation.caller, scope, receive, send)
                 else:
                     await self._pass_on(scope, receive, send)
         except ClientDisconnect:
@@ -58,8 +58,8 @@ class LoadShedder:
         except (TooSlow, TooLarge, Overloaded) as error:
             await self._refuse(error, scope, receive, send)
 
-    async def _generate(self, headers: Headers, scope: Scope, receive: Receive, send: Send) -> None:
-        counts, keys = self._num_generating, (headers.get("authorization"), headers.get("x-api-key"))
+    async def _generate(self, keys: Hashable, scope: Scope, receive: Receive, send: Send) -> None:
+        counts = self._num_generating
         if counts[keys] >= self._capacity or counts.total() >= CAPACITY_FOR_ALL_KEYS * self._capacity:
             raise Overloaded(f"the service is at its limit of {self._capacity} requests; try again shortly")
 

@@ -100,10 +100,11 @@ class TargetPool:
 
     async def generate(self, request: SequenceRequest) -> AsyncGenerator[SequenceUpdate, None]:
         """Raises `Overloaded` before it first waits, or never."""
-        call = current_call()
-        self._refuse_if_full(call.caller)
+        call, request_id = current_call(), request.request_id or request.sequence_id
+        if not self._queue.has_request(call.caller, request_id):  # a request is admitted whole
+            self._refuse_if_full(call.caller)
         sequence = ResumableSequence(request, shows_causes=call.is_operator)
-        with self._queue.holding(sequence, call.caller, request.request_id or request.sequence_id):
+        with self._queue.holding(sequence, call.caller, request_id):
             self._dispatch_soon()
             try:
                 while True:

@@ -7,6 +7,7 @@ from typing import Any
 _PUBLIC_TEXT = frozenset(
     {"role", "id", "target_id", "state", "drafter", "drafters", "reason", "device", "dtype", "kv_dtype", "quantization"}
 )
+_REVISIONS = frozenset({"revision", "target_revision", "draft_revision"})  # commits or digests, which `batch` records
 _MODEL_NAMES = frozenset({"model", "head", "target_model", "draft_model"})
 
 
@@ -23,6 +24,6 @@ def _redact(value: Any, name: str) -> Any:
         return {key: _redact(item, key) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_redact(item, name) for item in value]
-    if not isinstance(value, str) or name in _PUBLIC_TEXT:
+    if not isinstance(value, str) or name in _PUBLIC_TEXT or name in _REVISIONS:
         return value
     return PurePath(value).name if name in _MODEL_NAMES else ""

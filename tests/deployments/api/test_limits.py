@@ -1,6 +1,7 @@
 """Each limit of the servers, lowered and passed ten times over. The cluster's tests pass them at their real size."""
 
 import asyncio
+import contextlib
 import logging
 import math
 import runpy
@@ -15,6 +16,7 @@ from deployments.api.common import limits, threads
 from deployments.api.common.calls import current_call
 from deployments.api.common.threads import run_in_thread
 from deployments.service.gateway import grpc_server
+from specdec_core.errors import Overloaded
 from specdec_core.frontend import limits as field_limits
 from specdec_core.proto import inference_pb2 as pb
 from tests.deployments.api.harness import ScriptedBackend, serving_backend, wait_until
@@ -97,17 +99,30 @@ async def test_pipelined_requests(ports):
 async def test_half_sent_bodies_give_way_when_memory_is_short(ports, monkeypatch):
     monkeypatch.setattr(limits.GATEWAY_MEMORY, "max_bytes", MEMORY_BYTES)
     async with floods.half_sent_bodies(ports, 10 * MEMORY_BYTES // 2**17, 2**17) as answers:
-        await until_refused(answers, 429, "memory limit of 4 MiB", 280)
+        await until_refused(answers, 429, "memory limit of 2 MiB", 280)
         assert limits.GATEWAY_MEMORY.num_bytes <= MEMORY_BYTES
         await assert_bystanders_are_answered(ports)
+
+
+def test_requests_of_every_size_from_one_caller_leave_room_for_another_and_for_probes():
+    budget, size = limits.MemoryBudget(limits.MAX_PROXY_BYTES), limits.MAX_BODY_BYTES
+    with contextlib.ExitStack() as stack:
+        while size:
+            try:
+                stack.enter_context(budget.reserve("flood")).add(size)
+            except Overloaded:
+                size //= 2
+        stack.enter_context(budget.reserve("flood")).add(0)
+        stack.enter_context(budget.reserve("other")).add(limits.MAX_BODY_BYTES)
+    assert not budget.by_caller
 
 
 async def test_a_body_is_charged_for_what_it_takes_once_parsed(ports, monkeypatch):
     monkeypatch.setattr(limits.GATEWAY_MEMORY, "max_bytes", MEMORY_BYTES)
     async with floods.whole_bodies(ports, 1, "/v1/completions", {"prompt": [[]] * 2**16}) as answers:
-        await until_refused(answers, 429, "memory limit of 4 MiB")
+        await until_refused(answers, 413, "limit of 1.5 MiB once parsed")
     async with floods.grpc_messages(ports, 1, pb.GenerateRequest(messages=[{}] * 2**16).SerializeToString()) as answers:
-        await until_refused(answers, "RESOURCE_EXHAUSTED", "memory limit of 4 MiB")
+        await until_refused(answers, "INVALID_ARGUMENT", "limit of 1.5 MiB once parsed")
 
 
 async def test_large_requests_are_tokenised_one_at_a_time_by_turns_and_hold_up_no_small_one(ports):
@@ -166,5 +181,5 @@ def test_a_client_that_stops_reading_is_dropped(ports, small, monkeypatch):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         connection.connect(("127.0.0.1", ports.http))
         connection.sendall(b"GET /static-offline-docs/swagger-ui-bundle.js HTTP/1.1\r\nHost: localhost\r\n\r\n" * 10)
-        wait_until(lambda: limits.GATEWAY_MEMORY.num_bytes)
-        wait_until(lambda: not limits.GATEWAY_MEMORY.num_bytes and not small.calls.num_open)
+        assert connection.recv(8) == b"HTTP/1.1"
+        wait_until(lambda: not small.calls.num_open)

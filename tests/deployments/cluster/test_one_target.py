@@ -11,6 +11,7 @@ from importlib.resources import files
 import grpc
 import httpx
 import pytest
+import ray
 from ray import serve
 from ray.serve.context import _get_global_client
 from ray.serve.schema import ServeDeploySchema
@@ -119,11 +120,10 @@ async def test_a_change_of_args_restarts_nothing_that_it_does_not_concern(servic
 
     async def until_capacity(capacity):
         async def is_reached():
-            body = STORY | {"max_tokens": 2}
-            fits, overflows = [
-                await service.request("POST", "/v1/completions", body | {"n": capacity + n}) for n in (0, 1)
-            ]
-            return (fits.status_code, overflows.status_code) == (200, 429)
+            (name,) = [each["name"] for each in ray.util.list_named_actors(True) if "#Gateway#" in each["name"]]
+            return (
+                harness.in_replica("Gateway", name.rpartition("#")[2], lambda g: g._backend.pool.capacity) == capacity
+            )
 
         await until(is_reached, f"the service holds {capacity} sequences")
 

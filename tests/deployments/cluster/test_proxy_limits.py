@@ -94,7 +94,7 @@ async def test_half_sent_bodies_and_calls(ports):
         floods.silent_grpc_calls(ports, 10 * limits.MAX_GRPC_READS) as calls,
     ):
         await assert_others_are_served(ports)
-        await until_refused(large, 429, "memory limit of 256 MiB", count - count // 10)
+        await until_refused(large, 429, "memory limit of 128 MiB", count - count // 10)
         await until_refused(calls, "RESOURCE_EXHAUSTED", f"limit of {limits.MAX_GRPC_READS}")
         await assert_others_are_served(ports)
         await until_refused(small, 408, f"limit of {limits.READ_TIMEOUT_S:g} s", 400)
@@ -105,8 +105,8 @@ async def test_half_sent_bodies_and_calls(ports):
     [
         (40, "/tokenize", lambda: {"prompt": "ab " * (NEARLY_A_BODY // 3)}, 400, "limit"),
         (10, "/tokenize", lambda: {"prompt": "ab " * (2**20 // 3)}, 200, '"count"'),
-        (10, "/v1/completions", lambda: {"prompt": [[]] * (NEARLY_A_BODY // 3)}, 429, "memory limit of 1024 MiB"),
-        (2, "/v1/chat/completions", lambda: {"messages": [1] * (NEARLY_A_BODY // 2)}, 400, "messages"),
+        (10, "/v1/completions", lambda: {"prompt": [[]] * (NEARLY_A_BODY // 3)}, 413, "limit of 384 MiB once parsed"),
+        (2, "/v1/chat/completions", lambda: {"messages": [1] * (NEARLY_A_BODY // 4)}, 400, "messages"),
     ],
     ids=["text over the limit", "text within it", "empty lists", "bad items"],
 )
@@ -115,14 +115,14 @@ async def test_bodies_that_grow_as_they_are_parsed(ports, count, path, make_body
         await assert_others_are_served(ports)
         await until_refused(answers, status, words)
         await harness.until(lambda: asyncio.sleep(0, len(answers) == count), "all are answered")
-    assert {each for each, _ in answers} <= {200, 400, 429}
+    assert {each for each, _ in answers} <= {200, 400, 413, 429}
 
 
 async def test_grpc_messages_that_grow_as_they_are_parsed(ports):
     one = pb.GenerateRequest(messages=[{}]).SerializeToString()
     async with floods.grpc_messages(ports, 40, one * (NEARLY_A_BODY // len(one))) as answers:
         await assert_others_are_served(ports)
-        await until_refused(answers, "RESOURCE_EXHAUSTED", "memory limit")
+        await until_refused(answers, "INVALID_ARGUMENT", "limit of 384 MiB once parsed")
         await harness.until(lambda: asyncio.sleep(0, len(answers) == 40), "all are answered")
     assert {each for each, _ in answers} <= {"INVALID_ARGUMENT", "RESOURCE_EXHAUSTED"}
 

@@ -42,6 +42,14 @@ async def test_exactly_the_capacity_is_admitted_and_the_rest_refused_before_any_
     assert [[target.feeds.take_peak_demand() for _ in range(2)] for target in targets] == [[4, 0]] * 2
 
 
+async def test_a_request_with_more_choices_than_places_is_admitted_whole(site):
+    pool, _ = await site.gateway(**SMALL), await site.target()
+    many, (late,) = start(pool, 20, request_id="many"), start(pool, 1)
+    with pytest.raises(Overloaded):
+        await late
+    assert await asyncio.gather(*many) == [[0, 1]] * 20
+
+
 async def test_gateways_divide_the_queue_and_none_is_starved_of_slots(site):
     target = await site.target(is_paused=True)
     first, second = [await site.gateway(max_sequences=4, max_queued=6) for _ in range(2)]

@@ -13,6 +13,7 @@ PRIVATE = ["10.0.0.7", "/home/ops", "4711"]
 REPLICA = {
     "role": "target",
     "model": "/home/ops/models/tiny.gguf",
+    "revision": "abc123",
     "node": "10.0.0.7",
     "pid": 4711,
     "num_sequences": 2,
@@ -44,6 +45,7 @@ async def test_a_caller_sees_the_same_shape_with_no_address_or_path():
     assert not [text for text in PRIVATE if text in json.dumps(status)]
     (replica,), (pair,) = status["replicas"], status["pairs"]
     assert (replica.keys(), pair.keys(), status["is_operator"]) == (REPLICA.keys(), PAIR.keys(), False)
+    assert replica["revision"] == "abc123"
     assert (replica["model"], replica["num_sequences"], replica["link"]["state"]) == ("tiny.gguf", 2, "down")
 
 
