@@ -10,10 +10,13 @@ import logging
 import random
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
+
+if TYPE_CHECKING:
+    from specdec_core.engine.worker import TargetWorker
 
 logger = logging.getLogger("ray.serve")
 
@@ -27,12 +30,6 @@ PAUSE_S = 0.5  # keeps a target that has no draft, or wants none, from spinning
 class Grant:
     address: str
     token: str = field(repr=False)
-
-
-class Link(Protocol):
-    def connect_draft(self, address: str, token: str) -> None: ...
-
-    def disconnect_draft(self) -> None: ...
 
 
 class Grantor:
@@ -56,9 +53,13 @@ class Binding:
     """The target's end. The link stays open across renewals that return the same address."""
 
     def __init__(
-        self, link: Link, open_lease: Callable[[], Any], is_wanted: Callable[[], Awaitable[bool]], silent_after_s: float
+        self,
+        worker: "TargetWorker",
+        open_lease: Callable[[], Any],
+        is_wanted: Callable[[], Awaitable[bool]],
+        silent_after_s: float,
     ) -> None:
-        self._link = link
+        self._worker = worker
         self._open_lease = open_lease
         self._is_wanted = is_wanted
         self._silent_after_s = silent_after_s
@@ -89,6 +90,6 @@ class Binding:
         logger.info("Draft replica: %s", grant.address if grant else "none")
         self._grant = grant
         if grant is None:
-            self._link.disconnect_draft()
+            self._worker.disconnect_draft()
         else:
-            self._link.connect_draft(grant.address, grant.token)
+            self._worker.connect_draft(grant.address, grant.token)

@@ -5,7 +5,6 @@ import hmac
 import ipaddress
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Literal
 from urllib.parse import unquote
 
@@ -28,12 +27,6 @@ def grpc_peer_host(peer: str) -> str:
     return unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
 
 
-@dataclass(frozen=True, slots=True)
-class Caller:
-    id: str = ""  # a digest of its key, or "" if it needed none
-    is_operator: bool = False  # it may change settings, and see the machines
-
-
 class Access:
     """The rules of docs/security.md. `peer` is always the address that the call came from."""
 
@@ -50,16 +43,13 @@ class Access:
             self._roles[settings.admin_key] = {"use", "admin", "metrics"}
 
     def authorize(self, headers: Mapping[str, str], peer: str, need: Need | None) -> None:
-        """Note on the current call who makes it, or raise the refusal."""
-        call, caller = current_call(), self.identify(headers, peer, need)
-        call.caller, call.is_operator = caller.id, caller.is_operator
-
-    def identify(self, headers: Mapping[str, str], peer: str, need: Need | None) -> Caller:
-        """Return the caller, or raise the refusal. With no `need`, as for health checks, no key is asked for."""
+        """Note on the current call who makes it, or raise the refusal. With no `need`, no key is asked for."""
+        call = current_call()
         sent = self._keys_sent(headers)
         for key in sent:
             if need is None or need in self._roles[key]:
-                return Caller(hashlib.sha256(key.encode()).hexdigest(), "admin" in self._roles[key])
+                call.caller, call.is_operator = hashlib.sha256(key.encode()).hexdigest(), "admin" in self._roles[key]
+                return
         settings = self._settings
         if not settings.api_key:
             self._check_keyless(headers, peer)
@@ -72,7 +62,7 @@ class Access:
         }
         if not is_open[need]:
             raise self._refusal(need, has_other_key=bool(sent))
-        return Caller(is_operator=is_operator)
+        call.caller, call.is_operator = "", is_operator
 
     def check_grpc_peer(self, peer: str) -> None:
         """A Serve config may bind other addresses than the host that specdec was given."""

@@ -23,6 +23,7 @@ READ_TIMEOUT_S = 20.0  # for a request's headers, and for each pause in its body
 UPLOAD_TIMEOUT_S = 120.0  # for a whole body
 WRITE_TIMEOUT_S = 300.0  # for a client that has stopped reading
 KEEP_ALIVE_S = 90  # for a connection with no request
+DEADLINE_KEY = "specdec-deadline"  # metadata with a gRPC call's own limit, in seconds since the epoch
 
 MAX_PROXY_BYTES = 256 * 2**20  # of requests as they were sent
 MAX_GATEWAY_BYTES = 2**30  # of requests once parsed, by estimate

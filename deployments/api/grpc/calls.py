@@ -20,7 +20,6 @@ from deployments.api.common.calls import Call, current_call
 from deployments.api.common.errors import report, status_of
 from deployments.api.common.service import Service
 from deployments.api.common.threads import run_by_size
-from deployments.api.grpc.deadlines import DEADLINE_KEY
 from specdec_core.errors import InvalidRequest, Overloaded
 from specdec_core.frontend.wire import ERROR_CODE_KEY, OWN_FAILURE
 
@@ -100,7 +99,7 @@ def _handling(service: Service, context: Any, route: str, need: Need | None) -> 
     trailers = [] if proxys_id else [(ID_KEY, call.id)]  # Serve's context keeps its own
     context.set_trailing_metadata(trailers)
     with contextlib.suppress(KeyError, ValueError):
-        call.set_timeout(float(metadata[DEADLINE_KEY]) - time.time())
+        call.set_timeout(float(metadata[limits.DEADLINE_KEY]) - time.time())
     with service.calls.following(call, metadata):
         try:
             yield

@@ -111,15 +111,12 @@ class RayBackend(PoolBackend):
         return await super().render_metrics()
 
     async def _share_new_counts(self) -> None:
-        if self._has_peers() and self.metrics.totals.refresh():
+        if self.metrics.totals.refresh():
             await self._exchange_counts()
 
     async def _exchange_counts(self) -> None:
-        if self._has_peers():
+        if self._gateway_replicas.ids - {self._id}:
             totals = self.metrics.totals
             totals.refresh()
             for by_gateway in await call_all(self._gateways, "exchange_counts", totals.by_gateway):
                 totals.merge(by_gateway)
-
-    def _has_peers(self) -> bool:
-        return bool(self._gateway_replicas.ids - {self._id})

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
@@ -9,7 +10,6 @@ import grpc
 
 from deployments.api.common import limits
 from deployments.api.common.limits import MemoryBudget, Reservation, TooSlow
-from deployments.api.grpc.deadlines import ContextWithDeadline
 from specdec_core.errors import InvalidRequest, Overloaded
 
 # Their messages go on as bytes. The gateway parses one only once it knows the caller.
@@ -49,7 +49,7 @@ class CallLimiter(grpc.aio.ServerInterceptor):
         parse = None if details.method.startswith(_OWN_SERVICES) else method.request_deserializer
 
         async def call(_requests: Any, own_context: Any) -> None:
-            context = ContextWithDeadline(own_context)
+            context = _Context(own_context)
             try:
                 with self._budget.reserve(limits.keys_sent(dict(context.invocation_metadata()))) as reservation:
                     reservation.add(limits.REQUEST_OVERHEAD_BYTES)
@@ -91,6 +91,27 @@ async def _write(reply: Any, context: Any) -> None:
             await context.write(reply)
     except TimeoutError:
         raise TooSlow(f"no reply was read within the limit of {limits.WRITE_TIMEOUT_S:g} s") from None
+
+
+class _Context:
+    """gRPC's context, with the deadline in its metadata, since Serve passes no deadline on to a gateway."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+        self._peer: str = context.peer()
+        self._metadata = list(context.invocation_metadata())
+        if (timeout_s := context.time_remaining()) is not None:
+            self._metadata += [(limits.DEADLINE_KEY, str(time.time() + timeout_s))]
+
+    def invocation_metadata(self) -> list[tuple[str, str]]:
+        return self._metadata
+
+    def peer(self) -> str:
+        """Serve asks again after a cancel. gRPC has freed the call by then, and its own answer is a segfault."""
+        return self._peer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
 
 
 class _ReadTurns:

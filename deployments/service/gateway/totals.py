@@ -18,7 +18,7 @@ class Counts(NamedTuple):
     families: dict[str, dict[Series, float]]
 
 
-class ServiceTotals(Collector):
+class ServiceTotals:
     def __init__(self, gateway_id: str, own: Collector) -> None:
         """`own` has counters and histograms only."""
         self.by_gateway = {gateway_id: Counts(0, {})}

@@ -6,6 +6,7 @@ import grpc
 import pytest
 
 from deployments.api.common.access import Access, grpc_peer_host
+from deployments.api.common.calls import current_call
 from deployments.api.common.errors import Forbidden, WrongKey, WrongPeer
 from deployments.settings.api import ApiSettings
 from deployments.settings.config import parse_config
@@ -13,6 +14,7 @@ from specdec_core.errors import ConfigError
 from specdec_core.proto import inference_pb2 as pb
 from specdec_core.proto.inference_pb2_grpc import InferenceStub
 from tests.deployments.api.harness import ScriptedBackend, serving_backend
+from tests.deployments.service.scripted import calling
 
 KEYS = {"api_key": "use", "admin_key": "admin", "metrics_key": "metrics"}
 HERE, FAR = "127.0.0.1", "192.0.2.1"  # only ever named as a peer, never called
@@ -24,7 +26,7 @@ def allowed_needs(headers=None, peer=HERE, **settings):
     access, needs = Access(ApiSettings(**settings)), []
     for need in ("use", "metrics", "admin"):
         try:
-            access.identify(headers or {}, peer, need)
+            access.authorize(headers or {}, peer, need)
         except (WrongKey, Forbidden):
             continue
         needs.append(need)
@@ -48,13 +50,18 @@ def test_a_host_that_others_can_reach_needs_a_key_or_no_auth(monkeypatch, host, 
     assert parse_config({"host": host, "api_key": "one"}).api.api_key == ("one",)
 
 
-def test_the_variable_holds_several_keys_and_each_is_a_caller(monkeypatch):
+async def test_the_variable_holds_several_keys_and_each_is_a_caller(monkeypatch):
     monkeypatch.setenv("SPECDEC_API_KEY", "one, other\n")
-    access = Access(ApiSettings())
-    ids = [access.identify({"x-api-key": key}, FAR, "use").id for key in ("one", "other", "one")]
+
+    def caller(key, peer=FAR, **settings):
+        with calling():
+            Access(ApiSettings(**settings)).authorize({"x-api-key": key}, peer, "use")
+            return current_call().caller
+
+    ids = [caller(key) for key in ("one", "other", "one")]
     assert ids[0] == ids[2] != ids[1]
     assert all(re.fullmatch("[0-9a-f]{64}", each) for each in ids)
-    assert Access(ApiSettings(api_key=())).identify({"x-api-key": "one"}, HERE, "use").id == ""
+    assert caller("one", HERE, api_key=()) == ""
 
 
 @pytest.mark.parametrize(
