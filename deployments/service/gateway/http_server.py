@@ -12,6 +12,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from deployments.api.common import limits
 
 TICK_S = 1.0  # to renew the Date header
+LINGER_S = 2.0  # closing on a client that is still sending resets the connection, and the refusal is lost
 
 
 def error_body(message: str, status: int) -> bytes:
@@ -43,6 +44,7 @@ class _Connection(HttpToolsProtocol):
     idle: dict["_Connection", asyncio.TimerHandle]  # those that owe a request's headers, longest first
 
     _num_header_bytes = 0  # since the parser last gave up anything but headers, which it gathers without limit
+    _is_refused = False
     _refusal: tuple[int, str] | None = None
     _write_timer: asyncio.TimerHandle | None = None
 
@@ -60,6 +62,8 @@ class _Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        if self._is_refused:
+            return
         self._num_header_bytes += len(data)
         super().data_received(data)
         if self._num_header_bytes > limits.MAX_HEADER_BYTES:
@@ -108,13 +112,19 @@ class _Connection(HttpToolsProtocol):
 
     def _close(self, status: int, message: str) -> None:
         """Say why, unless an answer is under way."""
+        if self._is_refused:
+            return
+        self._is_refused = True
         self._stop_awaiting_request()
-        self.connections.discard(self)
         if not self.transport.is_closing() and (self.cycle is None or self.cycle.response_complete):
             body = error_body(message, status)
             head = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: application/json\r\n"
             self.transport.write(f"{head}content-length: {len(body)}\r\nconnection: close\r\n\r\n".encode() + body)
-        self.transport.close()
+        if status == 431:
+            self.loop.call_later(LINGER_S, self.transport.close)
+        else:
+            self.connections.discard(self)
+            self.transport.close()
 
 
 def _headers_too_long() -> tuple[int, str]:
