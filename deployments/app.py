@@ -50,7 +50,9 @@ def build(args: dict[str, Any]) -> serve.Application:
     serve_patches.check_node()
     if not (config.api_key or config.no_auth):
         logger.warning(NO_KEY_WARNING)
-    return build_from(_pin_target(_choose_draft(config)))
+    config = _choose_draft(config)
+    # With no commits, a replica that starts after a push to the hub would load other weights.
+    return build_from(config.model_copy(update={"target": pin_head(pin_revision(config.target))}))
 
 
 def build_from(config: ServiceConfig) -> serve.Application:
@@ -82,11 +84,6 @@ def _choose_draft(config: ServiceConfig) -> ServiceConfig:
     if config.draft.model == "auto" or choice.head:
         logger.info(choice.reason)
     return config.model_copy(update={"target": choice.with_head(config.target), "draft": choice.settings(config.draft)})
-
-
-def _pin_target(config: ServiceConfig) -> ServiceConfig:
-    """Name its commit and its head's, or a replica that starts after a push to the hub would load other weights."""
-    return config.model_copy(update={"target": pin_head(pin_revision(config.target))})
 
 
 def _share_gpus(config: ServiceConfig) -> tuple[ServiceConfig, float | None]:

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from deployments.service.coordinator import Coordinator, LiveSettings
 from deployments.service.draft import DraftReplica
-from deployments.service.replica import Blueprint, Replica, ReplicaContext, lasting_objects
+from deployments.service.replica import Blueprint, ReplicaContext, lasting_objects
 from deployments.service.target import TargetReplica
 from deployments.settings.config import ServiceConfig
 from deployments.settings.preflight import Progress, link_token, listen
@@ -46,7 +46,7 @@ class EmbeddedService:
         self.log_dir = Path(config.state_dir, "logs")
         self._config = config
         self._progress = progress
-        self._replicas: list[Replica] = []
+        self._replicas: list[DraftReplica | TargetReplica] = []
         self._started: Future[None] = Future()
         self._failure: Exception | None = None
         self._loop = asyncio.new_event_loop()

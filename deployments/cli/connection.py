@@ -4,20 +4,20 @@ import json
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import httpx
 
 from deployments.cli.terminal import started_service
 from deployments.settings.api import api_keys_from_environment, is_loopback
 from specdec_core.errors import ConfigError, InvalidRequest, Unavailable
+from specdec_core.frontend.strict_json import Json
 
 if TYPE_CHECKING:
     from deployments.settings.config import ServiceConfig
 
 TIMEOUT_S = 10.0  # to connect, and for a status. An answer has no limit: it may wait behind many others
 
-Json = dict[str, Any]
 Prompt = str | list[dict[str, str]]
 
 
@@ -167,7 +167,7 @@ def connect(url: str | None, config: "ServiceConfig | None") -> Iterator[Connect
             yield stack.enter_context(Connection(str(url)))
         else:
             service = stack.enter_context(started_service(config))
-            yield stack.enter_context(Connection(service.http_url, config.admin_key))
+            yield stack.enter_context(Connection(service.http_url, config.client_key))
 
 
 def _read_event(event: Json) -> Chunk:

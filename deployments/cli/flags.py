@@ -83,9 +83,8 @@ def private_config_from(parameters: Mapping[str, Any]) -> "ServiceConfig | None"
             flags = ", ".join(f"--{name.replace('_', '-')}" for name in given)
             raise ConfigError(f"--server has its own models and settings; leave out {flags}")
         return None
-    ports = {"host": "127.0.0.1", "http_port": 0, "grpc_port": 0}
-    keys = {"api_key": secrets.token_hex(16), "admin_key": secrets.token_hex(16)}  # the machine may have other users
-    config = config_from({**parameters, **ports, **keys})
+    key = secrets.token_hex(16)  # the machine may have other users
+    config = config_from({**parameters, "host": "127.0.0.1", "http_port": 0, "grpc_port": 0, "api_key": key})
     if config.runtime is None and config.key_that_needs_ray() is None:
         return config.model_copy(update={"runtime": "embedded"})
     return config

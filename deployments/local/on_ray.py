@@ -1,4 +1,7 @@
-"""Runs the service on Ray Serve: on a Ray of its own, or on a cluster that is already up."""
+"""Runs the service on Ray Serve: on a Ray of its own, or on a cluster that is already up.
+
+Import it only after `ray_environment.prepare`.
+"""
 
 import logging
 import os
@@ -12,9 +15,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from deployments.local.ray_environment import LOW_IDLE_CPU, ONE_NODE, keep_ray_local
+import httpx
+import ray
+from ray import serve
+
+from deployments.api.grpc.methods import SERVICER_FUNCTIONS
+from deployments.app import APP_NAME, build_from, explain_failure
+from deployments.local.ray_node import running_node
 from deployments.local.service import RunningService
-from deployments.service.serve_patches import CLUSTER_ENV, quieten_controller
+from deployments.service.coordinator_actor import actor_address
+from deployments.service.serve_patches import quieten_controller
 from deployments.settings.config import ServiceConfig
 from deployments.settings.preflight import Progress, check_resources
 from specdec_core.errors import ConfigError, Unavailable
@@ -28,11 +38,7 @@ def run_on_ray(
     config: ServiceConfig, address: str | None, progress: Progress, release_port: Callable[[], None]
 ) -> Iterator[RunningService]:
     """Yield the service once it is ready. With no `address`, a Ray is started for it."""
-    os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"  # it answers SIGTERM with a native stack trace
-    progress.step("Starting Ray" if address is None else f"Connecting to Ray at {address}")
     with _own_ray(config.state_dir) if address is None else _existing_ray(address) as context:
-        import ray
-
         if address is None:  # a cluster may yet add nodes
             check_resources(config, ray.cluster_resources())
         service = RunningService(
@@ -51,12 +57,6 @@ def run_on_ray(
 
 @contextmanager
 def _own_ray(state_dir: str) -> Iterator[Any]:
-    keep_ray_local()
-    for name, value in (LOW_IDLE_CPU | ONE_NODE | CLUSTER_ENV).items():
-        os.environ.setdefault(name, value)
-    import ray
-
-    from deployments.local.ray_node import running_node
 
     stack = ExitStack()
     try:
@@ -70,8 +70,6 @@ def _own_ray(state_dir: str) -> Iterator[Any]:
 
 @contextmanager
 def _existing_ray(address: str) -> Iterator[Any]:
-    import ray
-    from ray import serve
 
     try:
         context = _init_ray(address=address)
@@ -90,8 +88,6 @@ def _existing_ray(address: str) -> Iterator[Any]:
 
 def _init_ray(**options: Any) -> Any:
     """`ray.init`, with Ray's logs left in their files and this process's SIGTERM handler left in place."""
-    import ray
-    import ray.serve
 
     warnings.filterwarnings("ignore", module=r"ray(\.|$)")
     logging.getLogger("ray.serve").disabled = True
@@ -112,10 +108,6 @@ def _signals_handled_by(handler: Any, *signals: signal.Signals) -> Iterator[None
 
 
 def _deploy(config: ServiceConfig) -> None:
-    from ray import serve
-
-    from deployments.api.grpc.methods import SERVICER_FUNCTIONS
-    from deployments.app import APP_NAME, build_from
 
     with suppress(TimeoutError):  # after a minute Serve stops waiting for its proxy, which is still starting
         serve.start(
@@ -133,9 +125,6 @@ def _deploy(config: ServiceConfig) -> None:
 
 def _wait_until_ready(service: RunningService, progress: Progress) -> None:
     """No deadline: a large model takes many minutes to load, and a cluster may first have to start a node."""
-    from ray import serve
-
-    from deployments.app import APP_NAME, explain_failure
 
     names = {"Target": service.config.target.model, "Draft": service.config.draft.model, "Gateway": "the APIs"}
     while True:
@@ -151,7 +140,6 @@ def _wait_until_ready(service: RunningService, progress: Progress) -> None:
 
 
 def _is_healthy(service: RunningService) -> bool:
-    import httpx
 
     try:
         return httpx.get(f"{service.http_url}/health", trust_env=False).is_success
@@ -161,10 +149,6 @@ def _is_healthy(service: RunningService) -> bool:
 
 def _replicas(state_dir: str) -> list[dict[str, Any]]:
     """Empty while the coordinator restarts."""
-    import ray
-
-    from deployments.app import APP_NAME
-    from deployments.service.coordinator_actor import actor_address
 
     try:
         coordinator = ray.get_actor(**actor_address(APP_NAME, state_dir))

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from deployments.service.serve_patches import CLUSTER_ENV
+
 NO_OUTBOUND = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # else a node finds its own address by way of a public DNS server
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -54,6 +56,14 @@ ONE_NODE = {
     "RAY_io_context_event_loop_lag_collection_interval_ms": "0",
     "RAY_io_context_monitor_probe_interval_ms": "60000",
 }
+
+
+def prepare(*, starts_ray: bool) -> None:
+    os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"  # it answers SIGTERM with a native stack trace
+    if starts_ray:
+        keep_ray_local()
+        for name, value in (LOW_IDLE_CPU | ONE_NODE | CLUSTER_ENV).items():
+            os.environ.setdefault(name, value)
 
 
 def keep_ray_local() -> None:

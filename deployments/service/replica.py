@@ -72,12 +72,6 @@ class Replica:
         self._heartbeat_s = min(blueprint.config.health.silent_after_s / 2, MAX_HEARTBEAT_S)
         self._sent_status: dict[str, Any] | None = None
 
-    async def start(self) -> None:
-        raise NotImplementedError
-
-    async def stop(self) -> None:
-        raise NotImplementedError
-
     def find_fault(self) -> str | None:
         """Why this replica must be replaced, if it must."""
         raise NotImplementedError

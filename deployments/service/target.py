@@ -175,5 +175,6 @@ def _hardware(info: "RunnerInfo") -> str:
 
 def _variant(info: "RunnerInfo", config: ReplicaConfig) -> str:
     """Whatever else changes the cost of width, or what `head` stands for."""
-    parts = {"ranks": info.num_ranks > 1 and info.num_ranks, "MB of experts": config.expert_cache_mb, "head": info.head}
+    num_ranks = info.num_ranks if info.num_ranks > 1 else None
+    parts = {"ranks": num_ranks, "MB of experts": config.expert_cache_mb, "head": info.head}
     return "".join(f", {value} {name}" for name, value in parts.items() if value)

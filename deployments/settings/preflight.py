@@ -8,15 +8,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Protocol
 
-from deployments.settings.config import LinkConfig, ReplicaConfig, ServiceConfig
+from deployments.settings.config import LinkConfig, ServiceConfig
 from specdec_core.errors import ConfigError
 from specdec_core.files import read_text
 
 
-class Progress(Protocol):
-    """Told how a start is going."""
+class Progress:
+    """Told how a start is going. This one shows nothing."""
 
     def step(self, message: str) -> None:
         """What is being waited for now."""
@@ -25,12 +24,7 @@ class Progress(Protocol):
         """Something that the user should still see afterwards."""
 
 
-class NoProgress(Progress):
-    def step(self, message: str) -> None:
-        pass
-
-    def note(self, message: str) -> None:
-        pass
+NoProgress = Progress
 
 
 def check_machine(config: ServiceConfig) -> ServiceConfig:
@@ -117,25 +111,22 @@ def check_models(config: ServiceConfig, progress: Progress, *, download: bool) -
     from specdec_core.models.pairing import choose_draft
     from specdec_core.text.model import TextModel
 
-    target = fetch(config.target.settings(), weights=False)
-    _ = target.tokenizer  # or a fault in it would show only in the replicas, and each would convert it
-    models: dict[str, ReplicaConfig] = {"target": pinned(config.target, target)}
-    if template := config.target.chat_template:
-        TextModel(target, chat_template=read_text(template))  # which refuses one that does not compile
-        models["target"] = dataclasses.replace(
-            models["target"], chat_template=str(Path(template).expanduser().absolute())
-        )
-    for note in target.notes:
+    checkpoint = fetch(config.target.settings(), weights=False)
+    target, draft = pinned(config.target, checkpoint), config.draft
+    _ = checkpoint.tokenizer  # or a fault in it would show only in the replicas, and each would convert it
+    if target.chat_template:
+        TextModel(checkpoint, chat_template=read_text(target.chat_template))  # which refuses one that does not compile
+        target = dataclasses.replace(target, chat_template=str(Path(target.chat_template).expanduser().absolute()))
+    for note in checkpoint.notes:
         progress.note(note)
-    if config.draft.address:
-        progress.note(f"Drafting on the server at {config.draft.address}.")
+    if draft.address:
+        progress.note(f"Drafting on the server at {draft.address}.")
     else:
-        choice = choose_draft(target, config.draft.settings())
+        choice = choose_draft(checkpoint, draft.settings())
         progress.note(choice.reason)
-        models["target"] = choice.with_head(models["target"])
-        models["draft"] = choice.settings(config.draft)
-    config = config.model_copy(update=models)
-    fetch_head(target, config.target, weights=download)
+        target, draft = choice.with_head(target), choice.settings(draft)
+    config = config.model_copy(update={"target": target, "draft": draft})
+    fetch_head(checkpoint, target, weights=download)
     for model in config.own_models if download else ():
         progress.step(f"Fetching {model.model}")
         fetch(model.settings())
@@ -149,8 +140,10 @@ def check_resources(config: ServiceConfig, available: Mapping[str, float]) -> No
         each = {"CPU": model.resources.num_cpus, "GPU": model.resources.num_gpus or 0, **model.resources.custom}
         for name, amount in each.items():
             needed[name] += amount * max(model.autoscaling.min_replicas, 1) * model.tensor_parallel
-    if config.target.resources.num_gpus is None and config.target.device != "cpu" and available.get("GPU"):
-        needed["GPU"] += config.target.tensor_parallel * (config.target.tensor_parallel > 1)
+    target = config.target
+    takes_gpus = target.resources.num_gpus is None and target.device != "cpu" and available.get("GPU")
+    if takes_gpus and target.tensor_parallel > 1:
+        needed["GPU"] += target.tensor_parallel
     for name, amount in needed.items():
         if round(amount, 4) > available.get(name, 0):
             raise ConfigError(

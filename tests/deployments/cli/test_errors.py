@@ -16,7 +16,7 @@ FREE_PORTS = ["--http-port", "0", "--grpc-port", "0"]
 @pytest.fixture
 def refusal(monkeypatch, capsys):
     """Run the command in this process, and return its message."""
-    monkeypatch.setattr(local, "run_on_ray", lambda *_: pytest.fail("Ray was started"))
+    monkeypatch.setattr(local.ray_environment, "prepare", lambda **_: pytest.fail("Ray was started"))
     monkeypatch.setattr(local.embedded, "EmbeddedService", lambda *_: pytest.fail("the models were loaded"))
     monkeypatch.setattr(signal, "signal", lambda number, handler: None)
     monkeypatch.delenv("SPECDEC_LINK_TOKEN", raising=False)
