@@ -51,7 +51,8 @@ class FusedOps(Ops):
     def sort_by_expert(
         self, x: torch.Tensor, chosen: torch.Tensor, places: torch.Tensor, num_experts: int
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        tokens, starts, rows = map(chosen.new_empty, (chosen.numel(), num_experts + 1, chosen.shape))
+        tokens, starts = chosen.new_empty(chosen.numel()), chosen.new_empty(num_experts + 1)
+        rows = chosen.new_empty(chosen.shape)
         routing.sort_by_expert[(num_experts + 1,)](
             chosen.contiguous(), places, tokens, starts, rows, chosen.numel(), chosen.shape[1], BLOCK
         )
