@@ -38,7 +38,7 @@ class ChatPrompt:
     reply_prefix: str = ""  # the end of `text`, where that is the caller's own start of the reply
     call_format: CallFormat
     reasoning_format: ReasoningFormat | None = None  # None: the reply is not expected to reason
-    is_reasoning_open: bool = False  # by the template, before any reply_prefix
+    is_reasoning_open: bool = False  # by the template, before `reply_prefix`
     warnings: tuple[str, ...] = ()
 
     @property
@@ -196,13 +196,9 @@ class ChatTemplate:
 
 def _with_reply_start(prompt: ChatPrompt, turn: Turn, reasoning: ReasoningFormat) -> ChatPrompt:
     """The prompt for a new reply, and then the reply so far, with its own tags in place of the template's."""
-    reply_prefix = turn["content"].lstrip()
-    if not reply_prefix.startswith(reasoning.opening):
-        reply_prefix = reasoning.start(turn["reasoning_content"]) + (
-            reasoning.end + reply_prefix if reply_prefix else ""
-        )
+    prefix = turn["content"].lstrip()
+    if not prefix.startswith(reasoning.opening):
+        prefix = reasoning.start(turn["reasoning_content"]) + (reasoning.end + prefix if prefix else "")
     before, tag, after = prompt.text.rpartition(reasoning.opening)
     text = before if tag and after.strip() in ("", reasoning.closing) else prompt.text
-    return replace(
-        prompt, text=text + reply_prefix, reply_prefix=reply_prefix, reasoning_format=reasoning, is_reasoning_open=False
-    )
+    return replace(prompt, text=text + prefix, reply_prefix=prefix, reasoning_format=reasoning, is_reasoning_open=False)
