@@ -7,6 +7,7 @@ from typing import Literal
 
 from deployments.api.common.calls import current_call
 from deployments.api.common.streaming import Writer, data_event
+from specdec_core.errors import SpecdecError
 from specdec_core.frontend.deltas import NO_USAGE, Delta, Usage, merge
 from specdec_core.frontend.strict_json import Json
 from specdec_core.text.tools.calls import ToolCallDelta
@@ -17,6 +18,10 @@ Events = Iterator[Json]
 
 class BlockWriter(Writer):
     """Writes the reply to one request. A whole reply is what its stream would have built."""
+
+    # If not, a stream whose call breaks off ends in an error, or clients would run as much of the call as they have.
+    # A call that the token limit cuts needs none, since clients know that finish reason.
+    CAN_MARK_CALL_INCOMPLETE = False
 
     def __init__(self, reply: Json) -> None:
         self._reply = reply
@@ -93,7 +98,10 @@ class BlockWriter(Writer):
 
     def _close(self, *, is_cut: bool = False) -> Events:
         if self._open == "call":
-            is_cut = self._call_id not in self._complete_call_ids
+            is_complete = self._call_id in self._complete_call_ids
+            if not (is_complete or is_cut or self.CAN_MARK_CALL_INCOMPLETE):
+                raise SpecdecError("the model began a tool call and did not finish it, so the call must not be run")
+            is_cut = not is_complete
         if self._open:
             yield from self._close_block(self._open, "".join(self._pieces), is_cut=is_cut)
         self._open, self._pieces = None, []

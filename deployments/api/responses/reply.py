@@ -20,6 +20,8 @@ _PART_TYPES = {"reasoning": "reasoning_text", "text": "output_text"}  # each als
 
 
 class ResponseWriter(BlockWriter):
+    CAN_MARK_CALL_INCOMPLETE = True
+
     def __init__(self, request: ResponsesRequest, chat: HttpRequest, model_name: str) -> None:
         self._offered = request.offered
         self._items: list[Json] = []

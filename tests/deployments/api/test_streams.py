@@ -72,6 +72,21 @@ def test_a_custom_tools_input_streams_as_plain_text(scripted, per_round):
     assert "".join(pieces) == patch and len(pieces) > 6
 
 
+@pytest.mark.parametrize("after", ["", call(port="Oslo")], ids=["alone", "before a good one"])
+@pytest.mark.parametrize(("rest", "fields"), [("oops}}</tool_call>", {}), ('"</think>', {"stop": ["</think>"]})])
+def test_a_streamed_call_that_breaks_off_is_never_shown_as_one_to_run(scripted, rest, fields, after):
+    scripted.backend.say(
+        '<tool_call>{"name": "tide", "arguments": {"port": "Oslo", "day": ' + rest + after, per_round=3
+    )
+    events = scripted.events(MESSAGES, **BODIES[MESSAGES], **fields)
+    assert events[-1]["type"] == "error" and "must not be run" in events[-1]["error"]["message"]
+    assert "content_block_stop" not in [each["type"] for each in events]
+    first, *_ = scripted.events(RESPONSES, **BODIES[RESPONSES], **fields)[-1]["response"]["output"]
+    assert (first["type"], first["status"]) == ("function_call", "incomplete")
+    with pytest.raises(json.JSONDecodeError):
+        json.loads("".join(argument_pieces(scripted, CHAT, **fields)[0]))
+
+
 def test_a_call_that_is_cut_shows_no_markup_and_the_finish_reason_says_so(scripted):
     scripted.backend.say(call(port="a" * 60))
     chat = scripted.post(CHAT, **BODIES[CHAT], max_tokens=70, tool_choice={"function": {"name": "tide"}})
