@@ -42,7 +42,8 @@ class Service:
         """
         call = current_call()
         self.model.check_name(request.model)
-        caller = call.caller if len(self.settings.api_key) > 1 or call.is_operator else ""  # "": the only one
+        is_second_caller = call.is_operator and self.settings.admin_key not in self.settings.api_key
+        caller = call.caller if len(self.settings.api_key) > 1 or is_second_caller else ""  # "": the only one
         with self.backend.admit():
             job = await run_in_thread(prepare, request, self.model, caller)
         meter = call.meter = Meter(job.sequences, call.arrival_s, job.num_prompt_tokens)

@@ -199,3 +199,10 @@ def test_a_404_says_which_route_is_missing_and_why(scripted, path, cause):
     response = scripted.http.post(path, json={})
     route, _, reason = response.json()["error"]["message"].partition(": ")
     assert (response.status_code, route) == (404, f"there is no route POST {path}") and cause in reason
+
+
+@pytest.mark.parametrize(("admin_key", "is_named"), [("the-only-key", False), ("the-admins-key", True)])
+def test_an_operator_is_a_second_caller_only_with_a_key_of_its_own(tiny_target, admin_key, is_named):
+    with serving_backend(tiny_target, ScriptedBackend(), api_key="the-only-key", admin_key=admin_key) as served:
+        served.http.post(CHAT, json={"messages": HI}, headers={"x-api-key": admin_key}).raise_for_status()
+        assert bool(served.backend.requests[0].caller) == is_named
