@@ -58,7 +58,7 @@ def test_a_model_without_the_tokens_says_so(scripted):
 
 @pytest.mark.slow
 def test_granite_gives_one_text_on_both_routes_at_any_depth():
-    """This checkpoint has the tokens but uses them poorly: it writes the function again from its start."""
+    """This checkpoint has the tokens but uses them poorly: as in transformers, it writes the function again."""
     prefix, suffix = "def add(a, b):\n    return ", "\n\nprint(add(1, 2))\n"
     texts = set()
     with serving(GRANITE) as served:
