@@ -8,8 +8,8 @@ from specdec_core.frontend.request import Request
 from specdec_core.frontend.strict_json import to_json
 from specdec_core.proto.inference_pb2 import GenerateReply, Message
 
-Turn = Message | GenerateReply | Mapping[str, Any]  # a reply stands for the assistant's turn that it was
-Prompt = str | Sequence[int] | Sequence[Turn]  # text, token ids or chat messages
+PromptMessage = Message | GenerateReply | Mapping[str, Any]  # a reply stands for the assistant's turn that it was
+Prompt = str | Sequence[int] | Sequence[PromptMessage]  # text, token ids or chat messages
 Options = dict[str, Any]  # the fields of `Request`, by name. None leaves one unset
 
 
@@ -34,7 +34,7 @@ def _prompt_field(prompt: Any) -> dict[str, Any]:
     return {"prompt": [items]}
 
 
-def _as_message(turn: Turn) -> Any:
+def _as_message(turn: PromptMessage) -> Any:
     if isinstance(turn, GenerateReply):
         return {"role": "assistant", "content": turn.text, "reasoning": turn.reasoning, "tool_calls": turn.tool_calls}
     return turn

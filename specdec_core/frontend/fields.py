@@ -97,7 +97,7 @@ class Speculation(Fields):
         return data
 
 
-class Metadata(Fields):
+class RequestMetadata(Fields):
     user_id: UserName = ""
 
 

@@ -25,9 +25,9 @@ from specdec_core.frontend.fields import (
     AnswerFormat,
     Fields,
     JsonObject,
-    Metadata,
     Name,
     OtherFile,
+    RequestMetadata,
     ResponseFormat,
     Speculation,
     TokenIds,
@@ -143,7 +143,7 @@ class Request(Fields):
     cache_salt: Name = ""
     prompt_cache_key: Name = ""
     user: UserName = ""
-    metadata: Metadata = Field(default_factory=Metadata)
+    metadata: RequestMetadata = Field(default_factory=RequestMetadata)
 
     # No option: validation lists here what it has left out, for the reply.
     warnings: SkipJsonSchema[list[str]] = Field(default=[], exclude=True)
