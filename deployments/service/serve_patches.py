@@ -97,15 +97,17 @@ def patch_proxy() -> list[Middleware]:
         """Serve would listen on every interface. It has made the HTTP server by now."""
         server.add_insecure_port(address.replace("[::]", f"[{http_host}]" if ":" in http_host else http_host))
 
-    class WithLimits(grpc_util.Server):  # type: ignore[misc,name-defined]
+    class WithLimits(grpc_util.Server):
         def __init__(self, *, options: list[tuple[str, Any]], **arguments: Any) -> None:
             options = list((dict(options) | grpc_server.options()).items())
             super().__init__(**arguments | {"options": options, "interceptors": [grpc_server.CallLimiter()]})
 
+    serves_init: Any = grpc_util.gRPCGenericServer.__init__
+
     # In this order of bases, Serve's constructor hands gRPC's arguments to ours.
     class GrpcServer(grpc_util.gRPCGenericServer, WithLimits):
         def __init__(self, make_handler: Callable[..., Any], **arguments: Any) -> None:
-            super().__init__(lambda **method: cancelling(make_handler(**method)), **arguments)
+            serves_init(self, lambda **method: cancelling(make_handler(**method)), **arguments)
 
     vars(uvicorn)["Server"] = make_http_server
     vars(grpc_util)["gRPCGenericServer"] = GrpcServer
@@ -170,11 +172,12 @@ class RunningReplicas:
         from ray.serve._private.long_poll import LongPollClient, LongPollNamespace
         from ray.serve.context import _get_global_client
 
+        self.ids: set[str] = set()
+
         def update(targets: Any) -> None:
             self.ids = {replica.replica_id.unique_id for replica in targets.running_replicas}
             on_change()
 
-        self.ids: set[str] = set()
         client: Any = _get_global_client()
         listeners: Any = {(LongPollNamespace.DEPLOYMENT_TARGETS, deployment.deployment_id): update}
         self._poll = LongPollClient(client._controller, listeners, asyncio.get_running_loop(), "specdec gateway")
