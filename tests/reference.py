@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 
+from specdec_core.loading.selftest import row_errors
 from specdec_core.models.layers import Attention, DeltaNet, Experts, Mlp, ShortConv
 from specdec_core.weights.interface import read_float32, read_optional
 
@@ -156,3 +157,13 @@ def rotate(rope, heads):
     cos, sin = angles.cos() * rope.scale, angles.sin() * rope.scale
     first, second, rest = heads.tensor_split([half, 2 * half], dim=2)
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], 2)
+
+
+def mtp_shapes(spec):
+    for prefix, layer in spec.named_mtp_layers.items():
+        for name, tensor in (spec.layer_tensors(layer) | spec.mtp_tensors()).items():
+            yield from ((prefix + each, tensor.shape) for each in tensor.names(name))
+
+
+def relative_error(logits, expected):
+    return float(row_errors(logits, expected).max())

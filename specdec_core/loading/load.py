@@ -147,9 +147,7 @@ def _builder(
 
 
 def _build_from_transformers(checkpoint: Checkpoint, plan: LoadPlan, info: RunnerInfo) -> tuple[Network, RunnerInfo]:
-    from specdec_core.backends.from_transformers import (
-        load as from_transformers,  # imports transformers, which takes seconds
-    )
+    from specdec_core.backends.from_transformers.load import build_network  # imports transformers, which takes seconds
     from specdec_core.backends.from_transformers.network import kv_shape_of
 
     config = checkpoint.text_config
@@ -162,7 +160,7 @@ def _build_from_transformers(checkpoint: Checkpoint, plan: LoadPlan, info: Runne
         except Exception as error:  # Triton has many kinds
             info = replace(info, notes=(*info.notes, gpu.off_note("fast kernel for attention is", error)))
     bits = BITS.get(plan.quantization)
-    return from_transformers.build_network(checkpoint, plan.dtype, plan.device, plan.kernel, bits, attend), info
+    return build_network(checkpoint, plan.dtype, plan.device, plan.kernel, bits, attend), info
 
 
 def _host_attend(plan: LoadPlan, *shapes: KvShape) -> attention.Attend:
@@ -187,14 +185,8 @@ def _kv_budget_bytes(
         return min(max(HOST_BUDGET_BYTES // plan.num_ranks, whole_context), free // 2)
     # Graphs and heads come after the cache. Each layer of a head has its weights, and KV for as many tokens.
     num_mtp_layers = len(model.spec.mtp_layers) if model.spec else int(model.has_mtp_head)
-    num_layers = len(model.spec.layers if model.spec else network.kv_shapes[0].layers)
-    later_bytes = (
-        GRAPH_BYTES
-        + 2 * num_mtp_layers * peak_bytes(model, plan) // num_layers
-        + 2 * (head.weight_bytes if head else 0)
-    )
-    num_own, num_more = (
-        len(network.kv_shapes[0].layers),
-        num_mtp_layers + (len(head.spec.layers) if head and head.spec else 0),
-    )
-    return max(free - later_bytes, free // 2) * num_own // (num_own + num_more)
+    num_own = len(network.kv_shapes[0].layers)
+    num_layers = len(model.spec.layers) if model.spec else num_own
+    head_bytes = num_mtp_layers * peak_bytes(model, plan) // num_layers + (head.weight_bytes if head else 0)
+    num_more = num_mtp_layers + (len(head.spec.layers) if head and head.spec else 0)
+    return max(free - GRAPH_BYTES - 2 * head_bytes, free // 2) * num_own // (num_own + num_more)

@@ -140,11 +140,6 @@ class SelfTest:
         return logits
 
 
-def relative_error(logits: torch.Tensor, expected: torch.Tensor) -> float:
-    """The worst of `row_errors`."""
-    return float(row_errors(logits, expected).max())
-
-
 def row_errors(logits: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     """Each row's error over that row's spread. A constant added to a row changes no token, and counts as none."""
     allowed = expected[0] != SUPPRESSED_LOGIT

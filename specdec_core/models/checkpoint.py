@@ -26,7 +26,7 @@ Settings = TypeVar("Settings", bound=ModelSettings)
 class Checkpoint:
     files: ModelFiles
     spec: ModelSpec | None  # None: only transformers' code, or the checkpoint's own, can compute it
-    raw_config: dict[str, Any] = field(repr=False)  # config.json; empty for GGUF
+    raw_config: dict[str, Any] = field(repr=False, default_factory=dict)  # config.json; empty for GGUF
     family: str  # transformers' `model_type` of the text model
     vocab_size: int  # rows of the head, padding included
     num_parameters: int  # of the text model. With no spec, estimated from the size on disk
@@ -166,7 +166,6 @@ def _from_gguf(files: ModelFiles, settings: ModelSettings) -> Checkpoint:
     return Checkpoint(
         files=files,
         spec=model.spec,
-        raw_config={},
         family=model.spec.family,
         vocab_size=model.spec.vocab_size,
         num_parameters=model.num_parameters,
@@ -191,7 +190,6 @@ def _from_config(files: ModelFiles, settings: ModelSettings) -> Checkpoint:
             scheme_of(raw_config)  # which refuses those that cannot be read
     except ModelError as error:
         raise ModelError(f"{files.name}: {error}") from None
-    support.refuse_by_format(files.name, raw_config, is_known=spec is not None)
 
     if spec and (known := families.family_of(raw_config)):
         text = known[1]
@@ -199,6 +197,7 @@ def _from_config(files: ModelFiles, settings: ModelSettings) -> Checkpoint:
             support.refuse_by_fields(files.name, Config(raw_config), Config({**text.fields, "layer_types": None}))
         vocab_size, num_parameters, has_mtp_head = spec.vocab_size, spec.num_parameters, bool(spec.mtp_layers)
     else:
+        support.refuse_quantised(files.name, raw_config)
         config = support.read_transformers_config(files, settings.trust_remote_code)
         text_config = config.get_text_config()
         text = support.fields_of(text_config)
@@ -210,8 +209,8 @@ def _from_config(files: ModelFiles, settings: ModelSettings) -> Checkpoint:
         num_parameters = files.weight_bytes // (dtype.itemsize if dtype else 4)
 
     family = text.get("model_type")
-    # transformers takes these from config.json if there is no generation config.
-    generation_config = Config(files.read_json("generation_config.json") or raw_config)
+    stated = files.read_json("generation_config.json")
+    generation_config = Config(stated or raw_config)  # as in transformers
     context_length, notes = limits_of(text).apply(settings)
     if family not in families.FAMILIES | families.HEADS:
         notes.append(f"{family} is not one of the tested families.")
@@ -226,9 +225,7 @@ def _from_config(files: ModelFiles, settings: ModelSettings) -> Checkpoint:
         stated_eos_ids=_stated_eos_ids(generation_config, Config(raw_config), text),
         context_length=context_length,
         notes=tuple(notes),
-        sampling_defaults=generation.sampling_defaults(generation_config)
-        if "generation_config.json" in files.sizes
-        else {},
+        sampling_defaults=generation.sampling_defaults(Config(stated)),
         suppressed_token_ids=generation.suppressed_token_ids(generation_config, vocab_size),
         trust_remote_code=settings.trust_remote_code,
     )

@@ -8,8 +8,9 @@ Tensors have our own names, whatever the file's format. A layer's have the prefi
 `mtp.N.`. A norm's weight is the whole factor: the 1 that Gemma and Qwen3.5 leave out of their files has been added.
 """
 
+import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, Self, TypeVar
 
@@ -112,13 +113,10 @@ class ModelSpec:
     def shapes(self) -> Iterator[tuple[str, Shape]]:
         """Of each tensor that the model itself needs. They come lazily, as a bad config may claim 10^9 experts."""
         outer = {name: tensor for name, tensor in self.outer_tensors().items() if name not in self.optional_tensors}
-        yield from _shapes("", outer)
-        for prefix, layer in self.named_layers.items():
-            yield from _shapes(prefix, self.layer_tensors(layer))
-
-    def mtp_shapes(self) -> Iterator[tuple[str, Shape]]:
-        for prefix, layer in self.named_mtp_layers.items():
-            yield from _shapes(prefix, self.layer_tensors(layer) | self.mtp_tensors())
+        layers = ((prefix, self.layer_tensors(layer)) for prefix, layer in self.named_layers.items())
+        for prefix, tensors in itertools.chain([("", outer)], layers):
+            for name, tensor in tensors.items():
+                yield from ((prefix + each, tensor.shape) for each in tensor.names(name))
 
     def sharded(self, shard: Shard) -> Self:
         """The model with one rank's share of each layer."""
@@ -135,7 +133,3 @@ class ModelSpec:
 
     def possible_rank_counts(self) -> list[int]:
         return [count for count in range(1, MAX_RANKS + 1) if not self.sharding_obstacle(count)]
-
-
-def _shapes(prefix: str, tensors: Mapping[str, TensorSpec]) -> Iterator[tuple[str, Shape]]:
-    return ((prefix + each, tensor.shape) for name, tensor in tensors.items() for each in tensor.names(name))

@@ -30,17 +30,16 @@ def has_own_model_code(raw_config: Mapping[str, Any]) -> bool:
     return bool(Config(raw_config).section("auto_map").keys() & {"AutoConfig", "AutoModelForCausalLM"})
 
 
-def refuse_by_format(name: str, raw_config: Mapping[str, Any], *, is_known: bool) -> None:
+def refuse_quantised(name: str, raw_config: Mapping[str, Any]) -> None:
     """Refuse quantised weights in an unknown family, from the raw config: transformers may be unable to read it."""
     for section in (raw_config, raw_config.get("text_config")):
         if isinstance(section, dict) and (scheme := section.get("quantization_config") or section.get("quantization")):
             method = scheme.get("quant_method") if isinstance(scheme, dict) else None
-            if not is_known:
-                raise ModelError(
-                    f"{name} has quantised weights{f' ({method})' if method else ''}, which are read only for the "
-                    f"known families, and this {raw_config.get('model_type')} model is not of one. "
-                    "Name the original checkpoint; `kv_dtype` can still quantise the KV cache."
-                )
+            raise ModelError(
+                f"{name} has quantised weights{f' ({method})' if method else ''}, which are read only for the "
+                f"known families, and this {raw_config.get('model_type')} model is not of one. "
+                "Name the original checkpoint; `kv_dtype` can still quantise the KV cache."
+            )
 
 
 def read_transformers_config(files: "ModelFiles", trust_remote_code: bool) -> Any:

@@ -57,7 +57,6 @@ class KvUsage:
     page_size: int  # tokens
     page_bytes: int
     max_length: int = 0  # of a sequence that is alone
-    sliding_bytes: int = 0  # held by open sequences in sliding layers
 
 
 class Steps(Protocol):

@@ -200,7 +200,6 @@ class PagedRunner:
             page_size=PAGE_SIZE,
             page_bytes=self._groups[0].page_bytes,
             max_length=self._max_length,
-            sliding_bytes=sum([group.pool.num_live * group.page_bytes for _, group in self._sliding]),
         )
 
     def _longest_in(self, group: PageGroup) -> int:

@@ -19,8 +19,17 @@ def open_weights(checkpoint: Checkpoint, quantization: Literal["none", "int8", "
 
     MTP layers are not checked here: fine-tunes drop them, and the model serves without.
     """
+    assert checkpoint.spec is not None
+    weights: Weights
     try:
-        weights = _open_gguf(checkpoint) if checkpoint.is_gguf else _open_safetensors(checkpoint)
+        if checkpoint.is_gguf:
+            from specdec_core.weights.gguf import GgufWeights
+
+            weights = GgufWeights(checkpoint.gguf)  # whose tensors were checked when its header was read
+        else:
+            weights = SafetensorsWeights(checkpoint.weight_files, checkpoint.raw_config)
+            check_tensors(weights, checkpoint.spec.shapes())
+            weights.refuse_unused()
     except ModelError as error:
         raise ModelError(f"{checkpoint.name} could not be loaded. {error}") from error
     if quantization == "none":
@@ -36,17 +45,3 @@ def open_shard(
     weights = open_weights(checkpoint, quantization)
     spec = replace(checkpoint.spec, is_tied="head" not in weights)  # a head that was trained apart outranks the config
     return (spec.sharded(shard), ShardedWeights(weights, spec, shard)) if shard else (spec, weights)
-
-
-def _open_gguf(checkpoint: Checkpoint) -> Weights:
-    from specdec_core.weights.gguf import GgufWeights
-
-    return GgufWeights(checkpoint.gguf)  # whose tensors were checked when its header was read
-
-
-def _open_safetensors(checkpoint: Checkpoint) -> Weights:
-    assert checkpoint.spec is not None
-    weights = SafetensorsWeights(checkpoint.weight_files, checkpoint.raw_config)
-    check_tensors(weights, checkpoint.spec.shapes())
-    weights.refuse_unused()
-    return weights

@@ -3,21 +3,15 @@
 import ctypes
 from collections.abc import Callable
 from ctypes import c_long, c_void_p
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from specdec_core.backends.cpu import library, structs
 from specdec_core.models.layers import DeltaNet, ShortConv
 
-
-class TensorLoader(Protocol):
-    num_threads: int
-
-    def float32(self, name: str, *, transposed: bool = False) -> int | None:
-        """The address of a tensor, which the loader keeps alive."""
-
-    def norm_struct(self, name: str) -> structs.Norm: ...
+if TYPE_CHECKING:
+    from specdec_core.backends.cpu.loader import NativeBuilder
 
 
 class NativeDeltaNet:
@@ -30,7 +24,7 @@ class NativeDeltaNet:
             *((name, c_long) for name in ("num_key_heads", "num_value_heads", "key_dim", "value_dim", "conv_size")),
         )
 
-    def __init__(self, spec: DeltaNet, prefix: str, load: TensorLoader) -> None:
+    def __init__(self, spec: DeltaNet, prefix: str, load: "NativeBuilder") -> None:
         self._spec, self._num_threads = spec, load.num_threads
         self._struct = self.Struct(
             load.float32(prefix + "delta_conv", transposed=True),
@@ -50,7 +44,7 @@ class NativeDeltaNet:
 class NativeShortConv:
     has_silu_gate = False
 
-    def __init__(self, spec: ShortConv, prefix: str, load: TensorLoader) -> None:
+    def __init__(self, spec: ShortConv, prefix: str, load: "NativeBuilder") -> None:
         self._spec, self._num_threads = spec, load.num_threads
         self._conv = load.float32(prefix + "conv", transposed=True)
 

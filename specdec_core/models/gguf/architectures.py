@@ -33,7 +33,7 @@ class Architecture:
     own_fields: Callable[[Metadata, Fields], Fields] = lambda metadata, config: {}  # given the common ones
     convention: GgufConvention = field(default_factory=GgufConvention)
     tensor_names: Mapping[str, str] = field(default_factory=dict)  # the file's, by the usual GGUF name
-    finish: Callable[[Header, Fields], Fields] = lambda header, config: config  # adds what only the tensors tell
+    finish: Callable[[Header, Fields], Fields] = lambda header, config: {}  # more of them, given the tensors too
     is_head: bool = False
 
 
@@ -60,34 +60,31 @@ def _smollm3(metadata: Metadata, config: Fields) -> Fields:
     return {"no_rope_layers": list(map(int, has_rope))}
 
 
-def _gemma3(metadata: Metadata, config: Fields) -> Fields:
-    window = _window(metadata)
-    slides = _pattern(metadata, "{arch}.attention.sliding_window_pattern", period=6)
+def _gemma(metadata: Metadata, config: Fields) -> Fields:
     local_rope = {"rope_type": "default", "rope_theta": metadata.factor("{arch}.rope.freq_base_swa", 1e4)}
+    ropes = {"full_attention": config["rope_parameters"], "sliding_attention": local_rope}
+    return _sliding(metadata, period=6) | {"rope_parameters": ropes}
+
+
+def _gemma3(metadata: Metadata, config: Fields) -> Fields:
     # The file does not hold the scale of attention. Like llama.cpp, know the one model that differs by its depth.
     is_27b = config["num_hidden_layers"] == GEMMA3_27B_LAYERS
     scalar = config["hidden_size"] // config["num_attention_heads"] if is_27b else config["head_dim"]
-    return {
-        "sliding_window": window,
-        "layer_types": ["sliding_attention" if window and is_local else "full_attention" for is_local in slides],
-        "rope_parameters": {"full_attention": config["rope_parameters"], "sliding_attention": local_rope},
-        "query_pre_attn_scalar": scalar,
-    }
+    fields = _gemma(metadata, config) | {"query_pre_attn_scalar": scalar}
+    if not fields["sliding_window"]:
+        fields["layer_types"] = ["full_attention"] * len(fields["layer_types"])
+    return fields
 
 
 def _gemma4(metadata: Metadata, config: Fields) -> Fields:
-    slides = _pattern(metadata, "{arch}.attention.sliding_window_pattern", period=6)
-    local_rope = {"rope_type": "default", "rope_theta": metadata.factor("{arch}.rope.freq_base_swa", 1e4)}
+    fields = _gemma(metadata, config)
     head_dims = config["head_dim"], metadata.size("{arch}.attention.key_length_swa", most=MAX_HEAD_DIM)
     metadata.size("{arch}.rope.dimension_count_swa", head_dims[1], least=head_dims[1], most=head_dims[1])
     kv_heads = _by_layer(metadata, "{arch}.attention.head_count_kv", config["num_attention_heads"])
-    fields = {
-        "sliding_window": _window(metadata),
-        "layer_types": ["sliding_attention" if is_local else "full_attention" for is_local in slides],
-        "rope_parameters": {"full_attention": config["rope_parameters"], "sliding_attention": local_rope},
+    fields |= {
         "per_layer_config": {
-            str(index): {"head_dim": head_dims[is_local], "num_key_value_heads": count}
-            for index, (is_local, count) in enumerate(zip(slides, kv_heads, strict=True))
+            str(index): {"head_dim": head_dims[kind == "sliding_attention"], "num_key_value_heads": count}
+            for index, (kind, count) in enumerate(zip(fields["layer_types"], kv_heads, strict=True))
         },
         "num_kv_shared_layers": metadata.size("{arch}.attention.shared_kv_layers", 0, least=0),
         "use_double_wide_mlp": len(set(_by_layer(metadata, "{arch}.feed_forward_length", 0))) > 1,
@@ -103,42 +100,36 @@ def _gemma4(metadata: Metadata, config: Fields) -> Fields:
 
 def _finish_gemma4(header: Header, config: Fields) -> Fields:
     full = f"blk.{[*config['layer_types'][:-1], 'full_attention'].index('full_attention')}"
-    return config | {
-        "attention_k_eq_v": not any(f"{full}.attn_{name}.weight" in header.tensors for name in ("v", "qkv"))
-    }
+    return {"attention_k_eq_v": not any(f"{full}.attn_{name}.weight" in header.tensors for name in ("v", "qkv"))}
 
 
 def _finish_assistant(header: Header, config: Fields) -> Fields:
     size = header.metadata.size("{arch}.embedding_length_out")
-    return config | {"model_type": "gemma4_assistant", "text_config": config, "backbone_hidden_size": size}
+    return {"model_type": "gemma4_assistant", "text_config": config, "backbone_hidden_size": size}
 
 
-def _finish_eagle3(header: Header, config: Fields) -> Fields:
-    metadata, head = header.metadata, header.tensors.get("output.weight")
-    return config | {
-        "draft_vocab_size": head.shape[0] if head else config["vocab_size"],
+def _draft_vocabulary(header: Header, config: Fields) -> Fields:
+    head = header.tensors.get("output.weight")
+    return {"draft_vocab_size": head.shape[0] if head else config["vocab_size"], "d2t_holds_ids": True}
+
+
+def _eagle3(metadata: Metadata, config: Fields) -> Fields:
+    return {
         "eagle_aux_hidden_state_layer_ids": metadata.get("{arch}.target_layers", np.ndarray).tolist(),
         "target_hidden_size": metadata.size("{arch}.target_hidden_size"),
         "norm_before_residual": metadata.get("{arch}.norm_before_residual", bool, False),
         "norm_before_fc": metadata.get("{arch}.norm_before_fc", bool, False),
-        "d2t_holds_ids": True,
     }
 
 
-def _finish_dflash(header: Header, config: Fields) -> Fields:
-    metadata, head = header.metadata, header.tensors.get("output.weight")
+def _dflash(metadata: Metadata, config: Fields) -> Fields:
     if "{arch}.conv_kernel_size" in metadata:
         raise ModelError(f"{metadata.file_name} is a DFlash2 head, which is not supported.")
     metadata.get("{arch}.embedding_scale", float, 1.0)  # the target's embedding brings its own
-    slides = _pattern(metadata, "{arch}.attention.sliding_window_pattern", period=1)
-    return config | {
-        "draft_vocab_size": head.shape[0] if head else config["vocab_size"],
-        "d2t_holds_ids": True,
+    return _sliding(metadata, period=1) | {
         "aux_hidden_state_layer_ids": metadata.get("{arch}.target_layers", np.ndarray).tolist(),
         "block_size": metadata.size("{arch}.block_size", 16),
         "mask_token_id": metadata.get("tokenizer.ggml.mask_token_id", int),
-        "sliding_window": _window(metadata),
-        "layer_types": ["sliding_attention" if is_local else "full_attention" for is_local in slides],
         "causal": metadata.get("{arch}.attention.causal", bool) if "{arch}.attention.causal" in metadata else None,
     }
 
@@ -183,12 +174,10 @@ def _qwen3_5_moe(metadata: Metadata, config: Fields) -> Fields:
 
 
 def _gpt_oss(metadata: Metadata, config: Fields) -> Fields:
-    slides = _pattern(metadata, "{arch}.attention.sliding_window_pattern", period=2)
     truncate = metadata.get("{arch}.rope.scaling.yarn_truncate", bool, False)  # older files leave it out
-    return _routing(metadata, "num_local_experts") | {
+    fields = _routing(metadata, "num_local_experts") | _sliding(metadata, period=2)
+    return fields | {
         "intermediate_size": metadata.size("{arch}.expert_feed_forward_length", config["intermediate_size"]),
-        "sliding_window": _window(metadata),
-        "layer_types": ["sliding_attention" if is_local else "full_attention" for is_local in slides],
         "rope_parameters": config["rope_parameters"] | {"truncate": truncate},
     }
 
@@ -208,8 +197,8 @@ PAIRED_ROPE = GgufConvention(pairs_rope_channels=True)
 
 # By `general.architecture`. Mistral is written as llama.
 ARCHITECTURES = {
-    "dflash": Architecture("dflash", finish=_finish_dflash, is_head=True),
-    "eagle3": Architecture("eagle3", convention=PAIRED_ROPE, finish=_finish_eagle3, is_head=True),
+    "dflash": Architecture("dflash", _dflash, finish=_draft_vocabulary, is_head=True),
+    "eagle3": Architecture("eagle3", _eagle3, PAIRED_ROPE, finish=_draft_vocabulary, is_head=True),
     "gemma3": Architecture("gemma3_text", _gemma3),
     "gemma4": Architecture("gemma4_text", _gemma4, finish=_finish_gemma4),
     "gemma4-assistant": Architecture("gemma4_text", _gemma4, finish=_finish_assistant, is_head=True),
@@ -279,7 +268,8 @@ def config_of(header: Header) -> Fields:
     if "position_embd.weight" not in header.tensors:
         config["rms_norm_eps"] = metadata.factor("{arch}.attention.layer_norm_rms_epsilon")
         config["rope_parameters"] = _rope(header, config, architecture)
-    return architecture.finish(header, config | architecture.own_fields(metadata, config))
+    config |= architecture.own_fields(metadata, config)
+    return config | architecture.finish(header, config)
 
 
 def read_factors(header: Header, name: str, count: int) -> list[float]:
@@ -327,6 +317,12 @@ def _original_context(metadata: Metadata, config: Fields) -> int:
 
 def _window(metadata: Metadata) -> int | None:
     return metadata.size("{arch}.attention.sliding_window", 0, least=0, most=MAX_CONTEXT) or None
+
+
+def _sliding(metadata: Metadata, period: int) -> Fields:
+    slides = _pattern(metadata, "{arch}.attention.sliding_window_pattern", period)
+    layer_types = ["sliding_attention" if each else "full_attention" for each in slides]
+    return {"sliding_window": _window(metadata), "layer_types": layer_types}
 
 
 def _routing(metadata: Metadata, count_field: str) -> Fields:

@@ -19,12 +19,13 @@ from specdec_core.errors import ConfigError, ModelError
 from specdec_core.loading import fit
 from specdec_core.loading.load import load_runner
 from specdec_core.loading.plan import WORKING_BYTES, make_plan, peak_bytes
-from specdec_core.loading.selftest import relative_error, self_test
+from specdec_core.loading.selftest import self_test
 from specdec_core.models.checkpoint import fetch
 from specdec_core.settings import ModelSettings
 from specdec_core.weights.load import open_weights
 from tests import families, gguf_files, tiny
 from tests.networks import logits_of
+from tests.reference import relative_error
 
 ROOT = Path(__file__).parents[3]
 # Loads a model in a new process, and prints its info, what it imported, and how far its memory rose.

@@ -25,15 +25,16 @@ def fresh_logits(family):
 @pytest.mark.parametrize("family", SLIDING)
 def test_memory_is_flat_from_one_window_to_ten_and_rollback_is_exact_at_every_edge(family):
     runner, expected, held = load(family), fresh_logits(family), []
+    sliding = runner._groups[-1].pool
     runner.open("a")
     for length, token_id in enumerate(TEXT):
         logits = runner.forward([ForwardInput("a", [token_id, *[9] * (WINDOW + 2)], WINDOW + 3, WINDOW + 2)]).logits
         runner.truncate("a", length + 1)
         torch.testing.assert_close(logits[0], expected[length], rtol=0, atol=2e-4)
-        held.append(runner.usage().sliding_bytes)
+        held.append(sliding.num_live)
     assert len(TEXT) == 10 * WINDOW and 0 < max(held[2 * WINDOW :]) == max(held[WINDOW : 2 * WINDOW + 2])
     runner.close("a")
-    assert runner.usage().sliding_bytes == runner.usage().num_live_pages == 0
+    assert sliding.num_live == runner.usage().num_live_pages == 0
 
 
 @pytest.mark.parametrize("family", SLIDING)

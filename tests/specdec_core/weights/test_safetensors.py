@@ -18,7 +18,7 @@ from specdec_core.settings import ModelSettings
 from specdec_core.weights.checks import check_tensors
 from specdec_core.weights.safetensors import SafetensorsWeights
 from tests import families, heads, tiny
-from tests.reference import Reference
+from tests.reference import Reference, mtp_shapes
 
 TOKENS = families.prompt(families.WINDOW + 8)
 
@@ -80,7 +80,7 @@ def test_experts_may_be_stacked_as_transformers_holds_them(tmp_path, family):
 def test_an_mtp_layer_gives_the_reference_heads_logits(tmp_path, family, fused_experts):
     model, head = heads.build(family)
     weights = opened(heads.save(model, head, tmp_path, fused_experts=fused_experts))
-    check_tensors(weights, weights.spec.mtp_shapes())
+    check_tensors(weights, mtp_shapes(weights.spec))
     ours = Reference(weights.spec, weights)
     logits = ours.head(ours.mtp_hidden(TOKENS[1:], ours.hidden(TOKENS[:-1])))
     torch.testing.assert_close(logits[-1:], heads.reference_logits(model, head, TOKENS), atol=1e-4, rtol=1e-4)

@@ -6,11 +6,12 @@ import torch
 from specdec_core.backends.from_transformers.load import count_weights
 from specdec_core.backends.from_transformers.network import TransformersNetwork
 from specdec_core.loading.load import load_runner
-from specdec_core.loading.selftest import relative_error, self_test
+from specdec_core.loading.selftest import self_test
 from specdec_core.models.checkpoint import fetch
 from specdec_core.settings import ModelSettings
 from tests import tiny
 from tests.networks import assert_reads_like, logits_of
+from tests.reference import relative_error
 
 ROUTED = {"num_local_experts": 4, "num_experts_per_tok": 2}
 # model type: config fields

@@ -16,7 +16,7 @@ from specdec_core.weights.gguf import GgufWeights
 from specdec_core.weights.interface import read_float32
 from specdec_core.weights.matrices import IntegerMatrix
 from tests import families, gguf_files, tiny
-from tests.reference import Reference
+from tests.reference import Reference, mtp_shapes
 
 TOKENS = families.prompt(40)
 
@@ -27,7 +27,7 @@ def opened(files):
 
 
 def names_of(spec, weights):
-    names = [name for name, _ in (*spec.shapes(), *spec.mtp_shapes())]
+    names = [name for name, _ in (*spec.shapes(), *mtp_shapes(spec))]
     return names + [f"{name}.bias" for name in names if f"{name}.bias" in weights]
 
 
