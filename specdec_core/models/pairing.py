@@ -16,6 +16,8 @@ from specdec_core.settings import ModelSettings
 
 # A draft of more than half the target's size saves no time even when it is always right, and takes the KV's memory.
 MAX_DRAFT_SHARE = 0.5
+# The last resort of `auto`. A draft of another family is right less often, so it has to be much smaller.
+GENERIC_DRAFT, MIN_PARAMETERS_FOR_GENERIC = "HuggingFaceTB/SmolLM2-135M-Instruct", 8 * 135_000_000
 SELF_QUANTIZATION: Final = "int4"
 MIN_SELF_BITS = 7  # for each of the target's weights. With fewer, 4 bits save too little time
 # Fine-tunes add tokens to a vocabulary, and drop or add rows of padding.
@@ -29,6 +31,7 @@ class DraftChoice:
     head: Checkpoint | None = None  # it runs inside the target
     is_automatic: bool = False  # so the service starts without a head that fails to load
     is_self: bool = False  # the draft is the target's own checkpoint, at fewer bits
+    is_translated: bool = False  # its tokenizer is not the target's
 
     def with_head(self, target: Settings) -> Settings:
         """The target's settings, with any head that was chosen."""
@@ -99,9 +102,17 @@ def choose_draft(target: ModelSettings | Checkpoint, draft: str | ModelSettings)
     named = fetch(settings, weights=False)
     if named.is_head:
         return _with_head(checkpoint, named)
-    return DraftChoice(
-        _confirm(checkpoint, named), f"Drafting with {named.name}, whose tokenizer agrees with the target's."
-    )
+    return _with_model(checkpoint, named)
+
+
+def _with_model(target: Checkpoint, draft: Checkpoint) -> DraftChoice:
+    if difference := vocabulary.difference(target.tokenizer, draft.tokenizer):
+        reason = (
+            f"Drafting with {draft.name}, whose tokenizer differs from the target's: {difference}. Its guesses are "
+            "translated, and a draft of the target's family would be right more often."
+        )
+        return DraftChoice(draft, reason, is_translated=True)
+    return DraftChoice(draft, f"Drafting with {draft.name}, whose tokenizer agrees with the target's.")
 
 
 def _with_head(target: Checkpoint, head: Checkpoint) -> DraftChoice:
@@ -145,18 +156,25 @@ def _choose_from_table(target: Checkpoint) -> DraftChoice:
         if not row.suits(target):
             continue
         try:
-            draft = _confirm(target, fetch(ModelSettings(model=row.model), weights=False))
+            choice = _with_model(target, fetch(ModelSettings(model=row.model), weights=False))
         except ModelError as error:
             failures.append(str(error))
-        else:
-            return DraftChoice(draft, f"Picked {row.model} as the draft: same family, same tokenizer.")
-    return _without_model(target, " ".join(failures) or f"No smaller model of {target.name}'s family is known.")
+            continue
+        if not choice.is_translated:
+            return replace(choice, reason=f"Picked {row.model} as the draft: same family, same tokenizer.")
+        failures.append(f"{row.model} has another tokenizer than {target.name}.")
+    return _choose_generic(target, " ".join(failures) or f"No smaller model of {target.name}'s family is known.")
 
 
-def _confirm(target: Checkpoint, draft: Checkpoint) -> Checkpoint:
-    if difference := vocabulary.difference(target.tokenizer, draft.tokenizer):
-        raise ModelError(f"{draft.name} cannot draft for {target.name}, as their tokenizers differ: {difference}.")
-    return draft
+def _choose_generic(target: Checkpoint, why: str) -> DraftChoice:
+    if target.has_mtp_head or target.num_parameters < MIN_PARAMETERS_FOR_GENERIC:
+        return _without_model(target, why)
+    try:
+        draft = fetch(ModelSettings(model=GENERIC_DRAFT), weights=False)
+        choice = _with_model(target, draft)
+    except ModelError as error:
+        return _without_model(target, f"{why} {error}")
+    return replace(choice, reason=f"{why} Picked {GENERIC_DRAFT} as the draft, which can guess for any target.")
 
 
 def _without_model(target: Checkpoint, why: str) -> DraftChoice:

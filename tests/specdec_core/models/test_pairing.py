@@ -32,10 +32,11 @@ def list_drafts(monkeypatch, *names, num_parameters=1000):
     monkeypatch.setattr(pairing, "known_drafts", lambda: [KnownDraft(model=name, **fields) for name in names])
 
 
-def test_a_vocabulary_of_the_same_size_with_other_ids_is_refused_by_name(tiny_target, folder):
+def test_a_vocabulary_of_the_same_size_with_other_ids_is_translated(tiny_target, folder):
     swap_two_ids(folder)
-    with pytest.raises(ModelError, match="2 ids differ, and the first, 67, is 'a' in the target and 'b' in the draft"):
-        choose_draft(settings(tiny_target), str(folder))
+    choice = choose_draft(settings(tiny_target), str(folder))
+    assert choice.model == str(folder) and choice.is_translated
+    assert "2 ids differ, and the first, 67, is 'a' in the target and 'b' in the draft" in choice.reason
     assert vocabulary.text_fingerprint(tokenizer_of(folder)) != vocabulary.text_fingerprint(tokenizer_of(tiny_target))
 
 
@@ -70,6 +71,21 @@ def test_auto_says_why_it_fell_back(hub, monkeypatch, tiny_target, tiny_draft):
     assert choice.model is None
     assert "lab/gated is gated" in choice.reason
     assert choice.reason.endswith("Drafting with n-gram lookup.")
+
+
+def test_auto_gives_a_large_target_with_no_family_draft_the_generic_one(hub, monkeypatch, tiny_target, folder):
+    swap_two_ids(folder)
+    list_drafts(monkeypatch)
+    monkeypatch.setattr(pairing, "GENERIC_DRAFT", "lab/generic")
+    hub.publish("lab/generic", folder)
+    assert choose_draft(settings(tiny_target), "auto").model is None
+
+    monkeypatch.setattr(pairing, "MIN_PARAMETERS_FOR_GENERIC", 1000)
+    choice = choose_draft(settings(tiny_target), "auto")
+    assert choice.model == "lab/generic" and choice.is_translated
+
+    monkeypatch.setattr(pairing, "GENERIC_DRAFT", "lab/missing")
+    assert choose_draft(settings(tiny_target), "auto").reason.endswith("Drafting with n-gram lookup.")
 
 
 def test_auto_passes_over_a_draft_nearly_as_large_as_the_target(hub, monkeypatch, tiny_target, tiny_draft):
