@@ -53,13 +53,13 @@ async def test_every_guess_equals_the_reference_in_a_batch_across_the_window_and
 ):
     model, head, target = models
     saved = save_gguf(head, tmp_path) if layout == "gguf" else dflashes.save(head, tmp_path / "head", layout)
-    seen, pick = [], head_drafter.pick
+    seen, add_guesses = [], head_drafter.add_guesses
 
-    def watched(logits, queries, **options):
-        seen.extend((query.state.length, len(query.guesses), row) for query, row in zip(queries, logits, strict=True))
-        return pick(logits, queries, **options)
+    def watched(logits, chains):
+        seen.extend((each.sampling.length, len(each.token_ids), row) for each, row in zip(chains, logits, strict=True))
+        return add_guesses(logits, chains)
 
-    monkeypatch.setattr(head_drafter, "pick", watched)
+    monkeypatch.setattr(head_drafter, "add_guesses", watched)
     monkeypatch.setattr(head_drafter, "MAX_BACKLOG", 20)
     prompts = [prompt(WINDOW - 3), prompt(2, seed=2), prompt(40, seed=1)]
     async with running(target, head=saved, prefill_chunk=16, **settings) as worker:
