@@ -69,8 +69,12 @@ def command(
         for place, entry in enumerate(rank(comparison.entries), 1)
     ]
     _print("Ranking", [*rows, *(("Left out", f"{name}: {why}") for name, why in comparison.failures.items())])
-    given = {"--config": config, "--target": target, "--quantization": quantization}
-    given["--tensor-parallel"] = tensor_parallel and str(tensor_parallel)
+    given = {
+        "--config": config,
+        "--target": target,
+        "--quantization": quantization,
+        "--tensor-parallel": tensor_parallel,
+    }
     print(verdict(comparison.entries, [word for flag, value in given.items() if value for word in (flag, str(value))]))
 
 

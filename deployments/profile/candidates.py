@@ -18,12 +18,12 @@ MAX_FOUND = 4  # each takes a run over all the prompts
 
 
 def drafts_on_disk(target: Checkpoint) -> list[str]:
-    """The smallest models and heads in the hub's cache that pair with the target. Nothing is downloaded."""
+    """The smallest models and heads in the hub's cache that pair with the target, those with its tokenizer first."""
     try:
         repos = scan_cache_dir().repos
     except CacheNotFound:
         return []
-    sizes = {}
+    order = {}
     for repo in repos:
         if repo.repo_type != "model" or not (revision := repo.refs.get("main")):
             continue
@@ -31,11 +31,10 @@ def drafts_on_disk(target: Checkpoint) -> list[str]:
         try:
             size = fetch(ModelSettings(model=folder)).num_parameters
             if size <= MAX_DRAFT_SHARE * target.num_parameters:
-                choose_draft(target, folder)
-                sizes[repo.repo_id] = size
+                order[repo.repo_id] = choose_draft(target, folder).is_translated, size
         except ModelError:
             continue  # it is no language model, lacks its weights, or does not pair
-    return sorted(sizes, key=sizes.__getitem__)[:MAX_FOUND]
+    return sorted(order, key=order.__getitem__)[:MAX_FOUND]
 
 
 @dataclass
