@@ -38,7 +38,7 @@ NO_PORT = -1
 # An agent's input closes when the raylet ends. The raylet must have a dashboard agent, and this one only waits.
 _IDLE_AGENT = ["sh", "-c", "read _", "agent"]
 # Left to itself, the other agent would first try for a minute to tell the GCS, which has gone too.
-_KILL_WITH_RAYLET = ["sh", "-c", 'exec 3<&0; "$@" <&3 & read _; kill -9 $!', "agent"]
+_KILL_WITH_RAYLET = ["sh", "-c", 'exec 3<&0; (read _ <&3; kill -9 $$) & exec "$@"', "agent"]
 
 
 @contextmanager
