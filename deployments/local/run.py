@@ -7,7 +7,7 @@ from deployments import embedded
 from deployments.local import ray_environment
 from deployments.local.service import RunningService
 from deployments.settings.config import ServiceConfig
-from deployments.settings.preflight import Progress, check_machine, check_models, listen, reserve_http_port
+from deployments.settings.preflight import NoProgress, Progress, check_machine, check_models, listen, reserve_http_port
 from specdec_core.control import store
 from specdec_core.errors import ConfigError
 
@@ -17,7 +17,7 @@ def run_service(
     config: ServiceConfig, *, ray_address: str | None = None, progress: Progress | None = None
 ) -> Iterator[RunningService]:
     """Yield the service once it is ready. However the block ends, nothing that this started is left."""
-    progress = progress or Progress()
+    progress = progress or NoProgress()
     if config.runtime == "embedded" and ray_address:
         raise ConfigError("runtime: embedded starts no Ray and joins none; leave out --ray-address")
     config = check_machine(config)

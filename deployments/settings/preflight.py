@@ -8,14 +8,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Protocol
 
 from deployments.settings.config import LinkConfig, ServiceConfig
 from specdec_core.errors import ConfigError
 from specdec_core.files import read_text
 
 
-class Progress:
-    """Told how a start is going. This one shows nothing."""
+class Progress(Protocol):
+    """Told how a start is going."""
 
     def step(self, message: str) -> None:
         """What is being waited for now."""
@@ -24,7 +25,12 @@ class Progress:
         """Something that the user should still see afterwards."""
 
 
-NoProgress = Progress
+class NoProgress(Progress):
+    def step(self, message: str) -> None:
+        pass
+
+    def note(self, message: str) -> None:
+        pass
 
 
 def check_machine(config: ServiceConfig) -> ServiceConfig:
