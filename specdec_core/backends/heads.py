@@ -7,14 +7,16 @@ for the step after.
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 
 from specdec_core.backends.attention import apply_rope
+from specdec_core.backends.dflash2 import BlockConvolution, Selector
 from specdec_core.backends.interface import ForwardBatch, Network, Output
 from specdec_core.backends.kv_cache import PAGE_SIZE, KvCache, KvLayer, KvShape
-from specdec_core.backends.network import Builder, Function, SpecNetwork, Transformer
+from specdec_core.backends.network import Builder, Function, SpecNetwork, Transformer, scale_and_cap
 from specdec_core.models.head_kinds import Assistant, DFlash, Eagle3, Mtp
 from specdec_core.models.layers import Attention
 from specdec_core.weights.interface import read_float32
@@ -121,7 +123,8 @@ class AssistantHead(SpecNetwork):
 class DFlashHead:
     """Implements `Network`. A forward stores the context's KV, and gives a block of logits for each wanted row.
 
-    It attends in plain torch, since the block sees itself in both directions and never enters the cache.
+    It attends in plain torch, since the block sees itself in both directions and never enters the cache. The
+    output's `hidden` has the state behind each row of logits, which `selector` reads.
     """
 
     state_bytes = 0
@@ -129,18 +132,16 @@ class DFlashHead:
     def __init__(self, target: Transformer, builder: Builder, head: DFlash) -> None:
         spec, weights = builder.spec, builder.weights
         self.kv_shapes, self.block_size = KvShape.of(spec.layers), head.block_size
-        self._mask_token_id, self._device = head.mask_token_id, builder.device
+        self._spec, self._mask_token_id, self._device = spec, head.mask_token_id, builder.device
         self._embed = builder.table("embedding").look_up if "embedding" in weights else target.embed
-        self._logits = _own_logits(builder, head) if "head" in weights else target.logits
+        self._logits = _own_logits(builder, head) if "head" in weights else target.raw_logits
+        self.selector = Selector(builder, head.num_candidates) if head.selector_rank else None
         self._join, self._context_norm, self._norm = (
             builder.linear("join"),
             builder.norm("context_norm"),
             builder.norm("norm"),
         )
-        attentions = spec.blocks(Attention).values()
-        self._layers = [
-            _BlockLayer(builder, *each) for each in zip(spec.named_layers, attentions, head.is_causal, strict=True)
-        ]
+        self._layers = [_BlockLayer(builder, head, index) for index in range(len(spec.layers))]
 
     def forward(self, batch: ForwardBatch, cache: KvCache) -> Output:
         assert batch.hidden is not None and batch.table_rows is not None
@@ -150,7 +151,7 @@ class DFlashHead:
             cache[index].write(slots.to(self._device), *layer.keys_and_values(context, positions))
         rows, size = batch.logit_rows, self.block_size
         if not len(rows):
-            return Output(context[:0].float(), context)
+            return Output(context[:0].float(), context[:0])
 
         ids = F.pad(batch.token_ids[rows, None], (0, size - 1), value=self._mask_token_id)
         x, lengths = self._embed(ids.flatten().to(self._device)), (batch.positions[rows] + 1).tolist()
@@ -158,33 +159,48 @@ class DFlashHead:
         for index, layer in enumerate(self._layers):
             table = batch.pagings[cache[index].group].table
             x = layer(x, lengths, [table[row] for row in table_rows], cache[index])
-        return Output(self._logits(self._norm(x).unflatten(0, (-1, size))[:, 1:].flatten(0, 1)), context)
+        states = self._norm(x).unflatten(0, (-1, size))[:, 1:].flatten(0, 1)
+        return Output(scale_and_cap(self._logits(states), self._spec), states)
 
 
 class _BlockLayer:
     """One layer of a `DFlashHead`."""
 
-    def __init__(self, builder: Builder, prefix: str, spec: Attention, is_causal: bool) -> None:
-        assert spec.rope
-        self._spec, self._is_causal, self._rope_scale = spec, is_causal, spec.rope.scale
+    def __init__(self, builder: Builder, head: DFlash, index: int) -> None:
+        prefix, layer = f"layers.{index}.", builder.spec.layers[index]
+        spec = layer.mixer
+        assert isinstance(spec, Attention) and spec.rope
+        self._spec, self._is_causal, self._rope_scale = spec, head.is_causal[index], spec.rope.scale
         self._frequencies = torch.tensor(spec.rope.frequencies, device=builder.device)
         self._linear = {
             name: builder.linear(prefix + name) for name in ("query", "key", "value", "output", "gate", "up", "down")
         }
         self._norm = {name: builder.norm(f"{prefix}{name}_norm") for name in ("attention", "query", "key", "mlp")}
+        convolved = ("attention", "mlp") if layer.block_conv else ()
+        self._conv = {name: BlockConvolution(builder, f"{prefix}{name}_conv", head.block_size) for name in convolved}
 
     def __call__(self, x: torch.Tensor, lengths: list[int], pages: list[torch.Tensor], kv: KvLayer) -> torch.Tensor:
         """`x` holds one block for each context, which has that length and those pages."""
-        size, normed = len(x) // len(lengths), self._norm["attention"](x)
-        positions = (torch.tensor(lengths)[:, None] + torch.arange(size)).flatten().to(x.device)
+        sublayers: dict[str, Function] = {"attention": partial(self._attention, lengths, pages, kv), "mlp": self._mlp}
+        for name, sublayer in sublayers.items():
+            normed = self._norm[name](x)
+            x = x + (self._conv[name].around(sublayer, normed) if self._conv else sublayer(normed))
+        return x
+
+    def _attention(
+        self, lengths: list[int], pages: list[torch.Tensor], kv: KvLayer, normed: torch.Tensor
+    ) -> torch.Tensor:
+        size = len(normed) // len(lengths)
+        positions = (torch.tensor(lengths)[:, None] + torch.arange(size)).flatten().to(normed.device)
         heads = (self._rotated_heads("query", normed, positions), *self.keys_and_values(normed, positions))
         blocks = zip(
             *(kv.rotate(each).transpose(0, 1).split(size, dim=1) for each in heads), lengths, pages, strict=True
         )
         mixed = torch.cat([self._attend(kv, *block) for block in blocks], dim=1)
-        x = x + self._linear["output"](kv.unrotate(mixed.transpose(0, 1)).flatten(1))
-        normed = self._norm["mlp"](x)
-        return x + self._linear["down"](F.silu(self._linear["gate"](normed)) * self._linear["up"](normed))
+        return self._linear["output"](kv.unrotate(mixed.transpose(0, 1)).flatten(1))
+
+    def _mlp(self, normed: torch.Tensor) -> torch.Tensor:
+        return self._linear["down"](F.silu(self._linear["gate"](normed)) * self._linear["up"](normed))
 
     def keys_and_values(self, x: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return self._rotated_heads("key", x, positions), self._linear["value"](x).unflatten(

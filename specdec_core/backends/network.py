@@ -124,18 +124,15 @@ class Transformer(SpecNetwork):
         return last, torch.cat([tapped.get(index, x) for index in self._taps], dim=1) if self._taps else last
 
     def logits(self, x: torch.Tensor) -> torch.Tensor:
-        return self._finish_logits(self._head(x).float())
+        return self._finish_logits(self.raw_logits(x))
+
+    def raw_logits(self, x: torch.Tensor) -> torch.Tensor:
+        """The head's outputs, before any scale or cap."""
+        return self._head(x).float()
 
     def _finish_logits(self, logits: torch.Tensor) -> torch.Tensor:
         """Scale, cap and suppress the head's outputs, in place."""
-        spec = self.spec
-        if spec.logit_scale != 1:
-            logits *= spec.logit_scale
-        if spec.logit_cap:
-            # A vector's tail may take other code than its body, so on a CPU each row goes alone.
-            for rows in logits.div_(spec.logit_cap) if logits.is_cpu else [logits.div_(spec.logit_cap)]:
-                rows.tanh_().mul_(spec.logit_cap)
-        return self._suppress(logits)
+        return self._suppress(scale_and_cap(logits, self.spec))
 
     def _layer_inputs(self, token_ids: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
         size = self.spec.layer_input_size
@@ -166,3 +163,14 @@ class Transformer(SpecNetwork):
             return logits if is_even else torch.cat([logits[:, :before_last], logits[:, -count:]], dim=1)
 
         return whole
+
+
+def scale_and_cap(logits: torch.Tensor, spec: ModelSpec) -> torch.Tensor:
+    """Apply a spec's `logit_scale` and `logit_cap`, in place."""
+    if spec.logit_scale != 1:
+        logits *= spec.logit_scale
+    if spec.logit_cap:
+        # A vector's tail may take other code than its body, so on a CPU each row goes alone.
+        for rows in logits.div_(spec.logit_cap) if logits.is_cpu else [logits.div_(spec.logit_cap)]:
+            rows.tanh_().mul_(spec.logit_cap)
+    return logits

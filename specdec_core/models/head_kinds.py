@@ -88,6 +88,9 @@ class DFlash:
     Each layer attends to the block and to the context. A context token's keys and values come from
     `context_norm`(`join`(the inputs of the target's tapped layers)), with no `attention_norm`. The block's own are not
     kept. Slot i of the block gives guess i, so slot 0 gives none. `embedding` and `head` may be left to the target.
+
+    DFlash2 has a `BlockConv` in each layer, and a selector. That keeps a slot's likeliest tokens, and adds to the logit
+    of each: sum(`predecessors`[the token before it] * `selector_projection`(norm(x)) * `successors`[token]).
     """
 
     title: ClassVar = "a DFlash head"
@@ -100,14 +103,21 @@ class DFlash:
     block_size: int
     mask_token_id: int
     is_causal: tuple[bool, ...]  # for each layer: whether a slot sees only the slots up to its own
+    selector_rank: int = 0  # 0 without a selector
+    num_candidates: int = 0  # the tokens that the selector keeps
 
     def tensors(self, hidden_size: int, vocab_size: int) -> Tensors:
-        return {
+        tensors = {
             "join": TensorSpec((hidden_size, self.target_hidden_size * len(self.tapped_layers)), "fc.weight"),
             "context_norm": TensorSpec((hidden_size,), "enc.output_norm.weight"),
             "head": TensorSpec((self.num_draft_tokens, hidden_size), "output.weight"),
             "token_offsets": vector(self.num_draft_tokens, "d2t"),
         }
+        if rank := self.selector_rank:
+            tensors["selector_projection"] = TensorSpec((rank, hidden_size), "selector_hidden.weight")
+            tensors["predecessors"] = TensorSpec((vocab_size, rank), "selector_predecessor.weight", may_have_bias=False)
+            tensors["successors"] = TensorSpec((vocab_size, rank), "selector_successor.weight", may_have_bias=False)
+        return tensors
 
 
 Head = Eagle3 | Assistant | Mtp | DFlash

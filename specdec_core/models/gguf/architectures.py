@@ -123,10 +123,13 @@ def _eagle3(metadata: Metadata, config: Fields) -> Fields:
 
 
 def _dflash(metadata: Metadata, config: Fields) -> Fields:
-    if "{arch}.conv_kernel_size" in metadata:
-        raise ModelError(f"{metadata.file_name} is a DFlash2 head, which is not supported.")
     metadata.get("{arch}.embedding_scale", float, 1.0)  # the target's embedding brings its own
-    return _sliding(metadata, period=1) | {
+    dflash2 = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
+    return {
+        **_sliding(metadata, period=1),
+        **{name: metadata.size("{arch}." + name, 0, least=0) for name in dflash2},
+        "output_multiplier": metadata.factor("{arch}.logit_scale", 1.0),
+        "final_logit_softcapping": metadata.get("{arch}.final_logit_softcapping", float, 0.0),
         "aux_hidden_state_layer_ids": metadata.get("{arch}.target_layers", np.ndarray).tolist(),
         "block_size": metadata.size("{arch}.block_size", 16),
         "mask_token_id": metadata.get("tokenizer.ggml.mask_token_id", int),

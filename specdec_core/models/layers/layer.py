@@ -8,6 +8,26 @@ from specdec_core.models.sharding import Shard
 
 
 @dataclass(frozen=True, kw_only=True)
+class BlockConv:
+    """DFlash2's causal convolutions over a block's slots: one on a sublayer's normed input, and one on its output.
+
+    A slot's two kernels are `base` + `projection`(its normed input), which gives one number for each group of channels.
+    """
+
+    num_taps: int
+    group_size: int
+
+    def tensors(self, hidden_size: int) -> Tensors:
+        base = (2, self.num_taps, hidden_size)
+        projection = (2 * self.num_taps * hidden_size // self.group_size, hidden_size)
+        tensors = {}
+        for name, gguf in (("attention", "attn"), ("mlp", "ffn")):
+            tensors[f"{name}_conv_base"] = TensorSpec(base, f"{gguf}_conv_base", may_have_bias=False)
+            tensors[f"{name}_conv_projection"] = TensorSpec(projection, f"{gguf}_conv_proj.weight")
+        return tensors
+
+
+@dataclass(frozen=True, kw_only=True)
 class Layer:
     """A layer adds two blocks to the residual stream x:
 
@@ -21,6 +41,7 @@ class Layer:
     mlp: Block
     has_post_norms: bool = False
     has_output_scale: bool = False  # last of all, x *= `output_scale`
+    block_conv: BlockConv | None = None  # around the mixer and around the MLP, only in a DFlash2 head
 
     def tensors(self, hidden_size: int, layer_input_size: int = 0) -> Tensors:
         norms = {"attention_norm": "attn_norm.weight", "mlp_norm": "ffn_norm.weight"}
@@ -34,6 +55,8 @@ class Layer:
             tensors["input_norm"] = TensorSpec((hidden_size,), "post_norm.weight")
         if self.has_output_scale:
             tensors["output_scale"] = vector(1, "layer_output_scale.weight")
+        if self.block_conv:
+            tensors |= self.block_conv.tensors(hidden_size)
         return tensors
 
     def sharded(self, shard: Shard) -> Self:
