@@ -18,7 +18,7 @@ from deployments.service.gateway.deployment import Gateway
 from deployments.service.lease import LEASE_S
 from deployments.service.replica import Blueprint
 from deployments.service.serve_replicas import Draft, Target
-from deployments.settings.config import Autoscaling, ReplicaConfig, ServiceConfig, parse_config
+from deployments.settings.config import Autoscaling, ReplicaConfig, Resources, ServiceConfig, parse_config
 from deployments.settings.preflight import link_token
 from specdec_core import errors
 from specdec_core.models.checkpoint import pin_revision
@@ -99,7 +99,7 @@ def _gateway(blueprint: Blueprint) -> serve.Deployment:
     gateway = _deployment(Gateway, config).options(
         ray_actor_options=placement.gateway_actor_options(config.gateway.resources),
         autoscaling_config=_autoscaling(config.gateway.autoscaling),
-        max_surge_percent=100,
+        max_surge_percent=100 if _has_room_for_one_more(config.gateway.resources) else 0,
         # A check waits in line with the requests, so it is given long. One that finds the process dead fails at once.
         health_check_period_s=config.health.silent_after_s / NUM_FAILED_CHECKS,
         health_check_timeout_s=2 * config.health.silent_after_s,
@@ -114,7 +114,8 @@ def _target(blueprint: Blueprint) -> serve.Deployment:
     if config.target.autoscaling.min_replicas == 0:
         scaling["initial_replicas"] = 1  # so that a model that cannot load fails the deployment, and not a request
     target = _model_deployment(Target, config, config.target, **scaling)
-    surge_percent = 1 if _has_room_for_one_more(config.target) else 0  # Serve rounds this up to one replica
+    has_room = _has_room_for_one_more(config.target.resources, config.target.tensor_parallel)
+    surge_percent = 1 if has_room else 0  # Serve rounds this up to one replica
     target = target.options(user_config={}, max_surge_percent=surge_percent, **placement.rank_bundles(config.target))
     return serve_patches.pin_version(target, versions.of_target(config, blueprint.link_token))
 
@@ -142,10 +143,10 @@ def _model_deployment(cls: type, config: ServiceConfig, replica: ReplicaConfig, 
     )
 
 
-def _has_room_for_one_more(replica: ReplicaConfig) -> bool:
+def _has_room_for_one_more(needs: Resources, num_ranks: int = 1) -> bool:
     """If so, a new replica starts before an old one stops. If not, an update that waited for one would never end."""
     available = ray.available_resources() if ray.is_initialized() else {}
-    return not placement.lacking(replica.resources, available, replica.tensor_parallel)
+    return not placement.lacking(needs, available, num_ranks)
 
 
 def _deployment(cls: type, config: ServiceConfig) -> serve.Deployment:

@@ -68,7 +68,10 @@ class Nodes:
         self.target_node = self.add("target_node")
         self.draft_node = self.add("draft_node")
 
-    def add(self, group, count=2, **env):
+    def add(self, group, count=2, ports=None):
+        """The nodes share this machine, so the proxy of each needs an HTTP and a gRPC port of its own."""
+        http_port, grpc_port = ports or (free_port(), free_port())
+        env = {"RAY_SERVE_WORKER_PROXY_HTTP_PORT": str(http_port), "RAY_SERVE_WORKER_PROXY_GRPC_PORT": str(grpc_port)}
         with ray_node.without_dashboard_agent(), mock.patch.dict(os.environ, env):
             return self.ray.add_node(num_cpus=0, resources={group: count})
 
@@ -107,7 +110,7 @@ def deploy(config):
 
 
 @contextlib.contextmanager
-def running_cluster():
+def running_cluster(proxy_location="HeadOnly"):
     before = os.environ.copy()
     os.environ.update(ray_environment.LOW_IDLE_CPU | serve_patches.CLUSTER_ENV)
     with contextlib.ExitStack() as stack:
@@ -117,7 +120,7 @@ def running_cluster():
         stack.callback(nodes.ray.shutdown)
         ray.init(address=nodes.ray.address, log_to_driver=False)
         stack.callback(ray.shutdown)
-        nodes.start_serve()
+        nodes.start_serve(proxy_location)
         stack.callback(serve.shutdown)
         yield nodes
 
@@ -159,10 +162,11 @@ class Answer:
 
 
 class Service:
-    def __init__(self, nodes, config=None):
+    def __init__(self, nodes, config=None, ports=None):
         self.nodes, self.config = nodes, config
-        self.url = f"http://127.0.0.1:{nodes.http_port}"
-        self.grpc_address = f"127.0.0.1:{nodes.grpc_port}"
+        http_port, grpc_port = ports or (nodes.http_port, nodes.grpc_port)
+        self.url = f"http://127.0.0.1:{http_port}"
+        self.grpc_address = f"127.0.0.1:{grpc_port}"
 
     def http(self):
         headers = {"Authorization": f"Bearer {API_KEY}"}
@@ -238,6 +242,34 @@ class Service:
             )
 
         await until(is_settled, f"{num_targets} targets and {num_drafts} drafts are up and hold nothing")
+
+
+class GatewayNode(Service):
+    """A worker node with room for one gateway, and the service at its address. Serve needs a proxy on every node."""
+
+    def __init__(self, nodes):
+        self._ports = free_port(), free_port()
+        super().__init__(nodes, ports=self._ports)
+        self.start()
+
+    def start(self):
+        self.node = self.nodes.add("gateway_node", 1, self._ports)
+
+    def proxy_pid(self):
+        return pid_of(proxies()[self.node.node_id])
+
+    def kill(self):
+        """All of its processes at once: left to themselves, its workers would outlive their raylet for a while."""
+        raylet = psutil.Process(self.node.all_processes["raylet"][0].process.pid)
+        for process in [raylet, *raylet.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.nodes.ray.remove_node(self.node, allow_graceful=False)
+
+    async def is_healthy(self):
+        with contextlib.suppress(httpx.TransportError):
+            return (await self.request("GET", "/health")).is_success
+        return False
 
 
 def replica_states(deployment):

@@ -8,7 +8,6 @@ import signal
 import pytest
 import ray
 
-from benchmarks.soak import Soak, restarting_all
 from tests.deployments.cluster import harness
 from tests.deployments.cluster.harness import ASCII, until
 
@@ -177,13 +176,3 @@ async def test_either_gateway_gives_the_services_totals(service):
     before = await service.metric("generation_tokens_total")
     await asyncio.gather(*(service.complete(completion({}, max_tokens=5)) for _ in range(20)))
     assert {await service.metric("generation_tokens_total") for _ in range(10)} == {before + 100}
-
-
-async def test_a_soak_through_a_rolling_update_and_kills_of_every_part(service):
-    await service.configure(policy="auto", drafters=None)
-    log_dir = service.nodes.ray.head_node.get_logs_dir_path()
-    async with service.http() as http, service.grpc() as grpc:
-        soak = Soak(http, grpc, lambda: harness.deploy(restarting_all(service.config)), log_dir)
-        report = await soak.run(num_requests=200, concurrency=8, pause_s=0.3)
-    assert report.problems == []
-    assert report.num_same + report.num_left + report.num_cut >= 200

@@ -1,14 +1,12 @@
 """Gateways on two worker nodes, each behind its node's proxy."""
 
 import asyncio
-import contextlib
-from types import SimpleNamespace
 
 import httpx
 import pytest
 from ray import serve
 
-from deployments.service.serve_patches import ON_HEAD
+from benchmarks import soak
 from specdec_core.client import AsyncClient
 from tests.deployments.cluster import harness
 from tests.deployments.cluster.harness import ASCII, until
@@ -19,48 +17,35 @@ STORY = {"prompt": "Once upon a time", "max_tokens": 200, "logit_bias": ASCII}
 
 
 @pytest.fixture(scope="module")
-def addresses(cluster, tiny_target, tmp_path_factory):
-    """The service at each node's address. The nodes share this machine, so each has ports of its own."""
-    args = harness.service_args(tiny_target, "none", tmp_path_factory.mktemp("state"))
-    args["target"]["resources"] = {"custom": ON_HEAD}
-    args["gateway"] = {
-        "resources": {"custom": {"gateway_node": 1}},
-        "autoscaling": {"min_replicas": 2, "max_replicas": 2},
-    }
-    services = []
-    for _ in range(2):
-        own = SimpleNamespace(http_port=harness.free_port(), grpc_port=harness.free_port())
-        env = {
-            f"RAY_SERVE_WORKER_PROXY_{api}_PORT": str(getattr(own, f"{api.lower()}_port")) for api in ("HTTP", "GRPC")
-        }
-        own.node = cluster.add("gateway_node", 1, **env)
-        services.append(harness.Service(own))
+def addresses(cluster):
+    nodes = [harness.GatewayNode(cluster) for _ in range(2)]
     serve.shutdown()
     cluster.start_serve("EveryNode")
-    try:
-        with cluster.serving(args):
-            yield services
-    finally:
-        serve.shutdown()
-        for service in services:
-            if service.nodes.node in cluster.ray.worker_nodes:
-                cluster.ray.remove_node(service.nodes.node, allow_graceful=False)
-        cluster.start_serve()
+    yield nodes
+    serve.shutdown()
+    for each in nodes:
+        if each.node in cluster.ray.worker_nodes:
+            each.kill()
+    cluster.start_serve()
 
 
-async def until_healthy(service):
-    async def is_healthy():
-        with contextlib.suppress(httpx.TransportError):
-            return (await service.request("GET", "/health")).is_success
+@pytest.fixture(scope="module")
+def args(tiny_target, tiny_draft, tmp_path_factory):
+    return soak.service_args(tiny_target, tiny_draft, tmp_path_factory.mktemp("state"))
 
-    await until(is_healthy, f"{service.url} is healthy")
+
+@pytest.fixture(scope="module")
+def service(cluster, addresses, args):
+    with cluster.serving(args) as service:
+        yield service
 
 
 @pytest.mark.parametrize("loss", ["proxy", "node"])
-async def test_a_loss_cuts_only_its_own_http_streams_and_the_python_client_resumes(cluster, addresses, loss):
+async def test_a_loss_cuts_only_its_own_http_streams_and_the_python_client_resumes(service, addresses, loss):
     doomed, other = addresses
-    for service in addresses:
-        await until_healthy(service)
+    for each in addresses:
+        await until(each.is_healthy, f"{each.url} is healthy")
+    await service.until_settled(num_targets=2)
     expected = await other.complete(STORY)
     await other.slow_down(0.3)
     pieces, answers = [], [harness.Answer(), harness.Answer()]
@@ -81,13 +66,20 @@ async def test_a_loss_cuts_only_its_own_http_streams_and_the_python_client_resum
     )
     await until(have_begun, "every stream has begun")
     if loss == "proxy":
-        harness.kill(harness.pid_of(harness.proxies()[doomed.nodes.node.node_id]))
+        harness.kill(doomed.proxy_pid())
     else:
-        await asyncio.to_thread(cluster.ray.remove_node, doomed.nodes.node, allow_graceful=False)
+        await asyncio.to_thread(doomed.kill)
     with pytest.raises((httpx.TransportError, AssertionError)):
         await cut
     await other.slow_down(0)
     await resumed
     assert (await kept, "".join(pieces)) == (expected, expected.choices[0][0])
-    if loss == "proxy":
-        await until_healthy(doomed)
+    if loss == "node":
+        doomed.start()
+    await until(doomed.is_healthy, "the address answers again")
+
+
+async def test_a_soak_through_a_rolling_update_kills_of_every_part_and_a_scale_to_zero(service, addresses, args):
+    report = await soak.Soak(service, addresses, args).run(num_requests=200, concurrency=8, pause_s=0.3)
+    assert report.problems == []
+    assert report.num_same + report.num_left + report.num_cut >= 200
