@@ -27,7 +27,7 @@ from specdec_core.loading.selftest import describe, lasting_fault
 from specdec_core.proto import draft_link_pb2 as wire
 from specdec_core.runner.interface import ForwardInput, Runner
 from specdec_core.sampling.grammar import GrammarCompiler
-from specdec_core.sampling.sampler import Query, pick
+from specdec_core.sampling.sampler import Query, best_tokens
 from specdec_core.sampling.state import SamplingState
 from specdec_core.sampling.transfer import upload_ids
 from specdec_core.sampling.validation import check_options
@@ -245,10 +245,8 @@ class DraftBatcher:
     def _grow_trees(self, rows: list[Row], logits: torch.Tensor) -> None:
         logits = mask_padding(logits, [row.task.peer.vocab_size for row in rows])
         queries = [Query(row.task.sequence.sampling, row.path) for row in rows]
-        picked = pick(logits, queries, num_alternatives=NUM_CHOICES - 1)
-        for row, picks in zip(rows, picked, strict=True):
-            best = ScoredToken(picks.token_ids[0], picks.confidences[0])
-            row.task.sequence.tree.add(row.path, [best, *map(ScoredToken._make, picks.alternatives[0])])
+        for row, choices in zip(rows, best_tokens(logits, queries, NUM_CHOICES), strict=True):
+            row.task.sequence.tree.add(row.path, list(map(ScoredToken._make, choices)))
         self.num_drafted_tokens += len(rows)
         for task in {row.task for row in rows}:
             task.num_steps += 1

@@ -18,7 +18,7 @@ class SequenceView(Protocol):
 
     request: SequenceRequest
     token_ids: list[int]  # the prompt, then the committed output; the target has yet to read the last
-    sampling: SamplingState  # for `sampling.sampler.pick`, which gives a drafter the target's own noise
+    sampling: SamplingState  # for `sampling.sampler`, which gives a drafter the target's own noise
 
 
 @dataclass(frozen=True, slots=True)

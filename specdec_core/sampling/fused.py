@@ -65,7 +65,7 @@ def _filter_and_add_noise(scores: torch.Tensor, draws: torch.Tensor) -> torch.Te
     mass = (ranked / temperature).exp_().masked_fill_(ranked < floor, 0).cumsum(1)  # top-p shares what top-k leaves
     nucleus_floor = ranked.gather(1, (mass < top_p * mass[:, -1:]).sum(1, keepdim=True).clamp_(max=last))
     floor = torch.where(top_p < 1, nucleus_floor, floor).maximum(log_min_p * temperature)
-    noisy = noise.gumbel(draws[:, 4:].int(), last + 1, scores.device).mul_(temperature).add_(scores)
+    noisy = noise.gumbel(draws[:, 4:].int(), last + 1).mul_(temperature).add_(scores)
     return noisy.masked_fill_((scores < floor) & (temperature > 0), -math.inf)
 
 

@@ -7,33 +7,28 @@ here changes the text of every seed, and needs a new version of the link's proto
 import functools
 import hashlib
 import struct
-from collections.abc import Sequence
 
 import torch
-
-from specdec_core.sampling.transfer import upload
-
-Key = tuple[int, int]  # two signed 32-bit words
 
 # With 24 bits, adding the half can round up to 1, and that infinite noise would pick a banned token.
 UNIFORM_BITS = 23
 
 
-def position_key(seed: int, choice_index: int, position: int) -> Key:
+def position_key(seed: int, choice_index: int, position: int) -> tuple[int, int]:
+    """The two signed 32-bit words from which all the noise at one position follows."""
     digest = hashlib.blake2b(struct.pack("<QQQ", seed, choice_index, position), digest_size=8).digest()
     offset, multiplier = struct.unpack("<ii", digest)
     return offset, multiplier | 1  # odd, so that no two tokens share a hash
 
 
-def uniform(keys: Sequence[Key] | torch.Tensor, vocab_size: int, device: torch.device) -> torch.Tensor:
-    """[len(keys), vocab_size], strictly between 0 and 1."""
-    words = keys if isinstance(keys, torch.Tensor) else upload(keys, torch.int32, device)
-    bits = _mix((_token_hashes(vocab_size, device) ^ words[:, :1]).mul_(words[:, 1:]))
+def uniform(keys: torch.Tensor, vocab_size: int) -> torch.Tensor:
+    """[rows, vocab_size], strictly between 0 and 1. `keys` is int32 [rows, 2], with a `position_key` in each row."""
+    bits = _mix((_token_hashes(vocab_size, keys.device) ^ keys[:, :1]).mul_(keys[:, 1:]))
     return _shift_right(bits, 32 - UNIFORM_BITS).float().add_(0.5).mul_(2.0**-UNIFORM_BITS)
 
 
-def gumbel(keys: Sequence[Key] | torch.Tensor, vocab_size: int, device: torch.device) -> torch.Tensor:
-    return uniform(keys, vocab_size, device).log_().neg_().log_().neg_()
+def gumbel(keys: torch.Tensor, vocab_size: int) -> torch.Tensor:
+    return uniform(keys, vocab_size).log_().neg_().log_().neg_()
 
 
 @functools.lru_cache(maxsize=8)

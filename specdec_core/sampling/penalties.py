@@ -50,14 +50,12 @@ def penalise(scores: torch.Tensor, rows: Sequence[PenalisedRow], device_guesses:
 
 def _committed_counts(batch: Sequence[Penalties], device: torch.device) -> torch.Tensor:
     """[len(batch), vocab_size], brought up to date. Each sequence then keeps its row."""
-    counts = torch.stack([each.counts if each.counts.device == device else _moved(each, device) for each in batch])
+    for each in batch:
+        if each.counts.device != device:
+            each.counts = each.counts.to(device, non_blocking=True)
+    counts = torch.stack([each.counts for each in batch])
     if cells := [index * counts.shape[1] + token for index, each in enumerate(batch) for token in each.uncounted]:
         counts.view(-1).index_add_(0, upload_ids(cells, device), counts.new_ones(len(cells)))
         for each, row in zip(batch, counts.unbind(), strict=True):
             each.counts, each.uncounted = row, []
     return counts
-
-
-def _moved(penalties: Penalties, device: torch.device) -> torch.Tensor:
-    penalties.counts = penalties.counts.to(device, non_blocking=True)
-    return penalties.counts

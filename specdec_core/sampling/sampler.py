@@ -32,11 +32,9 @@ class Query:
 
 @dataclass(slots=True)
 class Picks:
-    """One entry for each row of a query, in each field that was asked for."""
+    """One token for each row of a query, with its log-probabilities if the query asked for them."""
 
     token_ids: list[int]
-    confidences: Sequence[float] = ()
-    alternatives: Sequence[list[tuple[int, float]]] = ()  # the runners-up that are allowed, with their confidences
     logprobs: list[TokenLogprobs] | None = None
 
 
@@ -74,27 +72,27 @@ class Sampling:
         return list(map(int, token_ids)), confidences  # a float holds every id below 2**24 exactly
 
 
-def pick(logits: torch.Tensor, queries: Sequence[Query], *, num_alternatives: int = 0) -> list[Picks]:
-    """Sample, wait, and hand each query its own rows. Confidences come only with alternatives."""
-    if not queries:
-        return []
-    num_ranks = min(1 + num_alternatives, logits.shape[1]) if num_alternatives else 0
-    sampling, stride = Sampling(logits, queries, num_ranks), max(num_ranks, 1)
-    token_ids, confidences = sampling.wait()
+def pick(logits: torch.Tensor, queries: Sequence[Query]) -> list[Picks]:
+    """Sample, wait, and hand each query its own rows."""
+    sampling = Sampling(logits, queries)
+    token_ids, _ = sampling.wait()
     results, start = [], 0
     for query in queries:
-        firsts = range(start * stride, (start + query.num_rows) * stride, stride)
-        picks = Picks([token_ids[first] for first in firsts], confidences[firsts.start : firsts.stop : stride])
-        if num_alternatives:
-            rows = (range(first + 1, first + stride) for first in firsts)
-            picks.alternatives = [
-                [(token_ids[at], confidences[at]) for at in row if confidences[at] > 0] for row in rows
-            ]
+        end = start + query.num_rows
+        picks = Picks(token_ids[start:end])
         if sampling.logprobs and query.num_logprobs is not None:
-            picks.logprobs = sampling.logprobs.read(range(start, start + query.num_rows), query.num_logprobs)
+            picks.logprobs = sampling.logprobs.read(range(start, end), query.num_logprobs)
         results.append(picks)
-        start += query.num_rows
+        start = end
     return results
+
+
+def best_tokens(logits: torch.Tensor, queries: Sequence[Query], count: int) -> list[list[tuple[int, float]]]:
+    """Each row's pick and then its runners-up that are allowed, up to `count` in all, with their confidences."""
+    count = min(count, logits.shape[1])
+    ranked = list(zip(*Sampling(logits, queries, count).wait(), strict=True))
+    rows = (ranked[start : start + count] for start in range(0, len(ranked), count))
+    return [[best, *(other for other in others if other[1] > 0)] for best, *others in rows]
 
 
 def best_two_on_device(

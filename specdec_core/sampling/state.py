@@ -34,12 +34,8 @@ class SamplingState:
         self.penalties = Penalties(options, prompt_ids, vocab_size) if has_penalty else None
         self._always_changes_logits = bool(self.bias or self.penalties or grammar)
         top_k = options.top_k if options.top_k < vocab_size else 0
-        self._filters = (
-            options.temperature,
-            top_k,
-            options.top_p,
-            math.log(options.min_p) if options.min_p else -math.inf,
-        )
+        log_min_p = math.log(options.min_p) if options.min_p else -math.inf
+        self._filters = (options.temperature, top_k, options.top_p, log_min_p)
 
     @property
     def changes_logits(self) -> bool:
@@ -53,9 +49,8 @@ class SamplingState:
         """The filters and the key of the noise after so many guesses, as a row of `fused.choose`'s draws."""
         if self.is_greedy:
             return GREEDY_DRAW
-        return *self._filters, *noise.position_key(
-            self.options.seed, self.options.choice_index, self.length + num_guesses
-        )
+        key = noise.position_key(self.options.seed, self.options.choice_index, self.length + num_guesses)
+        return *self._filters, *key
 
     def commit(self, token_ids: Sequence[int]) -> None:
         self.length += len(token_ids)

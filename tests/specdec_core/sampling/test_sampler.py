@@ -14,11 +14,10 @@ from specdec_core.request import SamplingOptions
 from specdec_core.sampling import native, noise, sampler
 from specdec_core.sampling.acceptance import accept
 from specdec_core.sampling.grammar import GrammarCompiler
-from specdec_core.sampling.sampler import Query, adjust, pick
+from specdec_core.sampling.sampler import Query, adjust, best_tokens, pick
 from specdec_core.sampling.state import SamplingState
 from tests import tiny
 
-CPU = torch.device("cpu")
 VOCAB_SIZE = 2000
 
 
@@ -42,9 +41,13 @@ def plain_uniform(seed, choice_index, position, token):
     return ((mix((mix(token) ^ offset) * multiplier % 2**32) >> 9) + 0.5) / 2**23
 
 
+def as_tensor(keys):
+    return torch.tensor(keys, dtype=torch.int32)
+
+
 def test_the_noise_is_a_fixed_integer_hash():
     assert noise.position_key(1, 2, 3) == (-434455945, -1258595699)  # or every seed's text has changed
-    row = noise.uniform([noise.position_key(2**64 - 1, 2, 3)], 150_000, CPU)[0]
+    row = noise.uniform(as_tensor([noise.position_key(2**64 - 1, 2, 3)]), 150_000)[0]
     assert [row[token].item() for token in (0, 1, 149_999)] == [
         plain_uniform(2**64 - 1, 2, 3, t) for t in (0, 1, 149_999)
     ]
@@ -52,7 +55,7 @@ def test_the_noise_is_a_fixed_integer_hash():
 
 def test_the_noise_is_gumbel_and_independent_across_tokens_positions_and_seeds():
     keys = [noise.position_key(seed, 0, position) for seed in range(20) for position in range(20)]
-    values = noise.gumbel(keys, 500, CPU).reshape(20, 20, 500).numpy()
+    values = noise.gumbel(as_tensor(keys), 500).reshape(20, 20, 500).numpy()
     assert np.isfinite(values).all()
     assert stats.kstest(values.ravel(), "gumbel_r").pvalue > 0.001
     for axis in range(3):
@@ -91,7 +94,7 @@ def test_filters_equal_those_of_transformers_in_any_batch(batch, scale):
             scores = transformers.TopPLogitsWarper(options["top_p"])(None, scores)
             scores = transformers.MinPLogitsWarper(options["min_p"])(None, scores)
             keys = [noise.position_key(options["seed"], 0, 1 + row) for row in range(num_rows)]
-            scores = scores + noise.gumbel(keys, VOCAB_SIZE, CPU)
+            scores = scores + noise.gumbel(as_tensor(keys), VOCAB_SIZE)
         assert picks.token_ids == scores.argmax(1).tolist()
 
 
@@ -100,19 +103,17 @@ def test_the_native_kernel_and_torch_give_the_same_tokens_and_runners_up(batch, 
     logits = random_logits(30 * len(batch), scale, vocab_size)
     logits[:, 5:9] = -math.inf
     queries = [Query(state(**options), [0] * 29, 30) for options in batch]
-    natives = pick(logits, queries, num_alternatives=2)
+    natives = best_tokens(logits, queries, 3)
     with mock.patch.object(native, "can_choose", return_value=False):
-        references = pick(logits, queries, num_alternatives=2)
-    for options, picks, expected in zip(batch, natives, references, strict=True):
-        assert picks.token_ids == expected.token_ids
-        if options["top_p"] == 1:  # only the winner is held to the exact edge of the nucleus
-            assert picks.confidences == pytest.approx(expected.confidences, abs=1e-4)
-            for row, wanted in zip(picks.alternatives, expected.alternatives, strict=True):
-                assert dict(row) == pytest.approx(dict(wanted), abs=1e-4)
+        references = best_tokens(logits, queries, 3)
+    for index, (row, expected) in enumerate(zip(natives, references, strict=True)):
+        assert row[0][0] == expected[0][0]
+        if batch[index // 30]["top_p"] == 1:  # only the winner is held to the exact edge of the nucleus
+            assert dict(row) == pytest.approx(dict(expected), abs=1e-4)
 
 
 def test_scores_that_rounding_could_reorder_are_left_to_torch():
-    logits = -noise.gumbel([noise.position_key(3, 0, 1)], 100, CPU)  # with the noise, all tokens are level
+    logits = -noise.gumbel(as_tensor([noise.position_key(3, 0, 1)]), 100)  # with the noise, all tokens are level
     assert native.choose(logits, array("d", state(temperature=1.0, seed=3).draw(0)), 0)[0] == [native.UNSURE]
     with mock.patch.object(native, "can_choose", return_value=False):
         expected = pick(logits, [Query(state(temperature=1.0, seed=3))])
@@ -127,9 +128,8 @@ def test_ties_and_scores_that_are_not_finite_go_as_in_torch(row):
 
 def test_runners_up_come_best_first_and_leave_out_what_is_banned():
     logits = torch.tensor([[0.1, 0.6, 0, 0.3]]).log()
-    (picks,) = pick(logits, [Query(state(vocab_size=4))], num_alternatives=3)
-    assert (picks.token_ids, picks.confidences) == ([1], [pytest.approx(0.6)])
-    assert picks.alternatives == [[(3, pytest.approx(0.3)), (0, pytest.approx(0.1))]]
+    (row,) = best_tokens(logits, [Query(state(vocab_size=4))], 5)
+    assert row == [(1, pytest.approx(0.6)), (3, pytest.approx(0.3)), (0, pytest.approx(0.1))]
 
 
 def test_a_mixed_batch_gives_each_query_what_it_asked_for(monkeypatch):
@@ -138,11 +138,13 @@ def test_a_mixed_batch_gives_each_query_what_it_asked_for(monkeypatch):
         Query(state(), [4, 5], 3, num_logprobs=5),
         Query(state(temperature=0.7, top_p=0.9, frequency_penalty=1.0, logit_bias={3: 2.0}), [4], 2),
     ]
-    greedy, sampled = pick(random_logits(5, 6.0), queries, num_alternatives=1)
+    logits = random_logits(5, 6.0)
+    greedy, sampled = pick(logits, queries)
     assert [entry.top[0] for entry in greedy.logprobs] == [
         (token, entry.logprob) for token, entry in zip(greedy.token_ids, greedy.logprobs, strict=True)
     ]
-    assert greedy.confidences == pytest.approx([math.exp(entry.logprob) for entry in greedy.logprobs], abs=1e-5)
+    confidences = [row[0][1] for row in best_tokens(logits, queries, 2)[:3]]
+    assert confidences == pytest.approx([math.exp(entry.logprob) for entry in greedy.logprobs], abs=1e-5)
     assert sampled.logprobs is None
 
 
@@ -190,8 +192,8 @@ def test_accept_keeps_picks_up_to_the_first_disagreement_or_stop(guesses, picks,
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_a_gpu_has_the_same_noise_and_picks_and_waits_only_for_the_download():
-    keys = [noise.position_key(7, 0, position) for position in range(8)]
-    assert torch.equal(noise.uniform(keys, 150_000, torch.device("cuda")).cpu(), noise.uniform(keys, 150_000, CPU))
+    keys = as_tensor([noise.position_key(7, 0, position) for position in range(8)])
+    assert torch.equal(noise.uniform(keys.cuda(), 150_000).cpu(), noise.uniform(keys, 150_000))
     options = {"temperature": 0.7, "top_p": 0.9, "top_k": 50, "min_p": 0.01, "logit_bias": {3: 2.0}, "min_tokens": 2}
     options |= {"frequency_penalty": 1.0, "repetition_penalty": 1.2, "stop_token_ids": frozenset({9})}
     queries = [Query(state(), [4, 5], 3, num_logprobs=5), Query(state(**options), [4] * 19, 20)]
