@@ -4,9 +4,9 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from specdec_core.control.stats import SpeculationStats
+from specdec_core.control.stats import summarise_rounds
 from specdec_core.frontend.deltas import Delta, Usage
-from specdec_core.request import SequenceRequest, SequenceUpdate
+from specdec_core.request import RoundRecord, SequenceRequest, SequenceUpdate
 
 
 class Meter:
@@ -15,7 +15,7 @@ class Meter:
         self.num_unfinished = len(sequences)  # choices whose last delta has not been sent
         self._sequences = sequences
         self._arrival_s = arrival_s
-        self._stats = SpeculationStats()
+        self._rounds: list[RoundRecord] = []
         self._prefills: dict[int, SequenceUpdate] = {}  # each choice's first update
         self._first_s: float | None = None
         self._last_s = arrival_s
@@ -33,8 +33,7 @@ class Meter:
             self._prefills[delta.index] = update
             if self._sequences[delta.index].sampling.choice_index == 0:
                 self._num_cached += update.num_cached_tokens
-        for record in delta.rounds:
-            self._stats.add(record)
+        self._rounds += delta.rounds
 
     def count_sent(self, delta: Delta) -> Delta:
         """Give the delta the usage so far, and if it is the request's last, the metrics."""
@@ -84,7 +83,7 @@ class Meter:
             "decode_ms": 1e3 * self._decode_s,
             "prefill_tokens_per_second": _ratio(num_computed, first.prefill_s),
             "decode_tokens_per_second": _ratio(self._num_decoded, self._decode_s),
-            "speculative_decoding": self._stats.as_dict(),
+            "speculative_decoding": summarise_rounds(self._rounds),
         }
 
     @property

@@ -1,14 +1,11 @@
 import pytest
 
-from specdec_core.control.stats import SpeculationStats
+from specdec_core.control.stats import summarise_rounds
 from specdec_core.request import RoundRecord
 
 
 def summary(*records):
-    stats = SpeculationStats()
-    for record in records:
-        stats.add(record)
-    return stats.as_dict()
+    return summarise_rounds(records)
 
 
 def test_counts_add_up_and_plain_rounds_are_not_steps():
