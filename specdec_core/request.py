@@ -7,6 +7,7 @@ from typing import Literal
 from specdec_core.settings import Ahead, DrafterName
 
 FinishReason = Literal["stop", "length"]
+LOWEST_LOGPROB = -9999.0  # as at OpenAI, it stands for minus infinity, which JSON cannot carry
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -61,11 +61,10 @@ class RateTable:
         self.hits *= kept
         self.trials *= kept
         chances = sigmoid(self.prior)
-        came = self.hits.sum() + NUM_PRIOR_TRIALS * chances.mean()
-        expected, total = (
-            self.trials @ chances + NUM_PRIOR_TRIALS * chances.mean(),
-            self.trials.sum() + NUM_PRIOR_TRIALS,
-        )
+        prior_hits = NUM_PRIOR_TRIALS * chances.mean()
+        came = self.hits.sum() + prior_hits
+        expected = self.trials @ chances + prior_hits
+        total = self.trials.sum() + NUM_PRIOR_TRIALS
         self.shift = math.log(came / (total - came) * (total - expected) / expected)
         self._rates = None
 

@@ -15,7 +15,7 @@ from specdec_core.control.interface import Candidate, Cut, DraftTiming, DraftTok
 from specdec_core.control.ladder import Ladder
 from specdec_core.control.messages import Policy, Report, RoundTally, TargetState
 from specdec_core.control.planner import RoundPlanner
-from specdec_core.control.policy import allows, clamp, compute_policy
+from specdec_core.control.policy import allows, clamp, compute_policy, may_draft
 from specdec_core.settings import DrafterName, SpeculationSettings
 
 REFIT_PERIOD_S = 0.5
@@ -147,7 +147,7 @@ class DepthController:
         """Whether a drafter should read a prompt while the target does. On shared cores the reply must repay that."""
         settings = self.state.settings
         if settings.policy != "auto" or settings.min_depth:
-            return clamp(settings, settings.fixed_depth if settings.policy == "fixed" else 1) > 0
+            return may_draft(settings)
         policy = self._caller(sequence.caller).policy
         sources: list[Source] = [drafter, "ahead"] if drafter == "model" and settings.ahead != "off" else [drafter]
         source = max(sources, key=lambda each: policy.rule(each, size).speedup)

@@ -101,13 +101,8 @@ class Estimates:
 
     def share_costs(self, other: "Estimates") -> None:
         """Use the other's costs from now on, and keep what depends on the text."""
-        self.verify, self.link, self.steps, self.since_remote_s = (
-            other.verify,
-            other.link,
-            other.steps,
-            other.since_remote_s,
-        )
-        self.guesses_per_step = other.guesses_per_step
+        self.verify, self.link, self.steps = other.verify, other.link, other.steps
+        self.guesses_per_step, self.since_remote_s = other.guesses_per_step, other.since_remote_s
         self.ahead.slowdown, self.ahead.num_switches = other.ahead.slowdown, other.ahead.num_switches
 
     def refit(self, elapsed_s: float) -> None:

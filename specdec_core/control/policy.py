@@ -26,13 +26,12 @@ def compute_policy(estimates: Estimates, state: TargetState, share: float = 1.0)
     # A slow link is no reason to let the draft go: only its heartbeats can show that it has recovered.
     nearby = rule_now(replace(estimates, link=LinkTime()), state, "model")
     is_wanted = settings.policy != "auto" or nearby.depth > 0 or estimates.since_remote_s > REMEASURE_DRAFT_AFTER_S
-    is_off = clamp(settings, settings.fixed_depth if settings.policy == "fixed" else 1) == 0
     return Policy(
         rules=rules,
         ahead_tokens=min(max(ahead_tokens, 8), 32),
         is_ahead_timed=estimates.ahead.num_switches > 0,
         share=share,
-        is_draft_worth_waking=is_wanted and not is_off and allows(settings, "model"),
+        is_draft_worth_waking=is_wanted and may_draft(settings) and allows(settings, "model"),
     )
 
 
@@ -80,6 +79,10 @@ def rules_for(estimates: Estimates, state: TargetState, source: Source, sizes: n
 
 def rule_now(estimates: Estimates, state: TargetState, source: Source) -> Rule:
     return rules_for(estimates, state, source, np.array([state.num_sequences]))[0]
+
+
+def may_draft(settings: SpeculationSettings) -> bool:
+    return clamp(settings, settings.fixed_depth if settings.policy == "fixed" else 1) > 0
 
 
 def allows(settings: SpeculationSettings, drafter: str) -> bool:

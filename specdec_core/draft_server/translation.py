@@ -123,9 +123,8 @@ class TranslatingRunner:
             else:
                 draft_ids += self._translator.token_to_draft(token_id)
             ends.append(start + len(draft_ids))
-        return ForwardInput(tokens.sequence_id, draft_ids, num_guesses=ends[-1] - ends[-1 - tokens.num_guesses]), ends[
-            1:
-        ]
+        num_guesses = ends[-1] - ends[-1 - tokens.num_guesses]
+        return ForwardInput(tokens.sequence_id, draft_ids, num_guesses=num_guesses), ends[1:]
 
     def _to_target(self, logits: torch.Tensor) -> torch.Tensor:
         own, split = logits.index_select(1, self._draft_ids), logits.index_select(1, self._split_ids)

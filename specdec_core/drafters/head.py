@@ -119,9 +119,8 @@ class HeadDrafter(Drafter):
         index = min(step, len(self.layers) - 1)
         layer, inputs = self.layers[index], [self._input(step, chain) for chain in chains]
         for tokens in inputs if step == index else ():
-            final_lengths[index, tokens.sequence_id] = (
-                layer.length(tokens.sequence_id) + len(tokens.token_ids) - tokens.num_guesses
-            )
+            num_final = len(tokens.token_ids) - tokens.num_guesses
+            final_lengths[index, tokens.sequence_id] = layer.length(tokens.sequence_id) + num_final
         output = layer.forward(inputs, keep_hidden=True)
         assert output.hidden is not None
         states = output.hidden.split([len(tokens.token_ids) for tokens in inputs])

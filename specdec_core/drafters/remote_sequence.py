@@ -90,12 +90,9 @@ class RemoteSequence:
             handle=self.handle, base_length=base_length, new_ids=self.sequence.token_ids[base_length:]
         )
         if order:
-            message.depth, message.usual_depth, message.min_confidence = (
-                order.depth,
-                order.usual_depth,
-                order.min_confidence,
-            )
-            self._depth = order.depth
+            message.depth = self._depth = order.depth
+            message.usual_depth = order.usual_depth
+            message.min_confidence = order.min_confidence
         if not base_length:
             message.opening.CopyFrom(messages.opening(self.sequence.request))
         if self.lookahead:

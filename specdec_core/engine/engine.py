@@ -119,12 +119,11 @@ class Engine:
             deliver(self._take_events())
         items = verification.finish()
 
-        self._unreported = finished = UnreportedRound(
-            proposal, RoundRecord(verify_s=verification.stopwatch.elapsed_s())
-        )
+        verify_s = verification.stopwatch.elapsed_s()
+        self._unreported = finished = UnreportedRound(proposal, RoundRecord(verify_s=verify_s))
         for item in items:
             self._commit(item, finished)
-        self._observe(reporting.measurement(items, proposal, self.drafting.score_unused(), finished.record.verify_s))
+        self._observe(reporting.measurement(items, proposal, self.drafting.score_unused(), verify_s))
         if not (deliver and verification.is_on_device and not batch.prefilling):
             self._report()
         for item in items:
@@ -199,6 +198,5 @@ class Engine:
         self.abort(sequence.id)
 
     def _too_large(self, sequence: LiveSequence) -> ContextOverflow:
-        return ContextOverflow(
-            len(sequence.token_ids), min(self.scheduler.max_length, self.runner.info.context_length), "prompt"
-        )
+        limit = min(self.scheduler.max_length, self.runner.info.context_length)
+        return ContextOverflow(len(sequence.token_ids), limit, "prompt")

@@ -53,10 +53,8 @@ class UnreportedRound:
         proposal, sequence_id = self.proposal, item.sequence.id
         if (order := proposal.plan.orders.get(sequence_id)) is None:
             return self.record
-        num_checked, is_prediction = (
-            _num_checked(item),
-            proposal.candidates[sequence_id].offers[order.drafter].is_prediction,
-        )
+        num_checked = _num_checked(item)
+        is_prediction = proposal.candidates[sequence_id].offers[order.drafter].is_prediction
         if (key := (order.drafter, num_checked, item.num_accepted, is_prediction)) not in self._records:
             timing = proposal.timings.get(order.drafter)
             self._records[key] = RoundRecord(

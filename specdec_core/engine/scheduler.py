@@ -136,9 +136,9 @@ class Scheduler:
         siblings.remove(leaving)
         if not siblings:
             del self._siblings[_request_of(leaving)]
-        if not leaving.priority.is_over_share and (
-            sibling := next((each for each in siblings if each.priority.is_over_share), None)
-        ):
+        if leaving.priority.is_over_share:
+            return
+        if sibling := next((each for each in siblings if each.priority.is_over_share), None):
             sibling.priority = Priority(is_over_share=False, arrival=next(self._arrivals))
             self.waiting.sort(key=PRIORITY)
             self.running.sort(key=PRIORITY)

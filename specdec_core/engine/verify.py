@@ -65,9 +65,8 @@ class Verification:
             item.token_ids = accept(guesses, picks[row : row + len(guesses) + 1], request.sampling.stop_token_ids)
             if request.num_logprobs is not None:
                 assert self._sampling and self._sampling.logprobs
-                item.logprobs = self._sampling.logprobs.read(
-                    range(row, row + len(item.token_ids)), request.num_logprobs
-                )
+                rows = range(row, row + len(item.token_ids))
+                item.logprobs = self._sampling.logprobs.read(rows, request.num_logprobs)
             row += len(guesses) + 1
             if guesses:
                 if item.input.leaves:

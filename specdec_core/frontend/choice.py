@@ -9,13 +9,11 @@ from dataclasses import replace
 
 from specdec_core.frontend.deltas import Delta, Logprob, Position, Token
 from specdec_core.frontend.job import Job
-from specdec_core.request import FinishReason, RoundRecord, SequenceUpdate, TokenLogprobs
+from specdec_core.request import LOWEST_LOGPROB, FinishReason, RoundRecord, SequenceUpdate, TokenLogprobs
 from specdec_core.text.codec import Codec
 from specdec_core.text.detokenizer import Detokenizer
 from specdec_core.text.reply import ReplyParser
 from specdec_core.text.stops import StopScanner
-
-IMPOSSIBLE = -9999.0  # OpenAI's log-probability for it, since JSON has no infinity
 
 
 class Choice:
@@ -136,7 +134,7 @@ class Choice:
 
     def _logprob(self, token_id: int, value: float | None) -> Logprob:
         if value is not None and not math.isfinite(value):
-            value = IMPOSSIBLE
+            value = LOWEST_LOGPROB
         return Logprob(token_id, self._codec.token_text(token_id), self._codec.token_bytes(token_id), value)
 
 

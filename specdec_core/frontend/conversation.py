@@ -5,11 +5,7 @@ They stay plain dicts, since chat templates take them as such.
 
 from typing import Annotated, Any, Literal, NotRequired
 
-from pydantic import (
-    AliasChoices,
-    BeforeValidator,
-    Field,
-)
+from pydantic import AliasChoices, BeforeValidator, Field
 from typing_extensions import TypedDict  # pydantic refuses that of `typing` before Python 3.12
 
 from specdec_core.frontend import limits

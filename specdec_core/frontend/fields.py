@@ -16,7 +16,7 @@ from pydantic import (
 from specdec_core.errors import InvalidRequest
 from specdec_core.frontend import limits
 from specdec_core.frontend.strict_json import Json, field_name, parse_json
-from specdec_core.settings import Ahead, DrafterName
+from specdec_core.settings import Ahead, Depth, DrafterName
 
 
 def explain(error: Mapping[str, Any]) -> InvalidRequest:
@@ -84,7 +84,7 @@ class Speculation(Fields):
     model_config = ConfigDict(extra="forbid")
 
     depth: Annotated[
-        Annotated[int, Field(ge=0, le=limits.MAX_DEPTH)] | None,
+        Depth | None,
         BeforeValidator(lambda depth: None if depth == "auto" else depth, json_schema_input_type=Literal["auto"] | int),
     ] = Field(default=None, description="Draft tokens in each round. 0 is plain decoding.")
     drafters: Annotated[list[DrafterName], Field(max_length=8, fail_fast=True), BeforeValidator(_as_list)] | None = None

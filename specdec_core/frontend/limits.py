@@ -11,7 +11,6 @@ MAX_LISTED_TOKENS = 4096  # in `logit_bias` or `stop_token_ids`, which are appli
 MAX_LOGPROBS = 20
 MAX_TOOLS = 512
 MAX_SCHEMA_BYTES = 256 * 2**10  # over the answer's format and all tools, which are compiled to one grammar
-MAX_DEPTH = 1024  # a typing error must not make a forward of a million tokens
 MAX_NAME_CHARS = 1024  # a model's name, a cache salt or a user's name
 MAX_PROMPT_LOGPROBS = 2**21  # that `echo` puts in a reply: prompt tokens, times `n`, times one more than `logprobs`
 MAX_WARNINGS = 32  # in one reply

@@ -6,11 +6,8 @@ from collections.abc import Sequence
 import torch
 
 from specdec_core.backends.cuda.streams import Download
-from specdec_core.request import TokenLogprobs
+from specdec_core.request import LOWEST_LOGPROB, TokenLogprobs
 from specdec_core.sampling.transfer import upload_ids
-
-# Stands for minus infinity, which JSON cannot carry.
-LOWEST_LOGPROB = -9999.0
 
 
 class Logprobs:
