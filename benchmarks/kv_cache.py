@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks import long_text
-from specdec_core.engine.scheduler import CPU_CHUNK
+from specdec_core.engine.scheduler import CPU_PREFILL_CHUNK
 from specdec_core.loading.load import load_runner
 from specdec_core.models.checkpoint import fetch
 from specdec_core.runner.interface import ForwardInput
@@ -62,7 +62,7 @@ def main() -> None:
     length = 0
     for context in args.contexts:
         while length < context:  # the precisions take turns, so that a slow spell hits them alike
-            length = min(context, length + CPU_CHUNK)
+            length = min(context, length + CPU_PREFILL_CHUNK)
             for reader in readers.values():
                 reader.read(token_ids, length)
         steps_s = [[reader.time_step() for reader in readers.values()] for _ in range(NUM_TIMED_STEPS)]

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 from benchmarks import harness, long_text
 from deployments.profile.report import markdown_table
-from specdec_core.engine.scheduler import CPU_CHUNK
+from specdec_core.engine.scheduler import CPU_PREFILL_CHUNK
 from specdec_core.errors import ConfigError
 from specdec_core.files import read_text
 from specdec_core.loading.load import load_runner
@@ -24,7 +24,7 @@ from specdec_core.settings import ModelSettings, Quantization
 
 def score(runner: Runner, token_ids: Sequence[int], window: int) -> tuple[torch.Tensor, torch.Tensor]:
     """For each token but the first, its loss in nats and the model's own best guess. Each window starts afresh."""
-    losses, guesses, chunk = [], [], CPU_CHUNK
+    losses, guesses, chunk = [], [], CPU_PREFILL_CHUNK
     for first in range(0, len(token_ids) - 1, window):
         last = min(first + window, len(token_ids) - 1)
         runner.open("text")

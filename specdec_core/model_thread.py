@@ -17,10 +17,10 @@ T = TypeVar("T")
 
 
 class ModelThread:
-    """Alternates between submitted calls and `turn`, and sleeps once `turn` returns False until the next call."""
+    """Alternates between submitted calls and `step`, and sleeps once `step` returns False until the next call."""
 
-    def __init__(self, name: str, turn: Callable[[], bool], on_exit: Callable[[], None] = lambda: None) -> None:
-        self._turn = turn
+    def __init__(self, name: str, step: Callable[[], bool], on_exit: Callable[[], None] = lambda: None) -> None:
+        self._step = step
         self._on_exit = on_exit
         self._inbox: queue.SimpleQueue[tuple[Callable[[], Any], concurrent.futures.Future[Any]]] = queue.SimpleQueue()
         self._lock = threading.Lock()  # so that no call enters the inbox after it was emptied for the last time
@@ -35,7 +35,7 @@ class ModelThread:
 
     @property
     def stalled_s(self) -> float:
-        """How long the current turn has run: 0 when idle."""
+        """How long the current step has run: 0 when idle."""
         since = self._busy_since
         return 0.0 if since is None else time.monotonic() - since
 
@@ -46,7 +46,7 @@ class ModelThread:
         await asyncio.wrap_future(self._loaded)
 
     def submit(self, function: Callable[[], T]) -> concurrent.futures.Future[T]:
-        """Run `function` between two turns. Any thread may ask."""
+        """Run `function` between two steps. Any thread may ask."""
         future: concurrent.futures.Future[T] = concurrent.futures.Future()
         with self._lock:
             if self._is_open:
@@ -62,7 +62,7 @@ class ModelThread:
         self.submit(lambda: None)
 
     async def stop(self) -> None:
-        """Wait for the current turn, but not for a load, which may be a download of many minutes."""
+        """Wait for the current step, but not for a load, which may be a download of many minutes."""
         self.submit(self._close)
         if self._loaded.done() and self._thread.is_alive():
             await asyncio.to_thread(self._thread.join)
@@ -87,10 +87,10 @@ class ModelThread:
     def _serve(self) -> None:
         while self._is_open:
             self._busy_since = time.monotonic()
-            if not self._turn():
+            if not self._step():
                 self._busy_since = None
                 _settle(*self._inbox.get())
-            for _ in range(self._inbox.qsize()):  # not until empty, or a flood of calls would starve the turns
+            for _ in range(self._inbox.qsize()):  # not until empty, or a flood of calls would starve the steps
                 _settle(*self._inbox.get())
 
 

@@ -14,7 +14,7 @@ from pydantic_core import ErrorDetails, PydanticCustomError
 
 from specdec_core.errors import ConfigError
 
-KeyPath = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]  # the keys and list indices that lead to a nested value
 T = typing.TypeVar("T")
 
 RULES = ConfigDict(extra="forbid", allow_inf_nan=False)
@@ -31,26 +31,26 @@ def validated(cls: type[T]) -> type[T]:
         try:
             validate(self, *arguments, **fields)
         except ValidationError as error:
-            faults = [f"{dotted(keys)}: {message}" for keys, message in explain(error, cls)]
+            faults = [f"{dotted(path)}: {message}" for path, message in explain(error, cls)]
             raise ConfigError("\n".join(faults)) from None
 
     cls.__init__ = __init__  # type: ignore[assignment]
     return cls
 
 
-def dotted(keys: KeyPath) -> str:
-    return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys).removeprefix(".")
+def dotted(path: KeyPath) -> str:
+    return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path).removeprefix(".")
 
 
-def bad_value(message: str, *keys: str) -> PydanticCustomError:
-    """For a validator to raise. `keys` lead from the section being checked to the value at fault."""
-    return PydanticCustomError("bad_value", "{message}", {"message": message, "keys": keys})
+def bad_value(message: str, *path: str) -> PydanticCustomError:
+    """For a validator to raise. The keys in `path` lead from the section being checked to the value at fault."""
+    return PydanticCustomError("bad_value", "{message}", {"message": message, "path": path})
 
 
 def explain(error: ValidationError, schema: type) -> list[tuple[KeyPath, str]]:
-    """The key and the message of each fault."""
+    """The path and the message of each fault."""
     return [
-        ((*fault["loc"], *fault.get("ctx", {}).get("keys", ())), _message(fault, schema)) for fault in error.errors()
+        ((*fault["loc"], *fault.get("ctx", {}).get("path", ())), _message(fault, schema)) for fault in error.errors()
     ]
 
 
@@ -75,8 +75,8 @@ def _message(fault: ErrorDetails, schema: type) -> str:
     return f"{message}, not {shown}{_suggest(str(value), choices)}"
 
 
-def _unknown_key(keys: KeyPath, schema: type) -> str:
-    section, name = keys[:-1], str(keys[-1])
+def _unknown_key(location: KeyPath, schema: type) -> str:
+    section, name = location[:-1], str(location[-1])
     known = list(_key_paths(schema))
     siblings = [str(path[-1]) for path in known if path[:-1] == section]
     if elsewhere := [dotted(path) for path in known if path[-1] == name]:

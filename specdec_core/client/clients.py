@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import grpc
 
-from specdec_core.client.errors import own_errors
+from specdec_core.client.errors import translating_errors
 from specdec_core.client.resume import Resumption, join_replies
 from specdec_core.client.retry import Retry
 from specdec_core.errors import InvalidRequest
@@ -70,7 +70,7 @@ class Client(_Gateways):
         """Yield replies as they come, also across a gateway's death. Closing the generator cancels the request."""
         resumption = Resumption(make_request(prompt, options))
         stub, retry = self._stub, Retry(len(self._stubs), timeout_s)
-        with own_errors(self._address):
+        with translating_errors(self._address):
             while not resumption.is_complete:
                 call = stub.Generate(resumption.next_request(), timeout=retry.left_s, metadata=self._metadata)
                 try:
@@ -119,7 +119,7 @@ class Client(_Gateways):
 
     def _call(self, method: str, request: Any, timeout_s: float | None) -> Any:
         stub, retry = self._stub, Retry(len(self._stubs), timeout_s)
-        with own_errors(self._address):
+        with translating_errors(self._address):
             while True:
                 try:
                     return getattr(stub, method)(request, timeout=retry.left_s, metadata=self._metadata)
@@ -149,7 +149,7 @@ class AsyncClient(_Gateways):
     ) -> AsyncGenerator[GenerateReply, None]:
         resumption = Resumption(make_request(prompt, options))
         stub, retry = self._stub, Retry(len(self._stubs), timeout_s)
-        with own_errors(self._address):
+        with translating_errors(self._address):
             while not resumption.is_complete:
                 call = stub.Generate(resumption.next_request(), timeout=retry.left_s, metadata=self._metadata)
                 try:
@@ -195,7 +195,7 @@ class AsyncClient(_Gateways):
 
     async def _call(self, method: str, request: Any, timeout_s: float | None) -> Any:
         stub, retry = self._stub, Retry(len(self._stubs), timeout_s)
-        with own_errors(self._address):
+        with translating_errors(self._address):
             while True:
                 try:
                     return await getattr(stub, method)(request, timeout=retry.left_s, metadata=self._metadata)

@@ -24,7 +24,7 @@ class CallFailed(SpecdecError):
 
 
 @contextmanager
-def own_errors(address: str) -> Iterator[None]:
+def translating_errors(address: str) -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from specdec_core.control.arrays import Vector
-from specdec_core.control.interface import DraftTokens, Outcome
+from specdec_core.control.interface import DraftOutcome, DraftTokens
 
 CONFIDENCE_EDGES = np.array([0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.97])
 _CONFIDENCES = (np.append(0, CONFIDENCE_EDGES) + np.append(CONFIDENCE_EDGES, 1)) / 2
@@ -88,7 +88,7 @@ class Acceptance:
     def tables(self) -> tuple[RateTable, ...]:
         return self.by_position, self.by_confidence, self.second_choices
 
-    def add(self, outcomes: Sequence[Outcome]) -> None:
+    def add(self, outcomes: Sequence[DraftOutcome]) -> None:
         """Count some outcomes, all of this drafter."""
         positions: list[int] = []
         are_hits: list[bool] = []

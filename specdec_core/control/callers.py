@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from specdec_core.control.estimates import Estimates, Source
-from specdec_core.control.interface import DraftTiming, Outcome
+from specdec_core.control.interface import DraftOutcome, DraftTiming
 from specdec_core.control.messages import Policy, ProbeTimer
 from specdec_core.control.payback import ReplyLengths
 
@@ -21,7 +21,7 @@ class CallerEstimates:
     lengths: ReplyLengths = field(default_factory=ReplyLengths)
     sources: set[Source] = field(default_factory=set)  # that have made offers
     probes: defaultdict[str, ProbeTimer] = field(default_factory=lambda: defaultdict(ProbeTimer))
-    outcomes: list[Outcome] = field(default_factory=list)  # not yet in its estimates, as are the timings
+    outcomes: list[DraftOutcome] = field(default_factory=list)  # not yet in its estimates, as are the timings
     timings: list[DraftTiming] = field(default_factory=list)
     decoded_s: float = 0.0  # since its last refit
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from specdec_core.control.acceptance import TRIAL_DECAY_S, Acceptance
 from specdec_core.control.costs import AheadCosts, CostCurve, LinkTime
-from specdec_core.control.interface import DraftTiming, Measurement, Offer, Outcome
+from specdec_core.control.interface import DraftOutcome, DraftTiming, Measurement, Offer
 from specdec_core.settings import DrafterName
 
 # Where guesses come from. A request's prediction, and the draft model while it runs ahead, have rules of their own.
@@ -20,7 +20,7 @@ Depths = TypeVar("Depths", int, np.ndarray)
 LOOKUPS = ("ngram", "prediction")  # they take no time, so their only cost is width
 
 
-def source_of(drafter: DrafterName, guess: Offer | Outcome) -> Source:
+def source_of(drafter: DrafterName, guess: Offer | DraftOutcome) -> Source:
     return "prediction" if guess.is_prediction else drafter
 
 
@@ -77,9 +77,9 @@ class Estimates:
         for timing in measurement.timings:
             self._add_timing(timing)
 
-    def add_outcomes(self, outcomes: Sequence[Outcome], timings: Sequence[DraftTiming]) -> None:
+    def add_outcomes(self, outcomes: Sequence[DraftOutcome], timings: Sequence[DraftTiming]) -> None:
         """Count all that depends on the text: which guesses were right, and which were ready."""
-        by_source: defaultdict[Source, list[Outcome]] = defaultdict(list)
+        by_source: defaultdict[Source, list[DraftOutcome]] = defaultdict(list)
         for each in outcomes:
             by_source[source_of(each.drafter, each)].append(each)
         for source, own in by_source.items():

@@ -96,8 +96,8 @@ class DraftTiming:
 
 
 @dataclass(kw_only=True, slots=True)
-class Outcome:
-    """How one draft fared. Positions past the end of the request are left out.
+class DraftOutcome:
+    """How many of one sequence's draft tokens were right. Positions past the end of the request are left out.
 
     If every verified token was accepted, the first that `trim` cut off counts too: the target's own token checks it.
     """
@@ -119,6 +119,9 @@ class Outcome:
         return min(self.num_accepted + 1, self.num_checked)
 
 
+Outcome = DraftOutcome  # as tests/deployments/cli/test_check.py imports it
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Measurement:
     """One forward of the target, and the drafting before it."""
@@ -130,4 +133,4 @@ class Measurement:
     verify_s: float  # the forward, sampling and committing
     timings: Sequence[DraftTiming] = ()
     drafted: Sequence[tuple[int, int]] = ()  # the guesses verified and accepted, for each sequence that had any
-    outcomes: Sequence[Outcome] = ()
+    outcomes: Sequence[DraftOutcome] = ()

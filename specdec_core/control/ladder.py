@@ -1,6 +1,6 @@
 """The common acceptance ladder, for comparison. It knows nothing of costs, and never leaves depth 0."""
 
-from specdec_core.control.interface import Outcome
+from specdec_core.control.interface import DraftOutcome
 
 NUM_WARM_UP_ROUNDS = 3
 WARM_UP_DEPTH = 5
@@ -21,7 +21,7 @@ class Ladder:
             return WARM_UP_DEPTH
         return next(depth for least, depth in DEPTH_BY_ACCEPTANCE if self._average >= least)
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, outcome: DraftOutcome) -> None:
         if outcome.was_verified:
             weight = NEWEST_ROUND_WEIGHT if self._num_rounds else 1.0
             self._average += weight * (outcome.num_accepted / outcome.num_checked - self._average)

@@ -83,7 +83,7 @@ class Report:
     policy_version: int  # the last that it applied, so that versions keep rising when the coordinator restarts
 
 
-class Rule(NamedTuple):
+class DepthRule(NamedTuple):
     """How deep to draft from one source at one batch size."""
 
     depth: int  # the most that may be drafted; 0 where drafting does not pay
@@ -91,11 +91,14 @@ class Rule(NamedTuple):
     speedup: float  # over plain decoding, at `best_depth`
 
 
+Rule = DepthRule  # as deployments/profile/check.py imports it
+
+
 @dataclass(frozen=True, kw_only=True)
 class Policy:
     """The limits within which a target drafts."""
 
-    rules: Mapping[Source, list[Rule]]  # by batch size from 1
+    rules: Mapping[Source, list[DepthRule]]  # by batch size from 1
     ahead_tokens: int  # how far past a commit the draft may run
     is_ahead_timed: bool  # until then, running ahead is only tried
     share: float  # of a draft that several targets use
@@ -103,7 +106,7 @@ class Policy:
     version: int = 0  # 0: a target's own
     learnt: Estimates | None = None  # under this pair's key
 
-    def rule(self, source: Source, num_sequences: int) -> Rule:
+    def rule(self, source: Source, num_sequences: int) -> DepthRule:
         return self.rules[source][min(num_sequences, len(self.rules[source])) - 1]
 
     def prefers_ahead(self, num_sequences: int) -> bool:

@@ -12,15 +12,15 @@ from specdec_core.control.callers import CallerEstimates
 from specdec_core.control.estimates import LOOKUPS, Source, drafter_of
 from specdec_core.control.fairness import MAX_SLOWDOWN
 from specdec_core.control.interface import Cut, DraftTokens, Offer, Order
-from specdec_core.control.messages import Rule, TargetState
+from specdec_core.control.messages import DepthRule, TargetState
 
-PLAIN_RULE = Rule(depth=0, best_depth=1, speedup=1.0)
+PLAIN_RULE = DepthRule(depth=0, best_depth=1, speedup=1.0)
 
 
 class Forecast(NamedTuple):
     """What is expected of a draft that is yet to be made."""
 
-    rule: Rule
+    rule: DepthRule
     acceptance: Acceptance
     gains: np.ndarray  # each token's chance of being accepted, with all before it
     value: float  # the tokens that it gains, less those that its time costs
@@ -124,7 +124,7 @@ class RoundPlanner:
             gains[list(rows)] = acceptance.gains_of(list(rows.values()), gains.shape[2])
         return gains
 
-    def _best_rule(self, caller: CallerEstimates, sources: Collection[Source]) -> Rule:
+    def _best_rule(self, caller: CallerEstimates, sources: Collection[Source]) -> DepthRule:
         rules = [caller.policy.rule(source, self._size) for source in sources if source not in LOOKUPS]
         return max((rule for rule in rules if rule.depth), key=lambda rule: rule.speedup, default=PLAIN_RULE)
 

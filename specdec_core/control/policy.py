@@ -8,7 +8,7 @@ import numpy as np
 
 from specdec_core.control.costs import LinkTime
 from specdec_core.control.estimates import LOOKUPS, Estimates, Source
-from specdec_core.control.messages import Policy, Rule, TargetState
+from specdec_core.control.messages import DepthRule, Policy, TargetState
 from specdec_core.settings import SpeculationSettings
 
 DEPTHS = np.arange(65)
@@ -64,7 +64,7 @@ def speedups(
     return np.maximum(waiting, going_on) * plain_s
 
 
-def rules_for(estimates: Estimates, state: TargetState, source: Source, sizes: np.ndarray) -> list[Rule]:
+def rules_for(estimates: Estimates, state: TargetState, source: Source, sizes: np.ndarray) -> list[DepthRule]:
     """For each batch size, the depth with the most expected tokens a second."""
     settings = state.settings
     allowed = DEPTHS[min(max(settings.min_depth, 1), DEPTHS[-1]) : (settings.max_depth or DEPTHS[-1]) + 1]
@@ -74,10 +74,10 @@ def rules_for(estimates: Estimates, state: TargetState, source: Source, sizes: n
     (best_depths, limits), best_speedups = allowed[table.argmax(-1)], table[0].max(-1)
     pays = best_speedups > (1.0 if source in LOOKUPS else MIN_SPEEDUP)
     limits = np.maximum(np.where(pays & (settings.max_depth != 0), limits, 0), settings.min_depth)
-    return list(map(Rule, limits.tolist(), best_depths.tolist(), best_speedups.tolist()))
+    return list(map(DepthRule, limits.tolist(), best_depths.tolist(), best_speedups.tolist()))
 
 
-def rule_now(estimates: Estimates, state: TargetState, source: Source) -> Rule:
+def rule_now(estimates: Estimates, state: TargetState, source: Source) -> DepthRule:
     return rules_for(estimates, state, source, np.array([state.num_sequences]))[0]
 
 

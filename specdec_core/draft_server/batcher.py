@@ -18,7 +18,7 @@ from specdec_core.draft_server.chains import draft_chains, mask_padding
 from specdec_core.draft_server.peer import Peer, divide_rows
 from specdec_core.draft_server.sequence import DraftSequence
 from specdec_core.draft_server.task import DraftTask, PendingReply
-from specdec_core.drafters.tree import Path, ScoredToken, columns
+from specdec_core.drafters.tree import ScoredToken, TokenPath, columns
 from specdec_core.errors import InvalidRequest
 from specdec_core.link import messages
 from specdec_core.link.local_socket import Send
@@ -35,7 +35,7 @@ from specdec_core.sampling.validation import check_options
 logger = logging.getLogger(__name__)
 
 # Committed tokens read in one forward. An order that arrives meanwhile waits for it, and its target with it.
-PREFILL_CHUNK = 128
+DRAFT_PREFILL_CHUNK = 128
 # Only a sequence unused for this long gives up its KV to another. Busy ones would evict each other every round.
 EVICTABLE_AFTER_S = 5.0
 MAX_CHAIN_DEPTH = 32  # a deeper order grows as a tree, so that others can join between its forwards
@@ -47,7 +47,7 @@ class Row:
     """One input of a forward, which guesses what follows `path`."""
 
     task: DraftTask
-    path: Path
+    path: TokenPath
     input: ForwardInput
 
 
@@ -149,15 +149,15 @@ class DraftBatcher:
         self.sequences.add(sequence)
         return sequence
 
-    def _schedule_chains(self) -> dict[DraftTask, list[Path]]:
+    def _schedule_chains(self) -> dict[DraftTask, list[TokenPath]]:
         """The orders that a target waits for, or else the prompts that are to be read."""
         tasks = self._tasks.values()
         return {task: [()] for task in [task for task in tasks if task.is_awaited] or tasks}
 
-    def _schedule_trees(self) -> dict[DraftTask, list[Path]]:
+    def _schedule_trees(self) -> dict[DraftTask, list[TokenPath]]:
         """The tips of this step. An order always has its row, and rows that run ahead go by each target's share."""
         is_any_awaited = any(task.is_awaited for task in self._tasks.values())
-        wanted: defaultdict[Peer, list[tuple[int, DraftTask, Path]]] = defaultdict(list)
+        wanted: defaultdict[Peer, list[tuple[int, DraftTask, TokenPath]]] = defaultdict(list)
         for task in list(self._tasks.values()):
             has_prompt_to_read = task.sequence.num_pending_tokens > (MAX_TOKENS_AHEAD if task.is_ahead else 0)
             if is_any_awaited and has_prompt_to_read and not task.is_awaited:
@@ -166,7 +166,7 @@ class DraftBatcher:
                 del self._tasks[task.sequence]
             for rank, tip in enumerate(tips):
                 wanted[task.peer].append((-1 if task.pending and not rank else rank, task, tip))
-        work: defaultdict[DraftTask, list[Path]] = defaultdict(list)
+        work: defaultdict[DraftTask, list[TokenPath]] = defaultdict(list)
         for peer, num_rows in divide_rows({peer: len(rows) for peer, rows in wanted.items()}).items():
             for index, (rank, task, tip) in enumerate(sorted(wanted[peer], key=lambda row: row[0])):
                 if rank < 0 or index < num_rows:
@@ -175,9 +175,9 @@ class DraftBatcher:
             self._tasks[task.sequence] = self._tasks.pop(task.sequence)
         return work
 
-    def _rows(self, work: dict[DraftTask, list[Path]]) -> list[Row]:
+    def _rows(self, work: dict[DraftTask, list[TokenPath]]) -> list[Row]:
         rows: list[Row] = []
-        room = PREFILL_CHUNK
+        room = DRAFT_PREFILL_CHUNK
         for task, tips in work.items():
             while not (inputs := self._inputs(task, tips, room + 1)):
                 if not self._free_some_kv(task, {row.task.sequence for row in rows}):
@@ -188,7 +188,7 @@ class DraftBatcher:
                 room = max(0, room - len(each.token_ids) + 1)
         return rows
 
-    def _inputs(self, task: DraftTask, tips: list[Path], max_tokens: int) -> dict[Path, ForwardInput]:
+    def _inputs(self, task: DraftTask, tips: list[TokenPath], max_tokens: int) -> dict[TokenPath, ForwardInput]:
         sequence = task.sequence
         if len(sequence.token_ids) + len(tips[0]) > self.runner.info.context_length:
             return {}

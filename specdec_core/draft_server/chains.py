@@ -30,7 +30,9 @@ def draft_chains(runner: Runner, logits: torch.Tensor, chains: Sequence[OrderedC
     going = _add_guesses(logits, chains)
     while going:
         batch, num_fed = going, len(going[0].token_ids) - 1
-        steps = runner.begin_steps([chain.key for chain in batch], min([chain.depth for chain in batch]) - num_fed - 1)
+        steps = runner.begin_steps(
+            [chain.runner_id for chain in batch], min([chain.depth for chain in batch]) - num_fed - 1
+        )
         while len(going) == len(batch):  # a chain that has ended would only make the steps wider
             token_ids = upload_ids([chain.token_ids[-1] for chain in batch], logits.device)
             going = _add_guesses(steps.forward(token_ids), batch)
@@ -54,7 +56,7 @@ def _draft_on_device(runner: Runner, logits: torch.Tensor, chains: Sequence[Orde
     """Queue every step with no look at a result, and fetch once. So all chains take the same number of steps."""
     num_steps = max([min(chain.usual_depth or chain.depth, chain.depth) for chain in chains])
     num_steps = min([_reserve(runner, chain, num_steps) for chain in chains])
-    steps = runner.begin_steps([chain.key for chain in chains], num_steps - 1) if num_steps > 1 else None
+    steps = runner.begin_steps([chain.runner_id for chain in chains], num_steps - 1) if num_steps > 1 else None
     states, vocab_sizes = [chain.sampling for chain in chains], [chain.vocab_size for chain in chains]
     guesses: list[torch.Tensor] = []
     columns: list[torch.Tensor] = []
@@ -76,6 +78,6 @@ def _draft_on_device(runner: Runner, logits: torch.Tensor, chains: Sequence[Orde
 
 def _reserve(runner: Runner, chain: OrderedChain, depth: int) -> int:
     """Make room for a chain of this depth, and return the depth that there is room for."""
-    length = runner.length(chain.key)
+    length = runner.length(chain.runner_id)
     depth = min(depth, runner.info.context_length - length + 1)
-    return depth if runner.reserve(chain.key, length + depth - 1) else 1
+    return depth if runner.reserve(chain.runner_id, length + depth - 1) else 1

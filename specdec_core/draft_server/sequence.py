@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from time import monotonic
 
 from specdec_core.draft_server.translation import TranslatingRunner
-from specdec_core.drafters.tree import GuessTree, Path
+from specdec_core.drafters.tree import GuessTree, TokenPath
 from specdec_core.runner.interface import ForwardInput, Runner
 from specdec_core.sampling.acceptance import num_agreeing
 from specdec_core.sampling.state import SamplingState
@@ -16,15 +16,15 @@ STAND_IN_ID = 0
 # Branches that keep their KV, for each one that advances in a step. One that lost it is computed again if need be.
 KEPT_BRANCHES_PER_ROW = 3
 
-_keys = map(str, itertools.count())
+_runner_ids = map(str, itertools.count())
 
 
 @dataclass(eq=False, slots=True)
 class Branch:
     """A sequence of the runner. It holds the committed tokens and `path`, or only some of the committed tokens."""
 
-    key: str
-    path: Path = ()
+    runner_id: str
+    path: TokenPath = ()
 
 
 class DraftSequence:
@@ -50,16 +50,16 @@ class DraftSequence:
     @property
     def num_read(self) -> int:
         """Committed tokens in the KV cache."""
-        return min(len(self.token_ids), self._runner.length(self._branches[0].key)) if self._branches else 0
+        return min(len(self.token_ids), self._runner.length(self._branches[0].runner_id)) if self._branches else 0
 
     @property
     def num_pending_tokens(self) -> int:
         return len(self.token_ids) - self.num_read
 
     @property
-    def key(self) -> str:
-        """The runner's name for its first branch."""
-        return self._branches[0].key
+    def runner_id(self) -> str:
+        """The runner's id for its first branch."""
+        return self._branches[0].runner_id
 
     def commit(self, new_ids: Sequence[int], *, is_ahead: bool) -> None:
         """Take the target's tokens, and keep the KV that they bear out. One that runs ahead keeps its tree too."""
@@ -75,56 +75,56 @@ class DraftSequence:
             self.tree.commit(taken)
             for branch in alive:
                 branch.path = branch.path[len(taken) :]
-                self._runner.finalise(branch.key, len(self.token_ids))
+                self._runner.finalise(branch.runner_id, len(self.token_ids))
         elif self._branches:
             nearest = self._nearest(taken)
             if self.tree.nodes:
                 self._keep([nearest])
                 self.tree.clear()
-            self._runner.truncate(nearest.key, num_read + num_agreeing(nearest.path, taken[:-1]))
+            self._runner.truncate(nearest.runner_id, num_read + num_agreeing(nearest.path, taken[:-1]))
             nearest.path = ()
         self.sampling.commit(new_ids)
 
     def open_cached(self) -> None:
         """Start at the longest prefix in the cache, unless the sequence has KV."""
         if not self._branches:
-            key = next(_keys)
+            runner_id = next(_runner_ids)
             is_translated = isinstance(self._runner, TranslatingRunner)
-            self._runner.open(key, self.token_ids if is_translated else self.token_ids[:-1], self._cache_salt)
-            self._branches = [Branch(key)]
+            self._runner.open(runner_id, self.token_ids if is_translated else self.token_ids[:-1], self._cache_salt)
+            self._branches = [Branch(runner_id)]
 
     def read(self, max_tokens: int) -> ForwardInput | None:
         """The next committed tokens, with room made for them all. None if there is no room."""
         self.open_cached()
-        key, start = self.key, self.num_read
-        has_room = self._runner.reserve(key, len(self.token_ids), max_tokens)
-        return ForwardInput(key, self.token_ids[start : start + max_tokens]) if has_room else None
+        runner_id, start = self.runner_id, self.num_read
+        has_room = self._runner.reserve(runner_id, len(self.token_ids), max_tokens)
+        return ForwardInput(runner_id, self.token_ids[start : start + max_tokens]) if has_room else None
 
     def note_chain(self, fed_ids: Sequence[int]) -> None:
         """Record the guesses that were fed to its one branch."""
         self._branches[0].path = tuple(fed_ids)
 
-    def grow(self, tips: Sequence[Path], num_branches: int) -> dict[Path, ForwardInput]:
+    def grow(self, tips: Sequence[TokenPath], num_branches: int) -> dict[TokenPath, ForwardInput]:
         """An input for each tip that there is room for, on a branch of its own. They must be fed, or the KV dropped."""
-        growing: dict[Branch, Path] = {}
+        growing: dict[Branch, TokenPath] = {}
         for tip in tips:
             nearest = self._nearest(tip[:-1])
             num_shared = num_agreeing(nearest.path, tip[:-1])
             if nearest in growing or num_shared < len(nearest.path):
-                branch = Branch(next(_keys), tip[:num_shared])
-                if not self._runner.fork(nearest.key, branch.key, len(self.token_ids) + num_shared):
+                branch = Branch(next(_runner_ids), tip[:num_shared])
+                if not self._runner.fork(nearest.runner_id, branch.runner_id, len(self.token_ids) + num_shared):
                     continue
                 self._branches.append(branch)
             else:
                 branch = nearest
-            if self._runner.reserve(branch.key, len(self.token_ids) + len(tip)):
+            if self._runner.reserve(branch.runner_id, len(self.token_ids) + len(tip)):
                 growing[branch] = tip
             elif branch is not nearest:
                 self._keep(self._branches[:-1])
         inputs = {}
         for branch, tip in growing.items():
             new_ids, branch.path = tip[len(branch.path) :], tip
-            inputs[tip] = ForwardInput(branch.key, new_ids, num_guesses=len(new_ids))
+            inputs[tip] = ForwardInput(branch.runner_id, new_ids, num_guesses=len(new_ids))
         resting = [branch for branch in self._branches if branch not in growing]
         self._keep([*resting, *reversed(growing)][-KEPT_BRANCHES_PER_ROW * num_branches :])
         return inputs
@@ -139,7 +139,7 @@ class DraftSequence:
         self._keep([])
         self.tree.clear()
 
-    def _nearest(self, path: Path) -> Branch:
+    def _nearest(self, path: TokenPath) -> Branch:
         """The branch that holds most of `path`, and of those, least else."""
         if len(self._branches) == 1:
             return self._branches[0]
@@ -148,7 +148,7 @@ class DraftSequence:
     def _keep(self, branches: list[Branch]) -> None:
         for branch in self._branches:
             if branch not in branches:
-                self._runner.close(branch.key)
+                self._runner.close(branch.runner_id)
         self._branches = branches
 
     @staticmethod

@@ -82,7 +82,7 @@ class DraftServer:
         self._authorization = transport.authorization(token)
         self._host = f"[{host}]" if ":" in host and not host.startswith("[") else host
         self._credentials = tls.server_credentials() if tls else None
-        self._thread = ModelThread("specdec-draft", self._turn)
+        self._thread = ModelThread("specdec-draft", self._step)
         self._server: grpc.aio.Server | None = None
         self._num_links = 0
         self._translating: dict[tuple[str, int], DraftBatcher] = {}  # by the fingerprint and size of a vocabulary
@@ -219,7 +219,7 @@ class DraftServer:
         self.info, self._placement = runner.info, placement(runner.device, runner.info.num_threads)
         self._publish()
 
-    def _turn(self) -> bool:
+    def _step(self) -> bool:
         have_work = [batcher.step() for batcher in (self._batcher, *self._translating.values())]
         self._publish()
         return any(have_work)

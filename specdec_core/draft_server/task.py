@@ -7,7 +7,7 @@ from time import monotonic
 from specdec_core.draft_server.chains import OrderedChain
 from specdec_core.draft_server.peer import Peer
 from specdec_core.draft_server.sequence import DraftSequence
-from specdec_core.drafters.tree import Path, ScoredToken, best_ids, columns
+from specdec_core.drafters.tree import ScoredToken, TokenPath, best_ids, columns
 from specdec_core.link.local_socket import Send
 from specdec_core.link.transport import MAX_BRANCHES, MAX_TOKENS_AHEAD
 from specdec_core.proto import draft_link_pb2 as wire
@@ -52,7 +52,7 @@ class DraftTask:
         """The best path of its tree, and whether the order needs no more."""
         return self.sequence.tree.follow((), self.order.depth, self.order.min_confidence)
 
-    def tips(self, context_length: int) -> list[Path]:
+    def tips(self, context_length: int) -> list[TokenPath]:
         """Where to guess in this step: where a reply needs it, then wherever the target is likeliest to go."""
         tree, room = self.sequence.tree, context_length - len(self.sequence.token_ids)
         tips = []
@@ -66,7 +66,7 @@ class DraftTask:
     def start_chain(self) -> OrderedChain:
         order, sequence = self.order, self.sequence
         return OrderedChain(
-            sequence.key,
+            sequence.runner_id,
             sequence.sampling,
             order.depth,
             order.min_confidence,

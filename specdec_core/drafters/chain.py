@@ -15,7 +15,7 @@ from specdec_core.sampling.state import SamplingState
 class Chain:
     """One sequence's order, and its guesses so far."""
 
-    key: str  # the sequence's name in the runner
+    runner_id: str  # the sequence's id in the runner
     sampling: SamplingState
     depth: int
     min_confidence: float

@@ -93,7 +93,7 @@ class HeadDrafter(Drafter):
             for sequence_id, order in orders.items()
             if self._reserve(self._sequences[sequence_id], order.depth)
         ]
-        num_caught_up = sum(len(self._sequences[chain.key].queues[0].backlog) - 1 for chain in chains)
+        num_caught_up = sum(len(self._sequences[chain.runner_id].queues[0].backlog) - 1 for chain in chains)
         final_lengths: dict[tuple[int, str], int] = {}
         num_steps = 0
         while going:
@@ -112,7 +112,7 @@ class HeadDrafter(Drafter):
             guesses_per_step=block,
             draft_s=time.perf_counter() - started_s,
         )
-        return Drafted({chain.key: DraftTokens(drafter=self.name, **chain.columns()) for chain in chains}, timing)
+        return Drafted({chain.runner_id: DraftTokens(drafter=self.name, **chain.columns()) for chain in chains}, timing)
 
     def _step(self, step: int, chains: list[HeadChain], final_lengths: dict[tuple[int, str], int]) -> list[HeadChain]:
         """Guess one more token for each sequence. Returns those that go on."""
@@ -127,11 +127,11 @@ class HeadDrafter(Drafter):
         for chain, tokens, own in zip(chains, inputs, states, strict=True):
             num_final = len(own) - tokens.num_guesses
             chain.states = list(own[num_final:] if step + 1 < len(self.layers) else own[-1:])
-            self._pass_on(self._sequences[chain.key], index, own[:num_final])
+            self._pass_on(self._sequences[chain.runner_id], index, own[:num_final])
         return add_guesses(output.logits, chains)
 
     def _input(self, step: int, draft: HeadChain) -> ForwardInput:
-        sequence_id, head = draft.key, self._sequences[draft.key]
+        sequence_id, head = draft.runner_id, self._sequences[draft.runner_id]
         if step >= len(self.layers):
             return ForwardInput(sequence_id, draft.token_ids[-1:], num_guesses=1, hidden=draft.states[-1][None])
         queue, committed = head.queues[step], head.sequence.token_ids

@@ -7,7 +7,7 @@ from typing import ClassVar, Protocol
 
 import torch
 
-from specdec_core.control.interface import DraftTiming, DraftTokens, Offer, Order, Outcome, Plan
+from specdec_core.control.interface import DraftOutcome, DraftTiming, DraftTokens, Offer, Order, Plan
 from specdec_core.request import SequenceRequest
 from specdec_core.sampling.state import SamplingState
 from specdec_core.settings import DrafterName
@@ -69,6 +69,6 @@ class Drafter(ABC):
         """Take each round's plan, before any `draft`, and whether or not it orders anything of this drafter."""
         return None
 
-    def score_unused(self) -> Sequence[Outcome]:
+    def score_unused(self) -> Sequence[DraftOutcome]:
         """After a commit: how guesses that were offered and not ordered would have fared."""
         return ()

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 
-from specdec_core.control.interface import DraftTiming, DraftTokens, Offer, Order, Outcome
+from specdec_core.control.interface import DraftOutcome, DraftTiming, DraftTokens, Offer, Order
 from specdec_core.drafters.interface import Drafted, Drafter, SequenceView
 from specdec_core.drafters.lookups import MAX_MATCH_LENGTH, History, Match, OwnText, Prediction
 from specdec_core.sampling.acceptance import num_agreeing
@@ -68,7 +68,7 @@ class NgramDrafter(Drafter):
             drafts, DraftTiming(drafter=self.name, num_sequences=len(orders), num_steps=1, draft_s=elapsed_s)
         )
 
-    def score_unused(self) -> Sequence[Outcome]:
+    def score_unused(self) -> Sequence[DraftOutcome]:
         outcomes = [
             outcome for sequence_id, unused in self._unused.items() if (outcome := self._score(sequence_id, *unused))
         ]
@@ -90,12 +90,12 @@ class NgramDrafter(Drafter):
             best = _longer(best, self._history.match(lookups.scope, lookups.token_ids))
         return best
 
-    def _score(self, sequence_id: str, position: int, match: Match, guesses: list[int]) -> Outcome | None:
+    def _score(self, sequence_id: str, position: int, match: Match, guesses: list[int]) -> DraftOutcome | None:
         committed = self._lookups[sequence_id].token_ids[position : position + len(guesses)]
         num_right = num_agreeing(guesses, committed)
         if num_right == len(committed) < len(guesses):
             return None
-        return Outcome(
+        return DraftOutcome(
             sequence_id=sequence_id,
             drafter=self.name,
             num_checked=min(num_right + 1, len(guesses)),

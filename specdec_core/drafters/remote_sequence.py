@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from specdec_core.control.interface import DraftTokens, Lookahead, Order
 from specdec_core.drafters.interface import SequenceView
-from specdec_core.drafters.tree import GuessTree, Path, ScoredToken, best_ids, columns
+from specdec_core.drafters.tree import GuessTree, ScoredToken, TokenPath, best_ids, columns
 from specdec_core.drafters.waiting import ANY_CHOICE_CHANCE, Arrival, Prospect
 from specdec_core.link import messages
 from specdec_core.link.transport import MAX_BACKLOG, MAX_BRANCHES, MAX_TOKENS_AHEAD
@@ -129,7 +129,9 @@ class RemoteSequence:
         belief = math.prod(choices[0].confidence for choices in chain)
         return Prospect(arrivals, belief, order.depth - len(chain), order.min_confidence)
 
-    def _next_guess_times(self, guesses: Path, round_trip_s: float, step_s: float) -> Iterator[tuple[float, float]]:
+    def _next_guess_times(
+        self, guesses: TokenPath, round_trip_s: float, step_s: float
+    ) -> Iterator[tuple[float, float]]:
         """When the guess after `guesses` may arrive, and with what chance."""
         assert self.lookahead
         wanted = self._committed_since_root() + guesses
@@ -147,7 +149,7 @@ class RemoteSequence:
         assert self.lookahead
         return min(self.lookahead.num_tokens, self.num_remaining, MAX_TOKENS_AHEAD)
 
-    def _committed_since_root(self) -> Path:
+    def _committed_since_root(self) -> TokenPath:
         """The tokens committed since the tree's start."""
         return tuple(self.sequence.token_ids[self._base_length :])
 
@@ -185,7 +187,7 @@ class RemoteSequence:
             second_confidences=seconds,
         )
 
-    def _add(self, path: Path, choices: Sequence[ScoredToken]) -> None:
+    def _add(self, path: TokenPath, choices: Sequence[ScoredToken]) -> None:
         """Add a node if it is valid: an id that the target lacks would fail the whole forward."""
         is_sound = choices and all(token_id < self._vocab_size and 0 <= belief <= 1 for token_id, belief in choices)
         if is_sound and path not in self._tree.nodes and len(self._tree.nodes) < MAX_NODES:

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
-Path = tuple[int, ...]  # guessed tokens, after the committed ones
+TokenPath = tuple[int, ...]  # guessed tokens, after the committed ones
 
 
 class ScoredToken(NamedTuple):
@@ -16,11 +16,11 @@ class GuessTree:
     """A node is the draft's choices, best first, for the token after a path. A tip is a path with no node yet."""
 
     def __init__(self, stop_ids: Container[int]) -> None:
-        self.nodes: dict[Path, Sequence[ScoredToken]] = {}  # each after its parent
-        self.tips: dict[Path, float] = {(): 1.0}  # with the chance that the target takes each
+        self.nodes: dict[TokenPath, Sequence[ScoredToken]] = {}  # each after its parent
+        self.tips: dict[TokenPath, float] = {(): 1.0}  # with the chance that the target takes each
         self._stop_ids = stop_ids
 
-    def add(self, path: Path, choices: Sequence[ScoredToken]) -> None:
+    def add(self, path: TokenPath, choices: Sequence[ScoredToken]) -> None:
         self.nodes[path] = choices
         if (chance := self.tips.pop(path, None)) is not None:
             for token_id, confidence in choices:
@@ -39,7 +39,9 @@ class GuessTree:
     def clear(self) -> None:
         self.nodes, self.tips = {}, {(): 1.0}
 
-    def follow(self, start: Path, depth: int, min_confidence: float = 0.0) -> tuple[list[Sequence[ScoredToken]], bool]:
+    def follow(
+        self, start: TokenPath, depth: int, min_confidence: float = 0.0
+    ) -> tuple[list[Sequence[ScoredToken]], bool]:
         """The nodes along the best choices after `start`, and whether they are all that such an order could get."""
         chain: list[Sequence[ScoredToken]] = []
         path, belief = start, 1.0
@@ -52,12 +54,12 @@ class GuessTree:
             path, belief = (*path, choices[0].token_id), belief * choices[0].confidence
         return chain, True
 
-    def likeliest_tips(self, count: int, max_length: int) -> list[Path]:
+    def likeliest_tips(self, count: int, max_length: int) -> list[TokenPath]:
         """Where one more guess is most likely to be used, among the paths shorter than `max_length`."""
         return heapq.nlargest(count, (path for path in self.tips if len(path) < max_length), key=self.tips.__getitem__)
 
 
-def best_ids(chain: Sequence[Sequence[ScoredToken]]) -> Path:
+def best_ids(chain: Sequence[Sequence[ScoredToken]]) -> TokenPath:
     return tuple(choices[0].token_id for choices in chain)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from specdec_core.control.controller import DepthController
-from specdec_core.control.interface import Candidate, DraftTiming, DraftTokens, Offer, Outcome, Plan
+from specdec_core.control.interface import Candidate, DraftOutcome, DraftTiming, DraftTokens, Offer, Plan
 from specdec_core.drafters.interface import Drafter
 from specdec_core.engine.sequence import LiveSequence
 from specdec_core.settings import DrafterName
@@ -102,7 +102,7 @@ class Drafting:
                 with self._guarded(drafter, [sequence.id]):
                     drafter.read_hidden(sequence.id, start, hidden)
 
-    def score_unused(self) -> list[Outcome]:
+    def score_unused(self) -> list[DraftOutcome]:
         return [outcome for drafter in self.drafters.values() for outcome in drafter.score_unused()]
 
     def _start_prefill(self, drafter: Drafter, sequence: LiveSequence, num_sequences: int) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from time import monotonic
 
-from specdec_core.control.interface import Measurement, Outcome
+from specdec_core.control.interface import DraftOutcome, Measurement
 from specdec_core.engine.drafting import Proposal
 from specdec_core.engine.sequence import LiveSequence
 from specdec_core.engine.verify import BatchItem
@@ -76,7 +76,7 @@ def progress(sequence: LiveSequence) -> SequenceUpdate:
 
 
 def measurement(
-    items: Sequence[BatchItem], proposal: Proposal, unused: Sequence[Outcome], verify_s: float
+    items: Sequence[BatchItem], proposal: Proposal, unused: Sequence[DraftOutcome], verify_s: float
 ) -> Measurement:
     return Measurement(
         width=sum([item.width for item in items]),
@@ -98,14 +98,14 @@ def _num_checked(item: BatchItem) -> int:
     return item.num_accepted if was_stop_guessed else item.num_accepted + 1
 
 
-def _outcome(item: BatchItem, proposal: Proposal) -> Outcome:
+def _outcome(item: BatchItem, proposal: Proposal) -> DraftOutcome:
     """Scores the draft as it was before trimming: the target's own token checks one more guess for free."""
     sequence_id = item.sequence.id
     draft = proposal.drafts[sequence_id]
     offer = proposal.candidates[sequence_id].offers[draft.drafter]
     num_right = num_agreeing(draft.token_ids, item.token_ids)
     has_second = num_right < min(len(draft.second_ids), len(item.token_ids)) and draft.second_confidences[num_right] > 0
-    return Outcome(
+    return DraftOutcome(
         sequence_id=sequence_id,
         drafter=draft.drafter,
         num_checked=max(_num_checked(item), min(len(draft.token_ids), len(item.token_ids))),

@@ -19,7 +19,10 @@ PRIORITY = attrgetter("priority")
 NUM_FAIR_SHARES = 8  # one request holds this part of the slots by right, and more only while nobody else wants them
 # Beside a long prompt, others decode only one token for each of its chunks. A CPU loses little by smaller ones.
 SHARED_CHUNK_DIVISOR = 4
-CPU_CHUNK = 256  # also the most of a prompt that is scored at once on a GPU, since each token needs its logits
+# Defaults of `BatchSettings`: the prompt tokens, and all the tokens, in one forward.
+CPU_PREFILL_CHUNK, GPU_PREFILL_CHUNK = 256, 2048
+CPU_MAX_WIDTH, GPU_MAX_WIDTH = 512, 2560
+MAX_SCORED_TOKENS = 256  # of one prompt in one forward, since each token that is scored needs its logits
 
 
 @dataclass(slots=True)
@@ -61,9 +64,10 @@ class Scheduler:
         self.waiting: list[LiveSequence] = []  # both are oldest first
         self.running: list[LiveSequence] = []  # exactly these are open in the runner
         self.num_preemptions = 0
-        chunk, width = (CPU_CHUNK, 512) if runner.device.type == "cpu" else (2048, 2560)
-        self.max_sequences, self.max_width = settings.max_sequences, settings.max_width or width
-        self._chunk = settings.prefill_chunk or chunk
+        is_cpu = runner.device.type == "cpu"
+        self.max_sequences = settings.max_sequences
+        self.max_width = settings.max_width or (CPU_MAX_WIDTH if is_cpu else GPU_MAX_WIDTH)
+        self._chunk = settings.prefill_chunk or (CPU_PREFILL_CHUNK if is_cpu else GPU_PREFILL_CHUNK)
         usage = runner.usage()
         self.kv_capacity = usage.num_pages * usage.page_size  # tokens
         self.max_length = usage.max_length
@@ -121,7 +125,9 @@ class Scheduler:
         is_long = oldest.num_pending_tokens > SHARED_CHUNK_DIVISOR * room
         if others_decode and is_long and self._runner.device.type == "cpu":
             room = max(1, room // SHARED_CHUNK_DIVISOR)
-        wanted = {each: min(each.num_pending_tokens, CPU_CHUNK if each.scores_prompt else room) for each in prefilling}
+        wanted = {
+            each: min(each.num_pending_tokens, MAX_SCORED_TOKENS if each.scores_prompt else room) for each in prefilling
+        }
         counts = dict.fromkeys(prefilling, 0)
         counts[oldest] = min(wanted[oldest], room // 2)
         room -= counts[oldest]

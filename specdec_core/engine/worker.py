@@ -66,7 +66,7 @@ class TargetWorker:
         self._link_tls = link_tls
         self._on_measurement = on_measurement
         self._release_draft_after_s = release_draft_after_s
-        self._thread = ModelThread("specdec-target", self._turn, self._on_exit)
+        self._thread = ModelThread("specdec-target", self._step, self._on_exit)
         self._link: LinkClient | None = None
         self._followers = Followers(model, launch_rank) if model.tensor_parallel > 1 else None
 
@@ -188,7 +188,7 @@ class TargetWorker:
         self.info = info
         self._publish()
 
-    def _turn(self) -> bool:
+    def _step(self) -> bool:
         self._poll_link()
         if not self._engine.has_work:
             self._publish()

@@ -9,7 +9,7 @@ from specdec_core.errors import ContextOverflow, InvalidRequest
 from specdec_core.models.checkpoint import Checkpoint
 from specdec_core.models.tokenizer import BARRED_MARK, marks_in
 from specdec_core.text.chat import jinja
-from specdec_core.text.chat.messages import ReasoningEffort, Turn, read_messages
+from specdec_core.text.chat.messages import ChatTurn, ReasoningEffort, read_messages
 from specdec_core.text.chat.template import MAX_RENDER_SECONDS, ChatPrompt, ChatTemplate, Tools
 from specdec_core.text.codec import Codec
 from specdec_core.text.cpu_limit import cpu_limit
@@ -102,7 +102,7 @@ class TextModel:
         self.check_length(prompt, "prompt")
         return self.codec.encode(prompt, add_special_tokens=True)
 
-    def _escape_turn(self, turn: Turn) -> Turn:
+    def _escape_turn(self, turn: ChatTurn) -> ChatTurn:
         """The system's and the assistant's own text may use the tags of replies, as a reply that is sent back does."""
         fields_with_tags = ("content", "reasoning_content") if turn["role"] in ("system", "assistant") else ()
         return {

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from specdec_core.text.chat.messages import Turn, merge_turns
+from specdec_core.text.chat.messages import ChatTurn, merge_turns
 from specdec_core.text.cpu_limit import check_cpu_time
 from specdec_core.text.tools import harmony
 from specdec_core.text.tools.formats import HERMES, THINK, CallFormat, ReasoningFormat
@@ -52,7 +52,7 @@ class TemplateSupport:
     needs_parts: bool = False  # in place of a string
 
 
-def adapt(turns: Sequence[Turn], tools: Sequence[Mapping[str, Any]], support: TemplateSupport) -> list[Turn]:
+def adapt(turns: Sequence[ChatTurn], tools: Sequence[Mapping[str, Any]], support: TemplateSupport) -> list[ChatTurn]:
     """Rewrite the turns for a template. If it cannot show the tools, a system turn describes them."""
     if support.call_format is harmony.CALLS:
         turns = _with_one_call_per_turn(turns)
@@ -87,7 +87,7 @@ def place_text_before_calls(prompt: str, support: TemplateSupport) -> str:
     return "".join(pieces)
 
 
-def _adapt_reply(turn: Turn, support: TemplateSupport) -> Turn:
+def _adapt_reply(turn: ChatTurn, support: TemplateSupport) -> ChatTurn:
     """Move reasoning and calls that the template would drop into the content, as the model wrote them."""
     turn, tags = dict(turn), support.reasoning_format
     reasoning = "" if support.reasoning else turn.pop("reasoning_content", "")
@@ -108,10 +108,10 @@ def _adapt_reply(turn: Turn, support: TemplateSupport) -> Turn:
     return turn
 
 
-def _with_one_call_per_turn(turns: Sequence[Turn]) -> list[Turn]:
+def _with_one_call_per_turn(turns: Sequence[ChatTurn]) -> list[ChatTurn]:
     """Split turns for harmony, in which each result follows its own call, and text beside a call is reasoning."""
-    adapted: list[Turn] = []
-    waiting: list[Turn] = []  # the further calls of a turn, last first
+    adapted: list[ChatTurn] = []
+    waiting: list[ChatTurn] = []  # the further calls of a turn, last first
     for turn in turns:
         if turn["role"] != "tool":
             adapted += reversed(waiting)
@@ -126,7 +126,7 @@ def _with_one_call_per_turn(turns: Sequence[Turn]) -> list[Turn]:
     return adapted + waiting[::-1]
 
 
-def _with_short_ids(turn: Turn, num_chars: int) -> Turn:
+def _with_short_ids(turn: ChatTurn, num_chars: int) -> ChatTurn:
     def short(call_id: str) -> str:
         is_valid = len(call_id) == num_chars and call_id.isalnum()
         return call_id if is_valid else hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:num_chars]
@@ -138,8 +138,8 @@ def _with_short_ids(turn: Turn, num_chars: int) -> Turn:
     return turn
 
 
-def _with_results_as_user_turns(turns: Sequence[Turn], *, only_orphans: bool) -> list[Turn]:
-    adapted: list[Turn] = []
+def _with_results_as_user_turns(turns: Sequence[ChatTurn], *, only_orphans: bool) -> list[ChatTurn]:
+    adapted: list[ChatTurn] = []
     for previous, turn in zip([{}, *turns], turns, strict=False):
         result = f"<tool_response>\n{turn['content']}\n</tool_response>"
         is_answer = bool(adapted) and ("tool_calls" in adapted[-1] or adapted[-1]["role"] == "tool")
@@ -153,7 +153,9 @@ def _with_results_as_user_turns(turns: Sequence[Turn], *, only_orphans: bool) ->
     return adapted
 
 
-def _adapt_system_turns(turns: list[Turn], tools: Sequence[Mapping[str, Any]], support: TemplateSupport) -> list[Turn]:
+def _adapt_system_turns(
+    turns: list[ChatTurn], tools: Sequence[Mapping[str, Any]], support: TemplateSupport
+) -> list[ChatTurn]:
     num_leading = next((i for i, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
     leading, rest = turns[:num_leading], turns[num_leading:]
     if tools and not support.tools:
@@ -173,9 +175,9 @@ def _adapt_system_turns(turns: list[Turn], tools: Sequence[Mapping[str, Any]], s
     return leading + rest
 
 
-def _with_system_turns_as_text(turns: Sequence[Turn]) -> list[Turn]:
+def _with_system_turns_as_text(turns: Sequence[ChatTurn]) -> list[ChatTurn]:
     """Join each system turn to the turn before, even a tool result: after a new user turn, Qwen drops all reasoning."""
-    adapted: list[Turn] = []
+    adapted: list[ChatTurn] = []
     for turn in turns:
         if turn["role"] != "system":
             adapted.append(turn)
@@ -185,9 +187,9 @@ def _with_system_turns_as_text(turns: Sequence[Turn]) -> list[Turn]:
     return adapted
 
 
-def _alternating(turns: Sequence[Turn]) -> list[Turn]:
+def _alternating(turns: Sequence[ChatTurn]) -> list[ChatTurn]:
     """Make user and assistant alternate, the user first. As in Mistral's templates, calls and results do not count."""
-    adapted: list[Turn] = []
+    adapted: list[ChatTurn] = []
     next_role = "user"
     for turn in turns:
         role = turn["role"]

@@ -6,15 +6,16 @@ from typing import Any, Literal
 
 from specdec_core.text.cpu_limit import check_cpu_time
 
-Turn = dict[str, Any]  # as transformers takes it: content is a string, and a call's arguments are an object
+# One message as transformers' templates take it: content is a string, and a call's arguments are an object.
+ChatTurn = dict[str, Any]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 MAX_ARGUMENT_NESTING = 64  # templates recurse
 
 
-def read_messages(messages: Iterable[Mapping[str, Any]]) -> list[Turn]:
+def read_messages(messages: Iterable[Mapping[str, Any]]) -> list[ChatTurn]:
     """One turn for each message, except that a reply which a client sends as several messages becomes one turn."""
-    turns: list[Turn] = []
+    turns: list[ChatTurn] = []
     for turn in map(_read_message, messages):
         last = turns[-1] if turns else {"role": None}
         if last["role"] == turn["role"] == "assistant" and ("tool_calls" in turn or not last["content"]):
@@ -24,7 +25,7 @@ def read_messages(messages: Iterable[Mapping[str, Any]]) -> list[Turn]:
     return _with_results_in_order(turns)
 
 
-def merge_turns(first: Turn, second: Turn) -> Turn:
+def merge_turns(first: ChatTurn, second: ChatTurn) -> ChatTurn:
     check_cpu_time()  # merging many long turns takes quadratic time
     texts = {
         key: "\n\n".join(filter(None, (first.get(key), second.get(key)))) for key in ("content", "reasoning_content")
@@ -33,7 +34,7 @@ def merge_turns(first: Turn, second: Turn) -> Turn:
     return second | first | {key: value for key, value in joined.items() if value}
 
 
-def _read_message(message: Mapping[str, Any]) -> Turn:
+def _read_message(message: Mapping[str, Any]) -> ChatTurn:
     role = "system" if message["role"] == "developer" else message["role"]
     optional = {
         "name": message.get("name"),
@@ -66,12 +67,14 @@ def _nesting(value: Any) -> int:
     return 1 + max(map(_nesting, value.values() if isinstance(value, dict) else value), default=0)
 
 
-def _with_results_in_order(turns: list[Turn]) -> list[Turn]:
+def _with_results_in_order(turns: list[ChatTurn]) -> list[ChatTurn]:
     """Sort results as their calls are. Most templates show no ids, so only the order ties the two together."""
     places: dict[str, int] = {}
-    keys, start = [], 0
+    sort_keys, start = [], 0
     for i, turn in enumerate(turns):
         if turn["role"] != "tool":
             start, places = i, {call["id"]: place for place, call in enumerate(turn.get("tool_calls", ()))}
-        keys.append((start, places.get(turn.get("tool_call_id", ""), len(places)) if turn["role"] == "tool" else -1))
-    return [turn for _, turn in sorted(zip(keys, turns, strict=True), key=lambda pair: pair[0])]
+            sort_keys.append((start, -1))
+        else:
+            sort_keys.append((start, places.get(turn.get("tool_call_id", ""), len(places))))
+    return [turn for _, turn in sorted(zip(sort_keys, turns, strict=True), key=lambda pair: pair[0])]

@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from specdec_core.text.chat.history import TemplateSupport, adapt
-from specdec_core.text.chat.messages import Turn
+from specdec_core.text.chat.messages import ChatTurn
 from specdec_core.text.tools import harmony
 from specdec_core.text.tools.formats import CALL_FORMATS, THINK, CallFormat, ReasoningFormat
 
-Render = Callable[[Sequence[Turn], Sequence[Any]], str]  # turns and tools to a prompt, which is empty if refused
+Render = Callable[[Sequence[ChatTurn], Sequence[Any]], str]  # turns and tools to a prompt, which is empty if refused
 
 _WORD = re.compile(r"probe\d+")
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
@@ -28,7 +28,7 @@ def probe_template(
     """Templates take other paths when there are tools, or calls in the history, so each case is probed apart."""
     tools = _TOOLS if offers_tools else []
 
-    def shows(*turns: Turn, in_any_order: bool = False) -> bool:
+    def shows(*turns: ChatTurn, in_any_order: bool = False) -> bool:
         sent, shown = _WORD.findall(repr(turns)), [*dict.fromkeys(_WORD.findall(render(turns, tools)))]
         return set(shown) == set(sent) and (in_any_order or shown == sorted(sent))
 
@@ -101,16 +101,16 @@ def _without_spaces(text: str) -> str:
     return "".join(text.split())
 
 
-def _turn(role: str, number: int) -> Turn:
+def _turn(role: str, number: int) -> ChatTurn:
     return {"role": role, "content": f"probe{number}"}
 
 
-def _calling(*numbers: int) -> Turn:
+def _calling(*numbers: int) -> ChatTurn:
     names = [f"probe{number}" for number in numbers] or ["offered"]
     functions = [{"name": name, "arguments": {"key": "value"}} for name in names]
     calls = [{"id": "call00001", "type": "function", "function": function} for function in functions]
     return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
-def _result(number: int | None = None) -> Turn:
+def _result(number: int | None = None) -> ChatTurn:
     return {"role": "tool", "tool_call_id": "call00001", "content": "done" if number is None else f"probe{number}"}

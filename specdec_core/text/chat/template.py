@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from specdec_core.errors import InvalidRequest
 from specdec_core.text.chat.history import TemplateSupport, adapt, place_text_before_calls
-from specdec_core.text.chat.messages import ReasoningEffort, Turn
+from specdec_core.text.chat.messages import ChatTurn, ReasoningEffort
 from specdec_core.text.chat.probes import probe_template
 from specdec_core.text.cpu_limit import TooCostly, cpu_limit
 from specdec_core.text.tools import harmony
@@ -75,7 +75,7 @@ class ChatTemplate:
 
     def render(
         self,
-        turns: Sequence[Turn],
+        turns: Sequence[ChatTurn],
         tools: Tools = (),
         *,
         reasoning_effort: ReasoningEffort | None = None,
@@ -102,7 +102,7 @@ class ChatTemplate:
             return replace(prompt, text=prompt.text + reasoning.opening + reasoning.closing)
         return prompt
 
-    def _continue(self, turns: Sequence[Turn], tools: Tools, variables: dict[str, Any]) -> ChatPrompt:
+    def _continue(self, turns: Sequence[ChatTurn], tools: Tools, variables: dict[str, Any]) -> ChatPrompt:
         last = turns[-1]
         if last["role"] == "assistant" and len(turns) > 1 and (reasoning := self._reasoning_format_of(last)):
             # Templates would drop this reasoning or close it, so the turn is written after a new reply's prompt.
@@ -116,7 +116,7 @@ class ChatTemplate:
             return replace(prompt, reply_prefix=reply_prefix, reasoning_format=None, is_reasoning_open=False)
         return prompt
 
-    def _render(self, turns: Sequence[Turn], tools: Tools, variables: dict[str, Any], **ending: bool) -> ChatPrompt:
+    def _render(self, turns: Sequence[ChatTurn], tools: Tools, variables: dict[str, Any], **ending: bool) -> ChatPrompt:
         """If the template refuses the turns, tries them in strict alternation, and then with tools as plain text."""
         has_calls = any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns)
         probed = self._support(bool(tools), has_calls, variables.get("enable_thinking") is False)
@@ -148,7 +148,7 @@ class ChatTemplate:
             system=self._support(False, False, False).system, reasoning_format=probed.reasoning_format
         )
 
-    def _reasoning_format_of(self, turn: Turn) -> ReasoningFormat | None:
+    def _reasoning_format_of(self, turn: ChatTurn) -> ReasoningFormat | None:
         """That of the reasoning in a turn, whether in its content or in a field."""
         for each in REASONING_FORMATS:
             if turn["content"].lstrip().startswith(each.opening):
@@ -174,14 +174,14 @@ class ChatTemplate:
         added = {token.content for token in self._tokenizer.backend_tokenizer.get_added_tokens_decoder().values()}
         return probe_template(render, self._reasoning, added, offers_tools=offers_tools, has_calls=has_calls)
 
-    def _try(self, turns: Sequence[Turn], tools: Tools = (), **variables: Any) -> str:
+    def _try(self, turns: Sequence[ChatTurn], tools: Tools = (), **variables: Any) -> str:
         """The prompt, or nothing if the template fails."""
         try:
             return self._apply(turns, tools, variables | {"add_generation_prompt": True})
         except Exception:
             return ""
 
-    def _apply(self, turns: Sequence[Turn], tools: Tools, variables: Mapping[str, Any]) -> str:
+    def _apply(self, turns: Sequence[ChatTurn], tools: Tools, variables: Mapping[str, Any]) -> str:
         tokenizer = self._tokenizer
         if tokenizer.own_code:
             return tokenizer.own_code.apply_chat_template(
@@ -194,7 +194,7 @@ class ChatTemplate:
         )
 
 
-def _with_reply_start(prompt: ChatPrompt, turn: Turn, reasoning: ReasoningFormat) -> ChatPrompt:
+def _with_reply_start(prompt: ChatPrompt, turn: ChatTurn, reasoning: ReasoningFormat) -> ChatPrompt:
     """The prompt for a new reply, and then the reply so far, with its own tags in place of the template's."""
     prefix = turn["content"].lstrip()
     if not prefix.startswith(reasoning.opening):

@@ -11,7 +11,7 @@ from specdec_core.text.scanner import SPACE, Malformed, Parsing, Scanner, Write,
 from specdec_core.text.tools import harmony
 from specdec_core.text.tools.alternatives import Schema
 from specdec_core.text.tools.formats import DEEPSEEK_R1, GEMMA4, HERMES, MISTRAL, QWEN3_5, CallFormat
-from specdec_core.text.tools.values import has_more, read_key, read_object, read_value, to_json
+from specdec_core.text.tools.values import has_more, json_text, read_key, read_object, read_value
 
 # How a JSON call without tags starts. White space may stand between the words.
 BARE_JSON_STARTS = ('{ "name" : "', '{ "type" : "function" , "name" : "')
@@ -186,7 +186,7 @@ def _arguments_among(fields: Mapping[str, str]) -> str:
     arguments = fields.get("arguments", fields.get("parameters"))
     if arguments is None:
         members = (
-            f"{to_json(key)}: {value}" for key, value in fields.items() if (key, value) != ("type", '"function"')
+            f"{json_text(key)}: {value}" for key, value in fields.items() if (key, value) != ("type", '"function"')
         )
         return f"{{{', '.join(members)}}}"
     if arguments in ("null", '""'):

@@ -21,10 +21,10 @@ class Gemma4Notation(Notation):
         return _write(dict(arguments))
 
     def rules(self, rules: lark.Rules, parameters: Schema) -> ValueRules:
-        return _Rules(rules, parameters)
+        return _Gemma4Rules(rules, parameters)
 
 
-class _Rules(ValueRules):
+class _Gemma4Rules(ValueRules):
     SPACES = ""
 
     def object_syntax(self) -> ObjectSyntax:

@@ -7,7 +7,7 @@ from specdec_core.text import lark
 from specdec_core.text.scanner import Parsing, Scanner, Write
 from specdec_core.text.tools.alternatives import Schema
 from specdec_core.text.tools.value_rules import ValueRules
-from specdec_core.text.tools.values import read_object, to_json
+from specdec_core.text.tools.values import json_text, read_object
 
 
 class Notation:
@@ -16,7 +16,7 @@ class Notation:
 
     def write(self, arguments: Mapping[str, Any]) -> str:
         """As the model would."""
-        return to_json(arguments)
+        return json_text(arguments)
 
     def read(self, scanner: Scanner, write: Write, parameters: Schema, *, is_constrained: bool) -> Parsing[None]:
         """Pass the arguments to `write` as JSON. `is_constrained` says that the model had to follow `rules`."""

@@ -18,7 +18,7 @@ from specdec_core.text.tools.alternatives import TYPES, Alternative, Schema, Sch
 from specdec_core.text.tools.notation import Notation
 from specdec_core.text.tools.pythonic import PythonRules
 from specdec_core.text.tools.value_rules import ObjectSyntax, ValueRules, any_of, scalar_demands
-from specdec_core.text.tools.values import escaping, read_value, to_json
+from specdec_core.text.tools.values import escaping, json_text, read_value
 
 MAX_TYPING_SECONDS = 0.25  # to look up one parameter in its schema. The event loop waits for it
 CDATA_OPENING, CDATA_CLOSING = "<![CDATA[", "]]>"
@@ -58,7 +58,7 @@ class ParameterTags(Notation):
             key = (yield from scanner.take(_KEY)).strip(" ")
             yield from scanner.expect(self.after_key)
             yield from scanner.accept(self.padding)
-            write(f"{separator}{to_json(key)}: ")
+            write(f"{separator}{json_text(key)}: ")
             yield from self._read_value(scanner, _Value(parameters, key, write), is_constrained)
             separator = ", "
         if not (yield from scanner.sees(*self.followers)):
@@ -66,11 +66,11 @@ class ParameterTags(Notation):
         write("}")
 
     def rules(self, rules: lark.Rules, parameters: Schema) -> ValueRules:
-        return _Rules(rules, parameters, self)
+        return _ParameterTagRules(rules, parameters, self)
 
     def _text(self, value: Any) -> str:
         if not isinstance(value, str):
-            return to_json(value)
+            return json_text(value)
         return CDATA_OPENING + value + CDATA_CLOSING if self.has_cdata and re.search("[<&\n]", value) else value
 
     def _read_value(self, scanner: Scanner, value: "_Value", is_constrained: bool) -> Parsing[None]:
@@ -122,7 +122,7 @@ class _Value:
     def begin_string(self) -> None:
         if self._held is not None:
             held, self._held = self._held, None
-            self.write(to_json(held)[:-1])
+            self.write(json_text(held)[:-1])
 
     def add(self, text: str) -> None:
         if self._held is None:
@@ -182,7 +182,7 @@ def _schemas_of(document: SchemaDocument, key: str) -> list[Any]:
     return [{"anyOf": [{"allOf": each} for each in descriptions]}] if descriptions else []
 
 
-class _Rules(PythonRules):
+class _ParameterTagRules(PythonRules):
     """Some templates write a list or an object as Python prints it, so that is allowed beside JSON."""
 
     def __init__(self, rules: lark.Rules, parameters: Schema, tags: ParameterTags) -> None:

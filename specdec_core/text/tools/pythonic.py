@@ -8,7 +8,7 @@ from specdec_core.text.scanner import Parsing, Scanner, Write
 from specdec_core.text.tools.alternatives import Alternative, Schema
 from specdec_core.text.tools.notation import Notation
 from specdec_core.text.tools.value_rules import ObjectSyntax, ValueRules, any_of, scalar_demands, string_terminal
-from specdec_core.text.tools.values import read_object, to_json
+from specdec_core.text.tools.values import json_text, read_object
 
 _UNESCAPED = r"/[^'\\]*/"
 
@@ -53,4 +53,4 @@ class PythonRules(ValueRules):
 
 
 def _write(value: Any) -> str:
-    return repr(value) if isinstance(value, bool | None) else to_json(value)
+    return repr(value) if isinstance(value, bool | None) else json_text(value)

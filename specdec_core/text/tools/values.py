@@ -20,13 +20,13 @@ _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f", "/": "/", "\\
 _LOW_SURROGATE_STARTS = [rf"\u{first}{second}" for first in "dD" for second in "cdefCDEF"]
 
 
-def to_json(value: object) -> str:
+def json_text(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
 def escaping(write: Write) -> Write:
     """Writes text as the inside of a JSON string."""
-    return lambda text: write(to_json(text)[1:-1])
+    return lambda text: write(json_text(text)[1:-1])
 
 
 def read_value(scanner: Scanner, write: Write, depth: int = 0) -> Parsing[None]:
@@ -61,7 +61,7 @@ def read_object(scanner: Scanner, write: Write, punctuation: str = "{:}", depth:
     num_members = 0
     while (yield from has_more(scanner, closing, num_members)):
         key = yield from read_key(scanner, after_key)
-        write(f"{', ' if num_members else ''}{to_json(key)}: ")
+        write(f"{', ' if num_members else ''}{json_text(key)}: ")
         yield from read_value(scanner, write, depth + 1)
         num_members += 1
     write("}")

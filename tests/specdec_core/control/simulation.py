@@ -17,12 +17,12 @@ from specdec_core.control.costs import CALIBRATION_WIDTHS
 from specdec_core.control.interface import (
     Candidate,
     Cut,
+    DraftOutcome,
     DraftTiming,
     DraftTokens,
     Measurement,
     Offer,
     Order,
-    Outcome,
     Plan,
 )
 from specdec_core.control.messages import PairKey
@@ -318,7 +318,7 @@ class Target:
                 wrong = tokens[num_accepted]
                 fields |= {"second_confidence": wrong.second_confidence, "is_second_right": wrong.rank == 2}
             fields["match_length"] = tokens[0].match_length if drafter == "ngram" else 0
-            return Outcome(
+            return DraftOutcome(
                 sequence_id=stream.name, drafter=drafter, num_checked=num_checked, num_accepted=num_accepted, **fields
             )
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from specdec_core.control.controller import DepthController
 from specdec_core.control.costs import CALIBRATION_WIDTHS, CostCurve, LinkTime
-from specdec_core.control.interface import Candidate, Cut, DraftTiming, DraftTokens, Measurement, Offer, Outcome
+from specdec_core.control.interface import Candidate, Cut, DraftOutcome, DraftTiming, DraftTokens, Measurement, Offer
 from specdec_core.settings import SpeculationSettings
 from tests.specdec_core.control.simulation import buckets, cpu, flat, quantised
 
@@ -34,7 +34,9 @@ def candidate(name="a", *, fixed_depth=None, num_remaining=100, caller="", **off
 
 
 def score(controller, num_accepted, num_checked, name="a", drafter="model", **fields):
-    outcome = Outcome(sequence_id=name, drafter=drafter, num_checked=num_checked, num_accepted=num_accepted, **fields)
+    outcome = DraftOutcome(
+        sequence_id=name, drafter=drafter, num_checked=num_checked, num_accepted=num_accepted, **fields
+    )
     controller.observe(0.0, Measurement(width=1, num_sequences=1, verify_s=0.11, outcomes=[outcome]))
 
 
