@@ -1,1 +1,1 @@
-"""Everything in specdec that works without Ray. Only `specdec_core.client` is public."""
+"""Everything in specdec that works without Ray. Only `client`, `llm` and `errors` are public."""

@@ -57,7 +57,7 @@ class _Gateways:
 
 
 class Client(_Gateways):
-    """The options of its methods are the fields of `Request`.
+    """The blocking client. The options of its methods are the fields of `Request`.
 
     `address` may list several gateways of one service. Pass `credentials` for a server behind TLS.
     """

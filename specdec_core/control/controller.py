@@ -38,7 +38,7 @@ class RoundState:
 
 
 class DepthController:
-    """One for each target replica. `now_s` is any monotonic clock. Not thread-safe."""
+    """Plans the rounds of one target replica, and learns from them. `now_s` is any monotonic clock. Not thread-safe."""
 
     def __init__(self, settings: SpeculationSettings, *, release_after_s: float = 60.0) -> None:
         self._estimates = Estimates()
@@ -71,7 +71,7 @@ class DepthController:
     # The round loop's side.
 
     def wants_offers(self, now_s: float, size: int, callers: Iterable[str] = ("",)) -> bool:
-        """If not, sequences with no depth of their own decode plain, and `plan` need not be called for them."""
+        """Whether to ask the drafters for offers. If not, sequences at automatic depth decode plain, with no `plan`."""
         return (
             self._begin_round(now_s, size, callers)  # now and then, for probes and new drafters
             or self.state.settings.policy != "auto"

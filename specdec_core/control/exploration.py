@@ -18,7 +18,7 @@ Offers = Mapping[Source, Offer]
 
 
 class Explorer:
-    """Each kind of probe has a timer in `CallerEstimates.probes`, which keeps its cost to a share of decoding time."""
+    """Decides when to probe. Each kind has a timer in `CallerEstimates.probes`, which bounds its share of the time."""
 
     def __init__(self, state: TargetState) -> None:
         self._state = state

@@ -54,6 +54,8 @@ class Lookahead:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Plan:
+    """What to draft in one round, for the whole batch."""
+
     orders: Mapping[str, Order]  # by sequence id; a sequence without one decodes plain
     deadline_s: float = 0.0  # how long to wait for the remote draft
     is_probe: bool = False

@@ -27,7 +27,7 @@ class Lookups:
 
 
 class NgramDrafter(Drafter):
-    """With a `history`, it also draws on earlier requests with the same `history_scope`."""
+    """Prompt lookup. With a `history`, it also draws on earlier requests with the same `history_scope`."""
 
     name = "ngram"
 

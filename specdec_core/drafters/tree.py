@@ -13,7 +13,7 @@ class ScoredToken(NamedTuple):
 
 
 class GuessTree:
-    """A node is the draft's choices, best first, for the token after a path. A tip is a path with no node yet."""
+    """Maps each path to a node: the draft's choices for the next token, best first. A tip has no node yet."""
 
     def __init__(self, stop_ids: Container[int]) -> None:
         self.nodes: dict[TokenPath, Sequence[ScoredToken]] = {}  # each after its parent

@@ -43,7 +43,10 @@ T = TypeVar("T")
 
 
 class TargetWorker:
-    """Call `start` first, and everything on the same event loop. `on_measurement` runs on the engine's thread."""
+    """Serves sequences from one target model.
+
+    Call `start` first, and everything on the same event loop. `on_measurement` runs on the engine's thread.
+    """
 
     info: RunnerInfo
 
@@ -84,12 +87,12 @@ class TargetWorker:
         await self._thread.start(partial(self._load, asyncio.get_running_loop()))
 
     async def stop(self) -> None:
-        """Unfinished requests raise `Unavailable`."""
+        """Stop the engine. Unfinished requests raise `Unavailable`."""
         self.disconnect_draft()
         await self._thread.stop()
 
     async def generate(self, request: SequenceRequest) -> AsyncGenerator[SequenceUpdate, None]:
-        """Closing the iterator aborts the sequence. Raises `InvalidRequest`, `Overloaded` or `Unavailable`."""
+        """Yield a sequence's updates. Closing aborts it. Raises `InvalidRequest`, `Overloaded` or `Unavailable`."""
         if (num_held := len(self._streams.unfinished)) >= self._batch.max_sequences + self._batch.max_queued:
             raise Overloaded(f"the server already holds {num_held} sequences; try again shortly")
         sequence = await self._prepare(request)

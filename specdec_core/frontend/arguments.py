@@ -14,7 +14,7 @@ Options = dict[str, Any]  # the fields of `Request`, by name. None leaves one un
 
 
 def make_request(prompt: Prompt, options: Mapping[str, Any]) -> Request:
-    """Raises `InvalidRequest`, also for a name that is no option."""
+    """Validate a call's arguments. Raises `InvalidRequest`, also for a name that is no option."""
     if unknown := options.keys() - (set(Request.field_names()) - {"prompt", "messages"}):
         Request.refuse_misspelling(min(unknown), min_likeness=0.6)
         raise InvalidRequest("is not a field", min(unknown))

@@ -9,7 +9,7 @@ from specdec_core.proto import inference_pb2 as pb
 
 
 def write_reply(delta: Delta, with_rounds: bool = False) -> pb.GenerateReply:
-    """This runs for every chunk, and protobuf is slow to set a field, so only those with a value are set."""
+    """The message for one delta. Only fields with a value are set: protobuf is slow, and this runs for every chunk."""
     reply = pb.GenerateReply(text=delta.text, choice_index=delta.index, reasoning=delta.reasoning)
     reply.token_ids.extend([token.id for token in delta.tokens])
     reply.token_origins.extend([token.origin for token in delta.tokens])

@@ -38,7 +38,7 @@ class Handshake(NamedTuple):
 
 
 class Connection:
-    """`run` reads the stream on a thread of its own. All else is called on the engine's thread."""
+    """Sends orders and receives replies. `run` reads on a thread of its own, and all else is on the engine's."""
 
     def __init__(self, target: Handshake, added_delay_s: Callable[[], float]) -> None:
         self.draft: RunnerInfo | None = None  # known between the handshake and the end

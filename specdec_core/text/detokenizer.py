@@ -8,7 +8,7 @@ from specdec_core.text.escaping import REPLACEMENT
 
 
 class Detokenizer:
-    """Holds back at most the three bytes of an unfinished character. A byte that fits no character becomes U+FFFD."""
+    """Decodes a stream, holding back an unfinished character. A byte that fits no character becomes U+FFFD."""
 
     def __init__(
         self, codec: Codec, preceding_ids: Sequence[int] = (), hidden_ids: Collection[int] | None = None

@@ -78,7 +78,7 @@ class TextModel:
             raise ContextOverflow(at_least, self.context_length, field)
 
     def render(self, messages: Iterable[Mapping[str, Any]], tools: Tools, options: ChatOptions) -> ChatPrompt:
-        """Only the template writes control tokens. Where a caller's text spells one, it stays text."""
+        """Apply the chat template. Only it writes control tokens: where a caller's text spells one, it stays text."""
         escape = self.control_tokens.escape
         if len(json.dumps(options.chat_template_kwargs, ensure_ascii=False)) > MAX_TEMPLATE_KWARGS_CHARS:
             raise InvalidRequest(f"is over the limit of {MAX_TEMPLATE_KWARGS_CHARS} characters", "chat_template_kwargs")
@@ -112,5 +112,5 @@ class TextModel:
 
 
 def _without_strict(function: Mapping[str, Any]) -> dict[str, Any]:
-    """In one order, so that every API gives the same prompt."""
+    """The fields that the model is shown, in one order, so that every API gives the same prompt."""
     return {key: function[key] for key in ("name", "description", "parameters") if function.get(key) is not None}

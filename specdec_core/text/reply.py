@@ -28,8 +28,9 @@ class _PendingCall:
 
 
 class ReplyParser:
-    """White space next to a tag is dropped. A call that is malformed, or to no known tool, stays text.
+    """Parses one reply as it streams.
 
+    White space next to a tag is dropped. A call that is malformed, or to no known tool, stays text.
     Calls that end the reasoning count, since models often call before they close it. One that more reasoning follows
     was only thought about.
     """

@@ -52,7 +52,7 @@ class ChatPrompt:
 
 
 class ChatTemplate:
-    """Nothing is compiled or probed until it is needed."""
+    """Renders turns as a prompt. Nothing is compiled or probed until it is needed."""
 
     def __init__(self, tokenizer: "ModelTokenizer") -> None:
         self._tokenizer = tokenizer

@@ -15,7 +15,7 @@ class Notation:
     tags: tuple[str, ...] = ()  # those that may be tokens of their own
 
     def write(self, arguments: Mapping[str, Any]) -> str:
-        """As the model would."""
+        """The arguments as the model would write them."""
         return json_text(arguments)
 
     def read(self, scanner: Scanner, write: Write, parameters: Schema, *, is_constrained: bool) -> Parsing[None]:

@@ -52,7 +52,7 @@ class ObjectSyntax:
 
 
 class ValueRules:
-    """For JSON. A method gives None where no value satisfies the schema. A path names what is not enforced."""
+    """Writes rules for JSON. A method gives None if no value fits the schema. A path names what is not enforced."""
 
     SPACES = SPACES
     WORDS: ClassVar[dict[bool | None, tuple[str, ...]]] = {True: ("true",), False: ("false",), None: ("null",)}
