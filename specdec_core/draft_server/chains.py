@@ -30,9 +30,8 @@ def draft_chains(runner: Runner, logits: torch.Tensor, chains: Sequence[OrderedC
     going = _add_guesses(logits, chains)
     while going:
         batch, num_fed = going, len(going[0].token_ids) - 1
-        steps = runner.begin_steps(
-            [chain.runner_id for chain in batch], min([chain.depth for chain in batch]) - num_fed - 1
-        )
+        max_steps = min([chain.depth for chain in batch]) - num_fed - 1
+        steps = runner.begin_steps([chain.runner_id for chain in batch], max_steps)
         while len(going) == len(batch):  # a chain that has ended would only make the steps wider
             token_ids = upload_ids([chain.token_ids[-1] for chain in batch], logits.device)
             going = _add_guesses(steps.forward(token_ids), batch)

@@ -1,13 +1,13 @@
 """An order that the draft is working on, and its answer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from time import monotonic
 
 from specdec_core.draft_server.chains import OrderedChain
 from specdec_core.draft_server.peer import Peer
 from specdec_core.draft_server.sequence import DraftSequence
-from specdec_core.drafters.tree import ScoredToken, TokenPath, best_ids, columns
+from specdec_core.drafters.tree import Node, TokenPath, best_ids, columns
 from specdec_core.link.local_socket import Send
 from specdec_core.link.transport import MAX_BRANCHES, MAX_TOKENS_AHEAD
 from specdec_core.proto import draft_link_pb2 as wire
@@ -48,7 +48,7 @@ class DraftTask:
     def num_branches(self) -> int:
         return max(1, min(self.order.ahead.num_branches, MAX_BRANCHES))
 
-    def chain(self) -> tuple[list[Sequence[ScoredToken]], bool]:
+    def chain(self) -> tuple[list[Node], bool]:
         """The best path of its tree, and whether the order needs no more."""
         return self.sequence.tree.follow((), self.order.depth, self.order.min_confidence)
 

@@ -2,11 +2,11 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from specdec_core.control.interface import DraftTokens, Lookahead, Order
 from specdec_core.drafters.interface import SequenceView
-from specdec_core.drafters.tree import GuessTree, ScoredToken, TokenPath, best_ids, columns
+from specdec_core.drafters.tree import GuessTree, Node, ScoredToken, TokenPath, best_ids, columns
 from specdec_core.drafters.waiting import ANY_CHOICE_CHANCE, Arrival, Prospect
 from specdec_core.link import messages
 from specdec_core.link.transport import MAX_BACKLOG, MAX_BRANCHES, MAX_TOKENS_AHEAD
@@ -72,7 +72,7 @@ class RemoteSequence:
             num_read += 1
         return max(0, self.length - 1 - num_read)
 
-    def ready(self, depth: int, min_confidence: float = 0.0) -> tuple[list[Sequence[ScoredToken]], bool]:
+    def ready(self, depth: int, min_confidence: float = 0.0) -> tuple[list[Node], bool]:
         """The guesses for what follows the committed tokens, and whether an order could get no more."""
         return self._tree.follow(self._committed_since_root(), depth, min_confidence)
 
@@ -187,7 +187,7 @@ class RemoteSequence:
             second_confidences=seconds,
         )
 
-    def _add(self, path: TokenPath, choices: Sequence[ScoredToken]) -> None:
+    def _add(self, path: TokenPath, choices: Node) -> None:
         """Add a node if it is valid: an id that the target lacks would fail the whole forward."""
         is_sound = choices and all(token_id < self._vocab_size and 0 <= belief <= 1 for token_id, belief in choices)
         if is_sound and path not in self._tree.nodes and len(self._tree.nodes) < MAX_NODES:

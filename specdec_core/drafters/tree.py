@@ -12,15 +12,18 @@ class ScoredToken(NamedTuple):
     confidence: float
 
 
+Node = Sequence[ScoredToken]  # the draft's choices for the token after one path, best first
+
+
 class GuessTree:
-    """Maps each path to a node: the draft's choices for the next token, best first. A tip has no node yet."""
+    """Holds a node for each path that the draft has guessed past. A tip is a path with no node yet."""
 
     def __init__(self, stop_ids: Container[int]) -> None:
-        self.nodes: dict[TokenPath, Sequence[ScoredToken]] = {}  # each after its parent
+        self.nodes: dict[TokenPath, Node] = {}  # each after its parent
         self.tips: dict[TokenPath, float] = {(): 1.0}  # with the chance that the target takes each
         self._stop_ids = stop_ids
 
-    def add(self, path: TokenPath, choices: Sequence[ScoredToken]) -> None:
+    def add(self, path: TokenPath, choices: Node) -> None:
         self.nodes[path] = choices
         if (chance := self.tips.pop(path, None)) is not None:
             for token_id, confidence in choices:
@@ -39,11 +42,9 @@ class GuessTree:
     def clear(self) -> None:
         self.nodes, self.tips = {}, {(): 1.0}
 
-    def follow(
-        self, start: TokenPath, depth: int, min_confidence: float = 0.0
-    ) -> tuple[list[Sequence[ScoredToken]], bool]:
+    def follow(self, start: TokenPath, depth: int, min_confidence: float = 0.0) -> tuple[list[Node], bool]:
         """The nodes along the best choices after `start`, and whether they are all that such an order could get."""
-        chain: list[Sequence[ScoredToken]] = []
+        chain: list[Node] = []
         path, belief = start, 1.0
         while len(chain) < depth and belief >= min_confidence:
             if (choices := self.nodes.get(path)) is None:
@@ -59,11 +60,11 @@ class GuessTree:
         return heapq.nlargest(count, (path for path in self.tips if len(path) < max_length), key=self.tips.__getitem__)
 
 
-def best_ids(chain: Sequence[Sequence[ScoredToken]]) -> TokenPath:
+def best_ids(chain: Sequence[Node]) -> TokenPath:
     return tuple(choices[0].token_id for choices in chain)
 
 
-def columns(chain: Sequence[Sequence[ScoredToken]]) -> dict[str, list]:
+def columns(chain: Sequence[Node]) -> dict[str, list]:
     """A chain as the fields that `DraftTokens` and the link's `Guess` have in common."""
     seconds = [choices[1] if len(choices) > 1 else ScoredToken(choices[0].token_id, 0.0) for choices in chain]
     return {
