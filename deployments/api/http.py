@@ -10,21 +10,17 @@ from fastapi.staticfiles import StaticFiles
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
+from deployments.api.anthropic import routes as anthropic
 from deployments.api.common.middleware import add_middleware
 from deployments.api.common.service import Service
-from deployments.api.common.transport import (
-    TheService,
-    error_response,
-    guarded_router,
-    routing_error_response,
-)
-from deployments.api.routes import ROUTERS
+from deployments.api.common.transport import TheService, error_response, guarded_router, routing_error_response
+from deployments.api.openai import routes as openai
+from deployments.api.responses import routes as responses
 from specdec_core.errors import Unavailable
 from specdec_core.frontend.strict_json import Json
 
 PAGE = Path(__file__).parent.parent / "page"
 PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
-
 
 public = APIRouter()
 guarded = guarded_router()
@@ -33,7 +29,7 @@ guarded = guarded_router()
 def create_app(service: Service) -> FastAPI:
     app = FastAPIOffline(title="specdec", version=version("specdec"), redoc_url=None)  # /docs loads no outside script
     app.state.service = service
-    for router in (*ROUTERS, guarded, public):
+    for router in (openai.router, responses.router, anthropic.router, guarded, public):
         app.include_router(router)
     app.mount("/static", StaticFiles(directory=PAGE))
     app.exception_handler(HTTPException)(routing_error_response)

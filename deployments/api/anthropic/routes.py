@@ -1,6 +1,6 @@
 """The routes of Anthropic's Messages API."""
 
-from fastapi import Request, Response
+from fastapi import Response
 
 from deployments.api.anthropic.reply import MessageWriter
 from deployments.api.anthropic.request import MessagesRequest
@@ -13,8 +13,8 @@ router = guarded_router()
 
 
 @router.post("/v1/messages")
-async def create_message(body: MessagesRequest, request: Request, service: TheService) -> Response:
-    chat = await run_by_size(len(await request.body()), body.translate, service.model.sampling_defaults)
+async def create_message(body: MessagesRequest, service: TheService) -> Response:
+    chat = await run_by_size(body.translate, service.model.sampling_defaults)
     deltas = body.with_own_names(service.generate(chat, stream=body.stream))
     writer = MessageWriter(service.model.name, body.thinking.budget_tokens if body.thinking else None)
     return GenerationResponse(deltas, writer, stream=body.stream)

@@ -1,10 +1,11 @@
 """The interface between the APIs and whatever runs the model."""
 
 from collections.abc import AsyncGenerator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
+from specdec_core.frontend.deltas import Usage
 from specdec_core.request import SequenceRequest, SequenceUpdate
 
 Outcome = Literal[
@@ -17,9 +18,7 @@ class FinishedRequest:
     """How one request ended. Counts are over all its choices, and 0 for one that was refused."""
 
     outcome: Outcome
-    num_prompt_tokens: int
-    num_cached_tokens: int
-    num_output_tokens: int
+    usage: Usage
     total_s: float
     time_to_first_token_s: float | None  # None: no token came
     time_per_token_s: float | None  # after the first; None: there was no second
@@ -30,7 +29,6 @@ class Backend(Protocol):
 
     def admit(self) -> AbstractContextManager[None]:
         """Hold a place while a request is tokenised. With none left, entering raises `Overloaded`."""
-        return nullcontext()
 
     def generate(self, request: SequenceRequest) -> AsyncGenerator[SequenceUpdate, None]:
         """Yield updates up to one with a finish reason. Closing or cancelling it aborts the sequence."""
@@ -39,7 +37,6 @@ class Backend(Protocol):
 
     def explain_wait(self) -> str:
         """Why it is not ready. Callers with no key see this."""
-        return "no target replica is ready"
 
     async def speculation_status(self) -> dict[str, Any]: ...
 

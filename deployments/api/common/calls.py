@@ -97,9 +97,7 @@ class CallLog:
             meter = call.meter or Meter([], call.arrival_s)
             call.counted = FinishedRequest(
                 outcome=call.ending(),
-                num_prompt_tokens=meter.usage.prompt_tokens,
-                num_cached_tokens=meter.usage.cached_tokens,
-                num_output_tokens=meter.usage.completion_tokens,
+                usage=meter.usage,
                 total_s=time.monotonic() - call.arrival_s,
                 time_to_first_token_s=meter.time_to_first_token_s,
                 time_per_token_s=meter.time_per_token_s,

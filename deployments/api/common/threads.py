@@ -36,8 +36,8 @@ def _pool(max_bytes: float, caller: str | None) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_THREADS_BY_MAX_BYTES[max_bytes], "specdec-request")
 
 
-async def run_by_size(num_bytes: int, function: Callable[..., Result], *arguments: Any) -> Result:
-    """For work whose time follows the request's size, such as parsing."""
-    if num_bytes <= MAX_INLINE_BYTES:
+async def run_by_size(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Run `function` at once for a small request, or else on a thread. Its time should follow the request's size."""
+    if current_call().num_bytes <= MAX_INLINE_BYTES:
         return function(*arguments)
     return await run_in_thread(function, *arguments)

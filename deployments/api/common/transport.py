@@ -80,7 +80,7 @@ class _ParsedRequest(Request):
         self.content = await read_body(request.headers, request.receive, reservation)
         current_call().num_bytes = len(self.content)
         reservation.add(estimate_parsed_bytes(self.content, JSON_VALUE_MARKS))
-        self.parsed = await run_by_size(len(self.content), parse_json, self.content)
+        self.parsed = await run_by_size(parse_json, self.content)
         return self
 
     async def body(self) -> bytes:

@@ -84,7 +84,7 @@ async def _parse(data: bytes, request_type: Any, reservation: limits.Reservation
     current_call().num_bytes = len(data)
     reservation.add(len(data) + estimate_parsed_bytes(data, PROTOBUF_VALUE_MARKS))
     try:
-        return await run_by_size(len(data), request_type.FromString, data)
+        return await run_by_size(request_type.FromString, data)
     except DecodeError:
         raise InvalidRequest(f"is not a valid {request_type.DESCRIPTOR.full_name}", "request") from None
 

@@ -31,7 +31,7 @@ class GrpcApi:
 
     @streaming(pb.GenerateReply)
     async def Generate(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateReply, None]:
-        validated = await run_by_size(request.ByteSize(), read_request, request)
+        validated = await run_by_size(read_request, request)
         async with aclosing(self.service.generate(validated)) as deltas:
             async for delta in deltas:
                 yield pb.GenerateReply() if delta is None else write_reply(delta, request.return_rounds)

@@ -12,12 +12,23 @@ from deployments.api.common.threads import run_in_thread
 from deployments.api.common.transport import TheService, guarded_router, speaks_anthropic
 from deployments.api.openai.infill import InfillRequest, InfillWriter
 from deployments.api.openai.reply import ChoiceWriter
-from deployments.api.openai.request import DetokenizeRequest, TokenizeRequest
+from specdec_core.frontend.fields import Fields, Name, TokenIds
 from specdec_core.frontend.strict_json import Json
 
 COMPLETION_TOKENS = 16  # OpenAI's default for `max_tokens` on that route
 
 router = guarded_router()
+
+
+class TokenizeRequest(HttpRequest):
+    """Takes a `prompt` or `messages`, and reads its options as the routes that generate do."""
+
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(Fields):
+    model: Name | None = None
+    tokens: TokenIds
 
 
 @router.post("/v1/completions")

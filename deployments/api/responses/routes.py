@@ -1,6 +1,6 @@
 """The routes of OpenAI's Responses API."""
 
-from fastapi import Request, Response
+from fastapi import Response
 
 from deployments.api.common.streaming import GenerationResponse
 from deployments.api.common.threads import run_by_size, run_in_thread
@@ -13,8 +13,8 @@ router = guarded_router()
 
 
 @router.post("/v1/responses")
-async def create_response(body: ResponsesRequest, request: Request, service: TheService) -> Response:
-    chat = await run_by_size(len(await request.body()), body.translate, service.model.sampling_defaults)
+async def create_response(body: ResponsesRequest, service: TheService) -> Response:
+    chat = await run_by_size(body.translate, service.model.sampling_defaults)
     deltas = body.with_own_names(service.generate(chat, stream=body.stream))
     return GenerationResponse(deltas, ResponseWriter(body, chat, service.model.name), stream=body.stream)
 

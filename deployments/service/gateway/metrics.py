@@ -49,9 +49,9 @@ class Metrics(Collector):
         self._requests.labels(request.outcome).inc()
         if request.time_to_first_token_s is None:
             return  # a quick refusal must not make the service look fast
-        self._prompt_tokens.inc(request.num_prompt_tokens)
-        self._cached_tokens.inc(request.num_cached_tokens)
-        self._output_tokens.inc(request.num_output_tokens)
+        self._prompt_tokens.inc(request.usage.prompt_tokens)
+        self._cached_tokens.inc(request.usage.cached_tokens)
+        self._output_tokens.inc(request.usage.completion_tokens)
         self._first_token.observe(request.time_to_first_token_s)
         self._duration.observe(request.total_s)
         if request.time_per_token_s is not None:

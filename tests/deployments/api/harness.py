@@ -49,8 +49,14 @@ class LocalBackend(Backend):
     async def stop(self):
         pass
 
+    def admit(self):
+        return contextlib.nullcontext()
+
     async def is_ready(self):
         return self.ready
+
+    def explain_wait(self):
+        return "no target replica is ready"
 
     async def speculation_status(self):
         return {"settings": dataclasses.asdict(self.settings), "drafters": [], "pairs": [], "replicas": []}

@@ -7,7 +7,7 @@ import pytest
 
 from deployments.api.common.model import ServedModel
 from deployments.api.common.request import HttpRequest
-from deployments.api.openai.request import TokenizeRequest
+from deployments.api.openai.routes import TokenizeRequest
 from specdec_core.client import Client
 from specdec_core.errors import ContextOverflow, InvalidRequest
 from specdec_core.frontend.wire import read_request

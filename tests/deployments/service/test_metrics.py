@@ -6,6 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from deployments.api.common.backend import FinishedRequest
 from deployments.service.gateway.metrics import Metrics
+from specdec_core.frontend.deltas import Usage
 from specdec_core.request import RoundRecord
 
 KV = {"num_pages": 8, "num_live_pages": 2, "num_cached_pages": 1}
@@ -23,9 +24,8 @@ def scrape(status):
     metrics = Metrics()
     metrics.record_round(RoundRecord(drafter="model", num_drafted=4, num_accepted=2, link_s=0.005))
     metrics.record_round(RoundRecord())
-    counts = {"num_prompt_tokens": 5, "num_cached_tokens": 0, "num_output_tokens": 4}
     times = {"total_s": 1, "time_to_first_token_s": 0.4, "time_per_token_s": 0.2}
-    metrics.record_request(FinishedRequest(outcome="ok", **counts, **times))
+    metrics.record_request(FinishedRequest(outcome="ok", usage=Usage(5, completion_tokens=4), **times))
     metrics.totals.refresh()
     families = text_string_to_metric_families(metrics.render(status).decode())
     return [sample for family in families for sample in family.samples]
