@@ -35,15 +35,14 @@ class Grant:
 class Grantor:
     """The draft's end."""
 
-    def __init__(self, host: str, port: int, token: str) -> None:
-        self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    def __init__(self, address: str, token: str) -> None:
         self.num_leases = 0
-        self._token = token
+        self._grant = Grant(address, token)
 
     async def grant(self) -> AsyncGenerator[Grant, None]:
         self.num_leases += 1
         try:
-            yield Grant(self.address, self._token)
+            yield self._grant
             await asyncio.sleep(LEASE_S * random.uniform(0.5, 1))  # targets that renew together all pick one replica
         finally:
             self.num_leases -= 1

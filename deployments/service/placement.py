@@ -1,19 +1,16 @@
 """Where each process runs, what Ray reserves for it, and its environment. Importing this needs no Ray."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from deployments.service.serve_patches import GATEWAY_ENV, MODEL_ENV, ON_HEAD
+from deployments.settings.config import ReplicaConfig, Resources
+from deployments.settings.threads import SPIN_COUNT
 from specdec_core.errors import ConfigError
 
-if TYPE_CHECKING:
-    from deployments.settings.config import ReplicaConfig, Resources
-
 # Target and draft take turns on the same cores: OpenMP's default spin steals them, and no spin wakes too slowly.
-_OPENMP_ENV = {"GOMP_SPINCOUNT": "10000"}
+_OPENMP_ENV = {"GOMP_SPINCOUNT": SPIN_COUNT}
 _NO_GPU_ENV = {"CUDA_VISIBLE_DEVICES": ""}  # Ray leaves every card visible to a process that it gave none
 
 TARGET_SHARE_OF_ONE_GPU = 0.8
@@ -77,9 +74,7 @@ def model_actor_options(replica: ReplicaConfig) -> dict[str, Any]:
 
 def rank_bundles(replica: ReplicaConfig) -> dict[str, Any]:
     """The options of a deployment whose replicas have several ranks, all on one node."""
-    resources = replica.resources
-    wanted = {"CPU": resources.num_cpus, "GPU": resources.num_gpus, **resources.custom}
-    bundle = {name: amount for name, amount in wanted.items() if amount} or {"CPU": LEAST_CPUS}
+    bundle = {name: amount for name, amount in replica.resources.amounts().items() if amount} or {"CPU": LEAST_CPUS}
     bundles = [bundle] * replica.tensor_parallel
     return {"placement_group_bundles": bundles, "placement_group_strategy": "STRICT_PACK"} if len(bundles) > 1 else {}
 
@@ -95,5 +90,5 @@ def gateway_actor_options(resources: Resources) -> dict[str, Any]:
 
 def lacking(needs: Resources, resources: Mapping[str, float], num_ranks: int = 1) -> list[str]:
     """What a replica asks for, and is not among these."""
-    wanted = {"CPU": needs.num_cpus, "GPU": needs.num_gpus or 0, **needs.custom}
+    wanted = needs.amounts()
     return [f"{amount:g} {name}" for name, amount in wanted.items() if resources.get(name, 0) < amount * num_ranks]

@@ -1,7 +1,7 @@
 """The Target and Draft deployments: the replicas, with the hooks that Serve calls and the leases that pair them."""
 
 import os
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator
 from functools import partial
 from typing import Any
 
@@ -24,18 +24,12 @@ class Target(TargetReplica):
     async def __init__(self, blueprint: Blueprint, draft: DeploymentHandle | None) -> None:  # type: ignore[misc]
         config = blueprint.config
         super().__init__(blueprint, replica_context(blueprint))
-        self._has_user_config = False
         _use_all_cores(config.target)
         await self.start(launch_rank=partial(RankActor, config.target, ray.util.get_current_placement_group()))
         if draft is not None:
             open_lease = draft.options(method_name="lease", stream=True).remote
             binding = lease.Binding(self.worker, open_lease, self.wants_draft, config.health.silent_after_s)
             self._tasks.repeat(binding.renew, pause_s=0)
-
-    async def reconfigure(self, user_config: Mapping[str, Any]) -> None:
-        """Serve calls this when the replica starts, and whenever `user_config` changes."""
-        is_first, self._has_user_config = not self._has_user_config, True
-        await self.override_settings(user_config, is_first=is_first)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return {LOAD_METRIC: self.feeds.take_peak_demand()}
@@ -47,11 +41,10 @@ class Target(TargetReplica):
 
 class Draft(DraftReplica):
     async def __init__(self, blueprint: Blueprint) -> None:  # type: ignore[misc]
-        context = replica_context(blueprint)
-        super().__init__(blueprint, context)
+        super().__init__(blueprint, replica_context(blueprint))
         _use_all_cores(blueprint.config.draft)
         await self.start()
-        self._grantor = lease.Grantor(context.node_ip, self.server.port, self.token)
+        self._grantor = lease.Grantor(self.address, self.token)
 
     async def lease(self) -> AsyncGenerator[lease.Grant, None]:
         return self._grantor.grant()

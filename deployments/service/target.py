@@ -31,7 +31,7 @@ class TargetReplica(Replica):
     def __init__(self, blueprint: Blueprint, context: ReplicaContext) -> None:
         super().__init__(blueprint, context)
         self._settings = self._deployed = blueprint.settings
-        self._overrides: Mapping[str, Any] = {}
+        self._overrides: Mapping[str, Any] | None = None
         self._draft_info: RunnerInfo | None = None
         self._activity: object = None
         self._active_s = self._reported_s = 0.0
@@ -93,9 +93,9 @@ class TargetReplica(Replica):
             return True  # letting go would save nothing
         return await self.worker.call(lambda engine: engine.controller.wants_draft(time.monotonic()))
 
-    async def override_settings(self, overrides: Mapping[str, Any], *, is_first: bool) -> None:
-        """Apply the deployment's `user_config` on top of the config's `speculation`."""
-        self._overrides = overrides
+    async def reconfigure(self, overrides: Mapping[str, Any]) -> None:
+        """Apply `user_config` on top of `speculation`. Serve calls this at the start, and whenever it changes."""
+        is_first, self._overrides = self._overrides is None, overrides
         if not is_first:
             await self._redeploy()
         elif overrides:
@@ -108,7 +108,7 @@ class TargetReplica(Replica):
 
     async def _redeploy(self) -> None:
         try:
-            speculation = change_speculation(self._deployed.speculation, self._overrides)
+            speculation = change_speculation(self._deployed.speculation, self._overrides or {})
         except InvalidRequest as error:
             logger.error("Keeping the settings in force, because of a fault in user_config: %s", error)
             return  # raising would make Serve stop a replica that works

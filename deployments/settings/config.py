@@ -72,6 +72,10 @@ class Resources(Section):
             raise bad_value("is for each rank, so at most 1; a target spans several GPUs by `tensor_parallel`")
         return num_gpus
 
+    def amounts(self) -> dict[str, float]:
+        """By Ray's name for each resource."""
+        return {"CPU": self.num_cpus, "GPU": self.num_gpus or 0, **self.custom}
+
 
 class Autoscaling(Section):
     min_replicas: int = Field(default=1, ge=0)

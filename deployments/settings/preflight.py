@@ -143,8 +143,7 @@ def check_resources(config: ServiceConfig, available: Mapping[str, float]) -> No
     """Serve would wait for ever for resources that this machine's Ray does not have."""
     needed: dict[str, float] = defaultdict(float)
     for model in config.own_models:
-        each = {"CPU": model.resources.num_cpus, "GPU": model.resources.num_gpus or 0, **model.resources.custom}
-        for name, amount in each.items():
+        for name, amount in model.resources.amounts().items():
             needed[name] += amount * max(model.autoscaling.min_replicas, 1) * model.tensor_parallel
     target = config.target
     takes_gpus = target.resources.num_gpus is None and target.device != "cpu" and available.get("GPU")

@@ -11,7 +11,7 @@ from deployments.api.common.calls import current_call
 from deployments.api.common.service import Service
 from deployments.service.coordinator import CoordinatorCalls
 from deployments.service.gateway.metrics import Metrics
-from deployments.service.gateway.pool import PoolLimits, TargetPool
+from deployments.service.gateway.pool import TargetPool
 from deployments.service.gateway.status import redact
 from deployments.settings.config import ServiceConfig
 from specdec_core.errors import Unavailable
@@ -20,19 +20,10 @@ from specdec_core.request import SequenceRequest, SequenceUpdate
 SCRAPE_TIMEOUT_S = 5.0  # Prometheus gives up at 10, and would lose the counters along with the gauges
 
 
-def pool_limits(config: ServiceConfig) -> PoolLimits:
-    return PoolLimits(
-        max_sequences=config.batch.max_sequences,
-        max_queued=config.batch.max_queued,
-        silent_after_s=config.health.silent_after_s,
-        wait_for_target_s=config.health.wait_for_target_s,
-    )
-
-
 class PoolBackend(Backend):
     def __init__(self, config: ServiceConfig, coordinator: CoordinatorCalls, gateway_id: str = "") -> None:
         self.metrics = Metrics(gateway_id)
-        self.pool = TargetPool(pool_limits(config), self.metrics.record_resume)
+        self.pool = TargetPool(config.batch, config.health, self.metrics.record_resume)
         self._coordinator = coordinator
         self._has_several_callers = len(config.api_key) > 1
 

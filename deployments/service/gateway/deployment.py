@@ -15,7 +15,7 @@ from deployments.service import replica, serve_patches
 from deployments.service.coordinator import ABANDONED_AFTER_S, LiveSettings
 from deployments.service.coordinator_actor import CoordinatorClient
 from deployments.service.feed.messages import JoinRequest
-from deployments.service.gateway.backend import PoolBackend, pool_limits
+from deployments.service.gateway.backend import PoolBackend
 from deployments.service.gateway.discovery import TargetDiscovery, call_all
 from deployments.service.gateway.load_shedding import CapacityReporter
 from deployments.service.gateway.totals import Counts
@@ -88,7 +88,7 @@ class RayBackend(PoolBackend):
         self.tasks.repeat(lambda: self._coordinator.call("stay"), pause_s=ABANDONED_AFTER_S / 6)
 
     def configure(self, config: ServiceConfig, settings: LiveSettings) -> None:
-        self.pool.limits = pool_limits(config)
+        self.pool.batch, self.pool.health = config.batch, config.health
         self._discovery.configure(dataclasses.replace(self._discovery.request, settings=settings), config.target)
 
     async def stop(self) -> None:

@@ -5,7 +5,6 @@ A sequence waits here until some target has a slot for it, so a target that join
 
 import asyncio
 import contextlib
-import dataclasses
 import logging
 from collections.abc import AsyncGenerator, Callable, Iterator
 
@@ -16,25 +15,20 @@ from deployments.service.feed.messages import Event, SequenceFailed, SequenceRet
 from deployments.service.gateway.admission import FairQueue
 from deployments.service.gateway.failover import ResumableSequence
 from deployments.service.gateway.routing import choose_target
+from deployments.settings.config import Health
 from specdec_core.errors import Overloaded, RequestFailed, Unavailable
 from specdec_core.request import SequenceRequest, SequenceUpdate
+from specdec_core.settings import BatchSettings
 
 logger = logging.getLogger("ray.serve")
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class PoolLimits:
-    max_sequences: int  # the slots of one target
-    max_queued: int  # that may wait, for each target
-    silent_after_s: float
-    wait_for_target_s: float
 
 
 class TargetPool:
     """Call `listen`, and have targets join the address that it returns."""
 
-    def __init__(self, limits: PoolLimits, on_resume: Callable[[], None] = lambda: None) -> None:
-        self.limits = limits
+    def __init__(self, batch: BatchSettings, health: Health, on_resume: Callable[[], None] = lambda: None) -> None:
+        self.batch = batch  # the slots and the queue of one target
+        self.health = health
         self.joined: list[RemoteTarget] = []
         self.last_loss: str | None = None  # why the latest target was lost, until another joins
         self.on_max_length: Callable[[int], None] = lambda _: None  # gets the longest sequence that fits every target
@@ -62,11 +56,11 @@ class TargetPool:
     def capacity(self) -> int:
         """The most sequences that the service holds, counting those on targets that drain."""
         draining = sum(target.load for target in self.joined if not target.takes_work)
-        return (self.limits.max_sequences + self.limits.max_queued) * max(1, len(self.targets)) + draining
+        return (self.batch.max_sequences + self.batch.max_queued) * max(1, len(self.targets)) + draining
 
     async def listen(self, host: str) -> Address:
         def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            self._start_feed(TlsChannel(reader, writer), self.limits.silent_after_s)
+            self._start_feed(TlsChannel(reader, writer), self.health.silent_after_s)
 
         credentials = Credentials.generate()
         self._server = await asyncio.start_server(accept, host, 0, ssl=credentials.context(is_server=True))
@@ -120,7 +114,7 @@ class TargetPool:
 
     def _refuse_if_full(self, caller: str) -> None:
         """Gateways divide the queue between them. A caller is not refused for what other callers hold."""
-        limits, targets = self.limits, self.targets
+        limits, targets = self.batch, self.targets
         num_places = limits.max_sequences + limits.max_queued
         if targets:
             num_free_slots = sum(max(0, limits.max_sequences - target.load) for target in targets)
@@ -152,7 +146,7 @@ class TargetPool:
             target.report_waiting(len(range(index, self.num_waiting, len(targets))))
 
     def _try_to_start(self, sequence: ResumableSequence, targets: list[RemoteTarget]) -> bool:
-        num_slots = self.limits.max_sequences
+        num_slots = self.batch.max_sequences
         if with_room := [target for target in targets if target.load < num_slots]:
             self._start(sequence, choose_target(with_room, sequence.prefix_keys), num_slots)
             return True
@@ -169,7 +163,7 @@ class TargetPool:
 
     def _recall_stranded(self, targets: list[RemoteTarget]) -> None:
         """Take back what is queued on one target while another has a free slot."""
-        num_slots = self.limits.max_sequences
+        num_slots = self.batch.max_sequences
         num_free = sum(max(0, num_slots - target.load) for target in targets)
         if not (num_free and any(target.load > num_slots for target in targets)):
             return
@@ -180,7 +174,7 @@ class TargetPool:
 
     def _wait_for_targets(self) -> None:
         """Fail the sequences that have waited too long for any target, and come back for the next."""
-        loop, wait_s = asyncio.get_running_loop(), self.limits.wait_for_target_s
+        loop, wait_s = asyncio.get_running_loop(), self.health.wait_for_target_s
         since_s = self._targetless_since_s = self._targetless_since_s or loop.time()
         deadlines_s = []
         for sequence in list(self._queue.waiting):

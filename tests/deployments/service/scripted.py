@@ -6,12 +6,19 @@ import itertools
 
 from deployments.api.common.calls import Call, CallLog
 from deployments.service.feed.target_end import Feeds
-from deployments.service.gateway.pool import PoolLimits, TargetPool
+from deployments.service.gateway.pool import TargetPool
+from deployments.settings.config import Health
 from specdec_core.request import SequenceRequest, SequenceUpdate
+from specdec_core.settings import BatchSettings
 
 PATIENCE_S = 60  # only a failing test waits this long
-LIMITS = {"max_sequences": 64, "max_queued": 256, "silent_after_s": PATIENCE_S, "wait_for_target_s": PATIENCE_S}
 _ids = itertools.count()
+
+
+def new_pool(silent_after_s=PATIENCE_S, wait_for_target_s=PATIENCE_S, **batch):
+    return TargetPool(
+        BatchSettings(**batch), Health(silent_after_s=silent_after_s, wait_for_target_s=wait_for_target_s)
+    )
 
 
 def request(max_tokens=6, prompt_ids=(9,), **fields):
@@ -89,7 +96,7 @@ class Site:
         self.gateways, self.targets = {}, []
 
     async def gateway(self, **limits):
-        pool = TargetPool(PoolLimits(**LIMITS | limits))
+        pool = new_pool(**limits)
         self.gateways[pool] = await pool.listen("127.0.0.1")
         await self._join()
         return pool

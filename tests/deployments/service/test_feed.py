@@ -12,13 +12,12 @@ from deployments.service.feed.channel import Credentials, TlsChannel
 from deployments.service.feed.messages import UpdateBatch
 from deployments.service.feed.target_end import Feeds
 from deployments.service.gateway.backend import PoolBackend
-from deployments.service.gateway.pool import PoolLimits, TargetPool
 from deployments.settings.config import parse_config
 from specdec_core.engine.worker import TargetWorker
 from specdec_core.errors import InvalidRequest
 from specdec_core.request import SamplingOptions
 from specdec_core.settings import BatchSettings, ModelSettings, SpeculationSettings
-from tests.deployments.service.scripted import LIMITS, ScriptedTarget, request, tokens_of, until
+from tests.deployments.service.scripted import ScriptedTarget, new_pool, request, tokens_of, until
 
 
 @pytest.fixture
@@ -167,7 +166,7 @@ async def test_the_advertised_context_is_one_that_fits_every_target(tiny_target)
 
 
 async def test_a_feed_within_one_process_needs_no_socket():
-    pool, target = TargetPool(PoolLimits(**LIMITS)), ScriptedTarget()
+    pool, target = new_pool(), ScriptedTarget()
     target.feeds.serve(pool.open_local_feed())
     assert await tokens_of(pool, request(3)) == [0, 1, 2]
     await target.feeds.drain()
