@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from deployments.local import ray_environment
 from deployments.service.serve_patches import CLUSTER_ENV
+from tests.ray_home import home_for_ray, moved_home
 
 if TYPE_CHECKING:
     from tests.deployments.cluster.harness import Nodes
@@ -19,11 +20,7 @@ def local_cluster(proxy_location: str = "HeadOnly") -> Iterator[tuple["Nodes", P
     """Its nodes, and a temporary folder. Import Ray only inside, after the variables that keep it local are set."""
     ray_environment.keep_ray_local()
     os.environ.update(CLUSTER_ENV)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        ray_environment.home_for_ray() as home,
-        ray_environment.moved_home(home),
-    ):
+    with tempfile.TemporaryDirectory() as folder, home_for_ray() as home, moved_home(home):
         from tests.deployments.cluster.harness import running_cluster
 
         with running_cluster(proxy_location) as nodes:

@@ -8,7 +8,7 @@ import pytest
 
 from deployments.local import ray_environment
 from deployments.service import serve_patches
-from tests import devices, tiny
+from tests import devices, ray_home, tiny
 
 if not devices.HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when imported, which the first model of transformers does
@@ -25,7 +25,7 @@ def pytest_configure(config):
     ray_environment.keep_ray_local()
     os.environ.update(serve_patches.CLUSTER_ENV)
     stack = ExitStack()
-    stack.enter_context(ray_environment.moved_home(stack.enter_context(ray_environment.home_for_ray())))
+    stack.enter_context(ray_home.moved_home(stack.enter_context(ray_home.home_for_ray())))
     config.add_cleanup(stack.close)
     config.add_cleanup(gc.unfreeze)  # an embedded service freezes what was imported, and Triton would report leaks
 

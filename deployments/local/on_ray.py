@@ -57,12 +57,11 @@ def run_on_ray(
 
 @contextmanager
 def _own_ray(state_dir: str) -> Iterator[Any]:
-
     stack = ExitStack()
     try:
         address = stack.enter_context(running_node(Path(state_dir, "ray")))
         stack.callback(ray.shutdown)
-        yield _init_ray(address=address)
+        yield _init_ray(address)
     finally:
         with _signals_handled_by(signal.SIG_IGN):  # a second Ctrl-C must not leave half of Ray running
             stack.close()
@@ -70,9 +69,8 @@ def _own_ray(state_dir: str) -> Iterator[Any]:
 
 @contextmanager
 def _existing_ray(address: str) -> Iterator[Any]:
-
     try:
-        context = _init_ray(address=address)
+        context = _init_ray(address)
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise ConfigError(f"cannot connect to Ray at {address}: {error}") from None
     try:
@@ -86,13 +84,12 @@ def _existing_ray(address: str) -> Iterator[Any]:
         ray.shutdown()
 
 
-def _init_ray(**options: Any) -> Any:
+def _init_ray(address: str) -> Any:
     """`ray.init`, with Ray's logs left in their files and this process's SIGTERM handler left in place."""
-
     warnings.filterwarnings("ignore", module=r"ray(\.|$)")
     logging.getLogger("ray.serve").disabled = True
     with _signals_handled_by(signal.getsignal(signal.SIGTERM), signal.SIGTERM):
-        return ray.init(logging_level=logging.CRITICAL, log_to_driver=False, **options)
+        return ray.init(address=address, logging_level=logging.CRITICAL, log_to_driver=False)
 
 
 @contextmanager
@@ -108,7 +105,6 @@ def _signals_handled_by(handler: Any, *signals: signal.Signals) -> Iterator[None
 
 
 def _deploy(config: ServiceConfig) -> None:
-
     with suppress(TimeoutError):  # after a minute Serve stops waiting for its proxy, which is still starting
         serve.start(
             proxy_location="EveryNode" if config.gateway.resources.custom else "HeadOnly",
@@ -125,7 +121,6 @@ def _deploy(config: ServiceConfig) -> None:
 
 def _wait_until_ready(service: RunningService, progress: Progress) -> None:
     """No deadline: a large model takes many minutes to load, and a cluster may first have to start a node."""
-
     names = {"Target": service.config.target.model, "Draft": service.config.draft.model, "Gateway": "the APIs"}
     while True:
         app = serve.status().applications[APP_NAME]
@@ -140,7 +135,6 @@ def _wait_until_ready(service: RunningService, progress: Progress) -> None:
 
 
 def _is_healthy(service: RunningService) -> bool:
-
     try:
         return httpx.get(f"{service.http_url}/health", trust_env=False).is_success
     except httpx.TransportError:
@@ -149,7 +143,6 @@ def _is_healthy(service: RunningService) -> bool:
 
 def _replicas(state_dir: str) -> list[dict[str, Any]]:
     """Empty while the coordinator restarts."""
-
     try:
         coordinator = ray.get_actor(**actor_address(APP_NAME, state_dir))
         return ray.get(coordinator.status.remote(), timeout=STATUS_TIMEOUT_S)[2]

@@ -22,7 +22,7 @@ import yaml
 from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
 
 from deployments.api.grpc.methods import SERVICER_FUNCTIONS
-from deployments.local.ray_environment import NO_OUTBOUND, home_for_ray
+from deployments.local.ray_environment import NO_OUTBOUND
 from deployments.service.serve_patches import CLUSTER_ENV
 from deployments.settings.config import ServiceConfig, parse_config
 from deployments.settings.preflight import check_machine
@@ -30,6 +30,7 @@ from specdec_core.client import Client
 from specdec_core.errors import ConfigError
 from tests import tiny
 from tests.deployments.cli.process import Command, running
+from tests.ray_home import home_for_ray
 
 ROOT = Path(__file__).parents[3]
 SET_ENV = 'eval "$(specdec cluster-env)"'

@@ -3,10 +3,10 @@ import socket
 
 import pytest
 
-from deployments.local.ray_environment import moved_home
 from deployments.settings.config import parse_config
 from deployments.settings.preflight import check_machine, check_resources, reserve_http_port
 from specdec_core.errors import ConfigError
+from tests.ray_home import moved_home
 
 
 def test_port_zero_becomes_two_different_ports(tmp_path, monkeypatch):
