@@ -145,6 +145,8 @@ def check_resources(config: ServiceConfig, available: Mapping[str, float]) -> No
     for model in config.own_models:
         for name, amount in model.resources.amounts().items():
             needed[name] += amount * max(model.autoscaling.min_replicas, 1) * model.tensor_parallel
+    for name, amount in config.gateway.resources.amounts().items():
+        needed[name] += amount * config.gateway.autoscaling.min_replicas
     target = config.target
     takes_gpus = target.resources.num_gpus is None and target.device != "cpu" and available.get("GPU")
     if takes_gpus and target.tensor_parallel > 1:

@@ -27,6 +27,15 @@ def test_resources_are_added_up_over_both_models():
         check_resources(parse_config({"target": {"resources": {"custom": {"target_node": 1}}}}), {"CPU": 2})
 
 
+def test_the_gateways_resources_count_too():
+    gateways = {"resources": {"num_cpus": 1}, "autoscaling": {"min_replicas": 2, "max_replicas": 2}}
+    check_resources(parse_config({"gateway": gateways}), {"CPU": 2})
+    with pytest.raises(ConfigError, match="need 3 CPU, and this machine has 2;"):
+        check_resources(parse_config({"gateway": gateways, "target": {"resources": {"num_cpus": 1}}}), {"CPU": 2})
+    with pytest.raises(ConfigError, match="need 1 edge, and this machine has 0;"):
+        check_resources(parse_config({"gateway": {"resources": {"custom": {"edge": 1}}}}), {"CPU": 2})
+
+
 def test_a_moved_home_keeps_the_users_cache_and_comes_back(monkeypatch):
     monkeypatch.setenv("HOME", "/users/home")
     monkeypatch.delenv("XDG_CACHE_HOME")
