@@ -40,9 +40,9 @@ class Conversation:
         with suppress(NotHttp):
             console.print(f"Chatting with {printable(self._connection.model_name())}.", style="bold")
         console.print("/help lists the commands. Ctrl-D leaves.", style="dim")
-        keys = KeyBindings()
-        keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
-        session = PromptSession[str](">>> ", history=_history(state_dir), key_bindings=keys)
+        bindings = KeyBindings()
+        bindings.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+        session = PromptSession[str](">>> ", history=_history(state_dir), key_bindings=bindings)
         while True:
             try:
                 self._handle(session.prompt().strip())

@@ -34,12 +34,12 @@ def parse_scenarios(
     )
 
 
-def parse_peers(peers: Sequence[str], keys: Sequence[str], bodies: Sequence[str]) -> dict[str, Endpoint]:
+def parse_peers(peers: Sequence[str], api_keys: Sequence[str], bodies: Sequence[str]) -> dict[str, Endpoint]:
     urls = _by_name("--peer", peers, "URL")
     for name in urls:
         if not _PEER_NAME.fullmatch(name) or is_setting(name):
             raise ConfigError(f"--peer: {name!r} should be a short name in letters and digits, and not a setting's")
-    keys_by_name, bodies_by_name = _by_name("--peer-key", keys, "KEY"), _by_name("--peer-body", bodies, "JSON")
+    keys_by_name, bodies_by_name = _by_name("--peer-key", api_keys, "KEY"), _by_name("--peer-body", bodies, "JSON")
     if not {*keys_by_name, *bodies_by_name} <= set(urls):
         raise ConfigError(f"--peer-key and --peer-body should begin with the name of a --peer: {', '.join(urls)}")
     return {

@@ -13,7 +13,7 @@ from specdec_core.errors import ConfigError
 from specdec_core.files import read_text
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")  # the five categories in rotation, so that any five hold them all
-_KEYS = ("prompt", "messages", "turns")
+_PROMPT_FIELDS = ("prompt", "messages", "turns")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _JSON_RECORD = re.compile(r"""^\s*\[?\s*(\{.*)?["'](prompt|messages|turns)["']\s*:|\A\s*\[?\s*\{\s*["']""", re.M | re.I)
@@ -96,17 +96,17 @@ def _parse(record: object) -> Prompt:
     if not isinstance(record, dict):
         raise ValueError("should be an object with prompt, messages or turns")
     fields = {key.strip().lower(): value for key, value in record.items() if value is not None}
-    keys = [key for key in _KEYS if key in fields]
-    if len(keys) != 1:
-        found = " and ".join(keys) or ", ".join(map(repr, list(fields)[:8])) or "nothing"
+    given = [key for key in _PROMPT_FIELDS if key in fields]
+    if len(given) != 1:
+        found = " and ".join(given) or ", ".join(map(repr, list(fields)[:8])) or "nothing"
         raise ValueError(f"should have exactly one of prompt, messages and turns, but has {found} set")
-    value = fields[keys[0]]
+    value = fields[given[0]]
     category = " ".join(str(fields.get("category", "")).encode(errors="replace").decode().split()) or "prompts"
-    if keys == ["messages"]:
+    if given == ["messages"]:
         return Prompt(_messages(value), category)
-    if keys == ["turns"] and isinstance(value, list) and value:
+    if given == ["turns"] and isinstance(value, list) and value:
         value = value[0]  # later turns would depend on the answer
-    return Prompt.of(_text(value, keys[0]), category)
+    return Prompt.of(_text(value, given[0]), category)
 
 
 def _messages(value: object) -> tuple[dict[str, Any], ...]:

@@ -179,8 +179,8 @@ class ServiceConfig(ApiSettings):
                 raise bad_value("only a target can have this", "draft", key)
         if self.draft.address and self.draft.model != "auto":
             raise bad_value("the draft server there has its own model; name no draft beside it", "draft", "address")
-        if self.runtime == "embedded" and (keys := self.key_that_needs_ray()):
-            raise bad_value("needs Ray, as the embedded runtime has one replica of each; use --runtime ray", *keys)
+        if self.runtime == "embedded" and (key_path := self.key_that_needs_ray()):
+            raise bad_value("needs Ray, as the embedded runtime has one replica of each; use --runtime ray", *key_path)
         return self
 
     def key_that_needs_ray(self) -> tuple[str, ...] | None:
@@ -207,12 +207,12 @@ class ServiceConfig(ApiSettings):
         return ApiSettings(**{name: getattr(self, name) for name in ApiSettings.model_fields})
 
 
-def parse_config(data: Any, place: Callable[[KeyPath], str] = lambda keys: "args") -> ServiceConfig:
+def parse_config(data: Any, place: Callable[[KeyPath], str] = lambda key_path: "args") -> ServiceConfig:
     """Validate plain data. Each fault gets a line, which begins with what `place` says of its key."""
     try:
         return ServiceConfig.model_validate({} if data is None else data)
     except ValidationError as error:
-        lines = ((place(keys), dotted(keys), message) for keys, message in explain(error, ServiceConfig))
+        lines = ((place(key_path), dotted(key_path), message) for key_path, message in explain(error, ServiceConfig))
         raise ConfigError("\n".join(": ".join(filter(None, line)) for line in lines)) from None
 
 
@@ -221,21 +221,24 @@ def load_config(path: str | Path | None = None, overrides: Mapping[str, Any] | N
     file = None if path is None else YamlFile(path)
     flags = {tuple(key.split(".")): value for key, value in (overrides or {}).items() if value is not None}
     data = None if file is None else file.data
-    for keys, value in flags.items():
-        data = _with_value(data, keys, value)
+    for key_path, value in flags.items():
+        data = _with_value(data, key_path, value)
     return parse_config(
-        data, lambda keys: "" if file is None or any(keys[: len(flag)] == flag for flag in flags) else file.place(keys)
+        data,
+        lambda key_path: (
+            "" if file is None or any(key_path[: len(flag)] == flag for flag in flags) else file.place(key_path)
+        ),
     )
 
 
-def _with_value(data: Any, keys: tuple[str, ...], value: Any) -> Any:
-    if not keys:
+def _with_value(data: Any, key_path: tuple[str, ...], value: Any) -> Any:
+    if not key_path:
         return value
     if data is None:
         data = {}
     if not isinstance(data, dict):
         return data  # validation names this fault
-    return data | {keys[0]: _with_value(data.get(keys[0]), keys[1:], value)}
+    return data | {key_path[0]: _with_value(data.get(key_path[0]), key_path[1:], value)}
 
 
 class _LiveChange(Section):
@@ -248,5 +251,5 @@ def change_speculation(current: SpeculationSettings, changes: Mapping[str, Any])
     try:
         return _LiveChange.model_validate_json(json.dumps(merged), strict=True).speculation
     except ValidationError as error:
-        keys, message = explain(error, _LiveChange)[0]
-        raise InvalidRequest(message, dotted(keys[1:])) from None
+        key_path, message = explain(error, _LiveChange)[0]
+        raise InvalidRequest(message, dotted(key_path[1:])) from None

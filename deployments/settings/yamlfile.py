@@ -36,36 +36,38 @@ class YamlFile:
         except RecursionError:
             raise self._error(1, "nested too deeply") from None
 
-    def place(self, keys: KeyPath) -> str:
+    def place(self, key_path: KeyPath) -> str:
         """FILE:LINE of a key, or of the nearest section above it that the file has."""
-        while keys and keys not in self._lines:
-            keys = keys[:-1]
-        return f"{self.path}:{self._lines[keys]}" if keys else str(self.path)
+        while key_path and key_path not in self._lines:
+            key_path = key_path[:-1]
+        return f"{self.path}:{self._lines[key_path]}" if key_path else str(self.path)
 
-    def _convert(self, node: yaml.Node, keys: KeyPath) -> Any:
+    def _convert(self, node: yaml.Node, key_path: KeyPath) -> Any:
         self._num_nodes += 1
         if self._num_nodes > MAX_NODES:
             raise self._error(node.start_mark.line + 1, f"more than {MAX_NODES} values")
         if isinstance(node, yaml.MappingNode):
-            return self._convert_mapping(node, keys)
+            return self._convert_mapping(node, key_path)
         if isinstance(node, yaml.SequenceNode):
-            self._lines.update({(*keys, i): item.start_mark.line + 1 for i, item in enumerate(node.value)})
-            return [self._convert(item, (*keys, i)) for i, item in enumerate(node.value)]
+            self._lines.update({(*key_path, i): item.start_mark.line + 1 for i, item in enumerate(node.value)})
+            return [self._convert(item, (*key_path, i)) for i, item in enumerate(node.value)]
         return None if node.tag == "tag:yaml.org,2002:null" else node.value
 
-    def _convert_mapping(self, node: yaml.MappingNode, keys: KeyPath) -> dict[str, Any]:
+    def _convert_mapping(self, node: yaml.MappingNode, key_path: KeyPath) -> dict[str, Any]:
         first_lines: dict[str, int] = {}
         for key, _ in node.value:
             line = key.start_mark.line + 1
             if not isinstance(key, yaml.ScalarNode):
                 raise self._error(line, "a key must be a name")
             if key.value in first_lines:
-                raise self._error(line, f"{dotted((*keys, key.value))}: already set on line {first_lines[key.value]}")
+                raise self._error(
+                    line, f"{dotted((*key_path, key.value))}: already set on line {first_lines[key.value]}"
+                )
             first_lines[key.value] = line
         flat = yaml.MappingNode(node.tag, list(node.value))
         yaml.constructor.SafeConstructor().flatten_mapping(flat)  # expands `<<: *anchor`
-        self._lines.update({(*keys, key.value): key.start_mark.line + 1 for key, _ in flat.value})
-        return {key.value: self._convert(value, (*keys, key.value)) for key, value in flat.value}
+        self._lines.update({(*key_path, key.value): key.start_mark.line + 1 for key, _ in flat.value})
+        return {key.value: self._convert(value, (*key_path, key.value)) for key, value in flat.value}
 
     def _error(self, line: int, message: str) -> ConfigError:
         return ConfigError(f"{self.path}:{line}: {message}")

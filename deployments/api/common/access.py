@@ -45,7 +45,7 @@ class Access:
     def authorize(self, headers: Mapping[str, str], peer: str, need: Need | None) -> None:
         """Note on the current call who makes it, or raise the refusal. With no `need`, no key is asked for."""
         call = current_call()
-        sent = self._keys_sent(headers)
+        sent = self._valid_keys_sent(headers)
         for key in sent:
             if need is None or need in self._roles[key]:
                 call.caller, call.is_operator = hashlib.sha256(key.encode()).hexdigest(), "admin" in self._roles[key]
@@ -69,7 +69,7 @@ class Access:
         if self._settings.is_loopback and not is_loopback(peer):
             raise WrongPeer("this service takes calls only from its own machine; --host opens it to others")
 
-    def _keys_sent(self, headers: Mapping[str, str]) -> list[str]:
+    def _valid_keys_sent(self, headers: Mapping[str, str]) -> list[str]:
         """Those of the service's keys that are in the headers. Some clients fill both, one with a placeholder."""
         scheme, _, token = headers.get("authorization", "").partition(" ")
         sent = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]

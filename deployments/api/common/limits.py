@@ -46,8 +46,8 @@ def max_connections() -> int:
     return MAX_CONNECTIONS if num_files == resource.RLIM_INFINITY else min(MAX_CONNECTIONS, num_files * 2 // 5)
 
 
-def keys_sent(headers: Mapping[str, str]) -> Hashable:
-    """What stands for the caller in a proxy, which cannot check a key."""
+def unverified_caller(headers: Mapping[str, str]) -> Hashable:
+    """Identify a caller by the API keys that it sent. For a proxy, which cannot check them."""
     return headers.get("authorization"), headers.get("x-api-key")
 
 

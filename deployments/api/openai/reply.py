@@ -129,24 +129,24 @@ def _usage(usage: Usage) -> Json:
 
 def _completion_logprobs(positions: list[Position]) -> Json:
     return {
-        "tokens": [_key(position.token) for position in positions],
+        "tokens": [_label(position.token) for position in positions],
         "token_logprobs": [position.token.value for position in positions],
-        "top_logprobs": [_top_by_key(position) for position in positions],
+        "top_logprobs": [_top_by_label(position) for position in positions],
         "text_offset": [position.text_offset for position in positions],
     }
 
 
-def _top_by_key(position: Position) -> dict[str, float | None] | None:
+def _top_by_label(position: Position) -> dict[str, float | None] | None:
     """The best tokens and the chosen one. Of two with the same text, the better stays."""
     if position.token.value is None:
         return None
     top: dict[str, float | None] = {}
     for logprob in [*position.top, position.token]:
-        top.setdefault(_key(logprob), logprob.value)
+        top.setdefault(_label(logprob), logprob.value)
     return top
 
 
-def _key(logprob: Logprob) -> str:
+def _label(logprob: Logprob) -> str:
     if REPLACEMENT in logprob.text:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in logprob.utf8)
     return logprob.text

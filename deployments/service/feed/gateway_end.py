@@ -9,7 +9,7 @@ class RemoteTarget:
     def __init__(self, channel: Channel, hello: TargetHello, first: UpdateBatch) -> None:
         self.replica_id = hello.replica_id
         self.max_length = hello.max_length
-        self.prefixes = PrefixIndex(hello.max_prefix_keys)
+        self.prefixes = PrefixIndex(hello.max_prefix_hashes)
         self.sequence_ids: set[str] = set()  # this gateway's
         self._channel = channel
         self._num_waiting = 0
@@ -30,12 +30,12 @@ class RemoteTarget:
 
     def update(self, batch: UpdateBatch) -> None:
         self.latest = batch
-        for keys in batch.prefixes:
-            self.prefixes.add(keys)
+        for hashes in batch.prefixes:
+            self.prefixes.add(hashes)
 
     def start(self, start: StartSequence) -> None:
         self.sequence_ids.add(start.request.sequence_id)
-        self.prefixes.add(start.prefix_keys)
+        self.prefixes.add(start.prefix_hashes)
         self._channel.send(start)
 
     def abort(self, sequence_id: str) -> None:

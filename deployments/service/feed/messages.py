@@ -26,7 +26,7 @@ class JoinRequest:
 @dataclass(frozen=True, slots=True)
 class StartSequence:
     request: SequenceRequest
-    prefix_keys: list[int]
+    prefix_hashes: list[int]  # of the prompt, for routing by cached prefix
     max_load: int | None  # a target that already holds this many sequences sends it back; None: no limit
     is_suspect: bool = False  # it may have crashed its earlier targets
 
@@ -51,7 +51,7 @@ class TargetHello:
     """The first message."""
 
     replica_id: str
-    max_prefix_keys: int  # as many as its prefix cache could hold
+    max_prefix_hashes: int  # as many as its prefix cache could hold
     max_length: int | None  # of a sequence: the context, or less if the KV budget holds less
 
 
@@ -83,7 +83,7 @@ class UpdateBatch:
     """One round's events. With none it is a heartbeat, which tells a slow forward from a frozen process."""
 
     events: list[Event] = field(default_factory=list)
-    prefixes: list[list[int]] = field(default_factory=list)  # the keys of prompts that other gateways sent
+    prefixes: list[list[int]] = field(default_factory=list)  # the prefix hashes of prompts that other gateways sent
     num_foreign: int = 0  # the sequences that it holds for other gateways
     num_gateways: int = 1
     is_draining: bool = False

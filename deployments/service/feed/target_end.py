@@ -18,7 +18,7 @@ from deployments.service.feed.messages import (
     TargetHello,
     UpdateBatch,
 )
-from deployments.service.feed.prefixes import TOKENS_PER_KEY, PrefixIndex
+from deployments.service.feed.prefixes import TOKENS_PER_HASH, PrefixIndex
 from deployments.service.feed.quarantine import NUM_SOLO_ROUNDS, Quarantine
 from specdec_core.errors import RequestFailed, SpecdecError
 from specdec_core.request import SequenceRequest, SequenceUpdate
@@ -26,7 +26,7 @@ from specdec_core.request import SequenceRequest, SequenceUpdate
 logger = logging.getLogger("ray.serve")
 
 HEARTBEATS_PER_SILENCE = 4  # one late heartbeat must not look like a frozen target
-MAX_PREFIX_KEYS = 2**15  # a million tokens, and 3 MB in each gateway
+MAX_PREFIX_HASHES = 2**15  # a million tokens, and 3 MB in each gateway
 
 
 class Feeds:
@@ -47,7 +47,7 @@ class Feeds:
         self.generate = generate
         self.find_fault = find_fault
         self.silent_after_s = silent_after_s
-        self.prefixes = PrefixIndex(min(prefix_cache_tokens // TOKENS_PER_KEY, MAX_PREFIX_KEYS))
+        self.prefixes = PrefixIndex(min(prefix_cache_tokens // TOKENS_PER_HASH, MAX_PREFIX_HASHES))
         self.quarantine = Quarantine()
         self.is_draining = False
         self.open_feeds: set[_Feed] = set()
@@ -86,11 +86,11 @@ class Feeds:
         self.notify_gateways()
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
 
-    def notify_gateways(self, source: "_Feed | None" = None, prefix_keys: list[int] | None = None) -> None:
-        """Send the load, and a new prompt's keys, to all gateways but the one that caused the change."""
+    def notify_gateways(self, source: "_Feed | None" = None, prefix_hashes: list[int] | None = None) -> None:
+        """Send the load, and a new prompt's prefix hashes, to all gateways but the one that caused the change."""
         for feed in self.open_feeds - {source}:
-            if prefix_keys:
-                feed.batch.prefixes.append(prefix_keys)
+            if prefix_hashes:
+                feed.batch.prefixes.append(prefix_hashes)
             feed.is_due.set()
 
     def _start(self, key: Address | Channel, work: Coroutine[Any, Any, None]) -> None:
@@ -122,7 +122,7 @@ class _Feed:
     def __init__(self, target: Feeds, channel: Channel) -> None:
         self.sequences: dict[str, asyncio.Task[None]] = {}
         self.num_waiting = 0
-        self.batch = UpdateBatch(prefixes=[target.prefixes.all_keys()])  # the next message
+        self.batch = UpdateBatch(prefixes=[target.prefixes.all_hashes()])  # the next message
         self.is_due = asyncio.Event()
         self._target = target
         self._channel = channel
@@ -130,7 +130,7 @@ class _Feed:
     async def run(self) -> None:
         """However this ends, the gateway's sequences end with it."""
         self._channel.send(
-            TargetHello(self._target.replica_id, self._target.prefixes.max_keys, self._target.max_length)
+            TargetHello(self._target.replica_id, self._target.prefixes.max_hashes, self._target.max_length)
         )
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._send_batches())
@@ -176,8 +176,8 @@ class _Feed:
             self._add(SequenceReturned(sequence_id))  # another gateway has taken the last slot
             return
         self.sequences[sequence_id] = tasks.create_task(self._run(start))
-        self._target.prefixes.add(start.prefix_keys)
-        self._target.notify_gateways(self, start.prefix_keys)
+        self._target.prefixes.add(start.prefix_hashes)
+        self._target.notify_gateways(self, start.prefix_hashes)
 
     def _remove(self, sequence_id: str) -> asyncio.Task[None]:
         self._target.notify_gateways(self)

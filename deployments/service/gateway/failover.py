@@ -6,7 +6,7 @@ import logging
 
 from deployments.service.feed.gateway_end import RemoteTarget
 from deployments.service.feed.messages import StartSequence
-from deployments.service.feed.prefixes import prefix_keys
+from deployments.service.feed.prefixes import prefix_hashes
 from specdec_core.errors import SpecdecError, Unavailable
 from specdec_core.request import SequenceRequest, SequenceUpdate
 
@@ -22,7 +22,7 @@ class ResumableSequence:
     def __init__(self, request: SequenceRequest, *, shows_causes: bool) -> None:
         """A target's fault may name paths, or stem from another caller's request, so only an operator is shown it."""
         self.updates = asyncio.Queue[SequenceUpdate | SpecdecError]()  # read at once, into the request's outbox
-        self.prefix_keys = prefix_keys(request)
+        self.prefix_hashes = prefix_hashes(request)
         self.target: RemoteTarget | None = None  # None while it waits
         self.attempt_id = ""  # its id on that target, which may not have let go of the last attempt yet
         self.has_begun = False
@@ -48,7 +48,7 @@ class ResumableSequence:
             prompt_logprobs=self._request.prompt_logprobs and not self.has_begun,
             report_progress=self._request.report_progress and not self.has_begun,
         )
-        target.start(StartSequence(request, self.prefix_keys, max_load, self.is_suspect))
+        target.start(StartSequence(request, self.prefix_hashes, max_load, self.is_suspect))
 
     def deliver(self, update: SequenceUpdate) -> None:
         if self._awaits_prefill and update.num_prefilled_tokens is None:

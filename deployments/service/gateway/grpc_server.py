@@ -51,7 +51,7 @@ class CallLimiter(grpc.aio.ServerInterceptor):
         async def call(_requests: Any, own_context: Any) -> None:
             context = _Context(own_context)
             try:
-                with self._budget.reserve(limits.keys_sent(dict(context.invocation_metadata()))) as reservation:
+                with self._budget.reserve(limits.unverified_caller(dict(context.invocation_metadata()))) as reservation:
                     reservation.add(limits.REQUEST_OVERHEAD_BYTES)
                     async with contextlib.aclosing(self._read(context, reservation, parse)) as messages:
                         request = messages if method.request_streaming else await anext(messages, None)

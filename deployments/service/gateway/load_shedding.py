@@ -27,7 +27,7 @@ logger = logging.getLogger("ray.serve.specdec.requests")
 GENERATION_ROUTES = frozenset({"/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/infill"})
 CAPACITY_HEADER, REFUSED_HEADER = "x-specdec-capacity", "x-specdec-refused"
 FIRST_CAPACITY = 1024  # until a gateway has answered anything, a health check included
-CAPACITY_FOR_ALL_KEYS = 2  # times that for one, so that one caller's flood leaves the others a way in
+CAPACITY_FOR_ALL_CALLERS = 2  # times that for one, so that one caller's flood leaves the others a way in
 
 _STATUSES: dict[type[Exception], int] = {TooSlow: 408, TooLarge: 413, Overloaded: 429}
 
@@ -39,7 +39,7 @@ class LoadShedder:
         self._app = app
         self._budget = MemoryBudget(limits.MAX_PROXY_BYTES)
         self._capacity = FIRST_CAPACITY
-        self._num_generating = Counter[Hashable]()  # by the keys sent
+        self._num_generating = Counter[Hashable]()  # by caller
         self._num_unreported = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -47,7 +47,7 @@ class LoadShedder:
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
         try:
-            with self._budget.reserve(limits.keys_sent(headers)) as reservation:
+            with self._budget.reserve(limits.unverified_caller(headers)) as reservation:
                 receive = _replaying(await read_body(headers, receive, reservation), receive)
                 if scope["method"] == "POST" and scope["path"] in GENERATION_ROUTES:
                     await self._generate(reservation.caller, scope, receive, send)
@@ -58,15 +58,15 @@ class LoadShedder:
         except (TooSlow, TooLarge, Overloaded) as error:
             await self._refuse(error, scope, receive, send)
 
-    async def _generate(self, keys: Hashable, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _generate(self, caller: Hashable, scope: Scope, receive: Receive, send: Send) -> None:
         counts = self._num_generating
-        if counts[keys] >= self._capacity or counts.total() >= CAPACITY_FOR_ALL_KEYS * self._capacity:
+        if counts[caller] >= self._capacity or counts.total() >= CAPACITY_FOR_ALL_CALLERS * self._capacity:
             raise Overloaded(f"the service is at its limit of {self._capacity} requests; try again shortly")
 
         def count(change: int) -> None:
-            counts[keys] += change
-            if not counts[keys]:
-                del counts[keys]
+            counts[caller] += change
+            if not counts[caller]:
+                del counts[caller]
 
         async def send_uncounted(message: Message) -> None:
             """A request that waits for a slow client holds no place in a target, so it holds none here."""

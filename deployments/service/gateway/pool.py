@@ -148,7 +148,7 @@ class TargetPool:
     def _try_to_start(self, sequence: ResumableSequence, targets: list[RemoteTarget]) -> bool:
         num_slots = self.batch.max_sequences
         if with_room := [target for target in targets if target.load < num_slots]:
-            self._start(sequence, choose_target(with_room, sequence.prefix_keys), num_slots)
+            self._start(sequence, choose_target(with_room, sequence.prefix_hashes), num_slots)
             return True
         for other in self._queue.preemptible_for(sequence):
             if (target := other.target) and target.takes_work and not other.is_suspect:
@@ -157,7 +157,7 @@ class TargetPool:
                 return True
         # Other gateways refill a slot as soon as it is free. So this one may queue on a target, up to its own share.
         if owed := [each for each in targets if len(each.sequence_ids) < num_slots / each.latest.num_gateways]:
-            self._start(sequence, choose_target(owed, sequence.prefix_keys), None)
+            self._start(sequence, choose_target(owed, sequence.prefix_hashes), None)
             return True
         return False
 

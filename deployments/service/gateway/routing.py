@@ -11,12 +11,12 @@ MAX_LOAD_RATIO, LOAD_SLACK = 1.25, 4
 PREFILL_TOKENS_PER_SEQUENCE = 16  # saving this many is worth one more neighbour in the batch
 
 
-def choose_target(targets: Sequence[RemoteTarget], prefix_keys: Sequence[int]) -> RemoteTarget:
+def choose_target(targets: Sequence[RemoteTarget], prefix_hashes: Sequence[int]) -> RemoteTarget:
     """The one that holds most of the prompt, among those that are not much busier than the idlest."""
     max_load = MAX_LOAD_RATIO * min(target.load for target in targets) + LOAD_SLACK
     candidates = [target for target in targets if target.load <= max_load]
     random.shuffle(candidates)  # or in a tie every gateway would pick the same one
     return min(
         candidates,
-        key=lambda target: target.load - target.prefixes.num_cached_tokens(prefix_keys) / PREFILL_TOKENS_PER_SEQUENCE,
+        key=lambda target: target.load - target.prefixes.num_cached_tokens(prefix_hashes) / PREFILL_TOKENS_PER_SEQUENCE,
     )
