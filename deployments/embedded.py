@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from deployments.service.coordinator import Coordinator, LiveSettings
 from deployments.service.draft import DraftReplica
-from deployments.service.replica import Blueprint, ReplicaContext, lasting_objects
+from deployments.service.replica import Blueprint, ReplicaContext, gc_paused
 from deployments.service.target import TargetReplica
 from deployments.settings.config import ServiceConfig
 from deployments.settings.preflight import Progress, link_token, listen
@@ -144,7 +144,7 @@ class EmbeddedService:
 
 def _with_draft_memory_share(config: ServiceConfig) -> ServiceConfig:
     """On a GPU the target's share is of the whole process's memory, and so includes the draft's."""
-    with lasting_objects():
+    with gc_paused():
         from specdec_core.loading.fit import split_gpu_memory
 
     if not config.has_own_draft:

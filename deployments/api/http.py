@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from deployments.api.anthropic import routes as anthropic
 from deployments.api.common.middleware import add_middleware
 from deployments.api.common.service import Service
-from deployments.api.common.transport import TheService, error_response, guarded_router, routing_error_response
+from deployments.api.common.transport import ServiceDep, error_response, guarded_router, routing_error_response
 from deployments.api.openai import routes as openai
 from deployments.api.responses import routes as responses
 from specdec_core.errors import Unavailable
@@ -38,27 +38,27 @@ def create_app(service: Service) -> FastAPI:
 
 
 @guarded.get("/v1/speculation")
-async def show_speculation(service: TheService) -> Json:
+async def show_speculation(service: ServiceDep) -> Json:
     """The settings, the replicas, and what the controller has measured."""
     return await service.backend.speculation_status()
 
 
 @guarded.post("/v1/speculation")
 async def change_speculation(
-    changes: Annotated[dict[str, Any], Body(examples=[{"policy": "fixed", "fixed_depth": 3}])], service: TheService
+    changes: Annotated[dict[str, Any], Body(examples=[{"policy": "fixed", "fixed_depth": 3}])], service: ServiceDep
 ) -> Json:
     """Change any of the `speculation` settings on the running service."""
     return await service.backend.update_speculation(changes)
 
 
 @guarded.get("/metrics", response_class=Response)
-async def metrics(service: TheService) -> Response:
+async def metrics(service: ServiceDep) -> Response:
     return Response(await service.backend.render_metrics(), media_type=PROMETHEUS_TEXT)
 
 
 @public.get("/health")
 @public.head("/health", include_in_schema=False)
-async def health(request: Request, service: TheService) -> Response:
+async def health(request: Request, service: ServiceDep) -> Response:
     """200 while a target replica can serve, and otherwise 503."""
     if await service.backend.is_ready():
         return JSONResponse({"status": "ok"})

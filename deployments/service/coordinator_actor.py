@@ -20,7 +20,7 @@ logger = logging.getLogger("ray.serve")
 class CoordinatorActor(Coordinator):
     _exit: asyncio.TimerHandle | None = None
 
-    async def stay(self) -> None:
+    async def keep_alive(self) -> None:
         """Gateways call this regularly. Once they stop, the actor ends itself."""
         if self._exit:
             self._exit.cancel()

@@ -3,7 +3,7 @@
 import secrets
 from typing import Any
 
-from deployments.service.replica import Replica, lasting_objects
+from deployments.service.replica import Replica, gc_paused
 from deployments.settings.config import host_and_port
 
 
@@ -13,7 +13,7 @@ class DraftReplica(Replica):
         return host_and_port(self._context.node_ip, self.server.port)
 
     async def start(self) -> None:
-        with lasting_objects():
+        with gc_paused():
             from specdec_core.draft_server.server import DraftServer
 
         blueprint = self._blueprint
@@ -22,7 +22,7 @@ class DraftReplica(Replica):
             blueprint.model(is_draft=True), token=self.token, host=self._context.node_ip, tls=blueprint.link_tls()
         )
         await self.server.start()
-        self._keep_in_touch()
+        self._start_check_ins()
 
     async def stop(self) -> None:
         if self._is_running:

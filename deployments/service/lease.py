@@ -48,7 +48,7 @@ class Grantor:
             self.num_leases -= 1
 
 
-class Binding:
+class LeaseHolder:
     """The target's end. The link stays open across renewals that return the same address."""
 
     def __init__(

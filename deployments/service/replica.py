@@ -85,7 +85,7 @@ class Replica:
         if fault := self.find_fault():
             raise Unavailable(fault)
 
-    def _keep_in_touch(self) -> None:
+    def _start_check_ins(self) -> None:
         self._tasks.repeat(lambda: self._check_in(self._heartbeat_s), pause_s=0)
         self._tasks.repeat(self._check_in_if_changed, pause_s=CHECK_IN_PERIOD_S)
         self._is_running = True
@@ -134,7 +134,7 @@ class Replica:
 
 
 @contextlib.contextmanager
-def lasting_objects() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Turn off garbage collection for a large import. It makes no garbage, and collecting takes a third of its time."""
     gc.disable()
     try:

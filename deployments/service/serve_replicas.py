@@ -28,8 +28,8 @@ class Target(TargetReplica):
         await self.start(launch_rank=partial(RankActor, config.target, ray.util.get_current_placement_group()))
         if draft is not None:
             open_lease = draft.options(method_name="lease", stream=True).remote
-            binding = lease.Binding(self.worker, open_lease, self.wants_draft, config.health.silent_after_s)
-            self._tasks.repeat(binding.renew, pause_s=0)
+            holder = lease.LeaseHolder(self.worker, open_lease, self.wants_draft, config.health.silent_after_s)
+            self._tasks.repeat(holder.renew, pause_s=0)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return {LOAD_METRIC: self.feeds.take_peak_demand()}

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from deployments.service.coordinator import LiveSettings
 from deployments.service.feed.target_end import Feeds
-from deployments.service.replica import Blueprint, Replica, ReplicaContext, lasting_objects
+from deployments.service.replica import Blueprint, Replica, ReplicaContext, gc_paused
 from deployments.settings.config import ReplicaConfig, change_speculation
 from specdec_core.control.messages import PairKey
 from specdec_core.errors import ConfigError, InvalidRequest, Unavailable
@@ -37,7 +37,7 @@ class TargetReplica(Replica):
         self._active_s = self._reported_s = 0.0
 
     async def start(self, launch_rank: "Launch | None" = None) -> None:
-        with lasting_objects():
+        with gc_paused():
             from specdec_core.engine.worker import TargetWorker
 
         blueprint, config = self._blueprint, self._blueprint.config
@@ -64,7 +64,7 @@ class TargetReplica(Replica):
             self.worker.connect_draft(config.draft.address)
         with contextlib.suppress(Unavailable):
             await self._check_in(wait_s=0)  # the first request must find the settings that the other replicas have
-        self._keep_in_touch()
+        self._start_check_ins()
         self._tasks.repeat(self._report_if_due, pause_s=REPORT_PERIOD_S)
 
     async def stop(self) -> None:

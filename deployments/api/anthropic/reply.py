@@ -2,7 +2,7 @@
 
 import json
 
-from deployments.api.common.blocks import BlockWriter, Events, Kind
+from deployments.api.common.blocks import BlockKind, BlockWriter, Events
 from deployments.api.common.calls import new_reply_id
 from deployments.api.common.errors import anthropic_error, status_of
 from specdec_core.frontend.deltas import Delta, Usage
@@ -34,20 +34,20 @@ class MessageWriter(BlockWriter):
     def _heartbeat(self) -> Json:
         return {"type": "ping"}
 
-    def _open_block(self, kind: Kind) -> Events:
+    def _open_block(self, kind: BlockKind) -> Events:
         name = _BLOCK_TYPES[kind]
         yield self._add({"type": name, name: ""} | ({"signature": ""} if kind == "reasoning" else {}))
 
     def _open_call(self, call_id: str, name: str) -> Events:
         yield self._add({"type": "tool_use", "id": call_id, "name": name, "input": {}})
 
-    def _fill_block(self, kind: Kind, text: str) -> Events:
+    def _fill_block(self, kind: BlockKind, text: str) -> Events:
         if kind == "call":
             yield self._event("delta", delta={"type": "input_json_delta", "partial_json": text})
         else:
             yield self._event("delta", delta={"type": f"{_BLOCK_TYPES[kind]}_delta", _BLOCK_TYPES[kind]: text})
 
-    def _close_block(self, kind: Kind, text: str, *, is_cut: bool) -> Events:
+    def _close_block(self, kind: BlockKind, text: str, *, is_cut: bool) -> Events:
         if kind != "call":
             self._blocks[-1][_BLOCK_TYPES[kind]] = text
         elif not is_cut:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from deployments.api.common.translation import DialectRequest, Translation, malformed, numbered
+from deployments.api.common.translation import DialectRequest, Translation, malformed, with_paths
 from specdec_core.errors import InvalidRequest
 from specdec_core.frontend import limits
 from specdec_core.frontend.fields import Fields
@@ -68,7 +68,7 @@ class OutputConfig(Fields):
 class MessagesRequest(DialectRequest):
     """Also takes the fields of a chat request, such as `max_tokens`, `temperature`, `seed` and `speculation`."""
 
-    OWN_NAMES: ClassVar[Mapping[str, str]] = {
+    FIELD_NAMES: ClassVar[Mapping[str, str]] = {
         "messages": "messages",  # the translation has other indices
         "stop": "stop_sequences",
         "response_format": "output_config.format",
@@ -94,12 +94,12 @@ class MessagesRequest(DialectRequest):
         system = [_BILLING_LINE.sub("", text) for text in _texts(self.system, "system", translation)]
         if any(system):
             translation.add_text("system", system)
-        for turn, path in numbered(self.messages, "messages"):
+        for turn, path in with_paths(self.messages, "messages"):
             translation.is_newest = turn is self.messages[-1]
             _add_turn(turn, f"{path}.content", translation)
-        for tool, path in numbered(self.tools, "tools"):
+        for tool, path in with_paths(self.tools, "tools"):
             _add_tool(tool, path, translation)
-        for _, path in numbered(self.mcp_servers, "mcp_servers"):
+        for _, path in with_paths(self.mcp_servers, "mcp_servers"):
             translation.skip_tool("mcp", path)
         others = self.model_extra or {}
         if others.get("context_management"):
@@ -138,7 +138,7 @@ class MessagesRequest(DialectRequest):
 
 def _add_turn(turn: InputMessage, path: str, translation: Translation) -> None:
     texts, has_results = [], False
-    for block, block_path in numbered(turn.content, path):
+    for block, block_path in with_paths(turn.content, path):
         match turn.role, block:
             case "assistant", {"type": "thinking", "thinking": str(thought)}:
                 translation.add_reasoning(thought)
@@ -157,7 +157,7 @@ def _add_turn(turn: InputMessage, path: str, translation: Translation) -> None:
 
 
 def _texts(content: Any, path: str, translation: Translation, *, is_result: bool = False) -> list[str]:
-    blocks = numbered(_as_blocks(content), path)
+    blocks = with_paths(_as_blocks(content), path)
     return [_text(block, block_path, translation, is_result=is_result) for block, block_path in blocks]
 
 

@@ -12,14 +12,17 @@ from deployments.api.common.calls import current_call
 from deployments.api.common.errors import Forbidden, WrongKey, WrongPeer
 from deployments.settings.api import ApiSettings, is_loopback
 
-Need = Literal["use", "admin", "metrics"]
+Permission = Literal["use", "admin", "metrics"]
 
-_HTTP_NEEDS: dict[tuple[str, str], Need] = {("POST", "/v1/speculation"): "admin", ("GET", "/metrics"): "metrics"}
+_HTTP_PERMISSIONS: dict[tuple[str, str], Permission] = {
+    ("POST", "/v1/speculation"): "admin",
+    ("GET", "/metrics"): "metrics",
+}
 _FORWARDING_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")  # a proxy on this machine speaks for another peer
 
 
-def http_need(method: str, route: str) -> Need:
-    return _HTTP_NEEDS.get((method, route), "use")
+def http_permission(method: str, route: str) -> Permission:
+    return _HTTP_PERMISSIONS.get((method, route), "use")
 
 
 def grpc_peer_host(peer: str) -> str:
@@ -32,7 +35,7 @@ class Access:
 
     def __init__(self, settings: ApiSettings) -> None:
         self._settings = settings
-        self._roles: dict[str, set[Need]] = {}  # by key
+        self._roles: dict[str, set[Permission]] = {}  # by key
         for key in settings.api_key:
             # The metrics count every caller's tokens, so one caller among several may not read them.
             is_alone = len(settings.api_key) == 1 and not settings.metrics_key
@@ -42,7 +45,7 @@ class Access:
         if settings.admin_key:
             self._roles[settings.admin_key] = {"use", "admin", "metrics"}
 
-    def authorize(self, headers: Mapping[str, str], peer: str, need: Need | None) -> None:
+    def authorize(self, headers: Mapping[str, str], peer: str, need: Permission | None) -> None:
         """Note on the current call who makes it, or raise the refusal. With no `need`, no key is asked for."""
         call = current_call()
         sent = self._valid_keys_sent(headers)
@@ -100,7 +103,7 @@ class Access:
         is_own_page = not _is_cross_site(headers) or headers.get("origin") in set(self._settings.allow_origin) - {"*"}
         return _is_direct_loopback(headers, peer) and is_loopback(_host_name(headers)) and is_own_page
 
-    def _refusal(self, need: Need | None, *, has_other_key: bool) -> Exception:
+    def _refusal(self, need: Permission | None, *, has_other_key: bool) -> Exception:
         settings = self._settings
         if need == "admin" and not settings.admin_key and (has_other_key or not settings.api_key):
             return Forbidden("this needs the admin key, and the service has none; start it with SPECDEC_ADMIN_KEY")

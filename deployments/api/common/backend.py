@@ -8,7 +8,8 @@ from typing import Any, Literal, Protocol
 from specdec_core.frontend.deltas import Usage
 from specdec_core.request import SequenceRequest, SequenceUpdate
 
-Outcome = Literal[
+# How a request ended, as its log line and the `outcome` label of the metrics say it.
+RequestOutcome = Literal[
     "ok", "cancelled", "deadline", "invalid", "unauthorized", "not_found", "overloaded", "unavailable", "error"
 ]
 
@@ -17,7 +18,7 @@ Outcome = Literal[
 class FinishedRequest:
     """How one request ended. Counts are over all its choices, and 0 for one that was refused."""
 
-    outcome: Outcome
+    outcome: RequestOutcome
     usage: Usage
     total_s: float
     time_to_first_token_s: float | None  # None: no token came

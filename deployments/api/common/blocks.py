@@ -6,17 +6,17 @@ from itertools import takewhile
 from typing import Literal
 
 from deployments.api.common.calls import current_call
-from deployments.api.common.streaming import Writer, data_event
+from deployments.api.common.streaming import ReplyWriter, data_event
 from specdec_core.errors import SpecdecError
 from specdec_core.frontend.deltas import NO_USAGE, Delta, Usage, merge
 from specdec_core.frontend.strict_json import Json
 from specdec_core.text.tools.calls import ToolCallDelta
 
-Kind = Literal["reasoning", "text", "call"]
+BlockKind = Literal["reasoning", "text", "call"]
 Events = Iterator[Json]
 
 
-class BlockWriter(Writer):
+class BlockWriter(ReplyWriter):
     """Writes the reply to one request. A whole reply is what its stream would have built."""
 
     # If not, a stream whose call breaks off ends in an error, or clients would run as much of the call as they have.
@@ -26,7 +26,7 @@ class BlockWriter(Writer):
     def __init__(self, reply: Json) -> None:
         self._reply = reply
         self._has_started = False
-        self._open: Kind | None = None
+        self._open: BlockKind | None = None
         self._pieces: list[str] = []  # of the open block
         self._call_id: str | None = None  # of the open block, if it is a call
         self._complete_call_ids: set[str | None] = set()
@@ -77,7 +77,7 @@ class BlockWriter(Writer):
             self._reply["warnings"] = warnings
         yield from self._finish(delta)
 
-    def _write(self, kind: Kind, text: str) -> Events:
+    def _write(self, kind: BlockKind, text: str) -> Events:
         if kind != self._open:
             yield from self._close()
             self._open = kind
@@ -113,13 +113,13 @@ class BlockWriter(Writer):
     def _heartbeat(self) -> Json: ...
 
     @abstractmethod
-    def _open_block(self, kind: Kind) -> Events: ...
+    def _open_block(self, kind: BlockKind) -> Events: ...
 
     @abstractmethod
-    def _fill_block(self, kind: Kind, text: str) -> Events: ...
+    def _fill_block(self, kind: BlockKind, text: str) -> Events: ...
 
     @abstractmethod
-    def _close_block(self, kind: Kind, text: str, *, is_cut: bool) -> Events: ...
+    def _close_block(self, kind: BlockKind, text: str, *, is_cut: bool) -> Events: ...
 
     @abstractmethod
     def _open_call(self, call_id: str, name: str) -> Events: ...

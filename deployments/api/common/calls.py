@@ -14,7 +14,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from deployments.api.common.backend import FinishedRequest, Outcome
+from deployments.api.common.backend import FinishedRequest, RequestOutcome
 from specdec_core.frontend.meter import Meter
 
 MAX_FIELD_CHARS = 200  # a caller chooses the id, the path and the name of a bad field
@@ -42,7 +42,7 @@ class Call:
     arrival_s: float = field(default_factory=time.monotonic)
     deadline_s: float | None = None  # on the same clock
     status: int | str | None = None  # HTTP's code or gRPC's name for it, once one is sent
-    outcome: Outcome | None = None
+    outcome: RequestOutcome | None = None
     details: dict[str, str] = field(default_factory=dict)
     meter: Meter | None = None  # once a request to generate has passed validation
     counted: FinishedRequest | None = None
@@ -51,7 +51,7 @@ class Call:
         """The deadline is the soonest that a client with this timeout may give up."""
         self.deadline_s = self.arrival_s + timeout_s * (1 - TIMEOUT_ROUNDING) - TRANSIT_S
 
-    def ending(self) -> Outcome:
+    def final_outcome(self) -> RequestOutcome:
         """Serve cancels a call whose deadline has passed just as it does one whose client has left."""
         is_late = self.deadline_s is not None and time.monotonic() >= self.deadline_s
         return self.outcome or ("deadline" if is_late else "cancelled")
@@ -79,7 +79,7 @@ class CallLog:
             self._traces = Traces(otlp_endpoint)
 
     @contextmanager
-    def following(self, call: Call, headers: Mapping[str, str]) -> Iterator[None]:
+    def recording(self, call: Call, headers: Mapping[str, str]) -> Iterator[None]:
         """Make this the current call, and record it when the block ends."""
         _current.set(call)  # never reset: each call has a task of its own, and another task may close a generator
         try:
@@ -96,7 +96,7 @@ class CallLog:
         if call.counted is None:
             meter = call.meter or Meter([], call.arrival_s)
             call.counted = FinishedRequest(
-                outcome=call.ending(),
+                outcome=call.final_outcome(),
                 usage=meter.usage,
                 total_s=time.monotonic() - call.arrival_s,
                 time_to_first_token_s=meter.time_to_first_token_s,
@@ -110,7 +110,7 @@ class CallLog:
             await asyncio.to_thread(self._traces.close)
 
     def _finish(self, call: Call, headers: Mapping[str, str]) -> None:
-        call.outcome = call.ending()
+        call.outcome = call.final_outcome()
         if call.meter or call.outcome != "ok":
             self.count(call)
         fields = _fields(call)

@@ -6,7 +6,7 @@ from typing import Any
 
 import grpc
 
-from deployments.api.common.backend import Outcome
+from deployments.api.common.backend import RequestOutcome
 from deployments.api.common.calls import current_call
 from deployments.api.common.limits import MAX_ERROR_CHARS, TooLarge, TooSlow
 from specdec_core.errors import ContextOverflow, InvalidRequest, Overloaded, SpecdecError, Unavailable
@@ -40,7 +40,7 @@ class ErrorStatus:
     grpc: grpc.StatusCode
     type: str = "invalid_request_error"  # as OpenAI calls it
     code: str | None = None
-    outcome: Outcome = "invalid"
+    outcome: RequestOutcome = "invalid"
 
 
 _STATUSES: dict[type[Exception], ErrorStatus] = {  # a subclass comes before its base
@@ -84,7 +84,7 @@ def status_of(error: Exception) -> ErrorStatus:
     return next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
 
 
-def report(error: Exception) -> str:
+def record_error(error: Exception) -> str:
     """Note the error in the call's log line, and return the message for the client. An unexpected one is logged."""
     call = current_call()
     call.outcome = status_of(error).outcome
@@ -109,11 +109,11 @@ def missing_route(method: str, path: str) -> NotFound:
 def openai_error(error: Exception) -> dict[str, Any]:
     status = status_of(error)
     field = error.field[:MAX_ERROR_CHARS] if isinstance(error, InvalidRequest) and error.field else None
-    return {"message": report(error), "type": status.type, "param": field, "code": status.code}
+    return {"message": record_error(error), "type": status.type, "param": field, "code": status.code}
 
 
 def anthropic_error(error: Exception, http_status: int) -> dict[str, Any]:
-    message = report(error)
+    message = record_error(error)
     if isinstance(error, ContextOverflow):  # agents look for these words, and then shorten their history
         message = f"prompt is too long: {error.num_tokens} tokens > {error.limit} maximum ({message})"
     return {

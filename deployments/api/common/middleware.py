@@ -8,7 +8,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from deployments.api.common import limits
-from deployments.api.common.backend import Outcome
+from deployments.api.common.backend import RequestOutcome
 from deployments.api.common.calls import Call, CallLog, current_call
 from deployments.api.common.service import Service
 from deployments.api.common.transport import CLIENT_LEFT, authorize, error_response
@@ -25,7 +25,7 @@ DOCS_POLICY = f"{PAGE_POLICY}; script-src 'self' 'unsafe-inline'"  # FastAPI sta
 
 def add_middleware(app: FastAPI, service: Service) -> None:
     """The last that is added is the outermost."""
-    app.add_middleware(_Guarded)
+    app.add_middleware(_AccessMiddleware)
     if origins := service.settings.allow_origin:
         app.add_middleware(
             CORSMiddleware,
@@ -35,10 +35,10 @@ def add_middleware(app: FastAPI, service: Service) -> None:
             allow_private_network=True,  # or Chrome keeps a public page from a service on this machine
             expose_headers=[ID_HEADER, "retry-after"],
         )
-    app.add_middleware(_Logged, log=service.calls)
+    app.add_middleware(_LoggingMiddleware, log=service.calls)
 
 
-class _Guarded:
+class _AccessMiddleware:
     """The rules for every path, those that need no key included."""
 
     def __init__(self, app: ASGIApp) -> None:
@@ -66,7 +66,7 @@ class _Guarded:
             await self._app(scope, receive, send_with_policy)
 
 
-class _Logged:
+class _LoggingMiddleware:
     def __init__(self, app: ASGIApp, log: CallLog) -> None:
         self._app = app
         self._log = log
@@ -84,12 +84,12 @@ class _Logged:
                     message["headers"] = [*message.get("headers", ()), (ID_HEADER.encode(), call.id.encode())]
             await send(message)
 
-        with self._log.following(call, headers):
+        with self._log.recording(call, headers):
             await self._app(scope, receive, send_and_note)
             call.outcome = _outcome(call)
 
 
-def _outcome(call: Call) -> Outcome | None:
+def _outcome(call: Call) -> RequestOutcome | None:
     """A generation sets its own, since a stream's 200 does not say how it ended. So does any error of ours."""
     if call.status == 404:
         return "not_found"

@@ -23,7 +23,7 @@ STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # or 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
-class Writer(ABC):
+class ReplyWriter(ABC):
     """Writes the reply to one request, in one dialect. All but `body` return the text of events."""
 
     @abstractmethod
@@ -46,7 +46,7 @@ def data_event(data: Json) -> str:
 class GenerationResponse(Response):
     """Sends nothing until the request is admitted, so that a refusal keeps its status, streamed or not."""
 
-    def __init__(self, deltas: AsyncGenerator[Delta | None, None], writer: Writer, *, stream: bool) -> None:
+    def __init__(self, deltas: AsyncGenerator[Delta | None, None], writer: ReplyWriter, *, stream: bool) -> None:
         super().__init__()
         self._deltas = deltas
         self._writer = writer

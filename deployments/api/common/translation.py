@@ -76,7 +76,7 @@ class DialectRequest(Fields):
 
     model_config = ConfigDict(extra="allow")
 
-    OWN_NAMES: ClassVar[Mapping[str, str]]  # by the chat request's name for the field
+    FIELD_NAMES: ClassVar[Mapping[str, str]]  # by the chat request's name for the field
     IGNORED: ClassVar[frozenset[str]]  # the dialect's fields that have no bearing on the output
     DEFAULTS: ClassVar[Mapping[str, Any]] = {}  # where they differ from a chat request's
 
@@ -95,13 +95,13 @@ class DialectRequest(Fields):
             raise InvalidRequest(f"is the tool {kind!r}, which this service cannot run, and there is no other", path)
         messages = [each | {"reasoning": "\n\n".join(each.get("thoughts", ()))} for each in translation.messages]
         body = others | own | {"messages": messages, "tools": translation.tools, "stream": self.stream}
-        with self.own_names():
+        with self.dialect_field_names():
             chat = HttpRequest.parse(body).resolved({**defaults, **self.DEFAULTS})
         return chat.model_copy(update={"warnings": translation.warnings + chat.warnings})
 
     def count_tokens(self, model: ServedModel) -> int:
         chat = self.translate({})
-        with self.own_names():
+        with self.dialect_field_names():
             return len(model.tokenize(chat))
 
     @abstractmethod
@@ -109,22 +109,24 @@ class DialectRequest(Fields):
         """Fill in the messages and tools, and return the chat request's other fields."""
 
     @contextmanager
-    def own_names(self) -> Iterator[None]:
+    def dialect_field_names(self) -> Iterator[None]:
         try:
             yield
         except InvalidRequest as error:
             name = re.split(r"[.\[]", error.field or "")[0]
-            error.field = self.OWN_NAMES.get(name, error.field and error.field.replace("].function.", "]."))
+            error.field = self.FIELD_NAMES.get(name, error.field and error.field.replace("].function.", "]."))
             raise
 
-    async def with_own_names(self, deltas: AsyncGenerator[Delta | None, None]) -> AsyncGenerator[Delta | None, None]:
+    async def with_dialect_field_names(
+        self, deltas: AsyncGenerator[Delta | None, None]
+    ) -> AsyncGenerator[Delta | None, None]:
         async with aclosing(deltas):
-            with self.own_names():
+            with self.dialect_field_names():
                 async for delta in deltas:
                     yield delta
 
 
-def numbered(items: Any, path: str) -> Iterator[tuple[Any, str]]:
+def with_paths(items: Any, path: str) -> Iterator[tuple[Any, str]]:
     """Each item of a list, with its path."""
     if not isinstance(items, list):
         raise InvalidRequest("should be a list", path)

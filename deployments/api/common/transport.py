@@ -11,7 +11,7 @@ from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from deployments.api.common.access import Need, http_need
+from deployments.api.common.access import Permission, http_permission
 from deployments.api.common.body import JSON_VALUE_MARKS, estimate_parsed_bytes, read_body
 from deployments.api.common.calls import current_call
 from deployments.api.common.errors import anthropic_error, missing_route, openai_error, status_of
@@ -29,7 +29,7 @@ async def _service(request: Request) -> Service:
     return request.app.state.service
 
 
-TheService = Annotated[Service, Depends(_service)]
+ServiceDep = Annotated[Service, Depends(_service)]
 
 
 def guarded_router() -> APIRouter:
@@ -48,7 +48,7 @@ class GuardedRoute(APIRoute):
 
         async def guarded(request: Request) -> Response:
             try:
-                authorize(request, http_need(request.method, self.path))
+                authorize(request, http_permission(request.method, self.path))
                 return await handle(await _ParsedRequest.read(request) if self.body_field else request)
             except ClientDisconnect:
                 return Response(status_code=CLIENT_LEFT)
@@ -61,7 +61,7 @@ class GuardedRoute(APIRoute):
         return guarded
 
 
-def authorize(request: Request, need: Need | None) -> None:
+def authorize(request: Request, need: Permission | None) -> None:
     request.app.state.service.access.authorize(request.headers, request.client.host if request.client else "", need)
 
 

@@ -14,10 +14,10 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from deployments.api.common import limits
-from deployments.api.common.access import Need, grpc_peer_host
+from deployments.api.common.access import Permission, grpc_peer_host
 from deployments.api.common.body import PROTOBUF_VALUE_MARKS, estimate_parsed_bytes
 from deployments.api.common.calls import Call, current_call
-from deployments.api.common.errors import report, status_of
+from deployments.api.common.errors import record_error, status_of
 from deployments.api.common.service import Service
 from deployments.api.common.threads import run_by_size
 from specdec_core.errors import InvalidRequest, Overloaded
@@ -30,7 +30,7 @@ Unary = Callable[..., Awaitable[Any]]
 Streaming = Callable[..., AsyncGenerator[Any, None]]
 
 
-def unary(reply_type: type, *, need: Need | None = "use") -> Callable[[Unary], Unary]:
+def unary(reply_type: type, *, need: Permission | None = "use") -> Callable[[Unary], Unary]:
     """For `async def Method(self, request: Type)`. With no `need`, as for health checks, it has no key or log line."""
 
     def decorate(method: Unary) -> Unary:
@@ -48,7 +48,7 @@ def unary(reply_type: type, *, need: Need | None = "use") -> Callable[[Unary], U
     return decorate
 
 
-def streaming(reply_type: type, *, need: Need | None = "use") -> Callable[[Streaming], Streaming]:
+def streaming(reply_type: type, *, need: Permission | None = "use") -> Callable[[Streaming], Streaming]:
     """The same, for a method that yields its replies."""
 
     def decorate(method: Streaming) -> Streaming:
@@ -74,7 +74,7 @@ def streaming(reply_type: type, *, need: Need | None = "use") -> Callable[[Strea
     return decorate
 
 
-def _check_access(service: Service, context: Any, need: Need | None) -> None:
+def _check_access(service: Service, context: Any, need: Permission | None) -> None:
     peer = grpc_peer_host(context.peer())
     service.access.check_grpc_peer(peer)
     service.access.authorize(dict(context.invocation_metadata()), peer, need)
@@ -90,7 +90,7 @@ async def _parse(data: bytes, request_type: Any, reservation: limits.Reservation
 
 
 @contextmanager
-def _handling(service: Service, context: Any, route: str, need: Need | None) -> Iterator[None]:
+def _handling(service: Service, context: Any, route: str, need: Permission | None) -> Iterator[None]:
     """Turns an error into the call's status, and goes on after the block."""
     metadata = dict(context.invocation_metadata())
     call = Call(api="grpc", route=route, is_health_check=need is None)
@@ -100,7 +100,7 @@ def _handling(service: Service, context: Any, route: str, need: Need | None) -> 
     context.set_trailing_metadata(trailers)
     with contextlib.suppress(KeyError, ValueError):
         call.set_timeout(float(metadata[limits.DEADLINE_KEY]) - time.time())
-    with service.calls.following(call, metadata):
+    with service.calls.recording(call, metadata):
         try:
             yield
         except Exception as error:
@@ -109,7 +109,7 @@ def _handling(service: Service, context: Any, route: str, need: Need | None) -> 
                 context.set_trailing_metadata([*trailers, (ERROR_CODE_KEY, status.code)])
             code = status.grpc
             context.set_code(code)
-            context.set_details((OWN_FAILURE if code.name in AMBIGUOUS_CODES else "") + report(error))
+            context.set_details((OWN_FAILURE if code.name in AMBIGUOUS_CODES else "") + record_error(error))
             call.status = code.name
         else:
             call.status, call.outcome = "OK", "ok"

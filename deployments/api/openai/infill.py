@@ -1,7 +1,7 @@
 """llama.cpp's `/infill`, which editors call for the text between a prefix and a suffix."""
 
 from deployments.api.common.request import HttpRequest
-from deployments.api.common.streaming import Writer, data_event
+from deployments.api.common.streaming import ReplyWriter, data_event
 from specdec_core.errors import InvalidRequest
 from specdec_core.frontend.deltas import Delta, merge
 from specdec_core.frontend.strict_json import Json
@@ -35,7 +35,7 @@ class InfillRequest(HttpRequest):
         return data
 
 
-class InfillWriter(Writer):
+class InfillWriter(ReplyWriter):
     def __init__(self, model_name: str) -> None:
         self._model_name = model_name
 

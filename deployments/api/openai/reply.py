@@ -4,7 +4,7 @@ import time
 
 from deployments.api.common.calls import new_reply_id
 from deployments.api.common.request import HttpRequest
-from deployments.api.common.streaming import Writer, data_event
+from deployments.api.common.streaming import ReplyWriter, data_event
 from specdec_core.frontend.deltas import Delta, Logprob, Position, Usage, merge, round_fields
 from specdec_core.frontend.strict_json import Json
 from specdec_core.text.escaping import REPLACEMENT
@@ -13,7 +13,7 @@ from specdec_core.text.tools.calls import ToolCall, ToolCallDelta
 DONE = "data: [DONE]\n\n"
 
 
-class ChoiceWriter(Writer):
+class ChoiceWriter(ReplyWriter):
     """Writes the reply to one request, as a list of choices."""
 
     def __init__(self, request: HttpRequest, model_name: str) -> None:

@@ -9,7 +9,7 @@ from deployments.api.common.model import ServedModel
 from deployments.api.common.request import HttpRequest
 from deployments.api.common.streaming import GenerationResponse
 from deployments.api.common.threads import run_in_thread
-from deployments.api.common.transport import TheService, guarded_router, speaks_anthropic
+from deployments.api.common.transport import ServiceDep, guarded_router, speaks_anthropic
 from deployments.api.openai.infill import InfillRequest, InfillWriter
 from deployments.api.openai.reply import ChoiceWriter
 from specdec_core.frontend.fields import Fields, Name, TokenIds
@@ -32,7 +32,7 @@ class DetokenizeRequest(Fields):
 
 
 @router.post("/v1/completions")
-async def complete(body: HttpRequest, service: TheService) -> Response:
+async def complete(body: HttpRequest, service: ServiceDep) -> Response:
     body.require("prompt")
     body = body.resolved(service.model.sampling_defaults | {"max_tokens": max(COMPLETION_TOKENS, body.min_tokens)})
     deltas = service.generate(body, stream=body.stream)
@@ -40,7 +40,7 @@ async def complete(body: HttpRequest, service: TheService) -> Response:
 
 
 @router.post("/v1/chat/completions")
-async def chat(body: HttpRequest, service: TheService) -> Response:
+async def chat(body: HttpRequest, service: ServiceDep) -> Response:
     body.require("messages")
     body = body.resolved(service.model.sampling_defaults)
     deltas = service.generate(body, stream=body.stream)
@@ -48,13 +48,13 @@ async def chat(body: HttpRequest, service: TheService) -> Response:
 
 
 @router.post("/infill")
-async def infill(body: InfillRequest, service: TheService) -> Response:
+async def infill(body: InfillRequest, service: ServiceDep) -> Response:
     deltas = service.generate(body.resolved(service.model.sampling_defaults), stream=body.stream)
     return GenerationResponse(deltas, InfillWriter(service.model.name), stream=body.stream)
 
 
 @router.get("/v1/models")
-async def list_models(request: Request, service: TheService) -> Json:
+async def list_models(request: Request, service: ServiceDep) -> Json:
     models = [await show_model(name, request, service) for name in service.model.names]
     if speaks_anthropic(request):
         return {"data": models, "has_more": False, "first_id": models[0]["id"], "last_id": models[-1]["id"]}
@@ -62,7 +62,7 @@ async def list_models(request: Request, service: TheService) -> Json:
 
 
 @router.get("/v1/models/{name:path}")
-async def show_model(name: str, request: Request, service: TheService) -> Json:
+async def show_model(name: str, request: Request, service: ServiceDep) -> Json:
     """Anthropic's API has the same route, with other fields."""
     model = service.model
     model.check_name(name)
@@ -87,12 +87,12 @@ async def show_model(name: str, request: Request, service: TheService) -> Json:
 
 
 @router.post("/tokenize")
-async def tokenize(body: TokenizeRequest, service: TheService) -> Response:
+async def tokenize(body: TokenizeRequest, service: ServiceDep) -> Response:
     return await run_in_thread(_tokens_response, body, service.model)
 
 
 @router.post("/detokenize")
-async def detokenize(body: DetokenizeRequest, service: TheService) -> Json:
+async def detokenize(body: DetokenizeRequest, service: ServiceDep) -> Json:
     return {"prompt": await run_in_thread(service.model.detokenize, body.tokens, body.model)}
 
 

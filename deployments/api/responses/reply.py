@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from deployments.api.common.blocks import BlockWriter, Events, Kind
+from deployments.api.common.blocks import BlockKind, BlockWriter, Events
 from deployments.api.common.calls import new_reply_id
 from deployments.api.common.errors import openai_error
 from deployments.api.common.request import HttpRequest
@@ -58,7 +58,7 @@ class ResponseWriter(BlockWriter):
         """Codex counts only events as signs of life, and not comments."""
         return self._event("in_progress", response=self._reply)
 
-    def _open_block(self, kind: Kind) -> Events:
+    def _open_block(self, kind: BlockKind) -> Events:
         if kind == "reasoning":
             yield self._add({"id": _new_id("rs"), "type": "reasoning", "summary": [], "content": []})
         else:
@@ -74,7 +74,7 @@ class ResponseWriter(BlockWriter):
         item |= {"call_id": call_id, "name": tool.name}
         yield self._add(item | ({"namespace": tool.namespace} if tool.namespace else {}))
 
-    def _fill_block(self, kind: Kind, text: str) -> Events:
+    def _fill_block(self, kind: BlockKind, text: str) -> Events:
         if kind == "reasoning":
             yield self._item_event("reasoning_text.delta", content_index=0, delta=text)
         elif kind == "text":
@@ -91,7 +91,7 @@ class ResponseWriter(BlockWriter):
             self._num_input_chars = len(text)
             yield self._item_event("custom_tool_call_input.delta", delta=new_text)
 
-    def _close_block(self, kind: Kind, text: str, *, is_cut: bool) -> Events:
+    def _close_block(self, kind: BlockKind, text: str, *, is_cut: bool) -> Events:
         status = "incomplete" if is_cut else "completed"
         if kind == "call":
             item, field = self._items[-1], "arguments"
@@ -142,7 +142,7 @@ def _new_id(prefix: str) -> str:
     return f"{prefix}_{uuid.uuid4().hex}"
 
 
-def _part(kind: Kind, text: str, logprobs: list[Json]) -> Json:
+def _part(kind: BlockKind, text: str, logprobs: list[Json]) -> Json:
     extras = {"annotations": [], "logprobs": logprobs} if kind == "text" else {}
     return {"type": _PART_TYPES[kind], "text": text, **extras}
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field, PrivateAttr
 
-from deployments.api.common.translation import DialectRequest, Translation, malformed, numbered
+from deployments.api.common.translation import DialectRequest, Translation, malformed, with_paths
 from specdec_core.errors import InvalidRequest
 from specdec_core.frontend import limits
 from specdec_core.frontend.fields import Fields, drop_nulls
@@ -61,7 +61,7 @@ def _as_items(given: Any) -> Any:
 class ResponsesRequest(DialectRequest):
     """Also takes the fields of a chat request, such as `temperature`, `seed` and `speculation`."""
 
-    OWN_NAMES: ClassVar[Mapping[str, str]] = {
+    FIELD_NAMES: ClassVar[Mapping[str, str]] = {
         "messages": "input",
         "max_tokens": "max_output_tokens",
         "response_format": "text.format",
@@ -99,7 +99,7 @@ class ResponsesRequest(DialectRequest):
         self._add_tools(self.tools, "tools", translation)
         if self.instructions:
             translation.add_text("system", [self.instructions])
-        for item, path in numbered(self.input, "input"):
+        for item, path in with_paths(self.input, "input"):
             translation.is_newest = item is self.input[-1]
             self._add_item({"type": "message"} | drop_nulls(item), path, translation)
         if self.text.verbosity != "medium":
@@ -143,7 +143,7 @@ class ResponsesRequest(DialectRequest):
 
     def _add_tools(self, tools: Any, path: str, translation: Translation, namespace: Json | None = None) -> None:
         preface = namespace and namespace.get("description")
-        for tool, tool_path in numbered(tools, path):
+        for tool, tool_path in with_paths(tools, path):
             match tool:
                 case {"type": "function" | "custom" as kind, "name": str(name)}:
                     offered = OfferedTool(name, namespace["name"] if namespace else None, kind == "custom")
@@ -178,7 +178,7 @@ def _texts(content: Any, path: str, translation: Translation, *, is_result: bool
     if isinstance(content, str):
         return [content]
     texts = []
-    for part, part_path in numbered(content, path):
+    for part, part_path in with_paths(content, path):
         match part:
             case {"text": str(text)} | {"type": "refusal", "refusal": str(text)}:
                 texts.append(text)
@@ -196,6 +196,6 @@ def _tool_choice(choice: Any, path: str) -> Any:
         case {"type": "function" | "custom", "name": str()}:
             return {"function": {"name": _full_name(choice)}}
         case {"type": "allowed_tools", "mode": mode, "tools": tools}:
-            allowed = [_tool_choice(tool, tool_path) for tool, tool_path in numbered(tools, f"{path}.tools")]
+            allowed = [_tool_choice(tool, tool_path) for tool, tool_path in with_paths(tools, f"{path}.tools")]
             return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": allowed}}
     raise InvalidRequest('should be "auto", "none" or "required", or name a function or a custom tool', path)

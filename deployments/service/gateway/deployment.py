@@ -31,7 +31,7 @@ class Gateway(GrpcApi):
     async def __init__(self, blueprint: replica.Blueprint, target: DeploymentHandle) -> None:  # type: ignore[misc]
         serve_patches.check_node()
         self._backend = RayBackend(blueprint)
-        with replica.lasting_objects():
+        with replica.gc_paused():
             self.service = self._backend.create_service(blueprint.config)
         await self._backend.start(target)
         self._is_started = True
@@ -85,7 +85,7 @@ class RayBackend(PoolBackend):
         await self._discovery.wait_for_compatible_target()
         self.tasks.repeat(self._discovery.step, pause_s=0)
         self.tasks.repeat(self._share_new_counts, pause_s=EXCHANGE_PERIOD_S)
-        self.tasks.repeat(lambda: self._coordinator.call("stay"), pause_s=ABANDONED_AFTER_S / 6)
+        self.tasks.repeat(lambda: self._coordinator.call("keep_alive"), pause_s=ABANDONED_AFTER_S / 6)
 
     def configure(self, config: ServiceConfig, settings: LiveSettings) -> None:
         self.pool.batch, self.pool.health = config.batch, config.health

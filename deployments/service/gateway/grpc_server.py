@@ -18,7 +18,7 @@ _CODES: dict[type[Exception], grpc.StatusCode] = {
     Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
     TooSlow: grpc.StatusCode.DEADLINE_EXCEEDED,
 }
-MIN_READ_TURN_S = 0.5  # before a read that others wait behind counts as slow
+SLOW_READ_S = 0.5  # before a read that others wait behind counts as slow
 
 
 def options() -> dict[str, int]:
@@ -39,7 +39,7 @@ class CallLimiter(grpc.aio.ServerInterceptor):
 
     def __init__(self) -> None:
         self._budget = MemoryBudget(limits.MAX_PROXY_BYTES)
-        self._turns = _ReadTurns()
+        self._reads = _ReadLimiter()
 
     async def intercept_service(self, continuation: Any, details: Any) -> Any:
         if (method := await continuation(details)) is None:
@@ -69,7 +69,7 @@ class CallLimiter(grpc.aio.ServerInterceptor):
 
     async def _read(self, context: Any, reservation: Reservation, parse: Callable[[bytes], Any] | None) -> Any:
         while True:
-            async with reservation.receiving(), self._turns.turn(reservation):
+            async with reservation.receiving(), self._reads.reading(reservation):
                 data = await context.read()
             if data is grpc.aio.EOF:
                 return
@@ -114,7 +114,7 @@ class _Context:
         return getattr(self._context, name)
 
 
-class _ReadTurns:
+class _ReadLimiter:
     """A message's size is not known until it is whole, so only a few are read at once.
 
     The newest call goes next, and a slow read gives way to it. So calls that never send their message delay no other.
@@ -126,11 +126,11 @@ class _ReadTurns:
         self._timer: asyncio.TimerHandle | None = None
 
     @contextlib.asynccontextmanager
-    async def turn(self, call: Reservation) -> AsyncIterator[None]:
-        has_turn = self._waiting[call] = asyncio.Event()
+    async def reading(self, call: Reservation) -> AsyncIterator[None]:
+        may_read = self._waiting[call] = asyncio.Event()
         try:
             self._hand_out()
-            await has_turn.wait()
+            await may_read.wait()
             yield
         finally:
             self._waiting.pop(call, None)
@@ -140,12 +140,12 @@ class _ReadTurns:
     def _hand_out(self) -> None:
         loop = asyncio.get_running_loop()
         while self._waiting and len(self._reading) < limits.MAX_GRPC_READS:
-            call, has_turn = self._waiting.popitem()
+            call, may_read = self._waiting.popitem()
             self._reading[call] = loop.time()
-            has_turn.set()
+            may_read.set()
         if self._timer:
             self._timer.cancel()
         if self._waiting:
             call, since_s = next(iter(self._reading.items()))
             error = Overloaded(f"the server is at its limit of {limits.MAX_GRPC_READS} slow uploads; try again shortly")
-            self._timer = loop.call_at(since_s + MIN_READ_TURN_S, call.interrupt, error)
+            self._timer = loop.call_at(since_s + SLOW_READ_S, call.interrupt, error)

@@ -10,12 +10,12 @@ from typing import NamedTuple
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-Series = tuple[str, tuple[tuple[str, str], ...]]  # a sample's name and labels
+SampleId = tuple[str, tuple[tuple[str, str], ...]]  # a sample's name and labels
 
 
 class Counts(NamedTuple):
     version: int
-    families: dict[str, dict[Series, float]]
+    families: dict[str, dict[SampleId, float]]
 
 
 class ServiceTotals:
@@ -43,10 +43,10 @@ class ServiceTotals:
 
     def collect(self) -> Iterator[Metric]:
         for family in self._own.collect():
-            values: dict[Series, list[float]] = {}
+            values: dict[SampleId, list[float]] = {}
             for counts in self.by_gateway.values():
-                for series, value in counts.families.get(family.name, {}).items():
-                    values.setdefault(series, []).append(value)
+                for sample_id, value in counts.families.get(family.name, {}).items():
+                    values.setdefault(sample_id, []).append(value)
             total = Metric(family.name, family.documentation, family.type)
             for (name, labels), each in values.items():
                 total.add_sample(name, dict(labels), min(each) if name.endswith("_created") else sum(each))

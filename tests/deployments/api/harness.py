@@ -154,10 +154,10 @@ class WatchedCallLog(CallLog):
     num_open = 0
 
     @contextlib.contextmanager
-    def following(self, call, headers):
+    def recording(self, call, headers):
         self.num_open += 1
         try:
-            with super().following(call, headers):
+            with super().recording(call, headers):
                 yield
         finally:
             self.num_open -= 1

@@ -31,7 +31,7 @@ BODY_BYTES, MEMORY_BYTES = 2**18, 4 * 2**20
 def small(tiny_target):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(limits, "MAX_BODY_BYTES", BODY_BYTES)
-        patch.setattr(grpc_server, "MIN_READ_TURN_S", 0.05)
+        patch.setattr(grpc_server, "SLOW_READ_S", 0.05)
         with serving_backend(tiny_target, ScriptedBackend()) as served:
             yield served
 

@@ -32,7 +32,7 @@ async def tokens_of(pool, sequence):
 def calling(caller="", *, is_operator=False):
     """Tasks that start in this block belong to one call."""
     call = Call(caller=caller, is_operator=is_operator, is_health_check=True)
-    return CallLog(lambda _: None).following(call, {})
+    return CallLog(lambda _: None).recording(call, {})
 
 
 async def until(condition):
