@@ -16,9 +16,9 @@ from benchmarks import DRAFT, TARGET
 from deployments.profile.matrix import Scenario, Setting
 from deployments.profile.prompts import BUILT_IN, WARM_UP_PROMPTS, Prompt, read_prompts
 from deployments.profile.report import format_number, markdown_table
-from deployments.profile.results import Answer, Series, Trial, Turn
+from deployments.profile.results import Answer, Series, Trial, TrialGroup
 from deployments.profile.summary import Cell, summarise_series
-from deployments.profile.turns import in_turn
+from deployments.profile.turns import rotated
 from specdec_core.errors import SpecdecError
 from specdec_core.settings import Quantization
 
@@ -75,9 +75,9 @@ async def take_turns(contenders: Mapping[str, Contender[Case]], cases: Sequence[
     """Raises `SpecdecError` at the first request that fails, since a figure without it would be unfair."""
     series = Series(scenario=Scenario(), settings=[Setting(name=name, policy="peer") for name in contenders])
     for number, case in enumerate(cases):
-        turn = Turn(prompt_indices=[number], categories=["all"])
+        turn = TrialGroup(prompt_indices=[number], categories=["all"])
         series.turns.append(turn)
-        for name in in_turn(list(contenders), number):
+        for name in rotated(list(contenders), number):
             trial = turn.trials[name] = await contenders[name](case)
             if trial.error:
                 raise SpecdecError(f"{name} failed: {trial.error}")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks import harness, host_stand_in
 from benchmarks.host_stand_in import Case, Figures
-from deployments.profile.turns import in_turn
+from deployments.profile.turns import rotated
 from specdec_core.errors import SpecdecError
 
 THIS_CHECKOUT = Path(__file__).parents[1]
@@ -38,7 +38,7 @@ def take_turns(
         for case in cases:
             runs: dict[str, list[Figures]] = {name: [] for name in processes}
             for number in range(1 + args.runs):
-                for name in in_turn(list(processes), number):
+                for name in rotated(list(processes), number):
                     runs[name].append(_measure(processes[name], case))
             yield case, {name: each[1:] for name, each in runs.items()}  # the first run warms up
 

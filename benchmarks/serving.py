@@ -20,7 +20,7 @@ import psutil
 from benchmarks import harness
 from benchmarks.servers import THIS_CHECKOUT, ServerProcess, Servers
 from deployments.profile.ratios import paired_ratio
-from deployments.profile.turns import in_turn
+from deployments.profile.turns import rotated
 
 TITLES = {"proxy": "ProxyActor", "gateway": ":Gateway", "target": ":Target"}  # in Ray's names for its processes
 OVERLOAD = 10
@@ -143,7 +143,7 @@ async def compare(servers: Servers, services: dict[str, ServerProcess], args: ar
         max_tokens, num_runs = (1000, 3 * args.runs) if count == 1 else (args.max_tokens, args.runs)
         costs: dict[str, list[Cost]] = {name: [] for name in services}
         for run in range(num_runs):
-            for name in in_turn(list(services), run):
+            for name in rotated(list(services), run):
                 servers.run_only(services[name])
                 costs[name].append(await measure_cost(services[name], count, max_tokens))
                 print(f"{count} streams, {name}: {costs[name][-1]}", flush=True)

@@ -14,7 +14,7 @@ from benchmarks.servers import THIS_CHECKOUT, ServerProcess, Servers, pair_confi
 from deployments.profile.client import Json
 from deployments.profile.prompts import Prompt
 from deployments.profile.ratios import paired_ratio
-from deployments.profile.turns import in_turn
+from deployments.profile.turns import rotated
 
 CHECKOUT = "checkout"
 SETTLE_S = 5  # between the answer and the time at rest
@@ -63,7 +63,7 @@ async def main() -> None:
         starts[CHECKOUT] = args.checkout, config
     times_s: dict[str, list[float]] = {name: [] for name in starts}
     for run in range(-args.warm_ups, args.runs):
-        for name in in_turn(list(starts), run):
+        for name in rotated(list(starts), run):
             rest_s = args.rest if run == args.runs - 1 else 0
             times_s[name].append(await time_start(name, *starts[name], rest_s))
     counted = {name: each[args.warm_ups :] for name, each in times_s.items()}

@@ -9,7 +9,7 @@ from statistics import median
 from benchmarks import TARGET, harness, long_text
 from deployments.profile.ratios import paired_ratio
 from deployments.profile.report import markdown_table
-from deployments.profile.turns import in_turn
+from deployments.profile.turns import rotated
 from specdec_core.loading.load import load_runner
 from specdec_core.models.checkpoint import fetch
 from specdec_core.runner.interface import ForwardInput
@@ -30,7 +30,7 @@ def main() -> None:
     runner.forward([ForwardInput("text", token_ids[: args.context])])
     times_s: dict[int, list[float]] = {width: [] for width in args.widths}
     for run in range(args.runs):
-        for width in in_turn(args.widths, run):
+        for width in rotated(args.widths, run):
             guesses = ForwardInput("text", token_ids[args.context :][:width], num_logits=width, num_guesses=width)
             started_s = time.perf_counter()
             runner.forward([guesses])

@@ -26,7 +26,7 @@ class Line:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Request(Line):
+class BatchRequest(Line):
     route: str
     body: bytes
 
@@ -41,7 +41,7 @@ def is_batch_format(path: Path) -> bool:
     return bool(_BATCH_FIELD.search(read_text(path, errors="surrogateescape")))
 
 
-def chat_requests(conversations: Iterable[Sequence[dict[str, Any]]]) -> list[Request | BadLine]:
+def chat_requests(conversations: Iterable[Sequence[dict[str, Any]]]) -> list[BatchRequest | BadLine]:
     """A request for each prompt, with its place in the file as its `custom_id`."""
     lines = []
     for number, messages in enumerate(conversations, 1):
@@ -50,8 +50,8 @@ def chat_requests(conversations: Iterable[Sequence[dict[str, Any]]]) -> list[Req
     return lines
 
 
-def read_requests(path: Path) -> list[Request | BadLine]:
-    lines: list[Request | BadLine] = []
+def read_requests(path: Path) -> list[BatchRequest | BadLine]:
+    lines: list[BatchRequest | BadLine] = []
     first_uses: dict[str | int, int] = {}
     for number, text in enumerate(read_text(path, errors="surrogateescape").split("\n"), 1):
         if text.strip():
@@ -61,7 +61,7 @@ def read_requests(path: Path) -> list[Request | BadLine]:
     return lines
 
 
-def _read_line(number: int, text: str, first_uses: dict[str | int, int]) -> Request | BadLine:
+def _read_line(number: int, text: str, first_uses: dict[str | int, int]) -> BatchRequest | BadLine:
     custom_id = None
 
     def bad(code: str, problem: str) -> BadLine:
@@ -89,7 +89,7 @@ def _read_line(number: int, text: str, first_uses: dict[str | int, int]) -> Requ
     if not isinstance(fields.get("body"), dict):
         return bad("invalid_body", "needs a JSON object as its body")
     body = json.dumps(fields["body"] | {"stream": False}).encode()
-    return Request(id=_id(canonical), number=number, custom_id=custom_id, route=fields["url"], body=body)
+    return BatchRequest(id=_id(canonical), number=number, custom_id=custom_id, route=fields["url"], body=body)
 
 
 def _id(text: str) -> str:

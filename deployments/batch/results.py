@@ -8,14 +8,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from deployments.batch.requests import ID_PREFIX, BadLine, Line, Request
+from deployments.batch.requests import ID_PREFIX, BadLine, BatchRequest, Line
 from deployments.batch.target import BatchTarget
 from specdec_core.errors import ConfigError
 
 _LINE_START = f'{{"id": "{ID_PREFIX}'.encode()
 
 
-class Results:
+class OutputFile:
     """Lines are added as they finish, and put in the input's order at the start and at the end of a run.
 
     Only the user can read the file. An earlier run's answers are kept.
@@ -30,8 +30,8 @@ class Results:
         self._locks = ExitStack()
         self.failures: dict[int, str] = {}  # by line number
 
-    def __enter__(self) -> "Results":
-        with self._own_errors(), ExitStack() as on_failure:
+    def __enter__(self) -> "OutputFile":
+        with self._as_config_errors(), ExitStack() as on_failure:
             on_failure.push(self._locks)
             self._real_path = self._path.expanduser().resolve()
             if self._real_path.exists() and not self._real_path.is_file():
@@ -43,7 +43,7 @@ class Results:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._own_errors():
+        with self._as_config_errors():
             self._locks.close()
 
     def __len__(self) -> int:
@@ -52,7 +52,9 @@ class Results:
     def __contains__(self, line: Line) -> bool:
         return line.id in self._offsets
 
-    def add_response(self, request: Request, status_code: int, request_id: str | None, body: dict[str, Any]) -> None:
+    def add_response(
+        self, request: BatchRequest, status_code: int, request_id: str | None, body: dict[str, Any]
+    ) -> None:
         response = {"status_code": status_code, "request_id": request_id or request.id, "body": body}
         self._add(request, response=response, error=None, target=self._target.record())
         if status_code != 200:
@@ -64,7 +66,7 @@ class Results:
         self.failures[line.number] = line.problem
 
     def put_in_order(self) -> None:
-        with self._own_errors():
+        with self._as_config_errors():
             scratch = self._real_path.with_name(f".{self._real_path.name}.tmp")
             ordered, offsets = self._lock(scratch), {}
             ordered.truncate(0)
@@ -79,7 +81,7 @@ class Results:
             self._file, self._offsets = ordered, offsets
 
     def _add(self, line: Line, **fields: Any) -> None:
-        with self._own_errors():
+        with self._as_config_errors():
             offset = self._file.seek(0, os.SEEK_END)
             self._file.write(json.dumps({"id": line.id, "custom_id": line.custom_id, **fields}).encode() + b"\n")
             self._file.flush()
@@ -115,7 +117,7 @@ class Results:
         return file
 
     @contextmanager
-    def _own_errors(self) -> Iterator[None]:
+    def _as_config_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

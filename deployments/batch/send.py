@@ -6,8 +6,8 @@ from typing import Any
 
 import httpx
 
-from deployments.batch.requests import Request
-from deployments.batch.results import Results
+from deployments.batch.requests import BatchRequest
+from deployments.batch.results import OutputFile
 from specdec_core.errors import SpecdecError, Unavailable
 
 HEALTH_TIMEOUT_S = 10.0
@@ -16,8 +16,8 @@ PAUSES_S = (0.5, 1, 2, 4, 8, 16)  # between the tries of a request that the serv
 
 
 async def send_all(
-    requests: Sequence[Request],
-    results: Results,
+    requests: Sequence[BatchRequest],
+    results: OutputFile,
     *,
     http_options: dict[str, Any],
     concurrency: int,
@@ -25,7 +25,7 @@ async def send_all(
 ) -> None:
     """A failure of the whole service ends the run and writes no line, so that the next run does those requests."""
 
-    async def work(pending: Iterator[Request]) -> None:
+    async def work(pending: Iterator[BatchRequest]) -> None:
         for request in pending:
             response, body = await _send(http, request)
             results.add_response(request, response.status_code, response.headers.get("x-request-id"), body)
@@ -41,7 +41,7 @@ async def send_all(
             raise errors.exceptions[0] from None
 
 
-async def _send(http: httpx.AsyncClient, request: Request) -> tuple[httpx.Response, dict[str, Any]]:
+async def _send(http: httpx.AsyncClient, request: BatchRequest) -> tuple[httpx.Response, dict[str, Any]]:
     pauses_s = iter(PAUSES_S)
     while True:
         try:

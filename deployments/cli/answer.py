@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from deployments.cli.connection import Chunk
 
 
-class Answer:
+class AnswerPrinter:
     """After Ctrl-C or a failure, it holds what was shown so far."""
 
     def __init__(self) -> None:

@@ -13,7 +13,7 @@ from deployments.cli.terminal import LINE_PERIOD_S, console, printable
 
 if TYPE_CHECKING:
     from deployments.batch.requests import Line
-    from deployments.batch.results import Results
+    from deployments.batch.results import OutputFile
 
 
 def command(
@@ -41,8 +41,8 @@ def command(
     settings = flags.private_config_from(locals())
     import asyncio
 
-    from deployments.batch.requests import BadLine, Request
-    from deployments.batch.results import Results
+    from deployments.batch.requests import BadLine, BatchRequest
+    from deployments.batch.results import OutputFile
     from deployments.batch.send import send_all
     from deployments.batch.target import BatchTarget
     from deployments.cli.connection import Connection, connect
@@ -53,12 +53,12 @@ def command(
     else:
         with Connection(str(server)) as connection:
             answering = BatchTarget.from_service(connection.models(), connection.status()["replicas"])
-    with Results(out, lines, answering) as results:
+    with OutputFile(out, lines, answering) as results:
         num_kept = len(results)
         for line in lines:
             if isinstance(line, BadLine):
                 results.add_bad_line(line)
-        if pending := [line for line in lines if isinstance(line, Request) and line not in results]:
+        if pending := [line for line in lines if isinstance(line, BatchRequest) and line not in results]:
             with connect(server, settings) as connection, _progress(results, len(lines)) as show:
                 options = connection.http_options
                 asyncio.run(send_all(pending, results, http_options=options, concurrency=concurrency, on_result=show))
@@ -79,7 +79,7 @@ def _read_input(file: Path) -> "Sequence[Line]":
 
 
 @contextmanager
-def _progress(results: "Results", total: int) -> Iterator[Callable[[], None]]:
+def _progress(results: "OutputFile", total: int) -> Iterator[Callable[[], None]]:
     """A bar on a terminal, and a line now and then elsewhere."""
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
@@ -103,7 +103,7 @@ def _progress(results: "Results", total: int) -> Iterator[Callable[[], None]]:
         yield show
 
 
-def _summarise(results: "Results", num_kept: int, file: Path, out: Path) -> None:
+def _summarise(results: "OutputFile", num_kept: int, file: Path, out: Path) -> None:
     kept = f" ({num_kept} by an earlier run)" if num_kept else ""
     console.print(f"{out}: {len(results) - len(results.failures)} answered{kept}, {len(results.failures)} failed")
     if results.failures:

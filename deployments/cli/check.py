@@ -41,7 +41,7 @@ def command(
 ) -> None:
     """Find the draft that pays best for a target, on your hardware and prompts. Starts no Ray."""
     os.environ.setdefault("GOMP_SPINCOUNT", SPIN_COUNT)
-    from deployments.profile.candidates import Comparison, drafts_on_disk
+    from deployments.profile.candidates import DraftComparison, drafts_on_disk
     from deployments.profile.prompts import BUILT_IN, read_prompts
     from deployments.profile.ranking import rank, verdict
     from deployments.settings.config import load_config
@@ -56,7 +56,7 @@ def command(
         checkpoint = fetch(settings.target.settings(), weights=False)
         tokenizer = checkpoint.tokenizer
         prompt_ids = [_encode(tokenizer, text, checkpoint.context_length - max_tokens) for text in texts]
-        comparison = Comparison(pinned(settings.target.settings(), checkpoint), checkpoint, prompt_ids, max_tokens)
+        comparison = DraftComparison(pinned(settings.target.settings(), checkpoint), checkpoint, prompt_ids, max_tokens)
         named = draft or ([] if settings.draft.model == "auto" else [settings.draft.model])
         comparison.try_all(named or ["auto", *drafts_on_disk(checkpoint)], settings.draft.settings(), progress.step)
 

@@ -10,7 +10,7 @@ from prompt_toolkit import PromptSession
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings
 
-from deployments.cli.answer import Answer
+from deployments.cli.answer import AnswerPrinter
 from deployments.cli.connection import Connection, NotHttp
 from deployments.cli.terminal import console, printable
 from specdec_core.errors import SpecdecError
@@ -75,7 +75,7 @@ class Conversation:
     def _answer(self, text: str) -> None:
         """An answer that is stopped stays in the conversation as far as it came."""
         system = [{"role": "system", "content": self._system}] if self._system else []
-        question, answer = {"role": "user", "content": text}, Answer()
+        question, answer = {"role": "user", "content": text}, AnswerPrinter()
         try:
             with closing(self._connection.stream([*system, *self._turns, question], self._options)) as chunks:
                 answer.show(chunks)

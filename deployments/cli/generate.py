@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from deployments.cli import flags
-from deployments.cli.answer import Answer
+from deployments.cli.answer import AnswerPrinter
 from deployments.cli.terminal import TerminalProgress, console
 from specdec_core.errors import InvalidRequest
 from specdec_core.files import decode_text, read_text
@@ -54,7 +54,7 @@ def command(
     with connect(server, settings) as connection:
 
         def ask(prompt: "Prompt") -> None:
-            answer = Answer()
+            answer = AnswerPrinter()
             with closing(connection.stream(prompt, options | NO_FILTERS)) as chunks:
                 answer.show(chunks)
             console.print(answer.figures(), style="dim")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from huggingface_hub import CacheNotFound, scan_cache_dir
 
 from deployments.profile.check import PairTrial, run_trial
-from deployments.profile.ranking import Entry
+from deployments.profile.ranking import RankedDrafter
 from specdec_core.errors import ModelError
 from specdec_core.models.checkpoint import Checkpoint, fetch
 from specdec_core.models.pairing import MAX_DRAFT_SHARE, DraftChoice, choose_draft
@@ -38,7 +38,7 @@ def drafts_on_disk(target: Checkpoint) -> list[str]:
 
 
 @dataclass
-class Comparison:
+class DraftComparison:
     """The target is loaded anew for each draft, so that nothing learnt about one is held against the next."""
 
     settings: ModelSettings
@@ -46,7 +46,7 @@ class Comparison:
     prompts: Sequence[Sequence[int]]
     max_tokens: int
     trials: list[tuple[DraftChoice, PairTrial]] = field(default_factory=list)
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[RankedDrafter] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)  # why each draft was left out
 
     def try_all(self, names: Sequence[str], draft: ModelSettings, on_step: Callable[[str], None]) -> None:
@@ -83,7 +83,9 @@ class Comparison:
             else:
                 title, flag, num_bytes = str(choice.model), str(choice.model), trial.models[1].load_bytes
             if result.measured and (result.tallies or drafter == "ngram"):
-                entry = Entry(title=title, draft=flag, speedup=result.measured, num_bytes=num_bytes, noise=trial.noise)
+                entry = RankedDrafter(
+                    title=title, draft=flag, speedup=result.measured, num_bytes=num_bytes, noise=trial.noise
+                )
                 self.entries.append(entry)
 
 

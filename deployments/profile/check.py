@@ -116,7 +116,7 @@ async def run_trial(
         models=models,
         verify_s={width: float(estimates.verify.seconds(width, width * context_length)) for width in WIDTHS},
         plain_s=[seconds for each in timings.values() for seconds in each.plain_s],
-        drafters={name: _judge(name, each, estimates, context_length) for name, each in timings.items()},
+        drafters={name: _drafter_result(name, each, estimates, context_length) for name, each in timings.items()},
     )
 
 
@@ -172,7 +172,9 @@ def _rule(estimates: Estimates, drafter: DrafterName, context_length: int) -> Ru
     return rule_now(estimates, TargetState(settings=SpeculationSettings(), context_length=context_length), drafter)
 
 
-def _judge(drafter: DrafterName, timings: _Timings, estimates: Estimates, context_length: int) -> DrafterResult:
+def _drafter_result(
+    drafter: DrafterName, timings: _Timings, estimates: Estimates, context_length: int
+) -> DrafterResult:
     rule = _rule(estimates, drafter, context_length)
     tallies = [
         (sum(each.num_accepted > position for each in tried), len(tried))
@@ -196,7 +198,7 @@ async def _started(
     token = secrets.token_hex(16)
     async with contextlib.AsyncExitStack() as stack:
         on_step(f"Loading and timing {target.model}")
-        worker = TargetWorker(_modest(target), BatchSettings(), SpeculationSettings(), link_token=token)
+        worker = TargetWorker(_with_kv_budget(target), BatchSettings(), SpeculationSettings(), link_token=token)
         await worker.start()
         stack.push_async_callback(worker.stop)
         if not worker.drafters:
@@ -204,7 +206,7 @@ async def _started(
         models = [LoadedModel(worker.info, worker.snapshot().kv, _load_bytes(target, is_draft=False))]
         if draft:
             on_step(f"Loading {draft.model}")
-            server = DraftServer(_modest(draft), token=token)
+            server = DraftServer(_with_kv_budget(draft), token=token)
             stack.push_async_callback(server.stop)
             await server.start()
             stack.callback(worker.disconnect_draft)
@@ -218,7 +220,7 @@ def _load_bytes(settings: ModelSettings, *, is_draft: bool) -> int:
     return peak_bytes(checkpoint, make_plan(checkpoint, settings, is_draft=is_draft))
 
 
-def _modest(settings: ModelSettings) -> ModelSettings:
+def _with_kv_budget(settings: ModelSettings) -> ModelSettings:
     return replace(settings, kv_budget_mb=settings.kv_budget_mb or KV_BUDGET_MB)
 
 

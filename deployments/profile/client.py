@@ -23,11 +23,11 @@ _KEEPALIVE_S = 2.0  # under the 5 s after which common servers close an idle con
 _MAX_REASON_CHARS = 300  # a proxy's error page would swamp the report
 
 
-class RequestFailed(SpecdecError):
+class CallFailed(SpecdecError):
     """One request gave no usable answer."""
 
 
-class Refused(RequestFailed):
+class Refused(CallFailed):
     """The server did not accept the request's body."""
 
 
@@ -53,7 +53,7 @@ class Server:
         self._body = endpoint.body
         self._timeout_s = timeout_s
         self._model: str | None = endpoint.body.get("model")
-        self._dialect = 0
+        self._first_variant = 0  # of `_optional_fields`; the server has refused those before it
         self._http = httpx.AsyncClient(
             base_url=endpoint.url.rstrip("/").removesuffix("/v1"),
             headers={"Authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else {},
@@ -77,7 +77,7 @@ class Server:
             await _raise_for_status(response)
             return dict(response.json())
         except (httpx.HTTPError, ValueError, TypeError) as error:
-            raise RequestFailed(f"{self._http.base_url.join(path)}: {_describe(error)}") from None
+            raise CallFailed(f"{self._http.base_url.join(path)}: {_describe(error)}") from None
 
     async def count_tokens(self, text: str) -> int:
         return len((await self.call("/tokenize", {"prompt": text, "add_special_tokens": False}))["tokens"])
@@ -85,15 +85,15 @@ class Server:
     async def answer(self, request: Json, count_tokens: CountTokens) -> Answer:
         """Time one request. `count_tokens` stands in, after the clock stops, for counts that the server leaves out."""
         self._model = self._model or await self._find_model()
-        dialects = _dialects()
-        for dialect in range(self._dialect, len(dialects)):
-            body = {"model": self._model, "stream": True} | dialects[dialect] | request | self._body
+        variants = _optional_fields()
+        for variant in range(self._first_variant, len(variants)):
+            body = {"model": self._model, "stream": True} | variants[variant] | request | self._body
             try:
                 answer = await self._timed(body, count_tokens)
             except Refused as error:
                 refusal = error
             else:
-                self._dialect = dialect
+                self._first_variant = variant
                 return answer
         raise refusal
 
@@ -101,7 +101,7 @@ class Server:
         try:
             return str((await self.call("/v1/models"))["data"][0]["id"])
         except (LookupError, TypeError):
-            raise RequestFailed("/v1/models lists no model") from None
+            raise CallFailed("/v1/models lists no model") from None
 
     async def _timed(self, body: Json, count_tokens: CountTokens) -> Answer:
         path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
@@ -112,11 +112,11 @@ class Server:
                 async for event in _events(response):
                     stream.add(time.perf_counter() - start_s, event)
         except (TimeoutError, httpx.ReadTimeout):
-            raise RequestFailed(f"no {'end' if stream.chunks else 'first token'} in {self._timeout_s:g} s") from None
+            raise CallFailed(f"no {'end' if stream.chunks else 'first token'} in {self._timeout_s:g} s") from None
         except httpx.HTTPError as error:
-            raise RequestFailed(_describe(error)) from None
+            raise CallFailed(_describe(error)) from None
         except (ValueError, TypeError, AttributeError, LookupError) as error:
-            raise RequestFailed(f"the reply is not an OpenAI stream: {_describe(error)}") from None
+            raise CallFailed(f"the reply is not an OpenAI stream: {_describe(error)}") from None
         return await stream.finish(time.perf_counter() - start_s, count_tokens)
 
 
@@ -131,7 +131,7 @@ class _Stream:
 
     def add(self, at_s: float, event: Json) -> None:
         if event.get("error"):
-            raise RequestFailed(_reason(event))
+            raise CallFailed(_reason(event))
         usage = event.get("usage") or {}
         self._usage = usage or self._usage
         if counts := (event.get("metrics") or {}).get("speculative_decoding"):
@@ -147,9 +147,9 @@ class _Stream:
 
     async def finish(self, total_s: float, count_tokens: CountTokens) -> Answer:
         if not self.chunks:
-            raise RequestFailed("the stream ended with no first token")
+            raise CallFailed("the stream ended with no first token")
         if self._finished_at_s is None:
-            raise RequestFailed("the stream was cut off before its end")
+            raise CallFailed("the stream was cut off before its end")
         first, text = self.chunks[0], "".join(chunk.text for chunk in self.chunks)
         token_ids = [token_id for chunk in self.chunks for token_id in chunk.token_ids or ()]
         num_tokens = self._usage.get("completion_tokens") or len(token_ids) or await count_tokens(text)
@@ -168,7 +168,7 @@ class _Stream:
         )
 
 
-def _dialects() -> list[Json]:
+def _optional_fields() -> list[Json]:
     """The optional fields to try, most first. The salt, and llama.cpp's `cache_prompt`, keep prompt caches out."""
     usage: Json = {"stream_options": {"include_usage": True}}
     salted = usage | {"cache_salt": uuid.uuid4().hex, "return_token_ids": True}
@@ -193,7 +193,7 @@ async def _raise_for_status(response: httpx.Response) -> None:
         reason = _reason(response.json())
     except (ValueError, AttributeError):
         reason = response.text[:_MAX_REASON_CHARS]
-    raise (Refused if response.status_code in (400, 422) else RequestFailed)(f"HTTP {response.status_code}: {reason}")
+    raise (Refused if response.status_code in (400, 422) else CallFailed)(f"HTTP {response.status_code}: {reason}")
 
 
 def _reason(body: Json) -> str:

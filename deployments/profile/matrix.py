@@ -83,7 +83,7 @@ class ProfileMatrix(BaseModel, frozen=True):
             return settings
         return settings + [Setting(name=name, policy="peer") for name in self.peers]
 
-    def turns(self, scenario: Scenario, num_available: int) -> list[list[int]]:
+    def prompts_by_turn(self, scenario: Scenario, num_available: int) -> list[list[int]]:
         """For each turn, the prompts that every setting answers at once."""
         width = scenario.num_streams
         num_turns = self.num_prompts if width == 1 else self.num_batches

@@ -30,7 +30,7 @@ def estimate(results: Results, prompts: Sequence[Prompt], warm_up_s: float) -> E
     done = pending = measured_s = overhead_s = 0.0
     for series in results.series:
         settings = series.settings or matrix.settings_for(series.scenario, ("model", "ngram"))
-        for number, indices in enumerate(matrix.turns(series.scenario, len(prompts))):
+        for number, indices in enumerate(matrix.prompts_by_turn(series.scenario, len(prompts))):
             cost = _nominal_s(series.scenario, [prompts[index] for index in indices], matrix.max_tokens)
             trials = list(series.turns[number].trials.values()) if number < len(series.turns) else []
             done += cost * sum(trial.error is None for trial in trials)

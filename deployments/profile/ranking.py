@@ -10,7 +10,7 @@ MAX_INTERVAL_SPAN = 2.5  # of an interval's upper end over its lower; a wider on
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry:
+class RankedDrafter:
     title: str
     draft: str  # what `--draft` takes to get it
     speedup: Ratio
@@ -18,11 +18,11 @@ class Entry:
     noise: str | None = None  # what showed that the machine was unsteady while it was timed
 
 
-def rank(entries: Sequence[Entry]) -> list[Entry]:
+def rank(entries: Sequence[RankedDrafter]) -> list[RankedDrafter]:
     return sorted(entries, key=lambda entry: entry.speedup.value, reverse=True)
 
 
-def verdict(entries: Sequence[Entry], flags: Sequence[str]) -> str:
+def verdict(entries: Sequence[RankedDrafter], flags: Sequence[str]) -> str:
     """Ends with the command to serve the best, which `flags` begin."""
     if not entries:
         return "The target works, but these prompts gave nothing to draft.\n" + _command(flags, "none")

@@ -56,7 +56,7 @@ class Answer(BaseModel):
 
 
 class Trial(BaseModel):
-    """One setting's go at one turn: an answer for each stream, or the reason why there is none."""
+    """One setting's run on one batch of prompts: an answer for each stream, or the reason why there is none."""
 
     answers: list[Answer] = []
     wall_s: float = 0.0
@@ -65,8 +65,8 @@ class Trial(BaseModel):
     error: str | None = None
 
 
-class Turn(BaseModel):
-    """The same prompts under every setting, one setting after another. Ratios pair trials within a turn."""
+class TrialGroup(BaseModel):
+    """One turn: a trial of every setting on the same prompts, back to back. Ratios pair the trials of a group."""
 
     prompt_indices: list[int]
     categories: list[str]
@@ -78,7 +78,7 @@ class Series(BaseModel):
 
     scenario: Scenario
     settings: list[Setting] = []
-    turns: list[Turn] = []
+    turns: list[TrialGroup] = []
     status: dict[str, Any] = {}  # `GET /v1/speculation` after the latest trial: models, revisions, devices, costs
     error: str | None = None  # why it could not start
 

@@ -9,11 +9,11 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from deployments.profile.client import Endpoint, Json, RequestFailed, Server
+from deployments.profile.client import CallFailed, Endpoint, Json, Server
 from deployments.profile.matrix import Scenario, Setting
 from deployments.profile.prompts import WARM_UP_PROMPTS, Prompt, filler
-from deployments.profile.results import Results, Series, Trial, Turn
-from deployments.profile.turns import in_turn, time_batch
+from deployments.profile.results import Results, Series, Trial, TrialGroup
+from deployments.profile.turns import rotated, time_batch
 from deployments.settings.preflight import NoProgress, Progress
 from specdec_core.errors import ConfigError, SpecdecError, Unavailable
 from specdec_core.settings import DrafterName, KvDtype
@@ -41,7 +41,9 @@ class ProfileRun:
 def run_matrix(run: ProfileRun) -> None:
     """Measure whatever the results still lack, saving after every trial."""
     for kv_dtype in dict.fromkeys(series.scenario.kv_dtype for series in run.results.series):
-        pending = [each for each in run.results.series if each.scenario.kv_dtype == kv_dtype and _lacks(run, each)]
+        pending = [
+            each for each in run.results.series if each.scenario.kv_dtype == kv_dtype and _is_unfinished(run, each)
+        ]
         if not pending:
             continue
         try:
@@ -50,16 +52,16 @@ def run_matrix(run: ProfileRun) -> None:
                 asyncio.run(_Session(run, endpoint).measure(pending))
         except SpecdecError as error:
             for series in pending:
-                series.error = str(error) if _lacks(run, series) else None
+                series.error = str(error) if _is_unfinished(run, series) else None
         run.results.save(run.path)
 
 
-def _lacks(run: ProfileRun, series: Series) -> bool:
-    num_turns = len(run.results.matrix.turns(series.scenario, len(run.prompts)))
+def _is_unfinished(run: ProfileRun, series: Series) -> bool:
+    num_turns = len(run.results.matrix.prompts_by_turn(series.scenario, len(run.prompts)))
     return len(series.turns) < num_turns or not all(_is_whole(series, turn) for turn in series.turns)
 
 
-def _is_whole(series: Series, turn: Turn) -> bool:
+def _is_whole(series: Series, turn: TrialGroup) -> bool:
     """Any other turn is run again from its start, so that no ratio pairs trials from either side of a pause."""
     return len(turn.trials) == len(series.settings) and turn.trials["plain"].error is None
 
@@ -102,19 +104,19 @@ class _Session:
     async def _restore(self, settings: Json) -> None:
         try:
             await self._service.call("/v1/speculation", settings)
-        except RequestFailed as error:
+        except CallFailed as error:
             self._run.progress.note(f"Warning: the service's settings were not restored to {settings}: {error}")
 
     async def _measure_series(self, series: Series) -> None:
         scenario, settings = series.scenario, series.settings
         await self._warm_up(scenario, settings)
-        for number, indices in enumerate(self._matrix.turns(scenario, len(self._run.prompts))):
+        for number, indices in enumerate(self._matrix.prompts_by_turn(scenario, len(self._run.prompts))):
             if number < len(series.turns) and _is_whole(series, series.turns[number]):
                 continue
             prompts = [await self._lengthen(self._run.prompts[index], scenario, seed=index) for index in indices]
-            turn = Turn(prompt_indices=indices, categories=[prompt.category for prompt in prompts])
+            turn = TrialGroup(prompt_indices=indices, categories=[prompt.category for prompt in prompts])
             series.turns[number : number + 1] = [turn]
-            for setting in in_turn(settings, number):
+            for setting in rotated(settings, number):
                 self._run.progress.step(f"{scenario.label}: turn {number + 1}, {setting.name}")
                 trial = await self._trial(scenario, setting, prompts, self._matrix.max_tokens)
                 if setting.policy != "peer" and trial.error is None:
@@ -144,14 +146,14 @@ class _Session:
         if setting.policy != "peer":
             try:
                 await self._service.call("/v1/speculation", _live_settings(scenario, setting))
-            except RequestFailed as error:
+            except CallFailed as error:
                 return Trial(error=str(error))
             options["speculation"] = _request_settings(setting)
         requests = [prompt.as_request(chat=matrix.chat) | options for prompt in prompts]
         return await time_batch(self._peers.get(setting.name, self._service), requests, self._service.count_tokens)
 
     async def _note_status(self, series: Series, trial: Trial) -> None:
-        with contextlib.suppress(RequestFailed):  # the timing stands without it
+        with contextlib.suppress(CallFailed):  # the timing stands without it
             series.status = await self._service.call("/v1/speculation")
             replicas = series.status["replicas"]
             trial.peak_host_bytes = sum(replica.get("peak_host_bytes") or 0 for replica in replicas) or None

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from deployments.profile.matrix import Scenario, Setting
 from deployments.profile.ratios import Ratio, Sample, paired_ratio, rate
-from deployments.profile.results import Results, Series, SpeculationCounts, Trial, Turn
+from deployments.profile.results import Results, Series, SpeculationCounts, Trial, TrialGroup
 
 
 class Comparison(BaseModel):
@@ -66,7 +66,7 @@ def summarise(results: Results) -> list[Summary]:
 
 
 def summarise_series(series: Series) -> Summary:
-    def cells(turns: Sequence[Turn]) -> dict[str, Cell]:
+    def cells(turns: Sequence[TrialGroup]) -> dict[str, Cell]:
         return {setting.name: _cell(series, setting, turns) for setting in series.settings}
 
     overall = cells(series.turns)
@@ -87,7 +87,7 @@ def fastest(cells: Sequence[Cell]) -> Cell | None:
     return max(scored, key=lambda pair: pair[0])[1] if scored else None
 
 
-def _cell(series: Series, setting: Setting, turns: Sequence[Turn]) -> Cell:
+def _cell(series: Series, setting: Setting, turns: Sequence[TrialGroup]) -> Cell:
     attempts = [turn.trials[setting.name] for turn in turns if setting.name in turn.trials]
     trials = [trial for trial in attempts if trial.error is None]
     answers = [answer for trial in trials for answer in trial.answers]
@@ -116,7 +116,7 @@ def _cell(series: Series, setting: Setting, turns: Sequence[Turn]) -> Cell:
     )
 
 
-def _pairs(turns: Sequence[Turn], ours: Setting, other: Setting) -> list[tuple[Trial, Trial]]:
+def _pairs(turns: Sequence[TrialGroup], ours: Setting, other: Setting) -> list[tuple[Trial, Trial]]:
     pairs = [(turn.trials.get(ours.name), turn.trials.get(other.name)) for turn in turns]
     return [(a, b) for a, b in pairs if a and b and a.error is None and b.error is None]
 

@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import Sequence
 from typing import TypeVar
 
-from deployments.profile.client import CountTokens, Json, RequestFailed, Server
+from deployments.profile.client import CallFailed, CountTokens, Json, Server
 from deployments.profile.results import Trial
 
 T = TypeVar("T")
 
 
-def in_turn(settings: Sequence[T], number: int) -> list[T]:
+def rotated(settings: Sequence[T], number: int) -> list[T]:
     """The order for turn `number`. It rotates, so that no setting always runs first and drift favours none."""
     first = number % len(settings)
     return [*settings[first:], *settings[:first]]
@@ -21,7 +21,7 @@ async def time_batch(server: Server, requests: Sequence[Json], count_tokens: Cou
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(server.answer(request, count_tokens)) for request in requests]
-    except* RequestFailed as failures:
+    except* CallFailed as failures:
         trial = Trial(error=str(failures.exceptions[0]))
     else:
         answers = [task.result() for task in tasks]

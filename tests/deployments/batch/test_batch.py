@@ -12,7 +12,7 @@ from openai.types.chat import ChatCompletion
 
 from deployments.batch import send
 from deployments.batch.requests import read_requests
-from deployments.batch.results import Results
+from deployments.batch.results import OutputFile
 from deployments.batch.target import BatchTarget
 from deployments.cli import batch
 from deployments.settings.config import load_config
@@ -195,7 +195,7 @@ def test_a_file_that_is_not_this_batchs_output_is_left_alone(files):
 
 @pytest.mark.parametrize("name", ["missing/out.jsonl", "."])
 def test_an_output_that_cannot_be_written_is_named(tmp_path, name):
-    with pytest.raises(ConfigError, match=str(tmp_path)), Results(tmp_path / name, [], BatchTarget(model="m")):
+    with pytest.raises(ConfigError, match=str(tmp_path)), OutputFile(tmp_path / name, [], BatchTarget(model="m")):
         pass
 
 
@@ -210,7 +210,7 @@ def test_the_answers_of_another_target_are_refused_and_left_alone(files, tiny_ta
     files.write(line("a"))
     target = BatchTarget.from_config(load_config(overrides={"target.model": tiny_target}))
     (request,) = read_requests(files.input)
-    with Results(files.output, [request], target) as results:
+    with OutputFile(files.output, [request], target) as results:
         results.add_response(request, 200, None, {"model": "alias"})
     answered = files.output.read_bytes()
     moved = shutil.copytree(tiny_target, tmp_path / "moved" / Path(tiny_target).name)
@@ -231,7 +231,7 @@ def test_an_output_of_release_0_1_0_resumes_unchanged_and_only_with_its_model(fi
     shutil.copy(RELEASE / "batch_in.jsonl", files.input)
     shutil.copy(RELEASE / "batch_out.jsonl", files.output)
     lines = read_requests(files.input)
-    with Results(files.output, lines, BatchTarget(model="HuggingFaceTB/SmolLM2-135M-Instruct")) as results:
+    with OutputFile(files.output, lines, BatchTarget(model="HuggingFaceTB/SmolLM2-135M-Instruct")) as results:
         assert all(each in results for each in lines)
     with pytest.raises(ConfigError, match="another target: its model was 'HuggingFaceTB/SmolLM2-135M-Instruct'"):
         files.run()

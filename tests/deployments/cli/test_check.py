@@ -6,7 +6,7 @@ import pytest
 
 from deployments import cli
 from deployments.profile import candidates, check
-from deployments.profile.ranking import Entry, verdict
+from deployments.profile.ranking import RankedDrafter, verdict
 from deployments.profile.ratios import Ratio
 from specdec_core.control.estimates import Estimates
 from specdec_core.control.interface import DraftTiming, Measurement, Outcome
@@ -114,8 +114,8 @@ def test_a_prompt_that_leaves_no_room_is_refused(run, tiny_target):
 )
 def test_the_verdict_is_an_interval_or_says_why_there_is_none(ratio, plain_s, wide_s, words):
     noise = check.PairTrial(models=[], verify_s={1: 0.1, 4: wide_s}, plain_s=plain_s, drafters={}).noise
-    slower = Entry(title="N-gram lookup alone", draft="none", speedup=Ratio(value=0.5), num_bytes=0)
-    entry = Entry(title="my draft", draft="my draft", speedup=ratio, num_bytes=1, noise=noise)
+    slower = RankedDrafter(title="N-gram lookup alone", draft="none", speedup=Ratio(value=0.5), num_bytes=0)
+    entry = RankedDrafter(title="my draft", draft="my draft", speedup=ratio, num_bytes=1, noise=noise)
     text, command = verdict([slower, entry], ["--target", "t"]).splitlines()
     assert words in text
     assert command == "specdec serve --target t --draft " + ("none" if "No drafter" in words else "'my draft'")

@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from deployments.profile.client import Endpoint, RequestFailed, Server, _Stream
+from deployments.profile.client import CallFailed, Endpoint, Server, _Stream
 from tests.deployments.profile.scripted import delta, scripted, words
 
 REQUEST = {"messages": [{"role": "user", "content": "hi"}]}
@@ -55,7 +55,7 @@ async def test_unicode_line_separators_do_not_split_an_event():
     ],
 )
 async def test_a_bad_reply_fails_with_its_reason(reply, reason):
-    with scripted(lambda body: reply) as peer, pytest.raises(RequestFailed, match=reason):
+    with scripted(lambda body: reply) as peer, pytest.raises(CallFailed, match=reason):
         await ask(peer)
 
 
@@ -63,7 +63,7 @@ async def test_a_silent_server_is_given_up_on():
     released = threading.Event()
     with scripted(lambda body: released.wait() and []) as peer:
         try:
-            with pytest.raises(RequestFailed, match="no first token in"):
+            with pytest.raises(CallFailed, match="no first token in"):
                 await ask(peer, timeout_s=0.1, body={"model": "m"})
         finally:
             released.set()

@@ -6,7 +6,7 @@ import pytest
 
 from deployments.profile.matrix import ProfileMatrix, Scenario, Setting, parse_setting
 from deployments.profile.report import write_report
-from deployments.profile.results import Answer, Results, Series, SpeculationCounts, Trial, Turn
+from deployments.profile.results import Answer, Results, Series, SpeculationCounts, Trial, TrialGroup
 from deployments.profile.summary import summarise
 from deployments.profile.verdict import missed_gate, recommend, verdict
 
@@ -41,7 +41,9 @@ def series(speeds, scenario=BASE, categories=("code", "chat", "code")):
         return Trial(answers=[answer] * scenario.num_streams, wall_s=end_s, peak_host_bytes=2**31)
 
     turns = [
-        Turn(prompt_indices=[i], categories=[category], trials={name: trial(name, speeds[name][i]) for name in speeds})
+        TrialGroup(
+            prompt_indices=[i], categories=[category], trials={name: trial(name, speeds[name][i]) for name in speeds}
+        )
         for i, category in enumerate(categories)
     ]
     settings = [Setting(name=n, policy="peer") if n.startswith("peer") else parse_setting(n, ["model"]) for n in speeds]
