@@ -56,7 +56,7 @@ def build(args: dict[str, Any]) -> serve.Application:
 
 
 def build_from(config: ServiceConfig) -> serve.Application:
-    """A draft that is named here must already have been checked against the target."""
+    """Bind the deployments. A draft that is named here must already have been checked against the target."""
     config, card_share = _share_gpus(_choose_draft(config) if config.draft.model in ("auto", "self") else config)
     settings = LiveSettings(time.time_ns(), config.speculation)
     blueprint = Blueprint(
@@ -144,7 +144,7 @@ def _model_deployment(cls: type, config: ServiceConfig, replica: ReplicaConfig, 
 
 
 def _has_room_for_one_more(needs: Resources, num_ranks: int = 1) -> bool:
-    """If so, a new replica starts before an old one stops. If not, an update that waited for one would never end."""
+    """Whether a new replica can start before an old one stops. If not, an update that waited would never end."""
     available = ray.available_resources() if ray.is_initialized() else {}
     return not placement.lacking(needs, available, num_ranks)
 

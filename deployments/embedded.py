@@ -40,7 +40,7 @@ class _LocalCoordinator(Coordinator):
 
 
 class EmbeddedService:
-    """Entering it waits until both APIs serve. `config` has real ports and a chosen draft, as preflight leaves it."""
+    """Runs the service on a thread. Entering it waits until both APIs serve. `config` must have passed preflight."""
 
     def __init__(self, config: ServiceConfig, progress: Progress) -> None:
         self.log_dir = Path(config.state_dir, "logs")
@@ -113,7 +113,7 @@ class EmbeddedService:
     async def _start_replicas(
         self, blueprint: Blueprint, coordinator: _LocalCoordinator, stack: contextlib.AsyncExitStack
     ) -> TargetReplica:
-        """The draft loads first, so that the target sizes its cache from the memory that is left."""
+        """Start and link the replicas. The draft is first, so that the target sizes its cache from what is left."""
         target = TargetReplica(blueprint, ReplicaContext("target", "127.0.0.1", coordinator))
         draft = DraftReplica(blueprint, ReplicaContext("draft", "127.0.0.1", coordinator))
         self._replicas = [draft, target] if self._config.has_own_draft else [target]
@@ -143,7 +143,7 @@ class EmbeddedService:
 
 
 def _with_draft_memory_share(config: ServiceConfig) -> ServiceConfig:
-    """On a GPU the target's share is of the whole process's memory, and so includes the draft's."""
+    """Give the draft its share of a GPU. The target's is of the whole process's memory, and so includes it."""
     with gc_paused():
         from specdec_core.loading.fit import split_gpu_memory
 

@@ -108,7 +108,7 @@ class OutputFile:
                     raise ConfigError(f"{self._path}:{number}: is not a batch's output; choose another --out")
 
     def _lock(self, path: Path) -> BinaryIO:
-        """Held to the end, also on a file that is replaced, which another run may have opened."""
+        """Open and lock a file. The lock is held even after it is replaced, since another run may have opened it."""
         file = self._locks.enter_context(open(path, "a+b", opener=_open_private))  # noqa: SIM115
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

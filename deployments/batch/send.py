@@ -23,7 +23,7 @@ async def send_all(
     concurrency: int,
     on_result: Callable[[], None],
 ) -> None:
-    """A failure of the whole service ends the run and writes no line, so that the next run does those requests."""
+    """Write a line for each answer. If the whole service fails, the run ends, and the next run does what is left."""
 
     async def work(pending: Iterator[BatchRequest]) -> None:
         for request in pending:
@@ -62,7 +62,7 @@ async def _send(http: httpx.AsyncClient, request: BatchRequest) -> tuple[httpx.R
 
 
 def _api_body(response: httpx.Response) -> dict[str, Any] | None:
-    """None for what a proxy says in the service's place."""
+    """The service's JSON reply, or None for what a proxy says in its place."""
     try:
         body = response.json()
     except ValueError:

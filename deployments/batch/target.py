@@ -16,7 +16,7 @@ class BatchTarget:
 
     @classmethod
     def from_config(cls, config: ServiceConfig) -> Self:
-        """Without loading the model, so that a wrong one is refused at once."""
+        """Describe the target without loading it, so that a wrong one is refused at once."""
         from specdec_core.models.checkpoint import fetch
 
         checkpoint = fetch(config.target.settings(), weights=False)
@@ -59,5 +59,5 @@ class BatchTarget:
 
 
 def _last_part(name: str) -> str:
-    """A folder is the same model wherever it has moved, and however its path is spelt."""
+    """The last part of a name: a folder is the same model wherever it has moved, and however its path is spelt."""
     return PurePosixPath(name).name

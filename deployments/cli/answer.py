@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class AnswerPrinter:
-    """After Ctrl-C or a failure, it holds what was shown so far."""
+    """Prints one streamed answer. After Ctrl-C or a failure, it holds what was shown so far."""
 
     def __init__(self) -> None:
         self.text = ""

@@ -73,7 +73,7 @@ class Connection:
         return self._get("/v1/speculation", "replicas")
 
     def stream(self, prompt: Prompt, options: Json) -> Generator[Chunk, None, None]:
-        """Closing the iterator stops the answer."""
+        """Ask for an answer, and yield its chunks. Closing the iterator stops it."""
         if self._may_be_grpc:
             self._may_be_grpc = False
             try:
@@ -161,7 +161,7 @@ class Connection:
 
 @contextmanager
 def connect(url: str | None, config: "ServiceConfig | None") -> Iterator[Connection]:
-    """To the service at `url`, or else to one that is started from `config` for as long as the block lasts."""
+    """Connect to the service at `url`, or else to one that is started from `config` and lasts for the block."""
     with ExitStack() as stack:
         if config is None:
             yield stack.enter_context(Connection(str(url)))

@@ -73,7 +73,7 @@ class Conversation:
                 self._answer(line)
 
     def _answer(self, text: str) -> None:
-        """An answer that is stopped stays in the conversation as far as it came."""
+        """Send one turn and show the answer. One that is stopped stays in the conversation as far as it came."""
         system = [{"role": "system", "content": self._system}] if self._system else []
         question, answer = {"role": "user", "content": text}, AnswerPrinter()
         try:

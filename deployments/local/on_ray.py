@@ -120,7 +120,7 @@ def _deploy(config: ServiceConfig) -> None:
 
 
 def _wait_until_ready(service: RunningService, progress: Progress) -> None:
-    """No deadline: a large model takes many minutes to load, and a cluster may first have to start a node."""
+    """Poll Serve, with no deadline: a large model takes many minutes, and a cluster may first have to start a node."""
     names = {"Target": service.config.target.model, "Draft": service.config.draft.model, "Gateway": "the APIs"}
     while True:
         app = serve.status().applications[APP_NAME]
@@ -142,7 +142,7 @@ def _is_healthy(service: RunningService) -> bool:
 
 
 def _replicas(state_dir: str) -> list[dict[str, Any]]:
-    """Empty while the coordinator restarts."""
+    """The status of each replica, or none while the coordinator restarts."""
     try:
         coordinator = ray.get_actor(**actor_address(APP_NAME, state_dir))
         return ray.get(coordinator.status.remote(), timeout=STATUS_TIMEOUT_S)[2]

@@ -113,7 +113,7 @@ def _signal_timer_library() -> str:
 
 
 def _delete_old_sessions(sessions: Path) -> None:
-    """Ray names each session's folder by its time, and then by the process that started it."""
+    """Keep only the newest stopped sessions. Ray names each folder by its time, and then by its starter's pid."""
     stopped = [path for path in sessions.glob("session_*_*[0-9]") if not psutil.pid_exists(_pid_in(path))]
     for path in sorted(stopped)[:-NUM_SESSIONS_KEPT]:
         shutil.rmtree(path, ignore_errors=True)
@@ -140,7 +140,7 @@ def _temporary_folder() -> Iterator[str]:
 
 @contextmanager
 def _children_killed_afterwards() -> Iterator[None]:
-    """Ray's own shutdown misses a start that was interrupted, and does not wait for a worker that is busy."""
+    """Kill the block's Ray processes. Ray's shutdown misses an interrupted start, and waits for no busy worker."""
     earlier = set(psutil.Process().children())
     try:
         yield

@@ -39,7 +39,7 @@ def drafts_on_disk(target: Checkpoint) -> list[str]:
 
 @dataclass
 class DraftComparison:
-    """The target is loaded anew for each draft, so that nothing learnt about one is held against the next."""
+    """Measures drafts one by one. The target is loaded anew for each, so that nothing learnt carries over."""
 
     settings: ModelSettings
     target: Checkpoint
@@ -50,7 +50,7 @@ class DraftComparison:
     failures: dict[str, str] = field(default_factory=dict)  # why each draft was left out
 
     def try_all(self, names: Sequence[str], draft: ModelSettings, on_step: Callable[[str], None]) -> None:
-        """`self` is tried too, unless only `none` is named. Raises `ModelError` if none of `names` works."""
+        """Try each draft, and `self` too unless only `none` is named. Raises `ModelError` if none of `names` works."""
         for name in names:
             self._try(replace(draft, model=name), on_step)
         if not self.trials:

@@ -129,7 +129,7 @@ def _speedup(axes: Axes, summaries: Sequence[Summary], factor: Factor, colours: 
 
 
 def _tick(summary: Summary, factor: Factor, value: float) -> str:
-    """A delay matters only against the time of a plain forward, so it is given in both."""
+    """Label a tick. A delay is also given in plain forwards, since it matters only against their time."""
     plain = summary.cells.get("plain")
     if factor == "delay" and value and plain and plain.decode_speed:
         return f"{value:g}\n{value / 1000 * plain.decode_speed:.1f} forwards"

@@ -23,7 +23,7 @@ def rank(entries: Sequence[RankedDrafter]) -> list[RankedDrafter]:
 
 
 def verdict(entries: Sequence[RankedDrafter], flags: Sequence[str]) -> str:
-    """Ends with the command to serve the best, which `flags` begin."""
+    """Say which drafter is best, and give the command to serve with it, which `flags` begin."""
     if not entries:
         return "The target works, but these prompts gave nothing to draft.\n" + _command(flags, "none")
     best = rank(entries)[0]

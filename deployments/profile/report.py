@@ -144,7 +144,7 @@ def _bullets(lines: Sequence[str]) -> list[str]:
 
 
 def _escape(text: str) -> str:
-    """Categories, peers' names and servers' errors are text, never Markdown."""
+    """Escape Markdown, since categories, peers' names and servers' errors are plain text."""
     return _MARKDOWN.sub(r"\\\g<0>", " ".join(text.split()))
 
 

@@ -62,7 +62,7 @@ def _is_unfinished(run: ProfileRun, series: Series) -> bool:
 
 
 def _is_whole(series: Series, turn: TrialGroup) -> bool:
-    """Any other turn is run again from its start, so that no ratio pairs trials from either side of a pause."""
+    """Whether every setting has run. If not, all run again, so that no ratio pairs trials across a pause."""
     return len(turn.trials) == len(series.settings) and turn.trials["plain"].error is None
 
 
@@ -93,7 +93,7 @@ class _Session:
                 await self._measure_series(series)
 
     async def _wait_for_link(self) -> Json:
-        """A service is ready before its draft is bound, and until then it lists no draft model among its drafters."""
+        """Return the status once the draft is linked. A service is ready before that, but lists no draft model."""
         end_s = time.monotonic() + _LINK_TIMEOUT_S
         while not is_linked(status := await self._service.call("/v1/speculation")):
             if time.monotonic() > end_s:
@@ -174,7 +174,7 @@ class _Session:
 
 
 def _live_settings(scenario: Scenario, setting: Setting) -> Json:
-    """Only the ladder needs the service's policy changed. The rest is asked for in each request."""
+    """The service's settings for a trial. Only the ladder needs another policy: the rest goes in each request."""
     return {
         "policy": "ladder" if setting.policy == "ladder" else "auto",
         "min_depth": 0,

@@ -17,7 +17,7 @@ from specdec_core.settings import KvDtype
 def own_service(
     config: ServiceConfig, state_dir: str | None, progress: Progress, kv_dtype: KvDtype | None
 ) -> Iterator[Endpoint]:
-    """Without `state_dir` the controller starts from nothing, so that no earlier run shapes this one."""
+    """Run a service. Without `state_dir` its controller starts from nothing, so that no earlier run shapes this one."""
     admin_key = config.admin_key or secrets.token_hex()  # a profile changes settings, which takes the operator
     with tempfile.TemporaryDirectory(prefix="specdec-profile-") as scratch:
         scaling = config.draft.autoscaling

@@ -82,7 +82,7 @@ def summarise_series(series: Series) -> Summary:
 
 
 def fastest(cells: Sequence[Cell]) -> Cell | None:
-    """By speed-up over plain decoding, which stays fair where a setting missed some prompts."""
+    """The cell with the best speed-up over plain decoding, which stays fair where a setting missed some prompts."""
     scored = [(ratio.value, cell) for cell in cells if (ratio := cell.speedup())]
     return max(scored, key=lambda pair: pair[0])[1] if scored else None
 

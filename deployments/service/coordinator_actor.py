@@ -21,7 +21,7 @@ class CoordinatorActor(Coordinator):
     _exit: asyncio.TimerHandle | None = None
 
     async def keep_alive(self) -> None:
-        """Gateways call this regularly. Once they stop, the actor ends itself."""
+        """Put off the actor's exit. Gateways call this regularly, and once they stop, it ends itself."""
         if self._exit:
             self._exit.cancel()
         itself = ray.get_runtime_context().current_actor
@@ -29,7 +29,7 @@ class CoordinatorActor(Coordinator):
 
 
 def actor_address(app_name: str, state_dir: str, code_hash: str | None = None) -> dict[str, str]:
-    """As `ray.get_actor` takes it. The default namespace would be that of whichever job started Serve.
+    """The arguments of `ray.get_actor`. The default namespace would be that of whichever job started Serve.
 
     The actor outlives a redeployment, so its name holds what a running one cannot change: new code gets a new one.
     """

@@ -33,7 +33,7 @@ class Grant:
 
 
 class Grantor:
-    """The draft's end."""
+    """The draft's end, which grants leases and counts them."""
 
     def __init__(self, address: str, token: str) -> None:
         self.num_leases = 0
@@ -65,7 +65,7 @@ class LeaseHolder:
         self._grant: Grant | None = None
 
     async def renew(self) -> None:
-        """Call this over and over."""
+        """Hold one lease to its end, or else unbind and pause. Call this over and over."""
         if not (await self._is_wanted() and await self._hold_one_lease()):
             self._bind(None)
             await asyncio.sleep(PAUSE_S)

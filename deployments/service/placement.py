@@ -37,7 +37,7 @@ def share_gpus(
 
 
 def is_card_shared_by_need(target: ReplicaConfig, draft: ReplicaConfig | None, num_cluster_gpus: float) -> bool:
-    """If the config gives no shares, Ray's only place the two, and they divide the card's memory by their sizes."""
+    """Whether the two divide one card's memory by their sizes. If so, the fractions given to Ray only place them."""
     is_left_open = all(each and each.resources.num_gpus is None and _may_use_gpu(each) for each in (target, draft))
     return is_left_open and 0 < num_cluster_gpus < target.tensor_parallel + 1
 

@@ -66,5 +66,5 @@ def replica_context(blueprint: Blueprint) -> ReplicaContext:
 
 
 def _use_all_cores(model: ModelSettings) -> None:
-    """Call before torch is imported. Ray allows a process as many threads as it reserved CPUs, and at least one."""
+    """Set OpenMP's threads, before torch is imported. Ray would allow one for each CPU reserved, and at least one."""
     os.environ["OMP_NUM_THREADS"] = str(model.num_threads or psutil.cpu_count(logical=False) or 1)

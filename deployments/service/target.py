@@ -139,7 +139,7 @@ class TargetReplica(Replica):
         await self.worker.call(lambda engine: engine.controller.apply(policy))
 
     def _pair_key(self) -> PairKey:
-        """An unbound target keeps its last draft's name, under which the coordinator knows whether to wake it."""
+        """Name the pair. An unbound target keeps its last draft's name, by which the coordinator may wake it."""
         target = self.worker.info
         draft = self._draft_info = self.worker.snapshot().link.draft or self._draft_info
         return PairKey(

@@ -34,7 +34,7 @@ def is_loopback(host: str) -> bool:
 
 
 def _check_key(key: str, info: ValidationInfo) -> str:
-    """A key that no header can carry would lock every client out. One read from a file often ends in a newline."""
+    """Strip a key, as one from a file often ends in a newline. One that no header can carry would lock everyone out."""
     if not re.fullmatch(r"[!-~]+", key := key.strip()):
         variable = KEY_VARIABLES[str(info.field_name)]
         raise bad_value(f"should be visible ASCII characters with no spaces, here or in {variable}")
@@ -48,7 +48,7 @@ def _check_name(name: str) -> str:
 
 
 def _check_origin(text: str) -> str:
-    """As a browser writes it, since the two are compared letter by letter."""
+    """Rewrite an origin as a browser writes it, since the two are compared letter by letter."""
     if text == "*":
         return text
     form = re.fullmatch(r"([a-z][a-z0-9+.-]*)://([\w.-]+|\[[0-9a-f:.]+\])(?::(\d{1,5}))?/?", text.lower(), re.ASCII)
@@ -59,7 +59,7 @@ def _check_origin(text: str) -> str:
 
 
 def _check_host(text: str) -> str:
-    """A port is dropped, since only the name in a request's `Host` is compared."""
+    """Lower-case a host and drop its port, since only the name in a request's `Host` is compared."""
     form = re.fullmatch(r"(\*|[\w.-]+|\[[0-9a-f:.]+\])(?::\d{1,5})?", text.strip().lower(), re.ASCII)
     if not form:
         raise bad_value(f"should be * or a host's name, such as llm.example.com, not {text!r}")

@@ -45,7 +45,7 @@ def check_machine(config: ServiceConfig) -> ServiceConfig:
 
 
 def link_token(config: ServiceConfig) -> str | None:
-    """None where each draft replica may draw its own."""
+    """The token in SPECDEC_LINK_TOKEN, or None where each draft replica may draw its own."""
     token = os.environ.get("SPECDEC_LINK_TOKEN", "").strip()
     if config.draft.address and not token:
         raise ConfigError(f"set SPECDEC_LINK_TOKEN to the token of the `specdec draft` at {config.draft.address}")
@@ -140,7 +140,7 @@ def check_models(config: ServiceConfig, progress: Progress, *, download: bool) -
 
 
 def check_resources(config: ServiceConfig, available: Mapping[str, float]) -> None:
-    """Serve would wait for ever for resources that this machine's Ray does not have."""
+    """Refuse a config that needs resources which this machine's Ray lacks, since Serve would wait for ever."""
     needed: dict[str, float] = defaultdict(float)
     for model in config.own_models:
         for name, amount in model.resources.amounts().items():

@@ -17,7 +17,7 @@ _FALSE_SPACE = re.compile(r"^ *(- *|[\w-]+: *)?[\u00a0\u202f\u3000]", re.MULTILI
 
 
 class YamlFile:
-    """Scalars stay text, so that the schema decides their type: YAML's own guess reads the revision 0123 as 83."""
+    """A parsed file. Scalars stay text, so that the schema decides their type: YAML reads the revision 0123 as 83."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = path

@@ -81,7 +81,7 @@ class MessageWriter(BlockWriter):
 
 
 def _usage(usage: Usage) -> Json:
-    """Here `input_tokens` leaves out those that came from the cache."""
+    """Usage in this API's shape, where `input_tokens` leaves out those that came from the cache."""
     return {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,
         "cache_read_input_tokens": usage.cached_tokens,

@@ -31,7 +31,7 @@ def grpc_peer_host(peer: str) -> str:
 
 
 class Access:
-    """The rules of docs/security.md. `peer` is always the address that the call came from."""
+    """Applies the rules of docs/security.md. `peer` is always the address that the call came from."""
 
     def __init__(self, settings: ApiSettings) -> None:
         self._settings = settings
@@ -68,7 +68,7 @@ class Access:
         call.caller, call.is_operator = "", is_operator
 
     def check_grpc_peer(self, peer: str) -> None:
-        """A Serve config may bind other addresses than the host that specdec was given."""
+        """Refuse other machines if `host` is loopback, since a Serve config may bind more addresses than that."""
         if self._settings.is_loopback and not is_loopback(peer):
             raise WrongPeer("this service takes calls only from its own machine; --host opens it to others")
 
@@ -92,7 +92,7 @@ class Access:
             raise Forbidden("this service has no API key, so no other site's page may call it; --allow-origin adds one")
 
     def _knows_host(self, name: str) -> bool:
-        """Whoever owns a name can point it at this machine, so that their page shares the service's origin."""
+        """Whether to serve this `Host`. A name's owner can point it here, so that their page shares our origin."""
         settings = self._settings
         if is_loopback(name) or {"*", name} & set(settings.allow_host):
             return True
@@ -120,7 +120,7 @@ def _is_direct_loopback(headers: Mapping[str, str], peer: str) -> bool:
 
 
 def _host_name(headers: Mapping[str, str]) -> str:
-    """gRPC and HTTP/1.0 send no `Host`. No browser speaks either."""
+    """The name in `Host`, or else localhost: gRPC and HTTP/1.0 send none, and no browser speaks either."""
     return re.sub(r":\d*$", "", headers.get("host", "localhost").lower()).strip("[]").removesuffix(".")
 
 

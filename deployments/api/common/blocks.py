@@ -132,5 +132,5 @@ class BlockWriter(ReplyWriter):
 
 
 def _as_text(events: Iterable[Json]) -> str:
-    """Each event is encoded before the next is made, since they share objects that change."""
+    """Encode server-sent events, each before the next is made, since they share objects that change."""
     return "".join(f"event: {event['type']}\n{data_event(event)}" for event in events)

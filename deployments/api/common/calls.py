@@ -48,17 +48,17 @@ class Call:
     counted: FinishedRequest | None = None
 
     def set_timeout(self, timeout_s: float) -> None:
-        """The deadline is the soonest that a client with this timeout may give up."""
+        """Set the deadline to the soonest that a client with this timeout may give up."""
         self.deadline_s = self.arrival_s + timeout_s * (1 - TIMEOUT_ROUNDING) - TRANSIT_S
 
     def final_outcome(self) -> RequestOutcome:
-        """Serve cancels a call whose deadline has passed just as it does one whose client has left."""
+        """How the call ended. Serve cancels one whose deadline has passed just as it does one whose client has left."""
         is_late = self.deadline_s is not None and time.monotonic() >= self.deadline_s
         return self.outcome or ("deadline" if is_late else "cancelled")
 
 
 def current_call() -> Call:
-    """Outside any call, this is one that nobody reads."""
+    """The call that this task serves. Outside any call, a blank one that nobody reads."""
     return _current.get() or Call()
 
 
@@ -92,7 +92,7 @@ class CallLog:
                 self._finish(call, headers)
 
     def count(self, call: Call) -> None:
-        """Once, though both the generation and the call around it end here, in either order."""
+        """Count the call in the metrics, once: both the generation and the call around it end here, in either order."""
         if call.counted is None:
             meter = call.meter or Meter([], call.arrival_s)
             call.counted = FinishedRequest(

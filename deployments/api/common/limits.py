@@ -41,7 +41,7 @@ class TooSlow(InvalidRequest):
 
 
 def max_connections() -> int:
-    """Fewer than the limit where the process may open few files, since HTTP, gRPC and Ray share those."""
+    """The limit for one port. It is lower where the process may open few files, which HTTP, gRPC and Ray share."""
     num_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return MAX_CONNECTIONS if num_files == resource.RLIM_INFINITY else min(MAX_CONNECTIONS, num_files * 2 // 5)
 
@@ -72,7 +72,7 @@ class MemoryBudget:
             reservation.release()
 
     def make_room(self, caller: Hashable, num_bytes: int, size: int) -> None:
-        """For `num_bytes` more, which bring one of the caller's requests to `size`."""
+        """Evict uploads until `num_bytes` more fit, which bring one of the caller's requests to `size`."""
         share = self.max_bytes // 2
         headroom = min(HEADROOM_RATIO * size, share // 4)
         if size + headroom > share:
@@ -101,7 +101,7 @@ class Reservation:
         self._interruption: Exception | None = None
 
     def add(self, num_bytes: int) -> None:
-        """Raises `Overloaded` if they do not fit now, and `TooLarge` if they never would."""
+        """Reserve more bytes. Raises `Overloaded` if they do not fit now, and `TooLarge` if they never would."""
         if self._interruption:
             raise self._interruption
         if num_bytes:

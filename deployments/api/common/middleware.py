@@ -24,7 +24,7 @@ DOCS_POLICY = f"{PAGE_POLICY}; script-src 'self' 'unsafe-inline'"  # FastAPI sta
 
 
 def add_middleware(app: FastAPI, service: Service) -> None:
-    """The last that is added is the outermost."""
+    """Wrap the app in access checks, CORS and logging. The last that is added is the outermost."""
     app.add_middleware(_AccessMiddleware)
     if origins := service.settings.allow_origin:
         app.add_middleware(
@@ -39,7 +39,7 @@ def add_middleware(app: FastAPI, service: Service) -> None:
 
 
 class _AccessMiddleware:
-    """The rules for every path, those that need no key included."""
+    """Checks the peer, reserves memory and sets the security headers on every path, even those that need no key."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -90,7 +90,7 @@ class _LoggingMiddleware:
 
 
 def _outcome(call: Call) -> RequestOutcome | None:
-    """A generation sets its own, since a stream's 200 does not say how it ended. So does any error of ours."""
+    """The outcome, by HTTP status. Our errors set their own, as does a generation, whose 200 may precede a failure."""
     if call.status == 404:
         return "not_found"
     if call.outcome or call.meter or not isinstance(call.status, int) or call.status == CLIENT_LEFT:

@@ -51,7 +51,7 @@ class Outbox:
         self._has_unread = asyncio.Event()
 
     def put(self, delta: Delta) -> None:
-        """A choice's first and last tokens never wait for a turn."""
+        """Hold a delta until the pacer releases it. A choice's first and last tokens never wait."""
         if (held := self._held.setdefault(delta.index, delta)) is not delta:
             held.extend(delta)
         if delta.finish_reason or delta.index not in self._has_begun:

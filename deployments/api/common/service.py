@@ -27,7 +27,7 @@ HEARTBEAT_S = 2.0
 
 class Service:
     def __init__(self, model: ModelSettings, backend: Backend, settings: ApiSettings) -> None:
-        """Blocks while the model's config and tokenizer load."""
+        """Load the model's config and tokenizer, which blocks."""
         self.settings = settings
         self.model = ServedModel(model, names=settings.served_model_name, sampling_defaults=settings.sampling_defaults)
         self.backend = backend

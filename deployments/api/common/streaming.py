@@ -71,7 +71,7 @@ class GenerationResponse(Response):
             await response.stream_response(send)
 
     async def _events(self, delta: Delta | None) -> AsyncIterator[str]:
-        """Tokens that show nothing yet, such as those of a held-back tag, must not leave the stream silent either."""
+        """Yield each delta's events, and heartbeats while tokens are late or show nothing, as in a held-back tag."""
         sent_s = time.monotonic()
         try:
             while True:

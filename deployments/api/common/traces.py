@@ -51,7 +51,7 @@ class Traces:
         return format_trace_id(span.get_span_context().trace_id)
 
     def _add_phases(self, parent: Span, first_token_ns: int, fields: Mapping[str, Any]) -> None:
-        """The target times its queue and the prefill on its own clock, so they are laid back from the first token."""
+        """Add a span for each phase, placed relative to the first token, since the target has a clock of its own."""
         prefill_start_ns = first_token_ns - _ns(fields["prefill_ms"])
         for name, start_ns in (
             ("queue", prefill_start_ns - _ns(fields["queue_ms"])),

@@ -99,7 +99,7 @@ def _message(whole: Delta) -> Json:
 
 
 def _reasoning(delta: Delta) -> Json:
-    """Clients are divided between the two names."""
+    """The reasoning under both of its names, since clients are divided between them."""
     return {"reasoning": delta.reasoning, "reasoning_content": delta.reasoning} if delta.reasoning else {}
 
 

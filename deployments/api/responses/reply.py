@@ -55,7 +55,7 @@ class ResponseWriter(BlockWriter):
         yield self._heartbeat()
 
     def _heartbeat(self) -> Json:
-        """Codex counts only events as signs of life, and not comments."""
+        """An `in_progress` event, since Codex counts only events as signs of life, and not comments."""
         return self._event("in_progress", response=self._reply)
 
     def _open_block(self, kind: BlockKind) -> Events:
@@ -116,7 +116,7 @@ class ResponseWriter(BlockWriter):
         yield self._event(self._reply["status"], response=self._reply)
 
     def _fail(self, error: Exception) -> Events:
-        """The `openai` package raises at an event with an `error`, and other clients wait for `response.failed`."""
+        """Send `error`, at which the `openai` package raises, and then `response.failed`, which other clients await."""
         details = openai_error(error)
         yield details | {"type": "error", "sequence_number": next(self._numbers), "error": details}
         code = {"rate_limit_error": "rate_limit_exceeded", "invalid_request_error": "invalid_prompt"}

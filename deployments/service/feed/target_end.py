@@ -128,7 +128,7 @@ class _Feed:
         self._channel = channel
 
     async def run(self) -> None:
-        """However this ends, the gateway's sequences end with it."""
+        """Handle the gateway's messages. However this ends, its sequences end too."""
         self._channel.send(
             TargetHello(self._target.replica_id, self._target.prefixes.max_hashes, self._target.max_length)
         )
@@ -146,7 +146,7 @@ class _Feed:
                 self._target.note_demand()
 
     async def _send_batches(self) -> None:
-        """A round wakes all its sequences at once, so each has added its update before this task's turn comes."""
+        """Send one message a round. A round wakes all its sequences at once, so all add their updates first."""
         while True:
             self._send_batch()
             await self.is_due.wait()
@@ -207,7 +207,7 @@ class _Feed:
                 self._add(update)
 
     async def _run_solo(self, request: SequenceRequest) -> None:
-        """Its start and its end are sent at once, since the next forward may end the process."""
+        """Run a suspect alone. Its start and its end are sent at once, since the next forward may end the process."""
         async with self._target.quarantine.solo(), aclosing(self._target.generate(request)) as updates:
             self._add(SoloRunStarted(request.sequence_id))
             self._send_batch()

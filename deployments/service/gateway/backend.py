@@ -28,7 +28,7 @@ class PoolBackend(Backend):
         self._has_several_callers = len(config.api_key) > 1
 
     def create_service(self, config: ServiceConfig) -> Service:
-        """Blocks while the model's config and tokenizer load."""
+        """Build the APIs' service on this back end. It blocks while the model's config and tokenizer load."""
         service = Service(config.target.settings(), self, config.api)
         service.pacer.chunks_per_s = config.gateway.max_chunks_per_s
 
@@ -49,7 +49,7 @@ class PoolBackend(Backend):
                 yield update
 
     async def is_ready(self) -> bool:
-        """From the feeds' heartbeats, so it waits for nobody. It needs neither the coordinator nor a draft."""
+        """Whether a target takes work, by its heartbeats. This waits for nobody, and needs no coordinator or draft."""
         return bool(self.pool.targets)
 
     def explain_wait(self) -> str:

@@ -31,7 +31,7 @@ async def call_all(deployment: DeploymentHandle, method: str, *arguments: Any) -
 
 
 class TargetDiscovery:
-    """While every replica has joined, it makes no calls."""
+    """Asks new target replicas to join this gateway. Once all have joined, it makes no calls."""
 
     def __init__(
         self, pool: TargetPool, targets: DeploymentHandle, request: JoinRequest, config: ReplicaConfig
@@ -54,7 +54,7 @@ class TargetDiscovery:
         self._pool.needs_targets.set()
 
     async def wait_for_compatible_target(self) -> None:
-        """While only another model runs, the gateways that belong to it go on serving."""
+        """Wait while only targets of another model run, so that their own gateways go on serving."""
         while await self._finds_only_incompatible_targets():
             await asyncio.sleep(EAGER_RETRY_S)
 
@@ -79,7 +79,7 @@ class TargetDiscovery:
             await asyncio.wait_for(pool.needs_targets.wait(), retry_s)
 
     async def _wake(self) -> None:
-        """Serve starts a replica for a call that is queued, which a broadcast never is."""
+        """Scale up from zero. Serve starts a replica for a call that is queued, which a broadcast never is."""
         with contextlib.suppress(RayError, RayServeException):
             await self._targets.join.remote(self.request)
 

@@ -35,7 +35,7 @@ def options() -> dict[str, int]:
 
 
 class CallLimiter(grpc.aio.ServerInterceptor):
-    """Declares every method as one that streams its requests, since gRPC then leaves the reading to the handler."""
+    """Bounds each call's memory and time. It declares every method as streaming, so gRPC leaves the reading to it."""
 
     def __init__(self) -> None:
         self._budget = MemoryBudget(limits.MAX_PROXY_BYTES)
@@ -115,7 +115,7 @@ class _Context:
 
 
 class _ReadLimiter:
-    """A message's size is not known until it is whole, so only a few are read at once.
+    """Lets only a few messages be read at once, since a message's size is not known until it is whole.
 
     The newest call goes next, and a slow read gives way to it. So calls that never send their message delay no other.
     """

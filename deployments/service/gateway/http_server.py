@@ -34,7 +34,7 @@ class HttpServer(uvicorn.Server):
         self._is_stopping.set()
 
     async def main_loop(self) -> None:
-        """uvicorn's own wakes ten times a second."""
+        """Tick until stopped. uvicorn's own loop wakes ten times a second."""
         while not await self.on_tick(0):
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._is_stopping.wait(), TICK_S)
@@ -111,7 +111,7 @@ class _Connection(HttpToolsProtocol):
             timer.cancel()
 
     def _close(self, status: int, message: str) -> None:
-        """Say why, unless an answer is under way."""
+        """Close the connection, and say why unless an answer is under way."""
         if self._is_refused:
             return
         self._is_refused = True

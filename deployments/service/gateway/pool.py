@@ -24,7 +24,7 @@ logger = logging.getLogger("ray.serve")
 
 
 class TargetPool:
-    """Call `listen`, and have targets join the address that it returns."""
+    """Queues sequences and routes them to targets. Call `listen`, and have targets join the address that it returns."""
 
     def __init__(self, batch: BatchSettings, health: Health, on_resume: Callable[[], None] = lambda: None) -> None:
         self.batch = batch  # the slots and the queue of one target
@@ -93,7 +93,7 @@ class TargetPool:
             yield
 
     async def generate(self, request: SequenceRequest) -> AsyncGenerator[SequenceUpdate, None]:
-        """Raises `Overloaded` before it first waits, or never."""
+        """Queue a sequence and yield its updates. Raises `Overloaded` before it first waits, or never."""
         call, request_id = current_call(), request.request_id or request.sequence_id
         if not self._queue.has_request(call.caller, request_id):  # a request is admitted whole
             self._refuse_if_full(call.caller)
@@ -113,7 +113,7 @@ class TargetPool:
                 self._dispatch_soon()
 
     def _refuse_if_full(self, caller: str) -> None:
-        """Gateways divide the queue between them. A caller is not refused for what other callers hold."""
+        """Raise if this gateway's part of the queue is full. A caller is not refused for what other callers hold."""
         limits, targets = self.batch, self.targets
         num_places = limits.max_sequences + limits.max_queued
         if targets:
@@ -127,7 +127,7 @@ class TargetPool:
     # Giving out slots.
 
     def _dispatch_soon(self) -> None:
-        """After the other choices of the same request have arrived, or left."""
+        """Give out slots once the other choices of the same request have arrived, or left."""
         if not self._is_dispatch_due:
             self._is_dispatch_due = True
             asyncio.get_running_loop().call_soon(self._dispatch)

@@ -24,7 +24,7 @@ GRACE_S = 1  # for calls that are open when the block ends
 
 @asynccontextmanager
 async def serving(service: Service, listener: socket.socket, grpc_host: str, grpc_port: int) -> AsyncIterator[int]:
-    """`listener` is HTTP's, already bound. Yields gRPC's port, which is a free one if `grpc_port` is 0."""
+    """Serve HTTP on the bound `listener`, and gRPC. Yields gRPC's port, which is a free one if `grpc_port` is 0."""
     api = GrpcApi()
     api.service = service
     rpc = grpc.aio.server(interceptors=[grpc_server.CallLimiter()], options=list(grpc_server.options().items()))
