@@ -116,7 +116,7 @@ async def run_trial(
         models=models,
         verify_s={width: float(estimates.verify.seconds(width, width * context_length)) for width in WIDTHS},
         plain_s=[seconds for each in timings.values() for seconds in each.plain_s],
-        drafters={name: _drafter_result(name, each, estimates, context_length) for name, each in timings.items()},
+        drafters={name: _summarise(name, each, estimates, context_length) for name, each in timings.items()},
     )
 
 
@@ -172,9 +172,7 @@ def _rule(estimates: Estimates, drafter: DrafterName, context_length: int) -> Ru
     return rule_now(estimates, TargetState(settings=SpeculationSettings(), context_length=context_length), drafter)
 
 
-def _drafter_result(
-    drafter: DrafterName, timings: _Timings, estimates: Estimates, context_length: int
-) -> DrafterResult:
+def _summarise(drafter: DrafterName, timings: _Timings, estimates: Estimates, context_length: int) -> DrafterResult:
     rule = _rule(estimates, drafter, context_length)
     tallies = [
         (sum(each.num_accepted > position for each in tried), len(tried))

@@ -6,14 +6,13 @@ import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import httpx
 
 from deployments.profile.results import Answer, SpeculationCounts
 from specdec_core.errors import SpecdecError
+from specdec_core.frontend.strict_json import Json
 
-Json = dict[str, Any]
 CountTokens = Callable[[str], Awaitable[int]]
 
 _CONNECT_TIMEOUT_S = 10.0  # a wrong address should not cost the whole timeout of a request

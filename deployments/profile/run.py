@@ -41,9 +41,7 @@ class ProfileRun:
 def run_matrix(run: ProfileRun) -> None:
     """Measure whatever the results still lack, saving after every trial."""
     for kv_dtype in dict.fromkeys(series.scenario.kv_dtype for series in run.results.series):
-        pending = [
-            each for each in run.results.series if each.scenario.kv_dtype == kv_dtype and _is_unfinished(run, each)
-        ]
+        pending = [each for each in run.results.series if each.scenario.kv_dtype == kv_dtype and _is_pending(run, each)]
         if not pending:
             continue
         try:
@@ -52,11 +50,11 @@ def run_matrix(run: ProfileRun) -> None:
                 asyncio.run(_Session(run, endpoint).measure(pending))
         except SpecdecError as error:
             for series in pending:
-                series.error = str(error) if _is_unfinished(run, series) else None
+                series.error = str(error) if _is_pending(run, series) else None
         run.results.save(run.path)
 
 
-def _is_unfinished(run: ProfileRun, series: Series) -> bool:
+def _is_pending(run: ProfileRun, series: Series) -> bool:
     num_turns = len(run.results.matrix.prompts_by_turn(series.scenario, len(run.prompts)))
     return len(series.turns) < num_turns or not all(_is_whole(series, turn) for turn in series.turns)
 

@@ -15,7 +15,7 @@ router = guarded_router()
 @router.post("/v1/messages")
 async def create_message(body: MessagesRequest, service: ServiceDep) -> Response:
     chat = await run_by_size(body.translate, service.model.sampling_defaults)
-    deltas = body.with_dialect_field_names(service.generate(chat, stream=body.stream))
+    deltas = body.with_dialect_errors(service.generate(chat, stream=body.stream))
     writer = MessageWriter(service.model.name, body.thinking.budget_tokens if body.thinking else None)
     return GenerationResponse(deltas, writer, stream=body.stream)
 

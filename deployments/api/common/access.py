@@ -14,15 +14,12 @@ from deployments.settings.api import ApiSettings, is_loopback
 
 Permission = Literal["use", "admin", "metrics"]
 
-_HTTP_PERMISSIONS: dict[tuple[str, str], Permission] = {
-    ("POST", "/v1/speculation"): "admin",
-    ("GET", "/metrics"): "metrics",
-}
+_HTTP_PERMISSIONS: dict[str, Permission] = {"POST /v1/speculation": "admin", "GET /metrics": "metrics"}
 _FORWARDING_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")  # a proxy on this machine speaks for another peer
 
 
 def http_permission(method: str, route: str) -> Permission:
-    return _HTTP_PERMISSIONS.get((method, route), "use")
+    return _HTTP_PERMISSIONS.get(f"{method} {route}", "use")
 
 
 def grpc_peer_host(peer: str) -> str:

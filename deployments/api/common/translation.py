@@ -95,13 +95,13 @@ class DialectRequest(Fields):
             raise InvalidRequest(f"is the tool {kind!r}, which this service cannot run, and there is no other", path)
         messages = [each | {"reasoning": "\n\n".join(each.get("thoughts", ()))} for each in translation.messages]
         body = others | own | {"messages": messages, "tools": translation.tools, "stream": self.stream}
-        with self.dialect_field_names():
+        with self.dialect_errors():
             chat = HttpRequest.parse(body).resolved({**defaults, **self.DEFAULTS})
         return chat.model_copy(update={"warnings": translation.warnings + chat.warnings})
 
     def count_tokens(self, model: ServedModel) -> int:
         chat = self.translate({})
-        with self.dialect_field_names():
+        with self.dialect_errors():
             return len(model.tokenize(chat))
 
     @abstractmethod
@@ -109,7 +109,8 @@ class DialectRequest(Fields):
         """Fill in the messages and tools, and return the chat request's other fields."""
 
     @contextmanager
-    def dialect_field_names(self) -> Iterator[None]:
+    def dialect_errors(self) -> Iterator[None]:
+        """Make an error in this block name the dialect's field, and not the chat request's."""
         try:
             yield
         except InvalidRequest as error:
@@ -117,11 +118,11 @@ class DialectRequest(Fields):
             error.field = self.FIELD_NAMES.get(name, error.field and error.field.replace("].function.", "]."))
             raise
 
-    async def with_dialect_field_names(
+    async def with_dialect_errors(
         self, deltas: AsyncGenerator[Delta | None, None]
     ) -> AsyncGenerator[Delta | None, None]:
         async with aclosing(deltas):
-            with self.dialect_field_names():
+            with self.dialect_errors():
                 async for delta in deltas:
                     yield delta
 

@@ -15,7 +15,7 @@ router = guarded_router()
 @router.post("/v1/responses")
 async def create_response(body: ResponsesRequest, service: ServiceDep) -> Response:
     chat = await run_by_size(body.translate, service.model.sampling_defaults)
-    deltas = body.with_dialect_field_names(service.generate(chat, stream=body.stream))
+    deltas = body.with_dialect_errors(service.generate(chat, stream=body.stream))
     return GenerationResponse(deltas, ResponseWriter(body, chat, service.model.name), stream=body.stream)
 
 

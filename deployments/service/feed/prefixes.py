@@ -31,9 +31,7 @@ class PrefixIndex:
             self._hashes.popitem(last=False)
 
     def num_cached_tokens(self, hashes: Sequence[int]) -> int:
-        return TOKENS_PER_HASH * next(
-            (i for i, prefix_hash in enumerate(hashes) if prefix_hash not in self._hashes), len(hashes)
-        )
+        return TOKENS_PER_HASH * next((i for i, each in enumerate(hashes) if each not in self._hashes), len(hashes))
 
     def all_hashes(self) -> list[int]:
         """Adding these to an empty index copies this one."""
