@@ -12,7 +12,6 @@ from specdec_core.backends.interface import Network
 from specdec_core.backends.network import Transformer
 from specdec_core.errors import ModelError
 from specdec_core.loading import gpu
-from specdec_core.loading.plan import BITS
 from specdec_core.loading.selftest import opened
 from specdec_core.models.checkpoint import Checkpoint, num_mtp_layers
 from specdec_core.models.head_kinds import DFlash
@@ -22,6 +21,7 @@ from specdec_core.runner.kv_reader import KvReader
 from specdec_core.runner.paged import PagedRunner
 from specdec_core.settings import DrafterName
 from specdec_core.weights.load import open_shard
+from specdec_core.weights.quantise import BITS
 
 logger = logging.getLogger(__name__)
 

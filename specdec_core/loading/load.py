@@ -25,7 +25,7 @@ from specdec_core.backends.network import Builder, Transformer
 from specdec_core.backends.ranks import Ranks
 from specdec_core.errors import ModelError
 from specdec_core.loading import fit, gpu
-from specdec_core.loading.plan import BITS, NATIVE, LoadPlan, dtype_name, make_plan, peak_bytes
+from specdec_core.loading.plan import NATIVE, LoadPlan, dtype_name, make_plan, peak_bytes
 from specdec_core.models.checkpoint import Checkpoint, fetch, pinned
 from specdec_core.models.head_kinds import DFlash, Eagle3
 from specdec_core.models.heads import fetch_head
@@ -36,6 +36,7 @@ from specdec_core.runner.paged import PagedRunner
 from specdec_core.runner.snapshots import budget_for_context
 from specdec_core.settings import ModelSettings
 from specdec_core.weights.load import open_shard
+from specdec_core.weights.quantise import BITS
 
 HOST_BUDGET_BYTES = 4 << 30  # unless one whole context needs more, or the host has less
 MIN_REMEMBERED_PARAMETERS = 10**7  # a smaller model is tested quicker than its `load_key` is made

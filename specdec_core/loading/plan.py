@@ -5,7 +5,7 @@ import math
 import re
 from collections import Counter
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -22,18 +22,15 @@ from specdec_core.models.families.quantisation import scheme_of
 from specdec_core.models.layers import Experts
 from specdec_core.models.sharding import Shard
 from specdec_core.settings import ModelSettings
-from specdec_core.weights import quantise
+from specdec_core.weights.quantise import BITS, GROUP_SIZE, MIN_VOCABULARY_BITS, LoadQuantization
 
 if TYPE_CHECKING:
     from specdec_core.models.gguf import GgufModel
-
-LoadQuantization = Literal["none", "int8", "int4"]
 
 NATIVE = LinearKernel("native", NativeLinear, takes_stored=True)
 CPU_KERNELS = (NATIVE, linear.FBGEMM, linear.ONEDNN, linear.TORCH)  # fastest first
 
 SAMPLE_ROWS = 32  # a whole panel of the native layout
-BITS = {"int8": 8, "int4": 4}
 REPACKED_GROWTH = 1.03  # of quantised safetensors, whose zero points become offsets
 WORKING_BYTES = 160 << 20  # as measured for any model: a slice of a matrix on its way in, library code, first forwards
 
@@ -115,7 +112,7 @@ def peak_bytes(checkpoint: Checkpoint, plan: LoadPlan) -> int:
     else:
         largest = spec.vocab_size * spec.hidden_size  # the embedding, and the head
         num_bytes = (checkpoint.num_parameters - largest * (1 if spec.is_tied else 2)) * held_size
-        table_size = _held_size(checkpoint, plan, quantise.MIN_VOCABULARY_BITS)
+        table_size = _held_size(checkpoint, plan, MIN_VOCABULARY_BITS)
         num_bytes += largest * table_size
         if not (spec.is_tied and (plan.is_native or plan.kernel is linear.TORCH)):  # else the head is the embedding
             num_bytes += largest * (table_size if plan.is_native or plan.device.type == "cuda" else plain_size)
@@ -210,7 +207,7 @@ def _held_size(checkpoint: Checkpoint, plan: LoadPlan, min_bits: int = 0) -> flo
     elif plan.file_quantization != "none":
         size *= REPACKED_GROWTH
     if bits := BITS.get(plan.quantization):
-        return min(size, max(bits, min_bits) / 8 + torch.float16.itemsize / quantise.GROUP_SIZE)
+        return min(size, max(bits, min_bits) / 8 + torch.float16.itemsize / GROUP_SIZE)
     return size
 
 

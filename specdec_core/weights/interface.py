@@ -5,7 +5,7 @@ from typing import Protocol
 import torch
 
 from specdec_core.weights.disk import Extent
-from specdec_core.weights.matrices import Stored
+from specdec_core.weights.matrices import Stored, as_tensor
 
 ALL_ROWS = slice(None)
 
@@ -28,8 +28,7 @@ class Weights(Protocol):
 
 
 def read_float32(weights: Weights, name: str) -> torch.Tensor:
-    stored = weights.read(name)
-    return (stored if isinstance(stored, torch.Tensor) else stored.dequantise()).float().contiguous()
+    return as_tensor(weights.read(name)).float().contiguous()
 
 
 def read_optional(weights: Weights, name: str) -> torch.Tensor | None:

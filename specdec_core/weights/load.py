@@ -1,7 +1,6 @@
 """Opens a checkpoint's weights, in whichever format it has."""
 
 from dataclasses import replace
-from typing import Literal
 
 from specdec_core.errors import ModelError
 from specdec_core.models.checkpoint import Checkpoint
@@ -9,12 +8,12 @@ from specdec_core.models.sharding import Shard
 from specdec_core.models.spec import ModelSpec
 from specdec_core.weights.checks import check_tensors
 from specdec_core.weights.interface import Weights
-from specdec_core.weights.quantise import QuantisedWeights
+from specdec_core.weights.quantise import BITS, LoadQuantization, QuantisedWeights
 from specdec_core.weights.safetensors import SafetensorsWeights
 from specdec_core.weights.sharded import ShardedWeights
 
 
-def open_weights(checkpoint: Checkpoint, quantization: Literal["none", "int8", "int4"] = "none") -> Weights:
+def open_weights(checkpoint: Checkpoint, quantization: LoadQuantization = "none") -> Weights:
     """Open a known family's weights. Reads headers alone, and raises `ModelError` if they disagree with the spec.
 
     MTP layers are not checked here: fine-tunes drop them, and the model serves without.
@@ -32,13 +31,11 @@ def open_weights(checkpoint: Checkpoint, quantization: Literal["none", "int8", "
             weights.refuse_unused()
     except ModelError as error:
         raise ModelError(f"{checkpoint.name} could not be loaded. {error}") from error
-    if quantization == "none":
-        return weights
-    return QuantisedWeights(weights, bits=8 if quantization == "int8" else 4)
+    return weights if quantization == "none" else QuantisedWeights(weights, BITS[quantization])
 
 
 def open_shard(
-    checkpoint: Checkpoint, quantization: Literal["none", "int8", "int4"], shard: Shard | None
+    checkpoint: Checkpoint, quantization: LoadQuantization, shard: Shard | None
 ) -> tuple[ModelSpec, Weights]:
     """What a back end builds from: the whole model, or one rank's part of it."""
     assert checkpoint.spec is not None

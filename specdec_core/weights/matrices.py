@@ -72,6 +72,11 @@ class Fp8Matrix:
 Stored = torch.Tensor | IntegerMatrix | Fp8Matrix  # a plain tensor is float32, bfloat16 or float16
 
 
+def as_tensor(stored: Stored) -> torch.Tensor:
+    """A plain tensor as it is, or a quantised matrix dequantised to float32."""
+    return stored if isinstance(stored, torch.Tensor) else stored.dequantise()
+
+
 def map_rows(function: Callable[..., torch.Tensor], *parts: Any) -> Stored:
     """Apply `function` to each per-row tensor (codes, scales and so on) of `parts`, which are slices of one matrix."""
 

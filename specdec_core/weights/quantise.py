@@ -1,13 +1,17 @@
 """Quantisation at load: symmetric groups of 32 columns with float16 scales, and no calibration data."""
 
+from typing import Literal
+
 import torch
 import torch.nn.functional as F
 
 from specdec_core.errors import ModelError
 from specdec_core.weights.disk import Extent
 from specdec_core.weights.interface import ALL_ROWS, Weights
-from specdec_core.weights.matrices import Fp8Matrix, IntegerMatrix, Scales, Stored
+from specdec_core.weights.matrices import Fp8Matrix, IntegerMatrix, Scales, Stored, as_tensor
 
+LoadQuantization = Literal["none", "int8", "int4"]
+BITS = {"int8": 8, "int4": 4}
 GROUP_SIZE = 32
 CHUNK_WEIGHTS = 2**17  # Rounded at a time, so that every pass over them finds them in the cache.
 MIN_SCALE = 2.0**-24  # the least float16
@@ -47,7 +51,7 @@ class QuantisedWeights:
         stored, bits = self._weights.read(name, rows), self._bits_for(name)
         if bits is None or _bits_of(stored) <= bits:
             return stored
-        matrix = quantise(stored if isinstance(stored, torch.Tensor) else stored.dequantise(), bits)
+        matrix = quantise(as_tensor(stored), bits)
         if not matrix.scales.blocks.isfinite().all():
             raise ModelError(f"{name} cannot be quantised: it holds numbers that are not finite, or are far too large.")
         return matrix

@@ -16,9 +16,8 @@ class ShardedWeights:
 
     def __init__(self, weights: Weights, spec: ModelSpec, shard: Shard) -> None:
         self._weights = weights
-        self._runs: dict[str, Sequence[range]] = (
-            {} if spec.drafts_as else dict.fromkeys(TABLES, (shard.of_table(spec.vocab_size),))
-        )
+        tables = () if spec.drafts_as else TABLES
+        self._runs: dict[str, Sequence[range]] = {name: [shard.of_table(spec.vocab_size)] for name in tables}
         for prefix, layer in (spec.named_layers | spec.named_mtp_layers).items():
             self._runs |= {prefix + name: shard.rows(each.splits) for name, each in spec.layer_tensors(layer).items()}
 

@@ -17,6 +17,7 @@ from specdec_core.backends.ranks import Ranks
 from specdec_core.models.layers import Rope
 from specdec_core.models.spec import ModelSpec
 from specdec_core.weights.interface import Weights, read_float32
+from specdec_core.weights.matrices import as_tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,14 +58,10 @@ class Loader:
     def matrix(self, *names: str) -> torch.Tensor:
         """These matrices stacked as one, and dequantised."""
         shapes = [self.weights.shape(self.prefix + name) for name in names]
-        joined, start = (
-            torch.empty(sum(each[0] for each in shapes), shapes[0][1], dtype=self.dtype, device=self.device),
-            0,
-        )
+        joined = torch.empty(sum(each[0] for each in shapes), shapes[0][1], dtype=self.dtype, device=self.device)
+        start = 0
         for stored in read_slices(self.weights, [self.prefix + name for name in names]):
-            joined[start : start + stored.shape[0]] = (
-                stored if isinstance(stored, torch.Tensor) else stored.dequantise()
-            )
+            joined[start : start + stored.shape[0]] = as_tensor(stored)
             start += stored.shape[0]
         return joined
 

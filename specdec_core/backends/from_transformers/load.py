@@ -16,7 +16,7 @@ from specdec_core.backends.linear import Linear, LinearKernel
 from specdec_core.errors import ModelError
 from specdec_core.models.checkpoint import Checkpoint
 from specdec_core.weights.checks import INERT_TENSORS, unused_tensor
-from specdec_core.weights.matrices import Stored
+from specdec_core.weights.matrices import Stored, as_tensor
 from specdec_core.weights.quantise import MIN_VOCABULARY_BITS, quantise
 
 ROUTER_NAMES = ("gate", "router", "shared_expert_gate")  # not quantised, since a slight error picks another expert
@@ -43,8 +43,7 @@ def build_network(
             stored = quantise(weight, max(bits, MIN_VOCABULARY_BITS) if name == "lm_head" else bits)
         if kernel.takes_stored:
             return kernel.linear(stored, bias)
-        plain = stored if isinstance(stored, torch.Tensor) else stored.dequantise()
-        return kernel.linear(plain.to(device, dtype, copy=True).contiguous(), bias)
+        return kernel.linear(as_tensor(stored).to(device, dtype, copy=True).contiguous(), bias)
 
     def prepare(module: torch.nn.Module) -> None:
         if is_widened or bits:

@@ -1,7 +1,6 @@
 """Tells a module's format from its tensors, and says where that format keeps its codes, scales and zero points."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -9,10 +8,10 @@ import torch
 from specdec_core.errors import ModelError
 from specdec_core.models.families.quantisation import GPTQ_BITS, MLX_BITS, Scheme
 from specdec_core.models.layers.base import Shape
-from specdec_core.weights.matrices import IntegerMatrix, Scales, Stored
+from specdec_core.weights.matrices import Fp8Matrix, IntegerMatrix, Scales, Stored
 from specdec_core.weights.safetensors.files import FLOATS, FileTensor, Module
 from specdec_core.weights.safetensors.packing import num_words, unpack, unpack_awq, unpack_down
-from specdec_core.weights.safetensors.quantised import Fp8Module, Grid, IntegerModule, ReadTensor
+from specdec_core.weights.safetensors.quantised import Grid, IntegerModule, ReadTensor
 
 ReadRows = Callable[[slice], Stored]
 
@@ -29,7 +28,7 @@ def open_weight(module: Module, shape: Shape, scheme: Scheme | None, *, is_trans
         if weight is None and scheme is None:
             raise ModelError(f"{module.name} is quantised, but config.json has no `quantization_config` to say how.")
         return open_plain(module["weight"], shape, is_transposed=is_transposed)
-    return OPENERS[scheme.method](module, shape, scheme).read
+    return OPENERS[scheme.method](module, shape, scheme)
 
 
 def open_plain(tensor: FileTensor, shape: Shape, *, is_transposed: bool = False) -> ReadRows:
@@ -38,14 +37,21 @@ def open_plain(tensor: FileTensor, shape: Shape, *, is_transposed: bool = False)
     return (lambda rows: read(rows).to(torch.float32)) if tensor.dtype == "F64" else read
 
 
-def _fp8(module: Module, shape: Shape, scheme: Scheme) -> Fp8Module:
+def _fp8(module: Module, shape: Shape, scheme: Scheme) -> ReadRows:
     """Despite its name, `weight_scale_inv` is multiplied by."""
-    values = module["weight"].expect(["F8_E4M3"], shape)
-    scales = module.get("weight_scale") or module["weight_scale_inv"]
-    return Fp8Module(values, _grid(scales, shape, scheme))
+    weight = module["weight"].expect(["F8_E4M3"], shape)
+    scales = _grid(module.get("weight_scale") or module["weight_scale_inv"], shape, scheme)
+
+    def read(rows: slice) -> Fp8Matrix:
+        values = weight.read(rows)
+        if values.numel() and (values.view(torch.uint8) & 0x7F).max() == 0x7F:
+            raise ModelError(f"{weight.name} is damaged: it holds numbers that are not finite.")
+        return Fp8Matrix(values=values, scales=scales.read(rows), block_size=scales.width)
+
+    return read
 
 
-def _gptq(module: Module, shape: Shape, scheme: Scheme) -> IntegerModule:
+def _gptq(module: Module, shape: Shape, scheme: Scheme) -> ReadRows:
     """Everything is [inputs, outputs]. The codes are packed along the inputs, and the zero points along the outputs."""
     num_rows, num_columns = shape
     bits = _bits(module["qweight"], 0, num_columns, (scheme.bits, *GPTQ_BITS))
@@ -67,10 +73,10 @@ def _gptq(module: Module, shape: Shape, scheme: Scheme) -> IntegerModule:
         scales=scales,
         zeros=read_zeros,
         group_index=_group_index(module.get("g_idx"), num_columns),
-    )
+    ).read
 
 
-def _awq(module: Module, shape: Shape, scheme: Scheme) -> IntegerModule:
+def _awq(module: Module, shape: Shape, scheme: Scheme) -> ReadRows:
     """Everything is [inputs, outputs], and packed along the outputs."""
     num_rows, num_columns = shape
     codes = module["qweight"].expect(WORD_DTYPES, (num_columns, num_words(num_rows, 4)))
@@ -81,10 +87,10 @@ def _awq(module: Module, shape: Shape, scheme: Scheme) -> IntegerModule:
         codes=partial(unpack_awq, codes.read_transposed),
         scales=scales,
         zeros=partial(unpack_awq, zeros.read_transposed),
-    )
+    ).read
 
 
-def _compressed_tensors(module: Module, shape: Shape, scheme: Scheme) -> IntegerModule | Fp8Module:
+def _compressed_tensors(module: Module, shape: Shape, scheme: Scheme) -> ReadRows:
     """Its integers are signed. When packed, they and their zero points have half the range added, as ours do."""
     if module.get("weight_packed"):
         bits, read_codes = _packed_codes(module["weight_packed"], shape, (scheme.bits, *range(2, 9)))
@@ -99,7 +105,7 @@ def _compressed_tensors(module: Module, shape: Shape, scheme: Scheme) -> Integer
         scales=scales,
         zeros=_compressed_zeros(module.get("weight_zero_point"), scales, bits),
         group_index=_group_index(module.get("weight_g_idx"), shape[1]),
-    )
+    ).read
 
 
 def _compressed_zeros(stored: FileTensor | None, scales: Grid, bits: int) -> ReadTensor | int:
@@ -112,25 +118,23 @@ def _compressed_zeros(stored: FileTensor | None, scales: Grid, bits: int) -> Rea
     return partial(unpack_down, packed.read, bits)
 
 
-def _mlx(module: Module, shape: Shape, scheme: Scheme) -> IntegerModule:
+def _mlx(module: Module, shape: Shape, scheme: Scheme) -> ReadRows:
     """weight = scale * code + bias."""
     bits, read_codes = _packed_codes(module["weight"], shape, (scheme.bits, *MLX_BITS))
     scales = _grid(module["scales"], shape, scheme)
     offsets = scales.like(module["biases"].expect(SCALE_DTYPES, scales.tensor.shape))
-    return IntegerModule(bits=bits, codes=read_codes, scales=scales, zeros=0, offsets=offsets.read)
+    return IntegerModule(bits=bits, codes=read_codes, scales=scales, zeros=0, offsets=offsets.read).read
 
 
-@dataclass(frozen=True)
-class Mxfp4Module:
+def _mxfp4(module: Module, shape: Shape, scheme: Scheme) -> ReadRows:
     """gpt-oss's experts: 4-bit floats, two in a byte, and a power of two for each block of 32."""
+    grid = (shape[0], shape[1] // 32)
+    blocks, scales = module["blocks"].expect(["U8"], (*grid, 16)), module["scales"].expect(["U8"], grid)
 
-    codes: FileTensor
-    exponents: FileTensor
-
-    def read(self, rows: slice) -> IntegerMatrix:
-        pairs, exponents = self.codes.read(rows), self.exponents.read(rows)
+    def read(rows: slice) -> IntegerMatrix:
+        pairs, exponents = blocks.read(rows), scales.read(rows)
         if exponents.numel() and exponents.max() == 255:
-            raise ModelError(f"{self.exponents.name} is damaged: it holds numbers that are not finite.")
+            raise ModelError(f"{scales.name} is damaged: it holds numbers that are not finite.")
         return IntegerMatrix(
             codes=torch.stack([pairs & 15, pairs >> 4], dim=3).flatten(1),
             bits=4,
@@ -141,10 +145,7 @@ class Mxfp4Module:
             levels=tuple(FP4_DOUBLED[-1] + sign * level for sign in (1, -1) for level in FP4_DOUBLED),
         )
 
-
-def _mxfp4(module: Module, shape: Shape, scheme: Scheme) -> Mxfp4Module:
-    grid = (shape[0], shape[1] // 32)
-    return Mxfp4Module(module["blocks"].expect(["U8"], (*grid, 16)), module["scales"].expect(["U8"], grid))
+    return read
 
 
 def _packed_codes(words: FileTensor, shape: Shape, candidate_bits: Iterable[int]) -> tuple[int, ReadTensor]:
@@ -187,7 +188,7 @@ def _span(scales: FileTensor, count: int, length: int, stated: tuple[int, ...]) 
     return length // count
 
 
-OPENERS: dict[str, Callable[[Module, Shape, Scheme], IntegerModule | Fp8Module | Mxfp4Module]] = {
+OPENERS: dict[str, Callable[[Module, Shape, Scheme], ReadRows]] = {
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,

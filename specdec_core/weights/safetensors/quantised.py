@@ -1,4 +1,4 @@
-"""From any format's codes, scales and zero points to the forms of `weights/matrices.py`, without loss."""
+"""Converts any integer format's codes, scales and zero points to an `IntegerMatrix`, without loss."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import torch
 
 from specdec_core.errors import ModelError
 from specdec_core.models.layers.base import Shape
-from specdec_core.weights.matrices import Fp8Matrix, IntegerMatrix, Scales
+from specdec_core.weights.matrices import IntegerMatrix, Scales
 from specdec_core.weights.safetensors.files import FileTensor
 
 ReadTensor = Callable[[slice], torch.Tensor]  # what belongs to these rows of the matrix; the slice has both ends
@@ -41,18 +41,6 @@ class Grid:
         if not (numbers.abs() <= MAX_SCALE).all():
             raise ModelError(f"{self.tensor.name} is damaged: it holds numbers that are not finite, or absurdly large.")
         return numbers if self.height == 1 else numbers[torch.arange(rows.start, rows.stop) // self.height - first]
-
-
-@dataclass(frozen=True)
-class Fp8Module:
-    values: FileTensor
-    scales: Grid
-
-    def read(self, rows: slice) -> Fp8Matrix:
-        values = self.values.read(rows)
-        if values.numel() and (values.view(torch.uint8) & 0x7F).max() == 0x7F:
-            raise ModelError(f"{self.values.name} is damaged: it holds numbers that are not finite.")
-        return Fp8Matrix(values=values, scales=self.scales.read(rows), block_size=self.scales.width)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

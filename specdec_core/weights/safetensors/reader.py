@@ -17,7 +17,7 @@ from specdec_core.models.layers import Attention
 from specdec_core.weights.checks import INERT_TENSORS, unused_tensor
 from specdec_core.weights.disk import Extent
 from specdec_core.weights.interface import ALL_ROWS
-from specdec_core.weights.matrices import Stored, map_rows
+from specdec_core.weights.matrices import Stored, as_tensor, map_rows
 from specdec_core.weights.safetensors.files import Files, Module
 from specdec_core.weights.safetensors.formats import WEIGHT_PARTS, ReadRows, open_plain, open_weight
 
@@ -52,13 +52,11 @@ class SafetensorsWeights:
         if spec is None or known is None:
             raise ModelError(f"A model of type {config.get('model_type')!r} like this one is not of a known family.")
         self.spec = spec
-        family, self._config = known
-        self._family = family
-        self._layout = Layout(spec, family, self._config)
+        self._family, self._config = known
+        self._layout = Layout(spec, self._family, self._config)
         self._scheme = scheme_of(config)
         self._files = Files(paths)
         self._is_mlx = self._files.written_by_mlx or (self._scheme is not None and self._scheme.method == "mlx")
-        self._has_ones_added = self._is_mlx and family.mlx_adds_ones
         self._located: dict[str, Located | None] = {}
         if spec.is_tied and self._locate("embedding") is None:
             self._located["embedding"], self._located["head"] = self._locate("head"), None
@@ -73,17 +71,15 @@ class SafetensorsWeights:
         located = self._require(name)
         stored = located.read(range(located.location.shape[0])[rows])
         if located.transform == "add_one":
-            return 1 + _float32(stored)
+            return 1 + as_tensor(stored).float()
         if located.transform == "negative_exp":
-            return -_float32(stored).exp()
-        return _float32(stored) if name == "positions" and not isinstance(stored, torch.Tensor) else stored
+            return -as_tensor(stored).float().exp()
+        return as_tensor(stored) if name == "positions" else stored
 
     def extent(self, name: str) -> Extent | None:
         located = self._require(name)
-        location, tensor = (
-            located.location,
-            Module(self._files, located.location.module, located.location.expert).get("weight"),
-        )
+        location = located.location
+        tensor = Module(self._files, location.module, location.expert).get("weight")
         is_as_stored = location.num_groups == 1 and not (located.transform or location.source.is_transposed)
         return tensor.extent(location.first_row) if is_as_stored and tensor and tensor.dtype in PLAIN_DTYPES else None
 
@@ -114,9 +110,8 @@ class SafetensorsWeights:
     @cached_property
     def _has_own_head(self) -> bool:
         chunks = (slice(start, start + COMPARED_ROWS) for start in range(0, self.spec.vocab_size, COMPARED_ROWS))
-        return not self.spec.is_tied or any(
-            not _float32(self.read("head", rows)).equal(_float32(self.read("embedding", rows))) for rows in chunks
-        )
+        pairs = ([as_tensor(self.read(name, rows)).float() for name in ("head", "embedding")] for rows in chunks)
+        return not self.spec.is_tied or any(not head.equal(embedding) for head, embedding in pairs)
 
     def _require(self, name: str) -> Located:
         if located := self._locate(name):
@@ -135,12 +130,10 @@ class SafetensorsWeights:
             if source.is_index and (tensor := module.get("weight")):
                 return Located(location, tensor.expect(["I32", "I64"], location.shape).read)
             if any(module.get(part) for part in WEIGHT_PARTS):
-                shape, is_transposed = (
-                    (location.num_stored_rows, *location.shape[1:]),
-                    source.is_transposed and not self._is_mlx,
-                )
+                shape = (location.num_stored_rows, *location.shape[1:])
+                is_transposed = source.is_transposed and not self._is_mlx
                 read_rows = open_weight(module, shape, self._scheme, is_transposed=is_transposed)
-                is_transformed = source.transform == "add_one" and self._has_ones_added
+                is_transformed = source.transform == "add_one" and self._is_mlx and self._family.mlx_adds_ones
                 return Located(location, read_rows, None if is_transformed else source.transform)
         return None
 
@@ -153,7 +146,3 @@ class SafetensorsWeights:
             return None
         bias = Module(self._files, location.module, location.expert)["bias"]
         return Located(replace(location, shape=location.shape[:1]), open_plain(bias, (location.num_stored_rows,)))
-
-
-def _float32(stored: Stored) -> torch.Tensor:
-    return stored.float() if isinstance(stored, torch.Tensor) else stored.dequantise()
