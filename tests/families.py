@@ -14,7 +14,7 @@ import transformers
 from specdec_core.loading.load import load_runner
 from specdec_core.runner.interface import ForwardInput
 from specdec_core.settings import BatchSettings
-from specdec_core.weights.safetensors import SafetensorsWeights
+from specdec_core.weights.safetensors.reader import SafetensorsWeights
 from tests import pair, tiny
 
 WINDOW = 16

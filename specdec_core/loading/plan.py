@@ -25,7 +25,7 @@ from specdec_core.settings import ModelSettings
 from specdec_core.weights.quantise import BITS, GROUP_SIZE, MIN_VOCABULARY_BITS, LoadQuantization
 
 if TYPE_CHECKING:
-    from specdec_core.models.gguf import GgufModel
+    from specdec_core.models.gguf.model import GgufModel
 
 NATIVE = LinearKernel("native", NativeLinear, takes_stored=True)
 CPU_KERNELS = (NATIVE, linear.FBGEMM, linear.ONEDNN, linear.TORCH)  # fastest first
@@ -214,7 +214,7 @@ def _held_size(checkpoint: Checkpoint, plan: LoadPlan, min_bits: int = 0) -> flo
 @functools.lru_cache(maxsize=4)
 def _gguf_held_size(model: "GgufModel", device: torch.device, dtype: torch.dtype) -> float:
     """The mean bytes for a weight of a GGUF file, measured by bringing a few rows of each type into their form."""
-    from specdec_core.weights.gguf import GgufWeights
+    from specdec_core.weights.gguf.reader import GgufWeights
 
     weights, counts, examples = GgufWeights(model), Counter[object](), {}
     for name, rows in model.stored.items():

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from specdec_core.errors import ModelError
 from specdec_core.models import families, generation, gguf_names, support
-from specdec_core.models.context import limits_of
+from specdec_core.models.context import served_context
 from specdec_core.models.families.config import Config
 from specdec_core.models.families.quantisation import scheme_of
 from specdec_core.models.files import ModelFiles, locate
@@ -69,7 +69,7 @@ class Checkpoint:
 
     @property
     def gguf(self) -> "GgufModel":
-        return read_gguf(self.files)
+        return _gguf_model(self.files)
 
     @functools.cached_property
     def weight_files(self) -> tuple[Path, ...]:
@@ -83,7 +83,7 @@ class Checkpoint:
     @functools.cached_property
     def tokenizer(self) -> ModelTokenizer:
         if self.is_gguf:
-            return self.gguf.tokenizer()
+            return self.gguf.tokenizer
         return read_tokenizer(self.files, self.trust_remote_code)
 
     @functools.cached_property
@@ -112,13 +112,11 @@ def fetch(settings: ModelSettings, *, weights: bool = True) -> Checkpoint:
     A GGUF file is downloaded even without `weights`, since its config and tokenizer are inside it.
     """
     files = locate(settings)
-    if files.gguf_parts:
-        files.download_weights()
     checkpoint = _from_gguf(files, settings) if files.gguf_parts else _from_config(files, settings)
     if settings.tensor_parallel > 1:
         _check_rank_count(checkpoint, settings.tensor_parallel)
     if weights:
-        files.download_weights()
+        files.download(files.weight_files())
     return checkpoint if checkpoint.is_gguf else _with_stored_mtp_head(checkpoint)
 
 
@@ -137,32 +135,32 @@ def num_mtp_layers(text_config: Any) -> int:
     return getattr(text_config, "mtp_num_hidden_layers", None) or getattr(text_config, "num_mtp_layers", None) or 0
 
 
-def read_gguf(files: ModelFiles) -> "GgufModel":
-    from specdec_core.models import gguf  # here, so that nothing else needs the package of that name
+def _gguf_model(files: ModelFiles) -> "GgufModel":
+    from specdec_core.models.gguf.model import read_gguf  # here, so that nothing else needs the `gguf` package
 
-    paths = [files.path / name for name in files.gguf_parts]
-    return gguf.read_gguf(paths, [files.path / name for name in files.mtp_parts])
+    return read_gguf([files.path / name for name in files.gguf_parts], [files.path / name for name in files.mtp_parts])
 
 
 def _with_mtp_side_file(files: ModelFiles) -> tuple[ModelFiles, list[str]]:
     """Fetch the `mtp-` file beside a model that has no MTP layers of its own. If it is no use, a note says why."""
-    spec, name = read_gguf(files).spec, files.find_side_file("mtp")
+    spec, name = _gguf_model(files).spec, files.find_side_file("mtp")
     if not name or spec.mtp_layers or spec.drafts_as or spec.family == "gemma4_text":  # Gemma's is an assistant
         return files, []
     both = replace(files, mtp_parts=tuple(gguf_names.parts_of(name)))
     try:
         both.download(both.mtp_parts)
-        read_gguf(both)
+        _gguf_model(both)
     except ModelError as error:
         return files, [f"Going on without the MTP head in {name}. {error}"]
     return both, []
 
 
 def _from_gguf(files: ModelFiles, settings: ModelSettings) -> Checkpoint:
+    files.download(files.gguf_parts)
     files, side_file_notes = _with_mtp_side_file(files)
-    model = read_gguf(files)
+    model = _gguf_model(files)
     generation_config = generation.from_gguf(model.header.metadata.values, files.generation_overrides)
-    context_length, notes = limits_of(Config(model.config)).apply(settings)
+    context_length, notes = served_context(Config(model.config), settings)
     return Checkpoint(
         files=files,
         spec=model.spec,
@@ -211,7 +209,7 @@ def _from_config(files: ModelFiles, settings: ModelSettings) -> Checkpoint:
     family = text.get("model_type")
     stated = files.read_json("generation_config.json")
     generation_config = Config(stated or raw_config)  # as in transformers
-    context_length, notes = limits_of(text).apply(settings)
+    context_length, notes = served_context(text, settings)
     if family not in families.FAMILIES | families.HEADS:
         notes.append(f"{family} is not one of the tested families.")
     return Checkpoint(

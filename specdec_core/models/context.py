@@ -1,7 +1,6 @@
 """How many tokens of context a model may be given."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 
 from specdec_core.errors import ModelError
 from specdec_core.models.families import FAMILIES
@@ -12,27 +11,23 @@ from specdec_core.settings import ModelSettings
 Cap = tuple[int, str]  # a length past which the output could be wrong, and what happens there
 
 
-@dataclass(frozen=True)
-class ContextLimits:
-    stated: int | None  # by the model's makers
-    cap: Cap | None = None
-
-    def apply(self, settings: ModelSettings) -> tuple[int, list[str]]:
-        """The context length to serve, and what an operator should be told about it."""
-        length = self.stated or settings.context_length
-        if not length:
-            raise ModelError(f"{settings.model} does not state its context length. Set `context_length`.")
-        notes = []
-        if self.cap and self.cap[0] <= length:
-            length, reason = self.cap
-            notes.append(f"The context is capped at {length} tokens, where {reason}.")
-        if settings.context_length is not None and settings.context_length > length:
-            notes.append(f"context_length {settings.context_length} is more than the model allows; using {length}.")
-        return min(length, settings.context_length or length), notes
+def served_context(config: Config, settings: ModelSettings) -> tuple[int, list[str]]:
+    """The context length to serve, and what an operator should be told about it."""
+    stated, cap = _limits(config)
+    length = stated or settings.context_length
+    if not length:
+        raise ModelError(f"{settings.model} does not state its context length. Set `context_length`.")
+    notes = []
+    if cap and cap[0] <= length:
+        length, reason = cap
+        notes.append(f"The context is capped at {length} tokens, where {reason}.")
+    if settings.context_length is not None and settings.context_length > length:
+        notes.append(f"context_length {settings.context_length} is more than the model allows; using {length}.")
+    return min(length, settings.context_length or length), notes
 
 
-def limits_of(config: Config) -> ContextLimits:
-    """The limits that a text model's config sets."""
+def _limits(config: Config) -> tuple[int, Cap | None]:
+    """The length that a text model's makers state, or 0, and the lowest cap that its config sets."""
     length = config.count("max_position_embeddings", config.get("n_positions", 0), least=0)
     caps: list[Cap] = []
     stretched = []
@@ -52,7 +47,7 @@ def limits_of(config: Config) -> ContextLimits:
     # Some families (Qwen2 MoE, Phi MoE) put their window only in the mask, which paged attention never sees.
     if config.get("model_type") not in FAMILIES and (window := config.get("sliding_window")):
         caps.append((window, "the sliding window of an untested family would begin"))
-    return ContextLimits(max([length, *stretched]) or None, min(caps, default=None))
+    return max([length, *stretched]), min(caps, default=None)
 
 
 def _ropes(config: Config) -> Iterator[Config]:

@@ -124,9 +124,6 @@ class ModelFiles:
         """The GGUF file of this kind, such as `mtp`, that goes with the model."""
         return gguf_names.side_file_for(self.gguf_parts[0], kind, self.sizes, same_name_only=not self.repo)
 
-    def download_weights(self) -> None:
-        self.download(self.weight_files())
-
     def download(self, names: Sequence[str]) -> None:
         """Make sure that these files are here."""
         if self.repo and (missing := self._missing(names)):
@@ -204,12 +201,11 @@ def _locate(settings: ModelSettings) -> ModelFiles:
 
 
 def _split_quant(name: str) -> tuple[str, str | None]:
+    """Split REPO:QUANT. A path that exists is left whole, even with a colon in it."""
     source, _, quant = name.rpartition(":")
-    return (
-        (source, quant)
-        if source and "/" not in quant and not os.path.exists(os.path.expanduser(name))
-        else (name, None)
-    )
+    if source and "/" not in quant and not os.path.exists(os.path.expanduser(name)):
+        return source, quant
+    return name, None
 
 
 def _locate_file(name: str, file: Path) -> ModelFiles:

@@ -27,9 +27,8 @@ def find(name: str) -> tuple[Path, dict[str, Any]]:
     """The GGUF file of `ollama:NAME[:TAG]`, and the parameters of its Modelfile."""
     path, _, tag = name.removeprefix(PREFIX).partition(":")
     parts = path.split("/")
-    manifest = Path(
-        "manifests", *[DEFAULT_HOST, DEFAULT_NAMESPACE][: max(3 - len(parts), 0)], *parts, tag or DEFAULT_TAG
-    )
+    omitted = [DEFAULT_HOST, DEFAULT_NAMESPACE][: max(3 - len(parts), 0)]
+    manifest = Path("manifests", *omitted, *parts, tag or DEFAULT_TAG)
     store = next((store for store in _stores() if os.path.isfile(store / manifest)), None)
     if store is None:
         found = ", ".join(_installed()) or "none, so set OLLAMA_MODELS if they are kept elsewhere"
@@ -62,7 +61,6 @@ def _installed() -> list[str]:
     for folder in (store / "manifests" for store in _stores() if os.access(store, os.R_OK)):
         for manifest in folder.glob("*/*/*/*"):
             model = manifest.parent.relative_to(folder).as_posix()
-            names.append(
-                f"{model.removeprefix(DEFAULT_HOST + '/').removeprefix(DEFAULT_NAMESPACE + '/')}:{manifest.name}"
-            )
+            model = model.removeprefix(f"{DEFAULT_HOST}/").removeprefix(f"{DEFAULT_NAMESPACE}/")
+            names.append(f"{model}:{manifest.name}")
     return sorted(names)

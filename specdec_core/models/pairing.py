@@ -170,8 +170,7 @@ def _choose_generic(target: Checkpoint, why: str) -> DraftChoice:
     if target.has_mtp_head or target.num_parameters < MIN_PARAMETERS_FOR_GENERIC:
         return _without_model(target, why)
     try:
-        draft = fetch(ModelSettings(model=GENERIC_DRAFT), weights=False)
-        choice = _with_model(target, draft)
+        choice = _with_model(target, fetch(ModelSettings(model=GENERIC_DRAFT), weights=False))
     except ModelError as error:
         return _without_model(target, f"{why} {error}")
     return replace(choice, reason=f"{why} Picked {GENERIC_DRAFT} as the draft, which can guess for any target.")

@@ -1,6 +1,6 @@
 """Which checkpoints are computed exactly, and why the others are refused."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from specdec_core.errors import ModelError
@@ -66,8 +66,13 @@ def fields_of(config: Any) -> Config:
 
 
 def refuse_by_fields(name: str, whole: Config, text: Config) -> None:
-    if feature := next(_unsupported_features(whole, text), None):
-        raise ModelError(f"{name} ({whole.get('model_type')}) is not supported: it has {feature}.")
+    """Refuse a checkpoint whose config, or its text model's, has a feature that paged attention cannot follow."""
+    features = [feature for field, feature in UNSUPPORTED_FIELDS.items() if text.get(field) or whole.get(field)]
+    if not features:
+        other_types = set(map(str, text.entries("layer_types"))) - {"full_attention", "sliding_attention"}
+        features = [f"layers of type {each}" for each in sorted(other_types)]
+    if features:
+        raise ModelError(f"{name} ({whole.get('model_type')}) is not supported: it has {features[0]}.")
 
 
 def refuse_by_code(name: str, config: Any) -> None:
@@ -90,11 +95,3 @@ def refuse_by_code(name: str, config: Any) -> None:
     else:
         return
     raise ModelError(f"{name} ({config.model_type}) is not supported: it has {feature}.")
-
-
-def _unsupported_features(whole: Config, text: Config) -> Iterator[str]:
-    for field, feature in UNSUPPORTED_FIELDS.items():
-        if text.get(field) or whole.get(field):
-            yield feature
-    for layer_type in sorted(set(map(str, text.entries("layer_types"))) - {"full_attention", "sliding_attention"}):
-        yield f"layers of type {layer_type}"

@@ -9,7 +9,7 @@ from specdec_core.models.spec import ModelSpec
 from specdec_core.weights.checks import check_tensors
 from specdec_core.weights.interface import Weights
 from specdec_core.weights.quantise import BITS, LoadQuantization, QuantisedWeights
-from specdec_core.weights.safetensors import SafetensorsWeights
+from specdec_core.weights.safetensors.reader import SafetensorsWeights
 from specdec_core.weights.sharded import ShardedWeights
 
 
@@ -22,7 +22,7 @@ def open_weights(checkpoint: Checkpoint, quantization: LoadQuantization = "none"
     weights: Weights
     try:
         if checkpoint.is_gguf:
-            from specdec_core.weights.gguf import GgufWeights
+            from specdec_core.weights.gguf.reader import GgufWeights
 
             weights = GgufWeights(checkpoint.gguf)  # whose tensors were checked when its header was read
         else:

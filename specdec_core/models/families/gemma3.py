@@ -34,35 +34,35 @@ def _describe(config: Config) -> ModelSpec:
     return replace(model, embedding_scale=model.hidden_size**0.5)
 
 
+# Gemma 4 has these defaults and these norms too.
+SHARED_DEFAULTS = {
+    **decoder.DEFAULTS,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 131072,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "sliding_window_pattern": 6,
+    "tie_word_embeddings": True,
+}
+NORMS = (
+    *(norm for norm in decoder.NORMS if norm.holds != "mlp_norm"),
+    Source("post_attention_layernorm", "attention_post_norm"),
+    Source("pre_feedforward_layernorm", "mlp_norm"),
+    Source("post_feedforward_layernorm", "mlp_post_norm"),
+)
 GEMMA3 = Family(
     describe=_describe,
     defaults={
-        **decoder.DEFAULTS,
+        **SHARED_DEFAULTS,
         "vocab_size": 262208,
-        "hidden_size": 2304,
-        "intermediate_size": 9216,
         "num_hidden_layers": 26,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 4,
-        "head_dim": 256,
-        "max_position_embeddings": 131072,
-        "hidden_activation": "gelu_pytorch_tanh",
         "query_pre_attn_scalar": 256,
         "sliding_window": 4096,
-        "sliding_window_pattern": 6,
         "rope_theta": 1e6,
         "rope_local_base_freq": 1e4,
-        "tie_word_embeddings": True,
     },
-    sources=(
-        *decoder.with_one_added(
-            Source("post_attention_layernorm", "attention_post_norm"),
-            Source("pre_feedforward_layernorm", "mlp_norm"),
-            Source("post_feedforward_layernorm", "mlp_post_norm"),
-            *(norm for norm in decoder.NORMS if norm.holds != "mlp_norm"),
-        ),
-        *decoder.EMBEDDINGS,
-        *decoder.ATTENTION,
-        *decoder.MLP,
-    ),
+    sources=(*decoder.with_one_added(*NORMS), *decoder.EMBEDDINGS, *decoder.ATTENTION, *decoder.MLP),
 )

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from specdec_core.models.families import decoder
+from specdec_core.models.families import decoder, gemma3
 from specdec_core.models.families.config import MAX_HEAD_DIM, Config, UnknownVariant, invalid
 from specdec_core.models.families.family import Family, Source
 from specdec_core.models.families.rope import rope_of
@@ -100,31 +100,19 @@ DEFAULT_ROPES = {
     "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
 DEFAULTS = {
-    **decoder.DEFAULTS,
+    **gemma3.SHARED_DEFAULTS,
     "vocab_size": 262144,
-    "hidden_size": 2304,
-    "intermediate_size": 9216,
     "num_hidden_layers": 30,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "max_position_embeddings": 131072,
-    "hidden_activation": "gelu_pytorch_tanh",
     "sliding_window": 512,
-    "sliding_window_pattern": 6,
     "vocab_size_per_layer_input": 262144,
     "hidden_size_per_layer_input": 256,
     "num_kv_shared_layers": 0,
-    "tie_word_embeddings": True,
 }
 UNIFIED_DEFAULTS = {"hidden_size_per_layer_input": 0, "sliding_window": 1024, "max_position_embeddings": 262144}  # 12B
 UNIFIED_ASSISTANT_DEFAULTS = {"backbone_hidden_size": 3840, "text_defaults": DEFAULTS | UNIFIED_DEFAULTS}
 SOURCES = (
     *decoder.EMBEDDINGS,
-    *(norm for norm in decoder.NORMS if norm.holds != "mlp_norm"),
-    Source("post_attention_layernorm", "attention_post_norm"),
-    Source("pre_feedforward_layernorm", "mlp_norm"),
-    Source("post_feedforward_layernorm", "mlp_post_norm"),
+    *gemma3.NORMS,
     Source("layer_scalar", "output_scale"),
     *decoder.ATTENTION,
     *decoder.MLP,

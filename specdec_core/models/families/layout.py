@@ -50,15 +50,14 @@ class Scope:
             if name not in names or (expert is not None and expert >= self._tensors[name].num_experts):
                 continue
             tensor, held = self._tensors[name], [self._tensors[each] for each in names]
+            sections = [size for each in held for size in [split.size for split in each.splits] or each.shape[:1]]
             is_stacked = "{expert}" not in source.stored
             yield Location(
                 source=source,
                 module=self._prefix + source.stored.format(expert=expert),
                 expert=(expert, tensor.num_experts) if expert is not None and is_stacked else None,
                 shape=tensor.shape,
-                sections=tuple(
-                    size for each in held for size in [split.size for split in each.splits] or each.shape[:1]
-                ),
+                sections=tuple(sections),
                 first_row=sum(each.shape[0] for each in held[: names.index(name)]),
                 num_groups=self._config.count(source.interleaved_by) if source.interleaved_by else 1,
             )

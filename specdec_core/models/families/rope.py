@@ -33,12 +33,9 @@ def rope_of(config: Config, parameters: Mapping[str, Any], head_dim: int, *, may
     share = rope.number("partial_rotary_factor", 1.0)
     if not 2 <= (dim := int(head_dim * share)) <= head_dim:
         raise invalid("partial_rotary_factor", share, f"a share of a head's {head_dim} channels")
-    if (
-        rope_type(parameters) == "proportional"
-    ):  # the pairs and frequencies of a whole head, of which the slow stay still
-        whole = rope_of(
-            config, {"factor": 1, **parameters, "rope_type": "linear", "partial_rotary_factor": 1}, head_dim
-        )
+    if rope_type(parameters) == "proportional":  # a whole head's pairs and frequencies, of which the slow stay still
+        linear = {"factor": 1, **parameters, "rope_type": "linear", "partial_rotary_factor": 1}
+        whole = rope_of(config, linear, head_dim)
         return Rope(frequencies=whole.frequencies[: dim // 2] + (0.0,) * (head_dim // 2 - dim // 2))
     if (scaling := SCALINGS.get(rope_type(parameters))) is None or dim % 2 or (share != 1 and not may_be_partial):
         raise UnknownVariant

@@ -264,10 +264,8 @@ def config_of(header: Header) -> Fields:
         "head_dim": metadata.size("{arch}.attention.key_length", hidden_size // num_heads, most=MAX_HEAD_DIM),
         "max_position_embeddings": metadata.size("{arch}.context_length", most=MAX_CONTEXT),
         "tie_word_embeddings": "output.weight" not in header.tensors,
+        "mtp_num_hidden_layers": num_mtp_layers if f"blk.{num_layers}.nextn.eh_proj.weight" in header.tensors else 0,
     }
-    config["mtp_num_hidden_layers"] = (
-        num_mtp_layers if f"blk.{num_layers}.nextn.eh_proj.weight" in header.tensors else 0
-    )
     if "position_embd.weight" not in header.tensors:
         config["rms_norm_eps"] = metadata.factor("{arch}.attention.layer_norm_rms_epsilon")
         config["rope_parameters"] = _rope(header, config, architecture)

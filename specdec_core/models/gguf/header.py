@@ -50,12 +50,9 @@ def read_header(files: Sequence[Path]) -> Header:
     if missing := set(range(num_parts)).difference(numbers):
         raise ModelError(f"{first.file_name} is split in {num_parts}, and part {min(missing) + 1} is missing.")
     tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
-    counts = {
-        len(tensors),
-        sum(len(part.tensors) for part in parts),
-        first.get("split.tensors.count", int, len(tensors)),
-    }
-    if len(parts) != num_parts or len(counts) > 1:
+    num_listed = sum(len(part.tensors) for part in parts)
+    num_stated = first.get("split.tensors.count", int, len(tensors))
+    if len(parts) != num_parts or not len(tensors) == num_listed == num_stated:
         raise ModelError(f"{first.file_name}: the files are not the parts of one model.")
     return Header(first, tensors)
 

@@ -61,11 +61,9 @@ def _locate(header: Header, prefix: str, tensors: Tensors) -> Iterator[tuple[str
         heights[tensor.gguf] += tensor.shape[0]
     for name, tensor in tensors.items():
         stored_name, parts = tensor.gguf, [tensor.gguf]
-        fused_parts = list(
-            dict.fromkeys(each.gguf for each in tensors.values() if each.gguf_fused == tensor.gguf_fused)
-        )
-        if prefix + tensor.gguf_fused in header.tensors and any(prefix + n not in header.tensors for n in fused_parts):
-            stored_name, parts = tensor.gguf_fused, fused_parts
+        fused = [each.gguf for each in tensors.values() if each.gguf_fused == tensor.gguf_fused]
+        if prefix + tensor.gguf_fused in header.tensors and any(prefix + n not in header.tensors for n in fused):
+            stored_name, parts = tensor.gguf_fused, list(dict.fromkeys(fused))
         first_row, height = sum(heights[n] for n in parts[: parts.index(tensor.gguf)]), sum(heights[n] for n in parts)
 
         stack = (tensor.num_experts,) if tensor.num_experts else ()

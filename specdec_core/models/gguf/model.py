@@ -35,12 +35,9 @@ class GgufModel:
     num_parameters: int
     eos_token_ids: frozenset[int]
 
+    @functools.cached_property
     def tokenizer(self) -> ModelTokenizer:
         """The tokenizer and chat template, built without importing transformers. Shared: do not change it."""
-        return self._tokenizer
-
-    @functools.cached_property
-    def _tokenizer(self) -> ModelTokenizer:
         return build_tokenizer(self.header.metadata)
 
 
@@ -106,11 +103,8 @@ def _with_mtp_layers(files: tuple[Path, ...], mtp_files: tuple[Path, ...], stamp
     """The side file describes the whole model, and holds the blocks after its last layer."""
     model, side = read_gguf(files), read_header(mtp_files)
     spec = spec_of(config_of(side))
-    if (
-        spec is None
-        or not spec.mtp_layers
-        or (spec.layers, spec.vocab_size) != (model.spec.layers, model.spec.vocab_size)
-    ):
+    is_same_model = spec and (spec.layers, spec.vocab_size) == (model.spec.layers, model.spec.vocab_size)
+    if not (spec and spec.mtp_layers and is_same_model):
         raise ModelError(f"{side.metadata.file_name} does not hold MTP layers for {model.header.metadata.file_name}.")
     refuse_unread_keys(side.metadata)
     header = replace(model.header, tensors={**side.tensors, **model.header.tensors})

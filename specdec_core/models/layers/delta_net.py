@@ -57,16 +57,14 @@ class DeltaNet(Recurrent):
         values = Split("heads", self.num_value_heads, self.value_dim)
         keys = Split("key heads", self.num_key_heads, self.key_dim, may_repeat=True)
         channels = (keys, keys, values)
+        qkv_gate, beta_alpha = "attn_qkv_gate.weight", "ssm_beta_alpha.weight"
+        conv_shape = (self.conv_dim, self.conv_size)
         return {
-            "delta_qkv": TensorSpec((self.conv_dim, hidden_size), "attn_qkv.weight", channels, "attn_qkv_gate.weight"),
-            "output_gate": TensorSpec(
-                (values.size, hidden_size), "attn_gate.weight", (values,), "attn_qkv_gate.weight"
-            ),
-            "delta_beta": TensorSpec((heads.size, hidden_size), "ssm_beta.weight", (heads,), "ssm_beta_alpha.weight"),
-            "delta_alpha": TensorSpec((heads.size, hidden_size), "ssm_alpha.weight", (heads,), "ssm_beta_alpha.weight"),
-            "delta_conv": TensorSpec(
-                (self.conv_dim, self.conv_size), "ssm_conv1d.weight", channels, may_have_bias=False
-            ),
+            "delta_qkv": TensorSpec((self.conv_dim, hidden_size), "attn_qkv.weight", channels, qkv_gate),
+            "output_gate": TensorSpec((values.size, hidden_size), "attn_gate.weight", (values,), qkv_gate),
+            "delta_beta": TensorSpec((heads.size, hidden_size), "ssm_beta.weight", (heads,), beta_alpha),
+            "delta_alpha": TensorSpec((heads.size, hidden_size), "ssm_alpha.weight", (heads,), beta_alpha),
+            "delta_conv": TensorSpec(conv_shape, "ssm_conv1d.weight", channels, may_have_bias=False),
             "delta_rate": vector(heads.size, "ssm_a", heads),
             "delta_step": vector(heads.size, "ssm_dt.bias", heads),
             "delta_norm": TensorSpec((self.value_dim,), "ssm_norm.weight"),

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from specdec_core.errors import ModelError
-from specdec_core.models.gguf import GgufModel
 from specdec_core.models.gguf.header import Tensor
 from specdec_core.models.gguf.layout import StoredRows
+from specdec_core.models.gguf.model import GgufModel
 from specdec_core.weights.disk import Extent, read_into
 from specdec_core.weights.gguf.blocks import decode
 from specdec_core.weights.interface import ALL_ROWS

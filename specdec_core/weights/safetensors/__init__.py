@@ -1,5 +1,1 @@
 """safetensors checkpoints, plain or quantised."""
-
-from specdec_core.weights.safetensors.reader import SafetensorsWeights
-
-__all__ = ["SafetensorsWeights"]

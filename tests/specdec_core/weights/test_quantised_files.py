@@ -15,7 +15,7 @@ from specdec_core.backends.cpu.linear import NativeLinear
 from specdec_core.errors import ModelError
 from specdec_core.weights.checks import check_tensors
 from specdec_core.weights.matrices import Fp8Matrix, IntegerMatrix
-from specdec_core.weights.safetensors import SafetensorsWeights
+from specdec_core.weights.safetensors.reader import SafetensorsWeights
 from tests import families, quantised, tiny
 from tests.reference import Reference
 

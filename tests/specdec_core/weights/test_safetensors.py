@@ -16,7 +16,7 @@ from specdec_core.models.checkpoint import fetch
 from specdec_core.models.families.quantisation import scheme_of
 from specdec_core.settings import ModelSettings
 from specdec_core.weights.checks import check_tensors
-from specdec_core.weights.safetensors import SafetensorsWeights
+from specdec_core.weights.safetensors.reader import SafetensorsWeights
 from tests import families, heads, tiny
 from tests.reference import Reference, mtp_shapes
 

@@ -12,10 +12,10 @@ import psutil
 import pytest
 
 from specdec_core.errors import ModelError
-from specdec_core.models.gguf import read_gguf
 from specdec_core.models.gguf.layout import INTEGER_TYPES
-from specdec_core.weights.gguf import GgufWeights
+from specdec_core.models.gguf.model import read_gguf
 from specdec_core.weights.gguf.blocks import BLOCK_TYPES
+from specdec_core.weights.gguf.reader import GgufWeights
 from tests import gguf_files, tiny
 
 HUGE = struct.pack("<Q", 1 << 62)
@@ -54,8 +54,8 @@ def test_a_file_is_described_once_and_is_not_left_mapped(llama, path):
 
 def test_describing_a_file_imports_neither_torch_nor_transformers(llama, path):
     code = (
-        "import sys, pathlib; from specdec_core.models.gguf import read_gguf;"
-        "read_gguf([pathlib.Path(sys.argv[1])]).tokenizer(); print({'torch', 'transformers'} & set(sys.modules))"
+        "import sys, pathlib; from specdec_core.models.gguf.model import read_gguf;"
+        "read_gguf([pathlib.Path(sys.argv[1])]).tokenizer; print({'torch', 'transformers'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code, *llama.write(path)], text=True) == "set()\n"
 
@@ -174,7 +174,7 @@ def open_or_refuse(path):
     """Whether the file opened. Anything but a `ModelError` is a fault."""
     try:
         model = read_gguf([path])
-        model.tokenizer().encode("Once upon a time")
+        model.tokenizer.encode("Once upon a time")
         GgufWeights(model).read("layers.0.output")
     except ModelError:
         return False

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from specdec_core.errors import ModelError
-from specdec_core.models.gguf import read_gguf
+from specdec_core.models.gguf.model import read_gguf
 from tests import families, gguf_files, tiny
 from tests.specdec_core.weights.gguf.test_reader import assert_computes_as_transformers
 
@@ -25,7 +25,7 @@ def test_gemma3(tmp_path, context):
     metadata["tokenizer.ggml.token_type"] += [3]
     files = gguf_files.Contents("gemma3", metadata, contents.tensors | VISION).write(tmp_path / "blob")
     assert_computes_as_transformers(files, folder)
-    assert read_gguf(files).tokenizer().backend_tokenizer.get_vocab_size() == tiny.VOCAB_SIZE
+    assert read_gguf(files).tokenizer.backend_tokenizer.get_vocab_size() == tiny.VOCAB_SIZE
 
 
 def test_qwen3_5(tmp_path):

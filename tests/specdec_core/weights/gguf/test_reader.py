@@ -11,8 +11,8 @@ import torch
 
 from specdec_core.errors import ModelError
 from specdec_core.loading.selftest import row_errors
-from specdec_core.models.gguf import read_gguf
-from specdec_core.weights.gguf import GgufWeights
+from specdec_core.models.gguf.model import read_gguf
+from specdec_core.weights.gguf.reader import GgufWeights
 from specdec_core.weights.interface import read_float32
 from specdec_core.weights.matrices import IntegerMatrix
 from tests import families, gguf_files, tiny
