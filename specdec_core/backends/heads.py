@@ -136,11 +136,8 @@ class DFlashHead:
         self._embed = builder.table("embedding").look_up if "embedding" in weights else target.embed
         self._logits = _own_logits(builder, head) if "head" in weights else target.raw_logits
         self.selector = Selector(builder, head.num_candidates) if head.selector_rank else None
-        self._join, self._context_norm, self._norm = (
-            builder.linear("join"),
-            builder.norm("context_norm"),
-            builder.norm("norm"),
-        )
+        self._join = builder.linear("join")
+        self._context_norm, self._norm = builder.norm("context_norm"), builder.norm("norm")
         self._layers = [_BlockLayer(builder, head, index) for index in range(len(spec.layers))]
 
     def forward(self, batch: ForwardBatch, cache: KvCache) -> Output:
@@ -193,9 +190,8 @@ class _BlockLayer:
         size = len(normed) // len(lengths)
         positions = (torch.tensor(lengths)[:, None] + torch.arange(size)).flatten().to(normed.device)
         heads = (self._rotated_heads("query", normed, positions), *self.keys_and_values(normed, positions))
-        blocks = zip(
-            *(kv.rotate(each).transpose(0, 1).split(size, dim=1) for each in heads), lengths, pages, strict=True
-        )
+        by_block = [kv.rotate(each).transpose(0, 1).split(size, dim=1) for each in heads]
+        blocks = zip(*by_block, lengths, pages, strict=True)
         mixed = torch.cat([self._attend(kv, *block) for block in blocks], dim=1)
         return self._linear["output"](kv.unrotate(mixed.transpose(0, 1)).flatten(1))
 
@@ -203,9 +199,8 @@ class _BlockLayer:
         return self._linear["down"](F.silu(self._linear["gate"](normed)) * self._linear["up"](normed))
 
     def keys_and_values(self, x: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return self._rotated_heads("key", x, positions), self._linear["value"](x).unflatten(
-            1, (-1, self._spec.head_dim)
-        )
+        values = self._linear["value"](x).unflatten(1, (-1, self._spec.head_dim))
+        return self._rotated_heads("key", x, positions), values
 
     def _rotated_heads(self, name: str, x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         heads = self._norm[name](self._linear[name](x).reshape(-1, self._spec.head_dim)).unflatten(0, (len(x), -1))

@@ -78,12 +78,6 @@ class KvLayer:
         self.unrotation = None if self.rotation is None else self.rotation.T.contiguous()
         self.levels = torch.tensor(LEVELS, dtype=torch.int8, device=device)
 
-    @property
-    def pools(self) -> dict[str, torch.Tensor]:
-        """The tensors that are indexed [page, head, token], by their attributes' names."""
-        names = ("keys", "values", "key_scales", "value_scales")
-        return {name: pool for name in names if (pool := getattr(self, name)) is not None}
-
     def write(self, slots: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> None:
         """Store keys and values of shape [num_tokens, num_heads, head_dim]."""
         at = (slots // PAGE_SIZE, slice(None), slots % PAGE_SIZE)
@@ -133,7 +127,8 @@ class KvStore:
 
     def __init__(self, shape: KvShape, kv_dtype: str, num_pages: int, device: torch.device, group: int) -> None:
         whole = KvLayer(shape, kv_dtype, len(shape.layers) * num_pages, device, group)
-        self._pools = {name: pool.unflatten(0, (-1, num_pages)) for name, pool in whole.pools.items()}
+        pools = {name: getattr(whole, name) for name in ("keys", "values", "key_scales", "value_scales")}
+        self._pools = {name: pool.unflatten(0, (-1, num_pages)) for name, pool in pools.items() if pool is not None}
         self.layers: KvCache = {index: copy.copy(whole) for index in shape.layers}
         for name, pool in self._pools.items():
             for layer, part in zip(self.layers.values(), pool, strict=True):
@@ -144,10 +139,8 @@ class KvStore:
             pool[:, target] = pool[:, source]
 
     def copy_token(self, source_slot: int, target_slot: int) -> None:
-        (source, source_offset), (target, target_offset) = (
-            divmod(source_slot, PAGE_SIZE),
-            divmod(target_slot, PAGE_SIZE),
-        )
+        source, source_offset = divmod(source_slot, PAGE_SIZE)
+        target, target_offset = divmod(target_slot, PAGE_SIZE)
         for pool in self._pools.values():
             pool[:, target, :, target_offset] = pool[:, source, :, source_offset]
 

@@ -13,11 +13,6 @@ def pinned(values: torch.Tensor, device: torch.device) -> torch.Tensor:
     return values.pin_memory() if device.type == "cuda" else values
 
 
-def ids_on_device(batch: ForwardBatch, device: torch.device) -> torch.Tensor:
-    ids = batch.token_ids
-    return pinned(ids, device).to(device, non_blocking=True) if ids.is_cpu else ids
-
-
 def to_device(batch: ForwardBatch, device: torch.device) -> ForwardBatch:
     """The indices go in one copy. The page tables are there already, so their rows are picked there."""
     if batch.table_rows is None:
@@ -28,9 +23,10 @@ def to_device(batch: ForwardBatch, device: torch.device) -> ForwardBatch:
     vectors += [] if batch.state_table is None else [batch.state_table.flatten()]
     moved = pinned(torch.cat(vectors), device).to(device, non_blocking=True).split([len(each) for each in vectors])
     positions, starts, logit_rows, rows, *slots = moved
+    ids = batch.token_ids
     return replace(
         batch,
-        token_ids=ids_on_device(batch, device),
+        token_ids=pinned(ids, device).to(device, non_blocking=True) if ids.is_cpu else ids,
         positions=positions,
         starts=starts,
         logit_rows=logit_rows,

@@ -81,7 +81,7 @@ def make_plan(checkpoint: Checkpoint, settings: ModelSettings, *, is_draft: bool
     notes = []
     if wants_native and not library.is_available():
         notes.append("This model runs in torch, which is slower: the native kernels need a C compiler, as `cc` or CC.")
-    is_streamed = settings.expert_cache_mb is not None and bool(_routed_layers(checkpoint))
+    is_streamed = settings.expert_cache_mb is not None and bool(spec and spec.blocks(Experts))
     if settings.expert_cache_mb is not None and not is_streamed:
         notes.append("expert_cache_mb has no effect: only the routed experts of a known family are streamed.")
     if is_quantised and not (kernel.takes_stored or (device.type == "cuda" and spec)):
@@ -124,18 +124,13 @@ def peak_bytes(checkpoint: Checkpoint, plan: LoadPlan) -> int:
 
 
 def expert_sizes(checkpoint: Checkpoint, plan: LoadPlan) -> ExpertSizes:
-    layers, hidden_size = _routed_layers(checkpoint), checkpoint.spec.hidden_size if checkpoint.spec else 0
-    sizes = [
-        int(len(each.expert.matrices) * each.expert.size * hidden_size * _held_size(checkpoint, plan))
-        for each in layers
-    ]
-    return ExpertSizes(
-        max(sizes, default=0), sum(size * each.num_experts for size, each in zip(sizes, layers, strict=True))
-    )
-
-
-def _routed_layers(checkpoint: Checkpoint) -> list[Experts]:
-    return list(checkpoint.spec.blocks(Experts).values()) if checkpoint.spec else []
+    one = total = 0
+    if spec := checkpoint.spec:
+        for experts in spec.blocks(Experts).values():
+            num_weights = len(experts.expert.matrices) * experts.expert.size * spec.hidden_size
+            size = int(num_weights * _held_size(checkpoint, plan))
+            one, total = max(one, size), total + size * experts.num_experts
+    return ExpertSizes(one, total)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -226,9 +221,8 @@ def _gguf_held_size(model: "GgufModel", device: torch.device, dtype: torch.dtype
         if device.type == "cuda":
             return form_of(weights, name).bytes_per_weight(dtype)
         height, width = weights.shape(name)
-        sample = PackedMatrix(
-            functools.partial(weights.read, name), (min(height, SAMPLE_ROWS), width), None, own_memory
-        )
+        shape = (min(height, SAMPLE_ROWS), width)
+        sample = PackedMatrix(functools.partial(weights.read, name), shape, None, own_memory)
         return sample.num_bytes / (SAMPLE_ROWS * width)
 
     return sum(size_of(name) * counts[kind] for kind, name in examples.items()) / counts.total()

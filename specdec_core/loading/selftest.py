@@ -131,10 +131,9 @@ class SelfTest:
         return ForwardInput(name, token_ids, num_logits=len(token_ids), num_guesses=len(token_ids) - 1 if guess else 0)
 
     def _fresh_logits(self, name: str) -> torch.Tensor:
+        whole_text = ForwardInput(name, self.texts[name], num_logits=LENGTHS[name])
         with opened(self.runner, name):
-            logits = self.runner.forward(
-                [ForwardInput(name, self.texts[name], num_logits=LENGTHS[name])]
-            ).logits.clone()
+            logits = self.runner.forward([whole_text]).logits.clone()
         if not logits.isfinite().all():
             raise Mismatch(f"its logits are not finite in {self.runner.info.dtype}")
         return logits

@@ -1,8 +1,7 @@
 """Loads a target's model together with its heads."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import chain, count
+from itertools import chain
 from typing import Any
 
 from specdec_core.backends.ranks import Ranks
@@ -24,12 +23,6 @@ class LoadedTarget:
     def runners(self) -> list[Any]:
         """In the same order on every rank."""
         return [self.model, *chain(*self.heads.values())]
-
-    def wrapped(self, wrap: Callable[[int, Any], Any]) -> "LoadedTarget":
-        """`wrap` is given each of `runners`, after its index."""
-        indices = count()
-        model = wrap(next(indices), self.model)
-        return LoadedTarget(model, {name: [wrap(next(indices), x) for x in each] for name, each in self.heads.items()})
 
 
 def load_target(settings: ModelSettings, ranks: Ranks | None = None) -> LoadedTarget:

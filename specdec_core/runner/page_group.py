@@ -62,9 +62,8 @@ class PageGroup:
 
     def table(self, rows: Sequence[int], block_tables: Sequence[BlockTable]) -> torch.Tensor:
         """The page table, with these rows updated. Only new entries are written, so the cost ignores the context."""
-        changed = [
-            (row, each) for row, each in zip(rows, block_tables, strict=True) if each.num_listed < len(each.pages)
-        ]
+        pairs = zip(rows, block_tables, strict=True)
+        changed = [(row, each) for row, each in pairs if each.num_listed < len(each.pages)]
         if not changed:
             return self._table
         self._widen(max(row for row, _ in changed) + 1, max(len(each.pages) for _, each in changed))
@@ -81,9 +80,8 @@ class PageGroup:
     def _widen(self, *shape: int) -> None:
         old = self._table
         if shape[0] > old.shape[0] or shape[1] > old.shape[1]:
-            self._table = old.new_zeros(
-                [had if had >= need else 2 * need for had, need in zip(old.shape, shape, strict=True)]
-            )
+            sizes = [had if had >= need else 2 * need for had, need in zip(old.shape, shape, strict=True)]
+            self._table = old.new_zeros(sizes)
             self._table[: old.shape[0], : old.shape[1]] = old
 
 

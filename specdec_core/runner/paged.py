@@ -80,9 +80,8 @@ class PagedRunner:
             group.share([group.pool.find(key) or 0 for key in keys[1:]], group.first_needed(length))
             for group in self._groups
         ]
-        self._sequences[sequence_id] = _Sequence(
-            list(reusable_ids[:length]), length, block_tables, self._row(), keys, state
-        )
+        token_ids = list(reusable_ids[:length])
+        self._sequences[sequence_id] = _Sequence(token_ids, length, block_tables, self._row(), keys, state)
         return length
 
     def fork(self, sequence_id: str, branch_id: str, length: int | None = None) -> bool:
@@ -114,10 +113,8 @@ class PagedRunner:
     def reserve(self, sequence_id: str, length: int, max_chunk: int | None = None) -> bool:
         sequence = self._sequences[sequence_id]
         block_tables, num_held = sequence.block_tables, len(sequence.token_ids)
-        if (
-            not sequence.is_forked
-            and 0 < length <= min(len(block_tables[0].pages), len(block_tables[-1].pages)) * PAGE_SIZE
-        ):
+        room = min(len(block_tables[0].pages), len(block_tables[-1].pages)) * PAGE_SIZE
+        if not sequence.is_forked and 0 < length <= room:
             return True
         growths = []
         for group, held in zip(self._groups, block_tables, strict=True):
@@ -218,10 +215,8 @@ class PagedRunner:
             firsts = [len(keys) - 1 if group.pool.find(keys[-1]) is None else first for group, first in pairs]
             if firsts[0] and not self._groups[0].window:
                 break
-            if all(
-                first <= group.first_needed(start + PAGE_SIZE)
-                for group, first in zip(self._groups, firsts, strict=True)
-            ):
+            pairs = zip(self._groups, firsts, strict=True)
+            if all(first <= group.first_needed(start + PAGE_SIZE) for group, first in pairs):
                 ends.append(len(keys))
         for end in reversed(ends):
             if not self._snapshots:
@@ -266,8 +261,7 @@ class PagedRunner:
     def _recurrent_step(self, sequence: _Sequence, final_length: int) -> RecurrentStep:
         num_folded = next((layer.length for layer in sequence.state.values()), 0)
         boundary = (final_length - 1) // PAGE_SIZE * PAGE_SIZE  # short of the end: a reused prompt feeds its last token
-        is_new = self.has_prefix_cache and boundary >= max(num_folded, PAGE_SIZE)
-        if not is_new:
+        if not self.has_prefix_cache or boundary < max(num_folded, PAGE_SIZE):
             return RecurrentStep(sequence.state, final_length, None)
         sequence.snapshot = None  # so that its memory is free before the next one takes any
         return RecurrentStep(sequence.state, final_length, boundary)

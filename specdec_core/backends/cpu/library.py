@@ -62,13 +62,6 @@ def build_id() -> str:
     return Path(library._name).stem if library else ""
 
 
-def instruction_set() -> str:
-    library = load()
-    assert library is not None
-    library.instruction_set.restype = ctypes.c_char_p
-    return library.instruction_set().decode()
-
-
 @functools.cache
 def load() -> ctypes.CDLL | None:
     compiler, *options = os.environ.get("CC", "").split() or ["cc"]

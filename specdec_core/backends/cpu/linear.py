@@ -22,18 +22,15 @@ class NativeLinear(torch.nn.Module):
         self._rounds_inputs = isinstance(weight, IntegerMatrix)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        rows = x.float().reshape(-1, self.in_features)
+        rows, num_threads = x.float().reshape(-1, self.in_features), torch.get_num_threads()
         if self._rounds_inputs:
             # torch's last bits change with the width, and rounding to int8 would turn them into another token.
             # So what rounding takes away is multiplied too.
             rounding_error = rows - rounded_inputs(self._matrix, rows)
-            y = torch.add(*self._multiply(torch.cat([rows, rounding_error])).tensor_split(2))
+            y = torch.add(*multiply(self._matrix, torch.cat([rows, rounding_error]), num_threads).tensor_split(2))
         else:
-            y = self._multiply(rows)
+            y = multiply(self._matrix, rows, num_threads)
         return (y if self._bias is None else y + self._bias).view(*x.shape[:-1], self.out_features)
-
-    def _multiply(self, rows: torch.Tensor) -> torch.Tensor:
-        return multiply(self._matrix, rows, torch.get_num_threads())
 
 
 def multiply(matrix: PackedMatrix, x: torch.Tensor, num_threads: int) -> torch.Tensor:

@@ -166,10 +166,9 @@ class NativeBuilder:
             routing.fetch = self._streamer.layer(prefix, spec.expert.matrices, spec.local_experts, experts)
         if spec.has_own_norms:
             routing.router_norm = self.norm_struct(prefix + "router_norm", self.spec.hidden_size**-0.5)
-            names = ("experts_norm", "experts_post_norm", "shared_post_norm")
-            routing.norm, routing.post_norm, routing.shared_post_norm = (
-                self.norm_struct(prefix + name) for name in names
-            )
+            routing.norm = self.norm_struct(prefix + "experts_norm")
+            routing.post_norm = self.norm_struct(prefix + "experts_post_norm")
+            routing.shared_post_norm = self.norm_struct(prefix + "shared_post_norm")
             routing.scales = self.float32(prefix + "expert_scales")
         elif spec.shared:
             routing.shared_router = self._matrix(prefix + "shared_router")

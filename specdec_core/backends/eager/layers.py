@@ -38,9 +38,8 @@ class EagerAttention:
             if spec.has_value_norm:
                 values = ops.norm(values.flatten(0, 1), self.value_norm).view(keys.shape)
         kv = context.cache[self.kv_layer]
-        y = self.kernels.attend(context.batch, kv, queries, keys, values, spec.scale, spec.window, *self.sinks).flatten(
-            1
-        )
+        y = self.kernels.attend(context.batch, kv, queries, keys, values, spec.scale, spec.window, *self.sinks)
+        y = y.flatten(1)
         return self.output(y * self.output_gate(x).sigmoid() if self.output_gate else y)
 
     def _head_norms(self, load: Loader) -> Norm:

@@ -76,9 +76,8 @@ class Loader:
         if self.kernel.takes_stored:
             parts = [self.kernel.linear(self.weights.read(self.prefix + name), self.bias(name)) for name in names]
         elif any(map(self.is_packed, names)):
-            parts = [
-                self._joined(*alike) for _, alike in groupby(names, lambda n: form_of(self.weights, self.prefix + n))
-            ]
+            groups = groupby(names, lambda name: form_of(self.weights, self.prefix + name))
+            parts = [self._joined(*alike) for _, alike in groups]
         else:
             parts = [self._joined(*names)]
         return parts[0] if len(parts) == 1 else lambda x: torch.cat([part(x) for part in parts], dim=-1)

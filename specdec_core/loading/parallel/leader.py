@@ -12,7 +12,7 @@ from dataclasses import asdict
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -63,7 +63,7 @@ class Followers:
             self._connect()
             self._send(json.dumps(asdict(self._settings)).encode())
             self._ranks = Ranks(Shard(0, self._settings.tensor_parallel), self._folder)
-            return load_target(self._settings, self._ranks).wrapped(partial(ReplicatedRunner, self))
+            return self._replicated(load_target(self._settings, self._ranks))
         except (RuntimeError, ConnectionError, TimeoutError) as error:  # once a rank has gone
             raise ModelError(self._fail(error)) from error
         except BaseException:
@@ -118,6 +118,12 @@ class Followers:
                 except TimeoutError:
                     if any(process.poll() is not None for process in self._processes):
                         raise ModelError("A rank ended as it started. Its own log says why.") from None
+
+    def _replicated(self, target: LoadedTarget) -> LoadedTarget:
+        def wrap(runner: object) -> Any:
+            return ReplicatedRunner(self, target.runners.index(runner), runner)
+
+        return LoadedTarget(wrap(target.model), {name: list(map(wrap, each)) for name, each in target.heads.items()})
 
     def _send(self, data: bytes) -> None:
         for connection in self._connections:

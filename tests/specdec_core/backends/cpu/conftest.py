@@ -68,5 +68,6 @@ def kernels(request, monkeypatch, tmp_path, arm_program):
     if missing := set(features.split()) - set(processor_features().split()):
         pytest.skip(f"it compiles, but this processor has no {', '.join(sorted(missing))}")
     monkeypatch.setattr(library, "load", functools.cache(lambda: ctypes.CDLL(str(path))))
-    assert library.instruction_set() == instruction_set
+    library.load().instruction_set.restype = ctypes.c_char_p
+    assert library.load().instruction_set().decode() == instruction_set
     yield
