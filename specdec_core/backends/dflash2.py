@@ -37,8 +37,8 @@ class Selector:
 
     def __init__(self, builder: Builder, num_candidates: int) -> None:
         self._num_candidates, self._project = num_candidates, builder.linear("selector_projection")
-        self._predecessors = builder.table("predecessors").look_up
-        self._successors = builder.table("successors").look_up
+        self._predecessors = builder.embedding("predecessors").look_up
+        self._successors = builder.embedding("successors").look_up
 
     def __call__(self, logits: torch.Tensor, states: torch.Tensor, previous_ids: torch.Tensor) -> torch.Tensor:
         scores, candidates = logits.topk(self._num_candidates)

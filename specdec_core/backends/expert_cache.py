@@ -30,7 +30,7 @@ class ExpertUsage:
 
 
 class ExpertCache:
-    """Evicts the least frequently used. A token visits the layers in a cycle, on which LRU would never hit."""
+    """An LFU cache of experts. A token visits the layers in a cycle, on which LRU would never hit."""
 
     def __init__(self, budget_bytes: int) -> None:
         self._budget_bytes = budget_bytes

@@ -56,7 +56,7 @@ class Eagle3Head(SpecNetwork):
         spec, weights = builder.spec, builder.weights
         self.builder, self.kv_shapes, self.input_size = builder, KvShape.of(spec.layers), spec.hidden_size
         self._head_spec = head
-        self._embed = builder.table("embedding").look_up if "embedding" in weights else target.embed
+        self._embed = builder.embedding("embedding").look_up if "embedding" in weights else target.embed
         self._join_norms = [builder.norm(f"join_norm{index}") for index in range(head.num_join_norms)]
         self._join = builder.linear("join")
         self._embedding_norm, self._hidden_norm, self._norm = map(
@@ -133,7 +133,7 @@ class DFlashHead:
         spec, weights = builder.spec, builder.weights
         self.kv_shapes, self.block_size = KvShape.of(spec.layers), head.block_size
         self._spec, self._mask_token_id, self._device = spec, head.mask_token_id, builder.device
-        self._embed = builder.table("embedding").look_up if "embedding" in weights else target.embed
+        self._embed = builder.embedding("embedding").look_up if "embedding" in weights else target.embed
         self._logits = _own_logits(builder, head) if "head" in weights else target.raw_logits
         self.selector = Selector(builder, head.num_candidates) if head.selector_rank else None
         self._join = builder.linear("join")

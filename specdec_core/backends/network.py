@@ -54,15 +54,15 @@ class Builder(Protocol):
 
     def norm(self, name: str) -> Function: ...
 
-    def table(self, name: str, *, is_head: bool = False) -> Embedding: ...
+    def embedding(self, name: str, *, is_head: bool = False) -> Embedding: ...
 
     def stack(self, layers: Mapping[str, Layer]) -> DecoderStack:
         """Load decoder layers, given by the prefix of their tensors' names."""
 
-    def place(self, batch: ForwardBatch) -> ForwardBatch:
+    def to_device(self, batch: ForwardBatch) -> ForwardBatch:
         """Move a batch to where the layers need it."""
 
-    def of(self, spec: ModelSpec, weights: Weights) -> "Builder":
+    def for_model(self, spec: ModelSpec, weights: Weights) -> "Builder":
         """A builder of the same back end for another spec, such as a head's."""
 
 
@@ -85,7 +85,7 @@ class SpecNetwork(ABC):
     def logits(self, x: torch.Tensor) -> torch.Tensor: ...
 
     def forward(self, batch: ForwardBatch, cache: KvCache) -> Output:
-        batch = self.builder.place(self.prepare(batch))
+        batch = self.builder.to_device(self.prepare(batch))
         x, hidden = self.body(batch, cache)
         return Output(self.logits(x.index_select(0, batch.logit_rows)), hidden)
 
@@ -104,7 +104,7 @@ class Transformer(SpecNetwork):
         self._norm = builder.norm("norm")
         self._embedding = self._vocabulary("embedding", is_head=spec.is_tied)
         self._head = self._embedding.project if spec.is_tied else self._whole_logits(builder.linear("head"))
-        self._positions = builder.table("positions") if spec.num_positions else None
+        self._positions = builder.embedding("positions") if spec.num_positions else None
         if spec.layer_input_size:
             self._layer_embedding = self._vocabulary("layer_embedding")
             self._layer_projection = builder.linear("layer_projection")
@@ -141,14 +141,14 @@ class Transformer(SpecNetwork):
         return projected.add_(own).mul_(math.sqrt(0.5)).view(len(x), -1, size)
 
     def _vocabulary(self, name: str, *, is_head: bool = False) -> Embedding:
-        table, ranks = self.builder.table(name, is_head=is_head), self.builder.ranks
+        table, ranks = self.builder.embedding(name, is_head=is_head), self.builder.ranks
         if ranks is None:
             return table
         held = ranks.shard.of_table(self.spec.vocab_size)
 
         def look_up(ids: torch.Tensor) -> torch.Tensor:
             rows = table.look_up((ids - held.start).clamp_(0, len(held) - 1))
-            return ranks.sum(rows.masked_fill_((ids // len(held) != ranks.shard.rank)[:, None], 0))
+            return ranks.all_reduce(rows.masked_fill_((ids // len(held) != ranks.shard.rank)[:, None], 0))
 
         return Embedding(look_up, self._whole_logits(table.project))
 
@@ -158,7 +158,7 @@ class Transformer(SpecNetwork):
         count = len(ranks.shard.of_table(self.spec.vocab_size))
 
         def whole(x: torch.Tensor) -> torch.Tensor:
-            logits, before_last = ranks.gather(project(x)), self.spec.vocab_size - count
+            logits, before_last = ranks.all_gather(project(x)), self.spec.vocab_size - count
             is_even = logits.shape[1] == self.spec.vocab_size
             return logits if is_even else torch.cat([logits[:, :before_last], logits[:, -count:]], dim=1)
 

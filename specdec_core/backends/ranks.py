@@ -28,10 +28,10 @@ class Ranks:
         options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")], TIMEOUT
         options._threads = 1
         self._groups: dict[str, Any] = {"cpu": dist.ProcessGroupGloo(self._store, shard.rank, shard.size, options)}
-        self._sockets = rank_sockets.RankSockets(shard, folder, lambda: self.sum(torch.zeros(1)))
+        self._sockets = rank_sockets.RankSockets(shard, folder, lambda: self.all_reduce(torch.zeros(1)))
 
-    def gather(self, part: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
-        """All-gather: each rank's [rows, n], side by side as [rows, size * n]."""
+    def all_gather(self, part: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+        """Each rank's [rows, n], side by side as [rows, size * n]."""
         (num_rows, width), size = part.shape, self.shard.size
         out = part.new_empty(num_rows, size * width) if out is None else out
         if self._is_alone:
@@ -47,8 +47,8 @@ class Ranks:
                 out.view(num_rows, size, width).copy_(stacked.transpose(0, 1))
         return out
 
-    def sum(self, x: torch.Tensor) -> torch.Tensor:
-        """All-reduce, in place."""
+    def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
+        """Sum over all ranks, in place."""
         if not self._is_alone:
             self._group(x).allreduce([x]).wait()
         return x
@@ -65,9 +65,9 @@ class Ranks:
         finally:
             self._is_alone = False
 
-    def least(self, number: int) -> int:
+    def all_min(self, number: int) -> int:
         """The smallest of all ranks' numbers."""
-        return int(self.gather(torch.tensor([[number]])).min())
+        return int(self.all_gather(torch.tensor([[number]])).min())
 
     def close(self) -> None:
         """Leave the group. Ranks that are waiting for this one then fail."""

@@ -8,25 +8,25 @@ from specdec_core.backends.interface import ForwardBatch, Paging
 from specdec_core.backends.kv_cache import PAGE_SIZE
 
 
-def pinned(values: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """torch keeps a pool of pinned buffers, and hands one out again once its last copy has run."""
+def pin_for_copy(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Pin host values that are to go to a GPU. torch reuses a pinned buffer once its last copy has run."""
     return values.pin_memory() if device.type == "cuda" else values
 
 
 def to_device(batch: ForwardBatch, device: torch.device) -> ForwardBatch:
-    """The indices go in one copy. The page tables are there already, so their rows are picked there."""
+    """Move a batch's indices in one copy. The page tables are on the device already, so their rows are picked there."""
     if batch.table_rows is None:
         return batch
     num_pages = int(batch.positions.max()) // PAGE_SIZE + 1
     vectors = [batch.positions, batch.starts, batch.logit_rows, batch.table_rows]
     vectors += [paging.slots for paging in batch.pagings]
     vectors += [] if batch.state_table is None else [batch.state_table.flatten()]
-    moved = pinned(torch.cat(vectors), device).to(device, non_blocking=True).split([len(each) for each in vectors])
-    positions, starts, logit_rows, rows, *slots = moved
+    moved = pin_for_copy(torch.cat(vectors), device).to(device, non_blocking=True)
+    positions, starts, logit_rows, rows, *slots = moved.split([len(each) for each in vectors])
     ids = batch.token_ids
     return replace(
         batch,
-        token_ids=pinned(ids, device).to(device, non_blocking=True) if ids.is_cpu else ids,
+        token_ids=pin_for_copy(ids, device).to(device, non_blocking=True) if ids.is_cpu else ids,
         positions=positions,
         starts=starts,
         logit_rows=logit_rows,

@@ -34,7 +34,7 @@ def choose_kernels(network: Transformer, info: RunnerInfo) -> Iterator[str]:
     """Try each fast kernel and keep those that pass on every rank. Yields a note for each that stays off."""
     builder = network.builder
     assert isinstance(builder, EagerBuilder)
-    kernels, failed_fields = builder.load.kernels, set()
+    kernels, failed_fields = builder.loader.kernels, set()
     windows = [shape.window for shape in network.kv_shapes if shape.window <= MAX_TRIAL_WINDOW]
     length = min(TRIAL_LENGTH + max(windows, default=0), info.context_length)
     page_bytes = sum(shape.page_bytes(info.kv_dtype) for shape in network.kv_shapes)
@@ -42,7 +42,7 @@ def choose_kernels(network: Transformer, info: RunnerInfo) -> Iterator[str]:
     runner = PagedRunner(network, info, builder.device, budget_bytes, prefix_cache=False)
     with _without_collectives(builder.ranks):
         expected = trial_logits(runner, length)
-    for path in fast_paths(network.spec, builder.load.dtype, builder.device):
+    for path in fast_paths(network.spec, builder.loader.dtype, builder.device):
         if path.field in failed_fields:
             continue
         previous = getattr(kernels, path.field)
@@ -62,7 +62,7 @@ def can_graph(network: Network) -> bool:
     builder = getattr(network, "builder", None)
     if not isinstance(builder, EagerBuilder) or builder.has_separate_experts:
         return False
-    fast, plain = builder.load.kernels, Kernels()
+    fast, plain = builder.loader.kernels, Kernels()
     has_recurrence = type(fast.recurrence) is not type(plain.recurrence) or not network.state_bytes
     return fast.attend is not plain.attend and fast.multiply is not plain.multiply and has_recurrence
 
@@ -136,9 +136,9 @@ def _on_all_ranks(ranks: Ranks | None) -> Iterator[None]:
         yield
     except Exception:
         if ranks:
-            ranks.least(0)
+            ranks.all_min(0)
         raise
-    if ranks and not ranks.least(1):
+    if ranks and not ranks.all_min(1):
         raise Mismatch("it failed on another rank")
 
 

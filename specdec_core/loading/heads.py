@@ -51,7 +51,9 @@ def load_heads(
 def _head_network(target: PagedRunner, head: Checkpoint) -> Network:
     model = _transformer(target)
     ranks, is_whole = model.builder.ranks, head.spec and isinstance(head.spec.drafts_as, DFlash)  # on every rank
-    builder = model.builder.of(*open_shard(head, _quantization(target), None if is_whole or not ranks else ranks.shard))
+    builder = model.builder.for_model(
+        *open_shard(head, _quantization(target), None if is_whole or not ranks else ranks.shard)
+    )
     return heads.HEADS[type(builder.spec.drafts_as)](model, builder, builder.spec.drafts_as)
 
 
@@ -61,7 +63,7 @@ def _mtp_networks(target: PagedRunner, checkpoint: Checkpoint) -> Sequence[Netwo
 
         return mtp_layers(target.network, num_mtp_layers(checkpoint.text_config))  # type: ignore[arg-type]
     model = _transformer(target)
-    builder = model.builder.of(model.spec, model.builder.weights)
+    builder = model.builder.for_model(model.spec, model.builder.weights)
     return [heads.MtpLayer(model, builder, index) for index in range(len(model.spec.mtp_layers))]
 
 

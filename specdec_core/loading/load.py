@@ -52,8 +52,8 @@ def load_runner(settings: ModelSettings, *, is_draft: bool = False, ranks: Ranks
     head = fetch_head(checkpoint, settings, weights=False)
     plan = make_plan(checkpoint, settings, is_draft=is_draft)
     streams.use_own_stream(plan.device)
-    device_name, least = hardware.device_name(plan.device), ranks.least if ranks else int
-    free = least(fit.free_bytes(settings, checkpoint, plan.device)) - (head.weight_bytes if head else 0)
+    device_name, all_min = hardware.device_name(plan.device), ranks.all_min if ranks else int
+    free = all_min(fit.free_bytes(settings, checkpoint, plan.device)) - (head.weight_bytes if head else 0)
     fit.fit_plan(checkpoint, plan, free, device_name)
     checkpoint = fetch(settings)  # whose files can correct what its config said
     plan = fit.fit_plan(checkpoint, make_plan(checkpoint, settings, is_draft=is_draft), free, device_name)
@@ -94,7 +94,7 @@ def load_runner(settings: ModelSettings, *, is_draft: bool = False, ranks: Ranks
     if plan.device.type == "cuda" and isinstance(network, Transformer):
         info = with_fast_kernels(network, info)
 
-    budget_bytes = least(_kv_budget_bytes(settings, checkpoint, head, network, info, plan))
+    budget_bytes = all_min(_kv_budget_bytes(settings, checkpoint, head, network, info, plan))
     runner = PagedRunner(network, info, plan.device, budget_bytes, prefix_cache=settings.prefix_cache)
     runner.experts = experts
     if plan.is_native and checkpoint.num_parameters >= MIN_REMEMBERED_PARAMETERS:
@@ -122,7 +122,7 @@ def _load_key(settings: ModelSettings, checkpoint: Checkpoint, plan: LoadPlan) -
 def with_fast_kernels(network: Transformer, info: RunnerInfo) -> RunnerInfo:
     notes = tuple(gpu.choose_kernels(network, info))
     assert isinstance(network.builder, EagerBuilder)
-    is_plain = network.builder.load.kernels.attend is attention.attend
+    is_plain = network.builder.loader.kernels.attend is attention.attend
     return replace(info, kernel="torch" if is_plain else "triton", notes=(*info.notes, *notes))
 
 

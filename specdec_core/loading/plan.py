@@ -14,7 +14,7 @@ from specdec_core.backends.cpu import library
 from specdec_core.backends.cpu import loader as native
 from specdec_core.backends.cpu.linear import NativeLinear
 from specdec_core.backends.cpu.packing import PackedMatrix, own_memory
-from specdec_core.backends.eager.matrices import form_of
+from specdec_core.backends.eager.matrices import format_of
 from specdec_core.backends.linear import LinearKernel
 from specdec_core.errors import ConfigError
 from specdec_core.models.checkpoint import Checkpoint
@@ -219,7 +219,7 @@ def _gguf_held_size(model: "GgufModel", device: torch.device, dtype: torch.dtype
 
     def size_of(name: str) -> float:
         if device.type == "cuda":
-            return form_of(weights, name).bytes_per_weight(dtype)
+            return format_of(weights, name).bytes_per_weight(dtype)
         height, width = weights.shape(name)
         shape = (min(height, SAMPLE_ROWS), width)
         sample = PackedMatrix(functools.partial(weights.read, name), shape, None, own_memory)

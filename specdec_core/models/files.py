@@ -128,10 +128,10 @@ class ModelFiles:
         """Make sure that these files are here."""
         if self.repo and (missing := self._missing(names)):
             needed_bytes = sum(self.sizes.get(name, 0) for name in missing)
-            if needed_bytes > (free_bytes := shutil.disk_usage(hub.cache_folder()).free):
+            if needed_bytes > (free_bytes := shutil.disk_usage(hub.hub_cache()).free):
                 raise ModelError(
                     f"{self.name} needs {format_bytes(needed_bytes)} of disk, and {format_bytes(free_bytes)} is free "
-                    f"under {hub.cache_folder()}. Free some, or set HF_HOME to a larger disk."
+                    f"under {hub.hub_cache()}. Free some, or set HF_HOME to a larger disk."
                 )
             hub.download(self.repo, self.commit, [glob.escape(name) for name in missing])
         if missing := self._missing(names):

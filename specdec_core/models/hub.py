@@ -60,12 +60,12 @@ def file_sizes(repo: str, commit: str) -> dict[str, int]:
         return {}
 
 
-def cache_folder() -> Path:
+def hub_cache() -> Path:
     return Path(hub.constants.HF_HUB_CACHE).expanduser()
 
 
 def _snapshots(repo: str) -> Path:
-    return cache_folder() / f"models--{repo.replace('/', '--')}" / "snapshots"
+    return hub_cache() / f"models--{repo.replace('/', '--')}" / "snapshots"
 
 
 def _is_cached(repo: str, revision: str | None, patterns: Sequence[str]) -> bool:

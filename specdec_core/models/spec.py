@@ -24,7 +24,7 @@ Kind = TypeVar("Kind", bound=Block)
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
-    """`embedding`, `norm` and `head`.
+    """A model's architecture. Its tensors outside the layers are `embedding`, `norm` and `head`.
 
     An MTP layer takes `join`(concat(`embedding_norm`(embedding of the next token), `hidden_norm`(hidden state))) as
     its x, and ends with a `norm` of its own. The embedding and the head are the model's.

@@ -31,7 +31,7 @@ _loaded: "weakref.WeakValueDictionary[str, ModelTokenizer]" = weakref.WeakValueD
 
 @dataclass(frozen=True)
 class ModelTokenizer:
-    """The fields have the names that they have in transformers' tokenizers."""
+    """A tokenizer with its chat template. The fields have the names that they have in transformers' tokenizers."""
 
     backend_tokenizer: Tokenizer  # neither pads nor truncates
     chat_template: str | dict[str, str] | None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from specdec_core.backends.kv_cache import PAGE_SIZE, KvShape, KvStore
-from specdec_core.backends.transfer import pinned
+from specdec_core.backends.transfer import pin_for_copy
 from specdec_core.runner.pages import PagePool
 
 HOST_CACHE_SHARE = 1 / 3  # of the budget: on the host, only live sequences make the pool grow past this
@@ -72,7 +72,7 @@ class PageGroup:
             cells.extend(range(row * width + each.num_listed, row * width + len(each.pages)))
             pages += each.pages[each.num_listed :]
             each.num_listed = len(each.pages)
-        updates = pinned(torch.frombuffer(cells + pages, dtype=torch.int64), self._table.device)
+        updates = pin_for_copy(torch.frombuffer(cells + pages, dtype=torch.int64), self._table.device)
         where, what = updates.to(self._table.device, non_blocking=True).chunk(2)
         self._table.put_(where, what)
         return self._table

@@ -35,7 +35,7 @@ class _Sequence:
 
 
 class PagedRunner:
-    """Implements `Runner`. KV is written by position, so cutting a sequence back only changes its length."""
+    """A `Runner` on a paged KV cache. KV is written by position, so cutting a sequence back only changes its length."""
 
     has_kv = True
     guesses_per_forward = 1

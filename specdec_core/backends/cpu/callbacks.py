@@ -42,10 +42,10 @@ class Callbacks:
     def view_ranks(self, ranks: Ranks) -> structs.Ranks:
         def gather(part: int, stride: int, whole: int, num_rows: int, width: int) -> None:
             rows = _floats(part, (num_rows - 1) * stride + width).as_strided((num_rows, width), (stride, 1))
-            ranks.gather(rows, _floats(whole, num_rows * width * ranks.shard.size).view(num_rows, -1))
+            ranks.all_gather(rows, _floats(whole, num_rows * width * ranks.shard.size).view(num_rows, -1))
 
         def add_up(x: int, count: int) -> None:
-            ranks.sum(_floats(x, count))
+            ranks.all_reduce(_floats(x, count))
 
         return structs.Ranks(self.pointer(structs.GATHER, gather), self.pointer(structs.SUM, add_up), ranks.shard.size)
 

@@ -12,7 +12,7 @@ _ARENA = Arena()
 
 
 class NativeLinear(torch.nn.Module):
-    """Keeps the weight's own precision, and computes in float32."""
+    """A linear layer that keeps the weight's own precision, and computes in float32."""
 
     def __init__(self, weight: Stored, bias: torch.Tensor | None = None) -> None:
         super().__init__()

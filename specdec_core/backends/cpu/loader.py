@@ -36,7 +36,10 @@ def supports(spec: ModelSpec) -> bool:
 
 
 class NativeBuilder:
-    """Computes in float32. With `dtype` bfloat16, the inputs of bfloat16 weights are rounded to that first."""
+    """Loads weights for the C kernels, which compute in float32.
+
+    With `dtype` bfloat16, the inputs of bfloat16 weights are rounded to that first.
+    """
 
     device = torch.device("cpu")
 
@@ -58,16 +61,16 @@ class NativeBuilder:
         self.outer_structs: dict[str, Any] = {}  # of the tables and norms outside the layers, by name
         self._ropes: dict[Rope | None, structs.Rope] = {None: structs.Rope()}
 
-    def of(self, spec: ModelSpec, weights: Weights) -> "NativeBuilder":
+    def for_model(self, spec: ModelSpec, weights: Weights) -> "NativeBuilder":
         if not supports(spec):
             raise ValueError(f"the native kernels need its sizes to be multiples of {structs.MAX_LANES}")
         return NativeBuilder(spec, weights, self._dtype, self.num_threads, self.ranks, self._expert_cache)
 
-    def place(self, batch: ForwardBatch) -> ForwardBatch:
+    def to_device(self, batch: ForwardBatch) -> ForwardBatch:
         return batch
 
     def linear(self, name: str) -> Function:
-        return self.table(name).project
+        return self.embedding(name).project
 
     def norm(self, name: str) -> Function:
         self.outer_structs[name] = norm = self.norm_struct(name)
@@ -79,7 +82,7 @@ class NativeBuilder:
 
         return normalise
 
-    def table(self, name: str, *, is_head: bool = False) -> Embedding:
+    def embedding(self, name: str, *, is_head: bool = False) -> Embedding:
         matrix = self._pack(name, self._arena.take)
         self.outer_structs[name] = matrix.struct
         num_rows, size = matrix.struct.num_outputs, matrix.struct.num_inputs

@@ -49,7 +49,7 @@ class Arena:
 
 
 class PackedMatrix:
-    """Owns the memory that `struct` points to.
+    """A matrix in the kernels' layout. It owns the memory that `struct` points to.
 
     `read` gives consecutive rows. With an `extent`, the kernels read the file themselves, which is much faster.
     """

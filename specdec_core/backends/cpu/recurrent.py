@@ -24,13 +24,13 @@ class NativeDeltaNet:
             *((name, c_long) for name in ("num_key_heads", "num_value_heads", "key_dim", "value_dim", "conv_size")),
         )
 
-    def __init__(self, spec: DeltaNet, prefix: str, load: "NativeBuilder") -> None:
-        self._spec, self._num_threads = spec, load.num_threads
+    def __init__(self, spec: DeltaNet, prefix: str, builder: "NativeBuilder") -> None:
+        self._spec, self._num_threads = spec, builder.num_threads
         self._struct = self.Struct(
-            load.float32(prefix + "delta_conv", transposed=True),
-            load.float32(prefix + "delta_rate"),
-            load.float32(prefix + "delta_step"),
-            load.norm_struct(prefix + "delta_norm"),
+            builder.float32(prefix + "delta_conv", transposed=True),
+            builder.float32(prefix + "delta_rate"),
+            builder.float32(prefix + "delta_step"),
+            builder.norm_struct(prefix + "delta_norm"),
             *(spec.num_key_heads, spec.num_value_heads, spec.key_dim, spec.value_dim, spec.conv_size),
         )
 
@@ -44,9 +44,9 @@ class NativeDeltaNet:
 class NativeShortConv:
     has_silu_gate = False
 
-    def __init__(self, spec: ShortConv, prefix: str, load: "NativeBuilder") -> None:
-        self._spec, self._num_threads = spec, load.num_threads
-        self._conv = load.float32(prefix + "conv", transposed=True)
+    def __init__(self, spec: ShortConv, prefix: str, builder: "NativeBuilder") -> None:
+        self._spec, self._num_threads = spec, builder.num_threads
+        self._conv = builder.float32(prefix + "conv", transposed=True)
 
     def __call__(self, inputs: torch.Tensor, matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         size, conv_size = self._spec.size, self._spec.conv_size

@@ -20,7 +20,7 @@ ROWS = 32  # that one program of `dequantise` writes
 
 @dataclass(frozen=True)
 class Layout:
-    """What a kernel is compiled for. See `matrices.Form`."""
+    """What a kernel is compiled for. See `matrices.WeightFormat`."""
 
     width: int
     bits: int
@@ -30,22 +30,22 @@ class Layout:
     zero: int
 
 
-def describe(matrix: DeviceMatrix) -> tuple[tuple[torch.Tensor | None, ...], Layout]:
+def kernel_arguments(matrix: DeviceMatrix) -> tuple[tuple[torch.Tensor | None, ...], Layout]:
     """A matrix as the two arguments of `load_block`."""
-    form, half = matrix.form, matrices.BLOCK // 2
-    run = half if form.group_size >= matrix.num_inputs else math.gcd(form.group_size, half)
-    layout = Layout(matrix.num_inputs, form.bits, form.is_fp8, form.group_size, run, form.zero)
+    fmt, half = matrix.format, matrices.BLOCK // 2
+    run = half if fmt.group_size >= matrix.num_inputs else math.gcd(fmt.group_size, half)
+    layout = Layout(matrix.num_inputs, fmt.bits, fmt.is_fp8, fmt.group_size, run, fmt.zero)
     return (matrix.codes, matrix.scales, matrix.offsets, matrix.levels), layout
 
 
 def dequantise(matrix: DeviceMatrix, num_experts: int, rows: range) -> torch.Tensor:
     """These rows of each expert, as [experts, rows, inputs]. The columns stay in their stored order."""
     height = matrix.num_rows // num_experts
-    if not matrix.form.bits:
+    if not matrix.format.bits:
         return matrix.codes.view(num_experts, height, -1)[:, rows.start : rows.stop]
     output = matrix.codes.new_empty((num_experts, len(rows), matrix.num_inputs), dtype=matrix.dtype)
     _dequantise[triton.cdiv(matrix.num_inputs, matrices.BLOCK), triton.cdiv(len(rows), ROWS), num_experts](
-        *describe(matrix), output, height, rows.start, len(rows), ROWS
+        *kernel_arguments(matrix), output, height, rows.start, len(rows), ROWS
     )
     return output
 

@@ -35,10 +35,10 @@ class GraphedNetwork:
         assert isinstance(network.builder, EagerBuilder)
         self.inner, self.kv_shapes, self.state_bytes = network, network.kv_shapes, network.state_bytes
         self.buckets = BUCKETS[::-1]  # capture them in this order: narrower graphs fit in the memory of the widest
-        self._builder, self._cache, load = network.builder, cache, network.builder.load
+        self._builder, self._cache, loader = network.builder, cache, network.builder.loader
         num_groups = len({layer.group for layer in cache.values()})
-        self._inputs = StaticBatch(context_length, num_groups, load.device, has_states=bool(network.state_bytes))
-        self._hidden = torch.zeros(BUCKETS[-1], network.input_size, dtype=load.dtype, device=load.device)
+        self._inputs = StaticBatch(context_length, num_groups, loader.device, has_states=bool(network.state_bytes))
+        self._hidden = torch.zeros(BUCKETS[-1], network.input_size, dtype=loader.dtype, device=loader.device)
         self._outputs: list[torch.Tensor] = []  # allocated outside the graphs, so that all can share one memory pool
         self._replays: dict[int | None, Step] = {}
 

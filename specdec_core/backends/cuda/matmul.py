@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from specdec_core.backends.cuda.dequantise import HALF, describe, load_block
+from specdec_core.backends.cuda.dequantise import HALF, kernel_arguments, load_block
 from specdec_core.backends.eager import matrices
 from specdec_core.backends.eager.matrices import DeviceMatrix
 
@@ -32,7 +32,7 @@ def multiply(matrix: DeviceMatrix, x: torch.Tensor, starts: torch.Tensor | None 
     partials = y if num_splits == 1 else y.new_empty((num_splits, *y.shape), dtype=torch.float32)
     num_stages = 1 if x.dtype == torch.float32 else 3  # so many blocks fit in shared memory
     _multiply[output_tiles, row_tiles, num_splits](
-        x, *describe(matrix), starts, partials, len(x), height, rows, OUTPUTS, num_stages=num_stages
+        x, *kernel_arguments(matrix), starts, partials, len(x), height, rows, OUTPUTS, num_stages=num_stages
     )
     if num_splits > 1:
         _sum_splits[(triton.cdiv(y.numel(), SUM_BLOCK),)](partials, y, y.numel(), num_splits, MAX_SPLITS, SUM_BLOCK)

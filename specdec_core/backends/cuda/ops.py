@@ -11,7 +11,7 @@ BLOCK = 1024  # elements that a program takes at once, where it does not need a 
 
 
 class FusedOps(Ops):
-    """What has no kernel, such as GPT-2's layer norm, stays in plain torch."""
+    """`Ops` on Triton kernels. What has no kernel, such as GPT-2's layer norm, stays in plain torch."""
 
     def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
         if x.ndim != 2 or not _is_rms(norm):

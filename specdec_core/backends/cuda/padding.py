@@ -4,7 +4,7 @@ import torch
 
 from specdec_core.backends.interface import STATE_FIELDS, ForwardBatch, Paging
 from specdec_core.backends.kv_cache import PAGE_SIZE
-from specdec_core.backends.transfer import pinned
+from specdec_core.backends.transfer import pin_for_copy
 
 # Up to 256, each bucket is a step in the cost of a forward, and the controller's cost curve has a knot on both sides of
 # it. From there on a token of padding costs as much as a real one, so the buckets lie close together.
@@ -78,4 +78,4 @@ class StaticBatch:
 
     def _upload(self) -> None:
         """Through a pinned copy of its own, so that the next batch can be filled in while this one is still queued."""
-        self._device.copy_(pinned(self._host, self._device.device), non_blocking=True)
+        self._device.copy_(pin_for_copy(self._host, self._device.device), non_blocking=True)

@@ -24,7 +24,7 @@ ALL_LAYERS = 0  # the key of a `State`'s one entry
 
 
 class FusedRecurrence(Recurrence):
-    """For a model whose recurrent layers are all alike."""
+    """Runs the recurrent layers on Triton kernels, for a model in which they are all alike."""
 
     def __init__(self, spec: ModelSpec, device: torch.device) -> None:
         mixers = spec.recurrent_mixers

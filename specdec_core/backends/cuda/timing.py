@@ -8,7 +8,7 @@ from specdec_core.backends.cuda import streams
 
 
 class Stopwatch:
-    """Starts when it is made. On a GPU it times by CUDA events, so work queued before its start is left out."""
+    """Times work from when it is made. On a GPU it uses CUDA events, so work queued before then is left out."""
 
     def __init__(self) -> None:
         self._started_s = monotonic()

@@ -51,6 +51,6 @@ def _slices(matrix: DeviceMatrix, num_experts: int) -> Iterator[range]:
     """The rows of each expert, in as few equal slices as fit in `SLICE_BYTES` once dequantised."""
     height = matrix.num_rows // num_experts
     num_bytes = matrix.num_rows * matrix.num_inputs * matrix.dtype.itemsize
-    num_slices = -(-num_bytes // SLICE_BYTES) if matrix.form.bits else 1
+    num_slices = -(-num_bytes // SLICE_BYTES) if matrix.format.bits else 1
     step = ALIGNMENT * -(-height // (ALIGNMENT * num_slices))
     return (range(start, min(start + step, height)) for start in range(0, height, step))

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from specdec_core.backends.eager.layers import EagerLayer
-from specdec_core.backends.eager.loader import Context, Loader
+from specdec_core.backends.eager.loader import ForwardContext, Loader
 from specdec_core.backends.interface import ForwardBatch
 from specdec_core.backends.kv_cache import KvCache
 from specdec_core.backends.network import Embedding, Function
@@ -19,40 +19,40 @@ from specdec_core.weights.interface import Weights
 
 
 class EagerBuilder:
-    def __init__(self, load: Loader) -> None:
-        self.spec, self.weights, self.ranks, self.device = load.spec, load.weights, load.ranks, load.device
-        self.load = load
+    def __init__(self, loader: Loader) -> None:
+        self.spec, self.weights, self.ranks, self.device = loader.spec, loader.weights, loader.ranks, loader.device
+        self.loader = loader
         self.has_separate_experts = False  # which wait for the device, so that no graph can hold them
 
-    def of(self, spec: ModelSpec, weights: Weights) -> "EagerBuilder":
-        return EagerBuilder(replace(self.load, spec=spec, weights=weights))
+    def for_model(self, spec: ModelSpec, weights: Weights) -> "EagerBuilder":
+        return EagerBuilder(replace(self.loader, spec=spec, weights=weights))
 
-    def place(self, batch: ForwardBatch) -> ForwardBatch:
+    def to_device(self, batch: ForwardBatch) -> ForwardBatch:
         return to_device(self.with_states(batch), self.device)
 
     def with_states(self, batch: ForwardBatch) -> ForwardBatch:
-        return self.load.kernels.recurrence.prepare(batch) if batch.recurrent else batch
+        return self.loader.kernels.recurrence.prepare(batch) if batch.recurrent else batch
 
     def linear(self, name: str) -> Function:
-        return self.load.linear(name)
+        return self.loader.linear(name)
 
     def norm(self, name: str) -> Function:
-        norm, kernels = self.load.norm(name), self.load.kernels
+        norm, kernels = self.loader.norm(name), self.loader.kernels
         return lambda x: kernels.ops.norm(x, norm)
 
-    def table(self, name: str, *, is_head: bool = False) -> Embedding:
-        load = self.load
-        if load.is_packed(name):
-            packed = load.packed(name)
-            return Embedding(packed.rows, lambda x: load.kernels.multiply(packed, x))
-        rows = load.matrix(name)
+    def embedding(self, name: str, *, is_head: bool = False) -> Embedding:
+        loader = self.loader
+        if loader.is_packed(name):
+            packed = loader.packed(name)
+            return Embedding(packed.rows, lambda x: loader.kernels.multiply(packed, x))
+        rows = loader.matrix(name)
         project: Function = partial(F.linear, weight=rows)
         if is_head:
-            project = load.linear(name) if load.kernel.takes_stored else load.kernel.linear(rows, None)
+            project = loader.linear(name) if loader.kernel.takes_stored else loader.kernel.linear(rows, None)
         return Embedding(partial(F.embedding, weight=rows), project)
 
     def stack(self, layers: Mapping[str, Layer]) -> "EagerStack":
-        stack = EagerStack(layers, self.load)
+        stack = EagerStack(layers, self.loader)
         self.has_separate_experts |= any(layer.mlp.waits_for_device for layer in stack.layers)
         return stack
 
@@ -60,13 +60,13 @@ class EagerBuilder:
 class EagerStack:
     """Implements `DecoderStack`."""
 
-    def __init__(self, layers: Mapping[str, Layer], load: Loader) -> None:
+    def __init__(self, layers: Mapping[str, Layer], loader: Loader) -> None:
         self.layers = [
-            EagerLayer(layer, index, load.under(prefix)) for index, (prefix, layer) in enumerate(layers.items())
+            EagerLayer(layer, index, loader.under(prefix)) for index, (prefix, layer) in enumerate(layers.items())
         ]
-        self._residual_scale = load.spec.residual_scale
+        self._residual_scale = loader.spec.residual_scale
         ropes = {layer.mixer.rope for layer in layers.values() if isinstance(layer.mixer, Attention)}
-        self._frequencies = {rope: torch.tensor(rope.frequencies, device=load.device) for rope in ropes if rope}
+        self._frequencies = {rope: torch.tensor(rope.frequencies, device=loader.device) for rope in ropes if rope}
 
     def __call__(
         self,
@@ -80,7 +80,7 @@ class EagerStack:
     ) -> Mapping[int, torch.Tensor]:
         radians = {rope: (batch.positions[:, None] + rope.shift) * each for rope, each in self._frequencies.items()}
         angles = {rope: (angle.cos() * rope.scale, angle.sin() * rope.scale) for rope, angle in radians.items()}
-        context, update, tapped = Context(batch, cache, angles, layer_inputs), None, {}
+        context, update, tapped = ForwardContext(batch, cache, angles, layer_inputs), None, {}
         for index, layer in enumerate(self.layers):
             if index in taps:
                 tapped[index] = x.clone() if update is None else x.add(update, alpha=self._residual_scale)

@@ -6,7 +6,7 @@ S = decay * S;    update = beta * (value - key @ S);    S = S + outer(key, updat
 import torch
 import torch.nn.functional as F
 
-from specdec_core.backends.eager.loader import Context, Loader
+from specdec_core.backends.eager.loader import ForwardContext, Loader
 from specdec_core.models.layers import DeltaNet
 
 CHUNK_SIZE = 64  # tokens. A chunk costs its length squared
@@ -14,17 +14,17 @@ UNIT_LENGTH_EPS = 1e-6  # whatever the model's norms use
 
 
 class EagerDeltaNet:
-    """The matrix products take the whole batch. The recurrence is in float32."""
+    """A gated delta net. The matrix products take the whole batch, and the recurrence is in float32."""
 
-    def __init__(self, spec: DeltaNet, index: int, load: Loader) -> None:
-        self.spec, self.index, self.kernels = spec, index, load.kernels
-        self.inputs = load.linear(*spec.input_matrices)
-        self.constants = tuple(map(load.float32, ("delta_conv", "delta_rate", "delta_step")))
-        self.norm = load.norm("delta_norm")
-        self.output_gate = load.linear("output_gate")
-        self.output = load.linear_out("output")
+    def __init__(self, spec: DeltaNet, index: int, loader: Loader) -> None:
+        self.spec, self.index, self.kernels = spec, index, loader.kernels
+        self.inputs = loader.linear(*spec.input_matrices)
+        self.constants = tuple(map(loader.float32, ("delta_conv", "delta_rate", "delta_step")))
+        self.norm = loader.norm("delta_norm")
+        self.output_gate = loader.linear("output_gate")
+        self.output = loader.linear_out("output")
 
-    def __call__(self, x: torch.Tensor, context: Context) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, context: ForwardContext) -> torch.Tensor:
         heads = self.kernels.recurrence(self, self.inputs(x), context.batch)
         y = self.kernels.ops.norm(heads.flatten(0, 1), self.norm).view(len(x), -1)
         return self.output((y * F.silu(self.output_gate(x).float())).to(x.dtype))

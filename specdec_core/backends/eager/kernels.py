@@ -37,7 +37,7 @@ class Recurrence:
 
 @dataclass(slots=True)
 class Kernels:
-    """Each starts as plain torch, and may be replaced at load."""
+    """A model's kernels. Each starts as plain torch, and may be replaced at load."""
 
     attend: attention.Attend = attention.attend
     ops: Ops = field(default_factory=Ops)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from specdec_core.backends.eager.delta_net import EagerDeltaNet
-from specdec_core.backends.eager.loader import Context, Loader
+from specdec_core.backends.eager.loader import ForwardContext, Loader
 from specdec_core.backends.eager.mlp import EagerExperts, EagerMlp
 from specdec_core.backends.eager.ops import Norm
 from specdec_core.backends.eager.short_conv import EagerShortConv
@@ -16,18 +16,18 @@ from specdec_core.models.layers import Attention, DeltaNet, Experts, Layer, Mlp,
 
 
 class EagerAttention:
-    def __init__(self, spec: Attention, index: int, load: Loader) -> None:
-        self.spec, self.kernels = spec, load.kernels
+    def __init__(self, spec: Attention, index: int, loader: Loader) -> None:
+        self.spec, self.kernels = spec, loader.kernels
         self.kv_layer = index if spec.kv_layer is None else spec.kv_layer
         self.num_own_keys = spec.num_kv_heads if spec.kv_layer is None else 0
-        self.qkv = load.linear(*dict.fromkeys(spec.projections))
-        self.value_norm = Norm(torch.ones(spec.head_dim, device=load.device), None, load.spec.norm_eps, False)
-        self.head_norms = self._head_norms(load) if spec.has_head_norms else None
-        self.output_gate = load.linear("output_gate") if spec.has_output_gate else None
-        self.sinks = [load.float32("sinks")] if spec.has_sinks else []
-        self.output = load.linear_out("output")
+        self.qkv = loader.linear(*dict.fromkeys(spec.projections))
+        self.value_norm = Norm(torch.ones(spec.head_dim, device=loader.device), None, loader.spec.norm_eps, False)
+        self.head_norms = self._head_norms(loader) if spec.has_head_norms else None
+        self.output_gate = loader.linear("output_gate") if spec.has_output_gate else None
+        self.sinks = [loader.float32("sinks")] if spec.has_sinks else []
+        self.output = loader.linear_out("output")
 
-    def __call__(self, x: torch.Tensor, context: Context) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, context: ForwardContext) -> torch.Tensor:
         spec, ops = self.spec, self.kernels.ops
         heads = self.qkv(x).unflatten(1, (-1, spec.head_dim))
         angles = context.angles[spec.rope] if spec.rope else None
@@ -42,9 +42,9 @@ class EagerAttention:
         y = y.flatten(1)
         return self.output(y * self.output_gate(x).sigmoid() if self.output_gate else y)
 
-    def _head_norms(self, load: Loader) -> Norm:
+    def _head_norms(self, loader: Loader) -> Norm:
         """The norms of all query and key heads as one, with a row of weights for each head."""
-        query, key = load.norm("query_norm"), load.norm("key_norm" if self.num_own_keys else "query_norm")
+        query, key = loader.norm("query_norm"), loader.norm("key_norm" if self.num_own_keys else "query_norm")
 
         def rows(of_query: torch.Tensor, of_key: torch.Tensor) -> torch.Tensor:
             return torch.stack([of_query] * self.spec.num_heads + [of_key] * self.num_own_keys)
@@ -59,19 +59,19 @@ MLPS: dict[type, Callable[..., Any]] = {Mlp: EagerMlp, Experts: EagerExperts}
 
 
 class EagerLayer:
-    def __init__(self, spec: Layer, index: int, load: Loader) -> None:
-        self.index, self.kernels, self.residual_scale = index, load.kernels, load.spec.residual_scale
-        self.attention_norm, self.mlp_norm = load.norm("attention_norm"), load.norm("mlp_norm")
-        self.mixer = MIXERS[type(spec.mixer)](spec.mixer, index, load)
-        self.mlp = MLPS[type(spec.mlp)](spec.mlp, load)
-        self.post_norms = [load.norm(f"{name}_post_norm") for name in ("attention", "mlp") if spec.has_post_norms]
-        if load.spec.layer_input_size:
-            self.input_gate, self.input_down = load.linear("input_gate"), load.linear("input_down")
-            self.input_norm = load.norm("input_norm")
-        self.output_scale = load.float32("output_scale") if spec.has_output_scale else None
+    def __init__(self, spec: Layer, index: int, loader: Loader) -> None:
+        self.index, self.kernels, self.residual_scale = index, loader.kernels, loader.spec.residual_scale
+        self.attention_norm, self.mlp_norm = loader.norm("attention_norm"), loader.norm("mlp_norm")
+        self.mixer = MIXERS[type(spec.mixer)](spec.mixer, index, loader)
+        self.mlp = MLPS[type(spec.mlp)](spec.mlp, loader)
+        self.post_norms = [loader.norm(f"{name}_post_norm") for name in ("attention", "mlp") if spec.has_post_norms]
+        if loader.spec.layer_input_size:
+            self.input_gate, self.input_down = loader.linear("input_gate"), loader.linear("input_down")
+            self.input_norm = loader.norm("input_norm")
+        self.output_scale = loader.float32("output_scale") if spec.has_output_scale else None
 
     def __call__(
-        self, residual: torch.Tensor, update: torch.Tensor | None, context: Context, given: torch.Tensor | None
+        self, residual: torch.Tensor, update: torch.Tensor | None, context: ForwardContext, given: torch.Tensor | None
     ) -> torch.Tensor | None:
         """Run the layer. It adds the previous layer's last update itself, which fuses that addition with a norm.
 

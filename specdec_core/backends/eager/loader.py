@@ -7,7 +7,7 @@ from itertools import groupby
 import torch
 
 from specdec_core.backends.eager.kernels import Kernels
-from specdec_core.backends.eager.matrices import DeviceMatrix, form_of, read_slices
+from specdec_core.backends.eager.matrices import DeviceMatrix, format_of, read_slices
 from specdec_core.backends.eager.ops import Angles, Norm
 from specdec_core.backends.expert_cache import ExpertCache
 from specdec_core.backends.interface import ForwardBatch
@@ -21,7 +21,7 @@ from specdec_core.weights.matrices import as_tensor
 
 
 @dataclass(frozen=True, slots=True)
-class Context:
+class ForwardContext:
     """What all layers share in one forward."""
 
     batch: ForwardBatch
@@ -69,14 +69,14 @@ class Loader:
         return DeviceMatrix(self.weights, [self.prefix + name for name in names], self.dtype, self.device)
 
     def is_packed(self, name: str) -> bool:
-        return self.packs and form_of(self.weights, self.prefix + name).bits > 0
+        return self.packs and format_of(self.weights, self.prefix + name).bits > 0
 
     def linear(self, *names: str) -> Linear:
         """One layer whose outputs are those of all, side by side. Those that are quantised differently stay apart."""
         if self.kernel.takes_stored:
             parts = [self.kernel.linear(self.weights.read(self.prefix + name), self.bias(name)) for name in names]
         elif any(map(self.is_packed, names)):
-            groups = groupby(names, lambda name: form_of(self.weights, self.prefix + name))
+            groups = groupby(names, lambda name: format_of(self.weights, self.prefix + name))
             parts = [self._joined(*alike) for _, alike in groups]
         else:
             parts = [self._joined(*names)]
@@ -85,7 +85,7 @@ class Loader:
     def linear_out(self, name: str) -> Linear:
         """The linear layer that ends a block. With several ranks, it gathers both its inputs and its outputs."""
         linear, ranks = self.linear(name), self.ranks
-        return linear if ranks is None else lambda x: ranks.gather(linear(ranks.gather(x)))
+        return linear if ranks is None else lambda x: ranks.all_gather(linear(ranks.all_gather(x)))
 
     def _joined(self, *names: str) -> Linear:
         biases, bias = [self.bias(name) for name in names], None

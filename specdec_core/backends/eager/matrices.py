@@ -15,8 +15,8 @@ BLOCK = 128  # columns are padded to this. In 4 bits, byte i of a block holds co
 
 
 @dataclass(frozen=True, slots=True)
-class Form:
-    """Matrices of one form can be stacked."""
+class WeightFormat:
+    """How a matrix is stored on its device. Matrices of one format can be stacked."""
 
     bits: int  # of a stored code: 4 or 8; or 0 for plain numbers
     is_fp8: bool = False
@@ -34,12 +34,12 @@ class Form:
         return self.bits / 8 + numbers_per_group * self.scale_dtype.itemsize / self.group_size
 
     @staticmethod
-    def of(stored: Stored) -> "Form":
+    def of(stored: Stored) -> "WeightFormat":
         if isinstance(stored, Fp8Matrix):
-            return Form(8, is_fp8=True, group_size=stored.block_size, scale_dtype=torch.float32)
+            return WeightFormat(8, is_fp8=True, group_size=stored.block_size, scale_dtype=torch.float32)
         if not isinstance(stored, IntegerMatrix):
-            return Form(0)
-        return Form(
+            return WeightFormat(0)
+        return WeightFormat(
             bits=4 if stored.bits <= 4 else 8,
             group_size=stored.group_size,
             zero=stored.zero,
@@ -51,13 +51,13 @@ class Form:
 
 
 class DeviceMatrix:
-    """weight = scale * (level - zero) + offset. The rows of the named matrices follow each other."""
+    """The named matrices, stacked and still quantised: weight = scale * (level - zero) + offset."""
 
     def __init__(self, weights: Weights, names: Sequence[str], dtype: torch.dtype, device: torch.device) -> None:
-        self.form = form = form_of(weights, names[0])
+        self.format = fmt = format_of(weights, names[0])
         self.dtype, self.num_inputs = dtype, weights.shape(names[0])[1]
-        self.levels = None if form.levels is None else torch.tensor(form.levels, dtype=torch.uint8, device=device)
-        self.column_order = None if form.column_order is None else torch.tensor(form.column_order, device=device)
+        self.levels = None if fmt.levels is None else torch.tensor(fmt.levels, dtype=torch.uint8, device=device)
+        self.column_order = None if fmt.column_order is None else torch.tensor(fmt.column_order, device=device)
         self.num_rows, start = sum(weights.shape(name)[0] for name in names), 0
         tensors: list[torch.Tensor] = []
         for stored in read_slices(weights, names):
@@ -67,29 +67,29 @@ class DeviceMatrix:
                 tensor[start : start + len(part)] = part
             start += stored.shape[0]
         self.codes = tensors[0]
-        self.scales = tensors[1] if form.bits else None
-        self.offsets = tensors[2] if form.has_offsets else None
+        self.scales = tensors[1] if fmt.bits else None
+        self.offsets = tensors[2] if fmt.has_offsets else None
 
     def rows(self, which: torch.Tensor | slice) -> torch.Tensor:
         """Expanded, with their columns in the inputs' order."""
-        form, codes = self.form, self.codes[which]
+        fmt, codes = self.format, self.codes[which]
         if self.scales is None:
             return codes
-        if form.bits == 4:
+        if fmt.bits == 4:
             blocks = codes.unflatten(1, (-1, BLOCK // 2))
             codes = torch.cat([blocks & 15, blocks >> 4], dim=2).flatten(1)
         codes = codes[:, : self.num_inputs]
-        if form.is_fp8:
+        if fmt.is_fp8:
             codes = codes.view(torch.float8_e4m3fn)
         elif self.levels is not None:
             codes = self.levels[codes.long()]
-        rows = (codes.float() - form.zero) * self._spread(self.scales[which])
+        rows = (codes.float() - fmt.zero) * self._spread(self.scales[which])
         if self.offsets is not None:
             rows += self._spread(self.offsets[which])
         return (rows if self.column_order is None else rows[:, self.column_order.argsort()]).to(self.dtype)
 
     def _spread(self, numbers: torch.Tensor) -> torch.Tensor:
-        return numbers.float()[..., None].expand(-1, -1, self.form.group_size).flatten(1)[:, : self.num_inputs]
+        return numbers.float()[..., None].expand(-1, -1, self.format.group_size).flatten(1)[:, : self.num_inputs]
 
     def _encode(self, stored: Stored) -> Iterator[torch.Tensor]:
         if isinstance(stored, torch.Tensor):
@@ -97,18 +97,18 @@ class DeviceMatrix:
             return
         codes = stored.values.view(torch.uint8) if isinstance(stored, Fp8Matrix) else stored.codes
         blocks = F.pad(codes, (0, -self.num_inputs % BLOCK)).unflatten(1, (-1, 2, BLOCK // 2))
-        yield (blocks[:, :, 0] | blocks[:, :, 1] << 4 if self.form.bits == 4 else blocks).flatten(1)
+        yield (blocks[:, :, 0] | blocks[:, :, 1] << 4 if self.format.bits == 4 else blocks).flatten(1)
         if isinstance(stored, Fp8Matrix):
             yield stored.scales.float()
             return
         num_groups = -(-self.num_inputs // stored.group_size)
         for each in filter(None, (stored.scales, stored.offsets)):
             numbers = each.expand(num_groups, stored.block_size // stored.group_size, 1)
-            yield numbers.to(self.form.scale_dtype)
+            yield numbers.to(self.format.scale_dtype)
 
 
-def form_of(weights: Weights, name: str) -> Form:
-    return Form.of(weights.read(name, slice(1)))
+def format_of(weights: Weights, name: str) -> WeightFormat:
+    return WeightFormat.of(weights.read(name, slice(1)))
 
 
 def read_slices(weights: Weights, names: Iterable[str]) -> Iterator[Stored]:

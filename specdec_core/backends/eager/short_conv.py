@@ -2,18 +2,18 @@
 
 import torch
 
-from specdec_core.backends.eager.loader import Context, Loader
+from specdec_core.backends.eager.loader import ForwardContext, Loader
 from specdec_core.models.layers import ShortConv
 
 
 class EagerShortConv:
-    def __init__(self, spec: ShortConv, index: int, load: Loader) -> None:
-        self.spec, self.index, self.kernels = spec, index, load.kernels
-        self.inputs = load.linear(*spec.input_matrices)
-        self.constants: tuple[torch.Tensor, ...] = (load.float32("conv"),)
-        self.output = load.linear_out("output")
+    def __init__(self, spec: ShortConv, index: int, loader: Loader) -> None:
+        self.spec, self.index, self.kernels = spec, index, loader.kernels
+        self.inputs = loader.linear(*spec.input_matrices)
+        self.constants: tuple[torch.Tensor, ...] = (loader.float32("conv"),)
+        self.output = loader.linear_out("output")
 
-    def __call__(self, x: torch.Tensor, context: Context) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, context: ForwardContext) -> torch.Tensor:
         return self.output(self.kernels.recurrence(self, self.inputs(x), context.batch).to(x.dtype))
 
     def rule(self, inputs: torch.Tensor, matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -45,7 +45,7 @@ Launch = Callable[[Path, int], RankProcess]  # starts `follower.follow(folder, r
 
 
 class Followers:
-    """Implements `Peers`."""
+    """The processes of the other ranks, as rank 0 sees them. Implements `Peers`."""
 
     def __init__(self, settings: ModelSettings, launch: Launch | None = None) -> None:
         self._settings, self._launch = settings, launch or partial(_launch_process, settings)

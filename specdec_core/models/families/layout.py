@@ -38,7 +38,7 @@ class Location:
         return np.concatenate(sections, axis=None)[self.first_row + rows.start : self.first_row + rows.stop]
 
 
-class Scope:
+class _Scope:
     """Tensors whose stored names share a prefix."""
 
     def __init__(self, prefix: str, sources: Sequence[Source], tensors: Tensors, config: Config) -> None:
@@ -63,15 +63,17 @@ class Scope:
             )
 
 
-class Layout:
-    def __init__(self, spec: ModelSpec, family: Family, config: Config) -> None:
-        def scope(prefix: str, layer: Layer) -> Scope:
-            return Scope(prefix, family.sources, spec.layer_tensors(layer), config)
+class TensorLocator:
+    """Maps our tensors' names to the places where a family's checkpoints may store them."""
 
-        self._scopes = {"": [Scope("", family.sources, spec.outer_tensors(), config)]}  # by the prefix of our names
+    def __init__(self, spec: ModelSpec, family: Family, config: Config) -> None:
+        def scope(prefix: str, layer: Layer) -> _Scope:
+            return _Scope(prefix, family.sources, spec.layer_tensors(layer), config)
+
+        self._scopes = {"": [_Scope("", family.sources, spec.outer_tensors(), config)]}  # by the prefix of our names
         for index, layer in enumerate(spec.layers):
             self._scopes[f"layers.{index}."] = [scope(f"{family.layer_prefix}.{index}.", layer)]
-        shared = Scope("mtp.", family.mtp_sources, spec.mtp_tensors(), config)
+        shared = _Scope("mtp.", family.mtp_sources, spec.mtp_tensors(), config)
         for index, layer in enumerate(spec.mtp_layers):
             self._scopes[f"mtp.{index}."] = [scope(f"mtp.{family.layer_prefix}.{index}.", layer), shared]
 

@@ -23,7 +23,7 @@ VERSIONS = (2, 3)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tensor:
+class TensorInfo:
     name: str
     type: GGMLQuantizationType
     shape: tuple[int, ...]  # with the columns last, which is the reverse of the file's order
@@ -38,7 +38,7 @@ class Tensor:
 @dataclass(frozen=True)
 class Header:
     metadata: Metadata
-    tensors: Mapping[str, Tensor]
+    tensors: Mapping[str, TensorInfo]
 
 
 def read_header(files: Sequence[Path]) -> Header:
@@ -80,14 +80,14 @@ def _check_signature(name: str, start: bytes) -> None:
 
 
 class _Reader(GGUFReader):
-    """Checks each size before using it, and takes an array in one piece.
+    """A `GGUFReader` that checks each size before using it, and takes an array in one piece.
 
     The base class makes numpy views for every element, which for a vocabulary takes seconds and hundreds of megabytes.
     """
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._tensors: dict[str, Tensor] = {}
+        self._tensors: dict[str, TensorInfo] = {}
         super().__init__(path)
         # Copies, so that the file is unmapped when the reader goes.
         values = {key: self._value(field) for key, field in self.fields.items()}
@@ -130,7 +130,7 @@ class _Reader(GGUFReader):
             # As llama.cpp demands, each tensor follows the one before. So a wrong type or shape shows as a gap.
             if offset.item() != end + -end % int(self.alignment) or field.name in self._tensors:
                 raise ValueError(f"{field.name} does not follow the tensor before it")
-            tensor = Tensor(name=field.name, type=kind, shape=shape, path=self._path, offset=start + offset.item())
+            tensor = TensorInfo(name=field.name, type=kind, shape=shape, path=self._path, offset=start + offset.item())
             end = offset.item() + tensor.num_bytes(math.prod(shape))
             self._tensors[field.name] = tensor
         if fields and start + end > len(self.data):

@@ -11,7 +11,7 @@ import numpy as np
 
 from specdec_core.errors import ModelError
 from specdec_core.models.gguf.architectures import architecture_of
-from specdec_core.models.gguf.header import Header, Tensor
+from specdec_core.models.gguf.header import Header, TensorInfo
 from specdec_core.models.layers.base import Shape, Tensors
 from specdec_core.models.spec import ModelSpec
 
@@ -26,7 +26,7 @@ INTEGER_TYPES = (  # those that `weights/gguf/blocks.py` decodes
 class StoredRows:
     """The rows of a file's tensor that make one of ours. A stack of experts counts as one tall matrix."""
 
-    tensor: Tensor
+    tensor: TensorInfo
     shape: Shape  # ours
     first_row: int = 0
     row_order: np.ndarray | None = None  # as in `GgufOrder`, counted from `first_row`
@@ -77,7 +77,7 @@ def _locate(header: Header, prefix: str, tensors: Tensors) -> Iterator[tuple[str
                 yield f"{each}.bias", StoredRows(bias, tensor.shape[:1], first_row + index * height)
 
 
-def _find(header: Header, name: str, shape: Shape, *, is_matrix: bool = True) -> Tensor:
+def _find(header: Header, name: str, shape: Shape, *, is_matrix: bool = True) -> TensorInfo:
     metadata = header.metadata
     if (tensor := header.tensors.get(name)) is None:
         raise ModelError(f"{metadata.file_name} has no tensor {name}.")

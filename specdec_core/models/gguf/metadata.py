@@ -33,7 +33,7 @@ class Strings:
 
 @dataclass(frozen=True)
 class Metadata:
-    """A key that is asked for with no default must be there. In a key, `{arch}` stands for the architecture."""
+    """A header's values. A key with no default must be there. In a key, `{arch}` stands for the architecture."""
 
     file_name: str
     values: Mapping[str, Any]

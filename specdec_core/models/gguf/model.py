@@ -57,7 +57,7 @@ def read_gguf(files: Sequence[Path], mtp_files: Sequence[Path] = ()) -> GgufMode
 
 @functools.lru_cache(maxsize=4)
 def _read(files: tuple[Path, ...], stamps: object) -> GgufModel:
-    header = ollama.restate(read_header(files))
+    header = ollama.as_llama_cpp(read_header(files))
     name, config = header.metadata.file_name, config_of(header)
     if config["mtp_num_hidden_layers"] and not any(tensor.startswith("blk.0.") for tensor in header.tensors):
         raise ModelError(

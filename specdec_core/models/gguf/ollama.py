@@ -1,4 +1,4 @@
-"""Ollama converts some models itself. This restates such a file's header as llama.cpp's converter would write it."""
+"""Rewrites the header of a model that Ollama converted itself, as llama.cpp's converter would have written it."""
 
 from dataclasses import replace
 from typing import Any
@@ -12,13 +12,13 @@ OTHER_MODELS = ("v.", "a.", "mm.", "mtp.")  # tensors that llama.cpp keeps in si
 GEMMA3_SCALED_CONTEXT = 131072  # the sizes with this context scale RoPE by 8
 
 
-def restate(header: Header) -> Header:
-    """A header from llama.cpp's converter comes back with the same contents."""
+def as_llama_cpp(header: Header) -> Header:
+    """The header in llama.cpp's conventions. One from its own converter comes back with the same contents."""
     values = dict(header.metadata.values)
     tensors = {name: tensor for name, tensor in header.tensors.items() if not name.startswith(OTHER_MODELS)}
     architecture = header.metadata.get("general.architecture", str, "")
     if architecture == "gemma3" and _is_ollamas_gemma3(header):
-        _restate_gemma3(values, header)
+        _convert_gemma3(values, header)
     if architecture in ("qwen35", "qwen35moe", "qwen3next"):
         key = f"{architecture}.attention.head_count_kv"
         if isinstance(values.get(key), np.ndarray):  # one for each layer, with 0 for a delta net
@@ -47,7 +47,7 @@ def _is_ollamas_gemma3(header: Header) -> bool:
     return has_vision or any(key in header.metadata for key in own_keys)
 
 
-def _restate_gemma3(values: dict[str, Any], header: Header) -> None:
+def _convert_gemma3(values: dict[str, Any], header: Header) -> None:
     """What Ollama leaves out is the same in every published Gemma 3."""
     values.setdefault("gemma3.rope.freq_base", values.pop("gemma3.rope.global.freq_base", 1e6))
     values.setdefault("gemma3.rope.freq_base_swa", values.pop("gemma3.rope.local.freq_base", 1e4))

@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from specdec_core.errors import ModelError
 from specdec_core.models.gguf.metadata import Metadata, Strings
-from specdec_core.models.gguf.splitting import PreTokenizer, read_pre_tokenizer
+from specdec_core.models.gguf.pre_tokenizer import PreTokenizer, read_pre_tokenizer
 from specdec_core.models.tokenizer import BARRED_MARK, ModelTokenizer, marks_in
 
 SPACE = "▁"  # as SentencePiece writes it

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from specdec_core.errors import ModelError
-from specdec_core.models.gguf.header import Tensor
+from specdec_core.models.gguf.header import TensorInfo
 from specdec_core.models.gguf.layout import StoredRows
 from specdec_core.models.gguf.model import GgufModel
 from specdec_core.weights.disk import Extent, read_into
@@ -63,7 +63,7 @@ class GgufWeights:
         return self._sources[name]
 
 
-def _read_rows(tensor: Tensor, indices: np.ndarray, row_bytes: int) -> np.ndarray:
+def _read_rows(tensor: TensorInfo, indices: np.ndarray, row_bytes: int) -> np.ndarray:
     """uint8 [rows, row_bytes], with one read for each stretch of rows that are neighbours in the file."""
     stored = np.sort(indices)
     rows = np.empty((len(stored), row_bytes), np.uint8)
@@ -77,7 +77,7 @@ def _read_rows(tensor: Tensor, indices: np.ndarray, row_bytes: int) -> np.ndarra
     return rows if np.array_equal(stored, indices) else rows[stored.searchsorted(indices)]
 
 
-def _check_scales(tensor: Tensor, matrix: IntegerMatrix) -> None:
+def _check_scales(tensor: TensorInfo, matrix: IntegerMatrix) -> None:
     for scales in filter(None, (matrix.scales, matrix.offsets)):
         if not scales.blocks.isfinite().all():
             raise ModelError(f"{tensor.path.name} is damaged: {tensor.name} has a scale that is not a number.")

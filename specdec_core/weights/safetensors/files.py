@@ -88,7 +88,7 @@ class FileTensor:
         return math.prod(self.shape[1:]) * DTYPES[self.dtype].itemsize
 
 
-class Files:
+class SafetensorsFiles:
     """The tensors of some files, by name. As in transformers, a name in several files means the last one's."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
@@ -110,10 +110,10 @@ class Files:
 
 
 @dataclass(frozen=True, slots=True)
-class Module:
+class StoredModule:
     """The tensors that make up one matrix or norm, such as its `weight`, `scales` and `bias`."""
 
-    files: Files
+    files: SafetensorsFiles
     name: str
     expert: tuple[int, int] | None = None  # which of how many, if the experts are stacked
 

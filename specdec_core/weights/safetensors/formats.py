@@ -9,9 +9,9 @@ from specdec_core.errors import ModelError
 from specdec_core.models.families.quantisation import GPTQ_BITS, MLX_BITS, Scheme
 from specdec_core.models.layers.base import Shape
 from specdec_core.weights.matrices import Fp8Matrix, IntegerMatrix, Scales, Stored
-from specdec_core.weights.safetensors.files import FLOATS, FileTensor, Module
+from specdec_core.weights.safetensors.files import FLOATS, FileTensor, StoredModule
 from specdec_core.weights.safetensors.packing import num_words, unpack, unpack_awq, unpack_down
-from specdec_core.weights.safetensors.quantised import Grid, IntegerModule, ReadTensor
+from specdec_core.weights.safetensors.quantised import IntegerModule, ReadTensor, ScaleGrid
 
 ReadRows = Callable[[slice], Stored]
 
@@ -21,7 +21,7 @@ FP4_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12)  # twice the value of each code without 
 WORD_DTYPES = ("I32", "U32")
 
 
-def open_weight(module: Module, shape: Shape, scheme: Scheme | None, *, is_transposed: bool) -> ReadRows:
+def open_weight(module: StoredModule, shape: Shape, scheme: Scheme | None, *, is_transposed: bool) -> ReadRows:
     """Reads headers alone. In every scheme, a module that was left out has a plain `weight`."""
     weight = module.get("weight")
     if scheme is None or len(shape) != 2 or (weight and weight.dtype in FLOATS):
@@ -37,7 +37,7 @@ def open_plain(tensor: FileTensor, shape: Shape, *, is_transposed: bool = False)
     return (lambda rows: read(rows).to(torch.float32)) if tensor.dtype == "F64" else read
 
 
-def _fp8(module: Module, shape: Shape, scheme: Scheme) -> ReadRows:
+def _fp8(module: StoredModule, shape: Shape, scheme: Scheme) -> ReadRows:
     """Despite its name, `weight_scale_inv` is multiplied by."""
     weight = module["weight"].expect(["F8_E4M3"], shape)
     scales = _grid(module.get("weight_scale") or module["weight_scale_inv"], shape, scheme)
@@ -51,7 +51,7 @@ def _fp8(module: Module, shape: Shape, scheme: Scheme) -> ReadRows:
     return read
 
 
-def _gptq(module: Module, shape: Shape, scheme: Scheme) -> ReadRows:
+def _gptq(module: StoredModule, shape: Shape, scheme: Scheme) -> ReadRows:
     """Everything is [inputs, outputs]. The codes are packed along the inputs, and the zero points along the outputs."""
     num_rows, num_columns = shape
     bits = _bits(module["qweight"], 0, num_columns, (scheme.bits, *GPTQ_BITS))
@@ -76,7 +76,7 @@ def _gptq(module: Module, shape: Shape, scheme: Scheme) -> ReadRows:
     ).read
 
 
-def _awq(module: Module, shape: Shape, scheme: Scheme) -> ReadRows:
+def _awq(module: StoredModule, shape: Shape, scheme: Scheme) -> ReadRows:
     """Everything is [inputs, outputs], and packed along the outputs."""
     num_rows, num_columns = shape
     codes = module["qweight"].expect(WORD_DTYPES, (num_columns, num_words(num_rows, 4)))
@@ -90,7 +90,7 @@ def _awq(module: Module, shape: Shape, scheme: Scheme) -> ReadRows:
     ).read
 
 
-def _compressed_tensors(module: Module, shape: Shape, scheme: Scheme) -> ReadRows:
+def _compressed_tensors(module: StoredModule, shape: Shape, scheme: Scheme) -> ReadRows:
     """Its integers are signed. When packed, they and their zero points have half the range added, as ours do."""
     if module.get("weight_packed"):
         bits, read_codes = _packed_codes(module["weight_packed"], shape, (scheme.bits, *range(2, 9)))
@@ -108,7 +108,7 @@ def _compressed_tensors(module: Module, shape: Shape, scheme: Scheme) -> ReadRow
     ).read
 
 
-def _compressed_zeros(stored: FileTensor | None, scales: Grid, bits: int) -> ReadTensor | int:
+def _compressed_zeros(stored: FileTensor | None, scales: ScaleGrid, bits: int) -> ReadTensor | int:
     if stored is None:
         return 2 ** (bits - 1)
     if stored.dtype == "I8":
@@ -118,7 +118,7 @@ def _compressed_zeros(stored: FileTensor | None, scales: Grid, bits: int) -> Rea
     return partial(unpack_down, packed.read, bits)
 
 
-def _mlx(module: Module, shape: Shape, scheme: Scheme) -> ReadRows:
+def _mlx(module: StoredModule, shape: Shape, scheme: Scheme) -> ReadRows:
     """weight = scale * code + bias."""
     bits, read_codes = _packed_codes(module["weight"], shape, (scheme.bits, *MLX_BITS))
     scales = _grid(module["scales"], shape, scheme)
@@ -126,7 +126,7 @@ def _mlx(module: Module, shape: Shape, scheme: Scheme) -> ReadRows:
     return IntegerModule(bits=bits, codes=read_codes, scales=scales, zeros=0, offsets=offsets.read).read
 
 
-def _mxfp4(module: Module, shape: Shape, scheme: Scheme) -> ReadRows:
+def _mxfp4(module: StoredModule, shape: Shape, scheme: Scheme) -> ReadRows:
     """gpt-oss's experts: 4-bit floats, two in a byte, and a power of two for each block of 32."""
     grid = (shape[0], shape[1] // 32)
     blocks, scales = module["blocks"].expect(["U8"], (*grid, 16)), module["scales"].expect(["U8"], grid)
@@ -166,16 +166,16 @@ def _group_index(tensor: FileTensor | None, num_columns: int) -> FileTensor | No
     return tensor and tensor.expect(["I32", "I64"], (num_columns,))
 
 
-def _grid(scales: FileTensor, shape: Shape, scheme: Scheme) -> Grid:
+def _grid(scales: FileTensor, shape: Shape, scheme: Scheme) -> ScaleGrid:
     """One scale for the tensor, or one for each row, group or block."""
     scales = scales.expect(SCALE_DTYPES, (*scales.shape, 1, 1)[:2])
     height = _span(scales, scales.shape[0], shape[0], scheme.block_heights)
-    return Grid(scales, shape, height, _span(scales, scales.shape[1], shape[1], scheme.group_sizes))
+    return ScaleGrid(scales, shape, height, _span(scales, scales.shape[1], shape[1], scheme.group_sizes))
 
 
-def _transposed_grid(scales: FileTensor, shape: Shape, scheme: Scheme) -> Grid:
+def _transposed_grid(scales: FileTensor, shape: Shape, scheme: Scheme) -> ScaleGrid:
     scales = scales.expect(SCALE_DTYPES, ((*scales.shape, 1)[0], shape[0]))
-    return Grid(scales, shape, 1, _span(scales, scales.shape[0], shape[1], scheme.group_sizes), is_transposed=True)
+    return ScaleGrid(scales, shape, 1, _span(scales, scales.shape[0], shape[1], scheme.group_sizes), is_transposed=True)
 
 
 def _span(scales: FileTensor, count: int, length: int, stated: tuple[int, ...]) -> int:
@@ -188,7 +188,7 @@ def _span(scales: FileTensor, count: int, length: int, stated: tuple[int, ...]) 
     return length // count
 
 
-OPENERS: dict[str, Callable[[Module, Shape, Scheme], ReadRows]] = {
+OPENERS: dict[str, Callable[[StoredModule, Shape, Scheme], ReadRows]] = {
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,

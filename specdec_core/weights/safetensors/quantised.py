@@ -18,7 +18,7 @@ MAX_SCALE = 1e9  # Far above any real model's. The random bytes of a damaged fil
 
 
 @dataclass(frozen=True)
-class Grid:
+class ScaleGrid:
     """A stored number for each block of a matrix."""
 
     tensor: FileTensor
@@ -31,7 +31,7 @@ class Grid:
     def num_groups(self) -> int:
         return -(-self.shape[1] // self.width)
 
-    def like(self, tensor: FileTensor) -> "Grid":
+    def like(self, tensor: FileTensor) -> "ScaleGrid":
         return replace(self, tensor=tensor)
 
     def read(self, rows: slice) -> torch.Tensor:
@@ -59,7 +59,7 @@ class IntegerModule:
 
     bits: int
     codes: ReadTensor
-    scales: Grid
+    scales: ScaleGrid
     zeros: ReadTensor | int
     offsets: ReadTensor | None = None
     group_index: FileTensor | None = None  # of each column, where they were quantised in another order

@@ -11,14 +11,14 @@ import torch
 from specdec_core.errors import ModelError
 from specdec_core.models.families import family_of, spec_of
 from specdec_core.models.families.family import Transform
-from specdec_core.models.families.layout import Layout, Location
+from specdec_core.models.families.layout import Location, TensorLocator
 from specdec_core.models.families.quantisation import scheme_of
 from specdec_core.models.layers import Attention
 from specdec_core.weights.checks import INERT_TENSORS, unused_tensor
 from specdec_core.weights.disk import Extent
 from specdec_core.weights.interface import ALL_ROWS
 from specdec_core.weights.matrices import Stored, as_tensor, map_rows
-from specdec_core.weights.safetensors.files import Files, Module
+from specdec_core.weights.safetensors.files import SafetensorsFiles, StoredModule
 from specdec_core.weights.safetensors.formats import WEIGHT_PARTS, ReadRows, open_plain, open_weight
 
 COMPARED_ROWS = 1024  # at a time, of a head and an embedding
@@ -26,7 +26,7 @@ PLAIN_DTYPES = ("F32", "F16", "BF16")
 
 
 @dataclass(frozen=True, slots=True)
-class Located:
+class OpenTensor:
     location: Location
     read_rows: ReadRows  # of the stored tensor
     transform: Transform | None = None
@@ -53,11 +53,11 @@ class SafetensorsWeights:
             raise ModelError(f"A model of type {config.get('model_type')!r} like this one is not of a known family.")
         self.spec = spec
         self._family, self._config = known
-        self._layout = Layout(spec, self._family, self._config)
+        self._locator = TensorLocator(spec, self._family, self._config)
         self._scheme = scheme_of(config)
-        self._files = Files(paths)
+        self._files = SafetensorsFiles(paths)
         self._is_mlx = self._files.written_by_mlx or (self._scheme is not None and self._scheme.method == "mlx")
-        self._located: dict[str, Located | None] = {}
+        self._located: dict[str, OpenTensor | None] = {}
         if spec.is_tied and self._locate("embedding") is None:
             self._located["embedding"], self._located["head"] = self._locate("head"), None
 
@@ -79,7 +79,7 @@ class SafetensorsWeights:
     def extent(self, name: str) -> Extent | None:
         located = self._require(name)
         location = located.location
-        tensor = Module(self._files, location.module, location.expert).get("weight")
+        tensor = StoredModule(self._files, location.module, location.expert).get("weight")
         is_as_stored = location.num_groups == 1 and not (located.transform or location.source.is_transposed)
         return tensor.extent(location.first_row) if is_as_stored and tensor and tensor.dtype in PLAIN_DTYPES else None
 
@@ -90,7 +90,7 @@ class SafetensorsWeights:
         """
         layers = {f"{self._family.layer_prefix}.{index}.": layer for index, layer in enumerate(self.spec.layers)}
         tables = [
-            f"{location.module}." for name in self.spec.outer_tensors() for location in self._layout.locations(name)
+            f"{location.module}." for name in self.spec.outer_tensors() for location in self._locator.locations(name)
         ]
         shared_kv = tuple(  # checkpoints keep these for layers that read another layer's KV
             f"{prefix}self_attn.{module}."
@@ -113,36 +113,36 @@ class SafetensorsWeights:
         pairs = ([as_tensor(self.read(name, rows)).float() for name in ("head", "embedding")] for rows in chunks)
         return not self.spec.is_tied or any(not head.equal(embedding) for head, embedding in pairs)
 
-    def _require(self, name: str) -> Located:
+    def _require(self, name: str) -> OpenTensor:
         if located := self._locate(name):
             return located
         raise ModelError(f"The checkpoint lacks some of its weights, such as {name}.")
 
-    def _locate(self, name: str) -> Located | None:
+    def _locate(self, name: str) -> OpenTensor | None:
         if name not in self._located:
             weight = name.removesuffix(".bias")
             self._located[name] = self._find_weight(name) if name == weight else self._find_bias(weight)
         return self._located[name]
 
-    def _find_weight(self, name: str) -> Located | None:
-        for location in self._layout.locations(name):
-            module, source = Module(self._files, location.module, location.expert), location.source
+    def _find_weight(self, name: str) -> OpenTensor | None:
+        for location in self._locator.locations(name):
+            module, source = StoredModule(self._files, location.module, location.expert), location.source
             if source.is_index and (tensor := module.get("weight")):
-                return Located(location, tensor.expect(["I32", "I64"], location.shape).read)
+                return OpenTensor(location, tensor.expect(["I32", "I64"], location.shape).read)
             if any(module.get(part) for part in WEIGHT_PARTS):
                 shape = (location.num_stored_rows, *location.shape[1:])
                 is_transposed = source.is_transposed and not self._is_mlx
                 read_rows = open_weight(module, shape, self._scheme, is_transposed=is_transposed)
                 is_transformed = source.transform == "add_one" and self._is_mlx and self._family.mlx_adds_ones
-                return Located(location, read_rows, None if is_transformed else source.transform)
+                return OpenTensor(location, read_rows, None if is_transformed else source.transform)
         return None
 
-    def _find_bias(self, weight: str) -> Located | None:
+    def _find_bias(self, weight: str) -> OpenTensor | None:
         """A weight's bias. The config decides whether it has one, since some quantisers store zeros for all."""
         if (located := self._locate(weight)) is None:
             return None
         location, stated = located.location, located.location.source.bias
         if not (self._config.flag(stated) if isinstance(stated, str) else stated):
             return None
-        bias = Module(self._files, location.module, location.expert)["bias"]
-        return Located(replace(location, shape=location.shape[:1]), open_plain(bias, (location.num_stored_rows,)))
+        bias = StoredModule(self._files, location.module, location.expert)["bias"]
+        return OpenTensor(replace(location, shape=location.shape[:1]), open_plain(bias, (location.num_stored_rows,)))

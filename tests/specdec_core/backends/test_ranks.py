@@ -30,7 +30,7 @@ def test_gathers_in_a_row_give_every_rank_all_parts_on_both_sides_of_the_sockets
     ]
 
     def gather_all(rank):
-        return [ranks[rank].gather(whole.tensor_split(SIZE, dim=1)[rank]) for whole in wholes]
+        return [ranks[rank].all_gather(whole.tensor_split(SIZE, dim=1)[rank]) for whole in wholes]
 
     with ThreadPoolExecutor(SIZE) as threads:
         for gathered in threads.map(gather_all, range(SIZE)):
@@ -39,6 +39,6 @@ def test_gathers_in_a_row_give_every_rank_all_parts_on_both_sides_of_the_sockets
 
 def test_a_gather_fails_when_another_rank_goes(ranks):
     with ThreadPoolExecutor(SIZE) as threads:
-        waiting = [threads.submit(each.gather, torch.ones(1, 4)) for each in ranks[:-1]]
+        waiting = [threads.submit(each.all_gather, torch.ones(1, 4)) for each in ranks[:-1]]
         ranks[-1].close()
         assert all(isinstance(each.exception(), ConnectionError) for each in waiting)

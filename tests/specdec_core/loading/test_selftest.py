@@ -61,7 +61,7 @@ def test_attention_that_crosses_sequences_is_refused(tiny_target, precision):
         pagings = [Paging(slots, table[:1].expand_as(table)) for slots, table in batch.pagings]
         return attention.attend(dataclasses.replace(batch, pagings=pagings), *arguments)
 
-    runner.network.builder.load.kernels.attend = attend_in_one_sequences_pages
+    runner.network.builder.loader.kernels.attend = attend_in_one_sequences_pages
     with pytest.raises(ModelError, match="cannot be served: a batched forward moved the logits"):
         self_test(runner)
     assert runner.usage().num_sequences == 0

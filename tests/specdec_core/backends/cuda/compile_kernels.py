@@ -17,16 +17,16 @@ from triton.backends.compiler import GPUTarget
 from specdec_core.backends.cuda import attention, dequantise, matmul, ops, routing, sampling, wide_attention
 from specdec_core.backends.cuda.padding import StaticBatch
 from specdec_core.backends.cuda.recurrent import FusedRecurrence
-from specdec_core.backends.eager.matrices import Form
+from specdec_core.backends.eager.matrices import WeightFormat
 from specdec_core.backends.eager.ops import Norm
 from specdec_core.backends.kv_cache import KvLayer, KvShape
 from specdec_core.models.families import spec_of
 from specdec_core.models.layers import Mlp, ShortConv
 
 CPU, DTYPE, OPS = torch.device("cpu"), torch.bfloat16, ops.FusedOps()
-PLAIN, FP8 = Form(0), Form(8, is_fp8=True, group_size=128, scale_dtype=torch.float32)
-Q4_K, Q6_K = Form(4, group_size=32, has_offsets=True), Form(8, group_size=16, zero=32)
-IQ4 = Form(4, group_size=32, zero=128, levels=tuple(range(16)))
+PLAIN, FP8 = WeightFormat(0), WeightFormat(8, is_fp8=True, group_size=128, scale_dtype=torch.float32)
+Q4_K, Q6_K = WeightFormat(4, group_size=32, has_offsets=True), WeightFormat(8, group_size=16, zero=32)
+IQ4 = WeightFormat(4, group_size=32, zero=128, levels=tuple(range(16)))
 
 
 def spills_in_loops(sass):

@@ -62,7 +62,7 @@ def runner_of(network, record=None, *, is_tried=False):
     if is_tried:
         info = load.with_fast_kernels(network, info)
     for path in () if is_tried else fast_paths(network.spec, torch.float32, DEVICE):
-        setattr(network.builder.load.kernels, path.field, path.load())
+        setattr(network.builder.loader.kernels, path.field, path.load())
     page_bytes = sum(shape.page_bytes("float32") for shape in network.kv_shapes)
     runner = PagedRunner(network, info, DEVICE, 2 * NUM_PAGES * (page_bytes + network.state_bytes))
     record = record or (GraphRecorder() if HAS_GPU else without_capture)
@@ -242,7 +242,7 @@ def test_the_code_that_is_captured_never_reads_a_tensor_on_the_host(family):
     """Tensors on the meta device have no data, so any such read raises. Only the kernels are stood in for."""
     meta = torch.device("meta")
     network = network_of(families.saved(family), meta, "int4")
-    kernels = network.builder.load.kernels
+    kernels = network.builder.loader.kernels
     kernels.attend = lambda batch, layer, queries, *rest: queries
     kernels.multiply = lambda w, x, starts=(0, 1): x.new_empty(len(x), w.num_rows // (len(starts) - 1))
     kernels.recurrence = lambda layer, inputs, batch: inputs.new_empty(len(inputs), 4, 16)

@@ -85,7 +85,7 @@ def test_a_narrow_product_equals_that_of_the_dequantised_matrix(stored):
 
     matrix, dense = on_device(stored), (stored if isinstance(stored, torch.Tensor) else stored.dequantise()).to(DEVICE)
     torch.testing.assert_close(matrix.rows(slice(None)), dense, rtol=0, atol=2e-3 * float(dense.abs().max()))
-    for width, starts in ((70 if matrix.form.has_offsets else 1, None), (24, STARTS)):
+    for width, starts in ((70 if matrix.format.has_offsets else 1, None), (24, STARTS)):
         x = inputs_for(matrix, width)
         expected = matrices.multiply(matrix, x, starts)
         torch.testing.assert_close(matmul.multiply(matrix, x, starts), expected, rtol=0, atol=2e-4)
@@ -101,7 +101,7 @@ def test_weights_made_in_16_bits_are_right_to_their_rounding(stored, dtype, bflo
     expected = exact.rows(slice(8, 40))[:, slice(None) if exact.column_order is None else exact.column_order]
     weights = dequantise(on_device(stored, dtype), 1, range(8, 40))[0].float()
     rounding = 2 * torch.finfo(dtype).eps
-    atol = rounding * float(expected.abs().max()) if exact.form.has_offsets else 1e-6
+    atol = rounding * float(expected.abs().max()) if exact.format.has_offsets else 1e-6
     torch.testing.assert_close(weights, expected, rtol=rounding, atol=atol)
 
 

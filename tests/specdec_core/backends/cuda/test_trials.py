@@ -40,7 +40,7 @@ def with_one_block_of_keys(batch, layer, queries, keys, values, scale, window):
 def test_the_trial_reads_past_a_window_and_past_a_block_of_keys(monkeypatch, tmp_path, wrong):
     network = network_of(tiny.save(tiny.build("mistral", sliding_window=800, num_hidden_layers=1), tmp_path), CPU)
     (note,) = notes_with(monkeypatch, network, FastPath("attention", "attend", lambda: wrong))
-    assert "attention is off" in note and network.builder.load.kernels.attend is attention.attend
+    assert "attention is off" in note and network.builder.loader.kernels.attend is attention.attend
 
 
 def test_a_library_path_falls_back_to_the_kernel_under_it_and_needs_that_one(monkeypatch):
@@ -53,7 +53,7 @@ def test_a_library_path_falls_back_to_the_kernel_under_it_and_needs_that_one(mon
     good, bad = FastPath("good", "multiply", lambda: kernel), FastPath("bad", "multiply", broken)
     for paths, kept in (((good, bad), kernel), ((bad, good), matrices.multiply)):
         network = network_of(families.saved("llama"), CPU)
-        assert len(notes_with(monkeypatch, network, *paths)) == 1 and network.builder.load.kernels.multiply is kept
+        assert len(notes_with(monkeypatch, network, *paths)) == 1 and network.builder.loader.kernels.multiply is kept
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_a_failure_on_one_rank_turns_the_path_off_on_all_and_leaves_none_waiting
                 with gpu._on_all_ranks(ranks), gpu._without_collectives(ranks):
                     if index == failing_rank:
                         raise RuntimeError("out of memory")
-                    ranks.sum(torch.ones(1))
+                    ranks.all_reduce(torch.ones(1))
                 outcomes.append("on")
             except Exception as error:
                 outcomes.append(str(error))
