@@ -24,7 +24,12 @@ def pin_head(settings: Settings) -> Settings:
     """The settings with the commit of the head that they name, if any."""
     if settings.head is None:
         return settings
-    head = pin_revision(ModelSettings(model=settings.head, revision=settings.head_revision))
+    try:
+        head = pin_revision(ModelSettings(model=settings.head, revision=settings.head_revision))
+    except ModelError:
+        if settings.head_required:
+            raise
+        return settings  # `fetch_head` meets the same error, and reports it
     return replace(settings, head_revision=head.revision)
 
 

@@ -20,6 +20,7 @@ from specdec_core.loading import fit
 from specdec_core.loading.load import load_runner
 from specdec_core.loading.plan import WORKING_BYTES, make_plan, peak_bytes
 from specdec_core.loading.selftest import self_test
+from specdec_core.loading.target import load_target
 from specdec_core.models.checkpoint import fetch
 from specdec_core.settings import ModelSettings
 from specdec_core.weights.load import open_weights
@@ -169,3 +170,12 @@ def test_the_check_for_fit_predicts_the_peak_of_a_real_load(changes):
     checkpoint, loaded = fetch(settings), load_apart(settings)
     assert loaded["grown_bytes"] == pytest.approx(peak_bytes(checkpoint, make_plan(checkpoint, settings)), rel=0.15)
     assert "transformers" not in loaded["modules"]
+
+
+def test_a_head_that_cannot_be_found_stops_the_load_only_if_it_is_required(tmp_path, caplog):
+    target = tiny.save(families.build("llama"), tmp_path / "target")
+    settings = ModelSettings(model=target, head=tmp_path / "gone.gguf", num_threads=1)
+    with pytest.raises(ModelError, match="There is no file"):
+        load_target(settings)
+    assert load_target(dataclasses.replace(settings, head_required=False)).heads == {}
+    assert "Going on without the head" in caplog.text
