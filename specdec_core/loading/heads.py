@@ -51,10 +51,9 @@ def load_heads(
 def _head_network(target: PagedRunner, head: Checkpoint) -> Network:
     model = _transformer(target)
     ranks, is_whole = model.builder.ranks, head.spec and isinstance(head.spec.drafts_as, DFlash)  # on every rank
-    builder = model.builder.for_model(
-        *open_shard(head, _quantization(target), None if is_whole or not ranks else ranks.shard)
-    )
-    return heads.HEADS[type(builder.spec.drafts_as)](model, builder, builder.spec.drafts_as)
+    shard = None if is_whole or not ranks else ranks.shard
+    spec, weights = open_shard(head, _quantization(target), shard)
+    return heads.HEADS[type(spec.drafts_as)](model, model.builder.for_model(spec, weights), spec.drafts_as)
 
 
 def _mtp_networks(target: PagedRunner, checkpoint: Checkpoint) -> Sequence[Network]:
