@@ -74,10 +74,10 @@ async def test_recurrent_state_is_rolled_back_when_drafted_and_plain_rounds_alte
         def alternate(engine):
             step = engine.step
 
-            def step_at_the_other_depth():
+            def step_at_the_other_depth(deliver):
                 depth = 0 if engine.speculation.fixed_depth else 5
                 engine.configure(SpeculationSettings(policy="fixed", fixed_depth=depth))
-                return step()
+                return step(deliver)
 
             engine.step = step_at_the_other_depth
 
