@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import Literal, cast, get_args
+from typing import Any, Literal, cast, get_args
 
 from pydantic import BaseModel, field_validator
 
@@ -21,6 +21,7 @@ _DRAFTER_PREFERENCE: tuple[DrafterName, ...] = ("model", "head", "mtp", "ngram")
 _DEFAULT_SETTINGS = ("plain", "fixed:2", "fixed:4", "ladder", "auto")
 _DEFAULT_SETTINGS_UNDER_A_FACTOR = ("plain", "fixed:4", "auto")  # few, since each runs in every scenario
 _DEFAULT_SETTINGS_UNDER_DELAY = (*_DEFAULT_SETTINGS_UNDER_A_FACTOR, "auto+ahead", "auto+turns")
+_SPELT_OUT_DEFAULTS = {"prefill_chunk": 256, "max_width": 512}  # results of 0.1.0 hold these where ours hold null
 
 
 class Setting(BaseModel, frozen=True):
@@ -74,6 +75,17 @@ class ProfileMatrix(BaseModel, frozen=True):
     def _add_newer_keys(cls, service: dict[str, object]) -> dict[str, object]:
         """Results from before a config key existed ran with its default, and must still be resumed."""
         return describe_service(parse_config(service)) if "target" in service else service
+
+    def differences(self, other: "ProfileMatrix") -> list[str]:
+        """The fields that keep one run from going on as the other."""
+        ours, theirs = self._comparable(), other._comparable()
+        return [name for name in ours if ours[name] != theirs[name]]
+
+    def _comparable(self) -> dict[str, Any]:
+        fields = self.model_dump()
+        batch = fields["service"].get("batch", {})
+        batch.update({key: value for key, value in _SPELT_OUT_DEFAULTS.items() if batch.get(key) is None})
+        return fields
 
     def settings_for(self, scenario: Scenario, drafters: Sequence[DrafterName]) -> list[Setting]:
         """The settings of a scenario, on a service that has `drafters`. Plain decoding is always among them."""

@@ -121,7 +121,6 @@ def open_results(path: Path, matrix: ProfileMatrix, *, fresh: bool = False) -> R
         raise ConfigError(f"{path} has format version {document['version']}, not {VERSION}. {advice}")
     if not any(trial.answers for series in results.series for turn in series.turns for trial in turn.trials.values()):
         return empty  # a run that measured nothing, perhaps for a misspelt model, must not block the corrected one
-    changed = [name for name in ProfileMatrix.model_fields if getattr(results.matrix, name) != getattr(matrix, name)]
-    if changed:
+    if changed := results.matrix.differences(matrix):
         raise ConfigError(f"{path} holds another run, which differs in: {', '.join(changed)}. {advice}")
     return results
