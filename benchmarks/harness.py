@@ -27,7 +27,7 @@ Contender = Callable[[Case], Awaitable[Trial]]  # one setting: it answers a case
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TimedRun:
     """The first setting is the baseline, whose answers the others' are compared with."""
 
     series: Series
@@ -71,7 +71,7 @@ class Outcome:
         return f"{self.speeds()}\n\n{self.ratios((name, baseline) for name in others)}\n"
 
 
-async def take_turns(contenders: Mapping[str, Contender[Case]], cases: Sequence[Case]) -> Outcome:
+async def take_turns(contenders: Mapping[str, Contender[Case]], cases: Sequence[Case]) -> TimedRun:
     """Raises `SpecdecError` at the first request that fails, since a figure without it would be unfair."""
     series = Series(scenario=Scenario(), settings=[Setting(name=name, policy="peer") for name in contenders])
     for number, case in enumerate(cases):
@@ -82,7 +82,7 @@ async def take_turns(contenders: Mapping[str, Contender[Case]], cases: Sequence[
             if trial.error:
                 raise SpecdecError(f"{name} failed: {trial.error}")
             print(f"Turn {number + 1} of {len(cases)}, {name}: {trial.wall_s:.2f} s", file=sys.stderr, flush=True)
-    return Outcome(series, summarise_series(series).cells)
+    return TimedRun(series, summarise_series(series).cells)
 
 
 async def warm_up(contender: Contender[Prompt], seconds: float) -> None:

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import get_args
 
 from benchmarks import harness
-from benchmarks.harness import Contender, Outcome, positive
+from benchmarks.harness import Contender, TimedRun, positive
 from benchmarks.servers import DEPTHS, Servers, pair_config
 from deployments.profile.client import Json
 from deployments.profile.prompts import Prompt
@@ -71,7 +71,7 @@ def check(args: argparse.Namespace) -> None:
             raise ConfigError("--llama-depths: each should be 0, or above 0 with a --llama-draft")
 
 
-async def measure(args: argparse.Namespace, target: str, prompts: Sequence[Prompt]) -> tuple[Outcome, list[Json]]:
+async def measure(args: argparse.Namespace, target: str, prompts: Sequence[Prompt]) -> tuple[TimedRun, list[Json]]:
     """The figures, and the status of our replicas."""
     config = pair_config(target, args.draft, args.quantization)
     for model in config.values():
@@ -100,7 +100,7 @@ async def measure(args: argparse.Namespace, target: str, prompts: Sequence[Promp
     return outcome, replicas
 
 
-def compared(outcome: Outcome) -> list[tuple[str, str]]:
+def compared(outcome: TimedRun) -> list[tuple[str, str]]:
     """Each of our settings over llama.cpp's fastest, over our plain decoding, and over itself in the other checkout."""
     best = fastest([cell for name, cell in outcome.cells.items() if name.startswith(LLAMA)])
     rivals = [best.setting.name, "plain"] if best else ["plain"]

@@ -34,7 +34,7 @@ FUNCTION = {"name": NAME, "description": DESCRIPTION, "parameters": PARAMETERS}
 
 
 @dataclass
-class Turn:
+class Reply:
     text: str
     calls: list[dict[str, Any]]  # the arguments of each
     prompt_tokens: int = field(compare=False)
@@ -49,7 +49,7 @@ def high_water(arguments: dict[str, Any]) -> str:
     return f"High water in {port} is at {TIDES[port]}." if port in TIDES else "There is no such port."
 
 
-def chat_turn(url: str, history: list[Any], stream: bool, extras: dict[str, Any]) -> Turn:
+def chat_turn(url: str, history: list[Any], stream: bool, extras: dict[str, Any]) -> Reply:
     request: dict[str, Any] = {
         "model": "",
         "messages": [{"role": "system", "content": SYSTEM}, *history],
@@ -72,10 +72,10 @@ def chat_turn(url: str, history: list[Any], stream: bool, extras: dict[str, Any]
         history.append({"role": "tool", "tool_call_id": call.id, "content": high_water(calls[-1])})
     usage = last.usage
     counts = (usage.prompt_tokens, usage.prompt_tokens_details.cached_tokens, usage.completion_tokens)
-    return Turn(message.content or "", calls, *counts, last.metrics)
+    return Reply(message.content or "", calls, *counts, last.metrics)
 
 
-def responses_turn(url: str, history: list[Any], stream: bool, extras: dict[str, Any]) -> Turn:
+def responses_turn(url: str, history: list[Any], stream: bool, extras: dict[str, Any]) -> Reply:
     request: dict[str, Any] = {
         "model": "",
         "instructions": SYSTEM,
@@ -97,10 +97,10 @@ def responses_turn(url: str, history: list[Any], stream: bool, extras: dict[str,
         history.append({"type": "function_call_output", "call_id": call.call_id, "output": high_water(calls[-1])})
     usage = response.usage
     counts = (usage.input_tokens, usage.input_tokens_details.cached_tokens, usage.output_tokens)
-    return Turn(response.output_text, calls, *counts, response.metrics)
+    return Reply(response.output_text, calls, *counts, response.metrics)
 
 
-def messages_turn(url: str, history: list[Any], stream: bool, extras: dict[str, Any]) -> Turn:
+def messages_turn(url: str, history: list[Any], stream: bool, extras: dict[str, Any]) -> Reply:
     request: dict[str, Any] = {
         "model": "",
         "system": SYSTEM,
@@ -123,13 +123,13 @@ def messages_turn(url: str, history: list[Any], stream: bool, extras: dict[str, 
     usage = message.usage
     counts = (usage.input_tokens + usage.cache_read_input_tokens, usage.cache_read_input_tokens, usage.output_tokens)
     text = "".join(block.text for block in message.content if block.type == "text")
-    return Turn(text, [use.input for use in uses], *counts, last.metrics)
+    return Reply(text, [use.input for use in uses], *counts, last.metrics)
 
 
 DIALECTS = {"Chat": chat_turn, "Responses": responses_turn, "Messages": messages_turn}
 
 
-def converse(dialect: str, url: str, stream: bool, depth: int | str, run_id: str) -> list[Turn]:
+def converse(dialect: str, url: str, stream: bool, depth: int | str, run_id: str) -> list[Reply]:
     # With a salt for each dialect, what its first loop finds in the cache can only be its own earlier turns.
     extras = {"temperature": 0, "speculation": {"depth": depth}, "cache_salt": f"{run_id} {dialect}"}
     history: list[Any] = []
@@ -143,12 +143,12 @@ def converse(dialect: str, url: str, stream: bool, depth: int | str, run_id: str
     return turns
 
 
-def is_finished(turns: list[Turn]) -> bool:
+def is_finished(turns: list[Reply]) -> bool:
     answers = [turn.text for turn in turns if not turn.calls]
     return len(answers) == len(QUESTIONS) and all(map(str.__contains__, answers, QUESTIONS.values()))
 
 
-def check_cache(dialect: str, turns: list[Turn]) -> bool:
+def check_cache(dialect: str, turns: list[Reply]) -> bool:
     """A turn's prompt holds the last turn's prompt and output, whose end token was never read."""
     wanted = [0, *((turn.prompt_tokens + turn.output_tokens - 1) // PAGE_TOKENS * PAGE_TOKENS for turn in turns[:-1])]
     cached = [turn.cached_tokens for turn in turns]

@@ -13,7 +13,7 @@ from time import monotonic
 from deployments.profile.ratios import Ratio, Sample, paired_ratio
 from specdec_core.control.costs import LinkTime
 from specdec_core.control.estimates import Estimates
-from specdec_core.control.messages import Rule, TargetState
+from specdec_core.control.messages import DepthRule, TargetState
 from specdec_core.control.policy import rule_now
 from specdec_core.draft_server.server import DraftServer
 from specdec_core.engine.worker import TargetWorker
@@ -168,7 +168,7 @@ async def _estimates(worker: TargetWorker) -> Estimates:
     return estimates
 
 
-def _rule(estimates: Estimates, drafter: DrafterName, context_length: int) -> Rule:
+def _rule(estimates: Estimates, drafter: DrafterName, context_length: int) -> DepthRule:
     return rule_now(estimates, TargetState(settings=SpeculationSettings(), context_length=context_length), drafter)
 
 

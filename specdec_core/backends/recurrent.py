@@ -14,10 +14,10 @@ from specdec_core.models.layers import Recurrent
 
 # One kind of layer's arithmetic: (inputs, matrix) -> (outputs, next matrix). It leaves `matrix` as it is. The first
 # conv_size - 1 rows of `inputs` are earlier tokens', and get no output.
-Rule = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
+Recurrence = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 
 
-def advance(batch: ForwardBatch, index: int, mixer: Recurrent, inputs: torch.Tensor, rule: Rule) -> torch.Tensor:
+def advance(batch: ForwardBatch, index: int, mixer: Recurrent, inputs: torch.Tensor, rule: Recurrence) -> torch.Tensor:
     """The outputs of layer `index` for a batch's inputs, one sequence at a time."""
     positions, outputs = batch.positions.tolist(), []
     for step, (start, end) in zip(batch.recurrent, pairwise(batch.starts.tolist()), strict=True):
@@ -26,7 +26,7 @@ def advance(batch: ForwardBatch, index: int, mixer: Recurrent, inputs: torch.Ten
 
 
 def _advance_sequence(
-    step: RecurrentStep, index: int, mixer: Recurrent, position: int, new: torch.Tensor, rule: Rule
+    step: RecurrentStep, index: int, mixer: Recurrent, position: int, new: torch.Tensor, rule: Recurrence
 ) -> torch.Tensor:
     overlap = mixer.conv_size - 1
     if (state := step.before.get(index)) is None:

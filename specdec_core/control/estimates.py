@@ -61,10 +61,6 @@ class Estimates:
             self.acceptances[source] = Acceptance.guess(source)
         return self.acceptances[source]
 
-    def add(self, measurement: Measurement) -> None:
-        self.add_costs(measurement, is_ahead=False)
-        self.add_outcomes(measurement.outcomes, measurement.timings)
-
     def add_costs(self, measurement: Measurement, *, is_ahead: bool) -> None:
         verify_s = measurement.verify_s / (self.ahead.slowdown if is_ahead else 1)
         expected_s = self.verify.at(measurement.width, measurement.num_attended)

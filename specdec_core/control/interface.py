@@ -121,9 +121,6 @@ class DraftOutcome:
         return min(self.num_accepted + 1, self.num_checked)
 
 
-Outcome = DraftOutcome  # as tests/deployments/cli/test_check.py imports it
-
-
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Measurement:
     """One forward of the target, and the drafting before it."""

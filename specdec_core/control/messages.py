@@ -91,9 +91,6 @@ class DepthRule(NamedTuple):
     speedup: float  # over plain decoding, at `best_depth`
 
 
-Rule = DepthRule  # as deployments/profile/check.py imports it
-
-
 @dataclass(frozen=True, kw_only=True)
 class Policy:
     """The limits within which a target drafts."""

@@ -12,7 +12,7 @@ from specdec_core.runner.pages import PagePool
 
 HOST_CACHE_SHARE = 1 / 3  # of the budget: on the host, only live sequences make the pool grow past this
 # Sliding layers are given room for this many sequences, each with its window and a prefill chunk.
-WINDOW_SEQUENCES, CPU_CHUNK, GPU_CHUNK = 64, 512, 2048
+WINDOW_SEQUENCES, CPU_WINDOW_CHUNK, GPU_WINDOW_CHUNK = 64, 512, 2048
 
 
 @dataclass(slots=True)

@@ -12,7 +12,14 @@ from specdec_core.backends.kv_cache import PAGE_SIZE
 from specdec_core.errors import Overloaded
 from specdec_core.runner.batch import GroupPages, pack, pack_steps, slot_of
 from specdec_core.runner.interface import ForwardInput, KvUsage, Leaf, RunnerInfo
-from specdec_core.runner.page_group import CPU_CHUNK, GPU_CHUNK, BlockTable, PageGroup, count_pages, divide_budget
+from specdec_core.runner.page_group import (
+    CPU_WINDOW_CHUNK,
+    GPU_WINDOW_CHUNK,
+    BlockTable,
+    PageGroup,
+    count_pages,
+    divide_budget,
+)
 from specdec_core.runner.pages import page_key, root_key
 from specdec_core.runner.snapshots import STATES_PER_SEQUENCE, Snapshots, count_states
 
@@ -52,7 +59,7 @@ class PagedRunner:
         self.has_prefix_cache = prefix_cache
         self.takes_leaves = info.is_batch_invariant and not network.state_bytes
         self._sequences: dict[str, _Sequence] = {}
-        self._chunk = GPU_CHUNK if device.type == "cuda" else CPU_CHUNK
+        self._chunk = GPU_WINDOW_CHUNK if device.type == "cuda" else CPU_WINDOW_CHUNK
         self._snapshots: Snapshots | None = None
         if network.state_bytes:
             page_bytes = sum(shape.page_bytes(info.kv_dtype) for shape in network.kv_shapes)

@@ -1,4 +1,4 @@
-"""The native kernel of each kind of recurrent layer, as a `recurrent.Rule`. The structs are those of csrc/."""
+"""The native kernel of each kind of recurrent layer, as a `recurrent.Recurrence`. The structs are those of csrc/."""
 
 import ctypes
 from collections.abc import Callable

@@ -21,7 +21,7 @@ class NativeStack:
         self,
         specs: Sequence[Layer],
         layers: ctypes.Array,
-        rules: Mapping[int, recurrent.Rule],
+        rules: Mapping[int, recurrent.Recurrence],
         callbacks: Callbacks,
         num_threads: int,
         owner: object,

@@ -21,7 +21,7 @@ class RecurrentLayer(Protocol):
     def spec(self) -> Recurrent: ...
 
     def rule(self, inputs: torch.Tensor, matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """A `recurrent.Rule` in plain torch."""
+        """A `recurrent.Recurrence` in plain torch."""
 
 
 class Recurrence:

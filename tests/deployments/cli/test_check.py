@@ -9,7 +9,7 @@ from deployments.profile import candidates, check
 from deployments.profile.ranking import RankedDrafter, verdict
 from deployments.profile.ratios import Ratio
 from specdec_core.control.estimates import Estimates
-from specdec_core.control.interface import DraftTiming, Measurement, Outcome
+from specdec_core.control.interface import DraftOutcome, DraftTiming, Measurement
 from specdec_core.models.checkpoint import fetch
 from specdec_core.settings import ModelSettings
 from tests import heads, tiny
@@ -127,9 +127,10 @@ def estimates_of(step_s):
     for index in range(400):
         num_accepted = [0, 1, 0, 2, 0, 1, 0, 3, 0, 1, 0, 2, 0, 1, 0, 4][index % 16]
         timing = DraftTiming(drafter="model", num_sequences=1, num_steps=4, draft_s=4 * step_s)
-        outcome = Outcome(sequence_id="", drafter="model", num_checked=4, num_accepted=num_accepted)
+        outcome = DraftOutcome(sequence_id="", drafter="model", num_checked=4, num_accepted=num_accepted)
         width = 1 + index % 17
-        estimates.add(Measurement(width=width, num_sequences=1, verify_s=0.1, timings=[timing], outcomes=[outcome]))
+        estimates.add_costs(Measurement(width=width, num_sequences=1, verify_s=0.1, timings=[timing]), is_ahead=False)
+        estimates.add_outcomes([outcome], [timing])
     estimates.refit(0.0)
     return estimates
 
