@@ -197,7 +197,7 @@ class Soak:
         await self._kill_in_mid_stream(proxy.kill, first, second, takes_gateway=False)
         await self._until_whole("the kill of a proxy")
         await self._kill_in_mid_stream(second.kill, second, first, takes_gateway=True)
-        await asyncio.to_thread(second.start)
+        second.start()  # Ray starts a node only from the main thread
         await self._until_whole("the kill of a node")
         await self._kill_one("Gateway")
 
