@@ -17,9 +17,12 @@ typedef struct {
 #define MAX_ROWS(source) MIN(MAX_TILE_ROWS, MAX_SUM_REGISTERS / MIN_TILE_VECS / SUM_REGISTERS(IS_8_BIT(source)))
 
 // A tile takes two vectors of outputs if their sums fit in the registers, so that each input is loaded half as often.
+// The narrowest take the whole panel, and so read their weights in order.
 INLINE int tile_vecs(int source, int num_rows) {
-    int has_room = 2 * num_rows * SUM_REGISTERS(IS_8_BIT(source)) < MAX_SUM_REGISTERS;
-    return has_room ? 2 : MIN_TILE_VECS;
+    int registers_per_vec = num_rows * SUM_REGISTERS(IS_8_BIT(source));
+    int num_spare = source == UNPACKED ? 0 : 1;  // for the mask that unpacks codes
+    if (PANEL == MAX_TILE_VECS * LANES && MAX_TILE_VECS * registers_per_vec < MAX_SUM_REGISTERS) return MAX_TILE_VECS;
+    return 2 * registers_per_vec + num_spare <= MAX_SUM_REGISTERS ? 2 : MIN_TILE_VECS;
 }
 
 #define DEFINE_TILE(function, source, group_size, scaling, num_rows, is_wide)                            \

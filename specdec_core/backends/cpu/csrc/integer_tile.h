@@ -6,7 +6,7 @@
 
 #include "integer_inputs.h"
 
-enum { MAX_TILE_ROWS = 6, MAX_TILE_VECS = 2 };
+enum { MAX_TILE_ROWS = 6, MAX_TILE_VECS = 4 };
 
 // Where a tile gets its levels. A number from 2 to 8 stands for packed codes of that many bits.
 enum {

@@ -4,6 +4,7 @@
 #include "integer_kernel.h"
 
 enum { INTEGER_PREFETCH_BYTES = 8192 };  // a super-block is not read in order, so this passes the end of the next
+enum { NARROW_PREFETCH_BYTES = 2048 };   // AVX2's tiles of one or two rows do read it in order, and gain by a near one
 enum { MIN_ROWS_TO_UNPACK = 12 };        // from here on, unpacking once costs less than unpacking in each tile
 
 extern const IntegerKernel q2_k_kernel, q3_k_kernel, q4_k_kernel, q5_k_kernel, q6_k_kernel;
@@ -72,11 +73,13 @@ static void multiply_integers(const Matrix *w, const char *panel, const Quantise
     int tile_rows = num_others / MAX(num_tiles, 1), num_larger = num_others % MAX(num_tiles, 1);
     int num_pairs = ROUND_UP(w->num_inputs, MAX_PAIR) >> __builtin_ctzl(2 * w->group_size);
     int ahead_stride = CEIL_DIV((int)w->panel_bytes, (num_wide_tiles + num_tiles) * num_pairs * (PANEL / LANES));
+    int is_narrow = num_rows <= 2 && tile_vecs(kernel->source, num_rows) == MAX_TILE_VECS;
+    long prefetch_bytes = is_narrow ? NARROW_PREFETCH_BYTES : INTEGER_PREFETCH_BYTES;
 
     _Alignas(CACHE_LINE) char unpacked[SUPER_BLOCK * PANEL];
     for (long first = 0; first < w->num_inputs; first += SUPER_BLOCK, x += num_rows) {
         SuperBlock b = super_block_at(w, panel, first);
-        TileWeights weights = {w, &b, unpacked, panel + INTEGER_PREFETCH_BYTES, ahead_stride};
+        TileWeights weights = {w, &b, unpacked, panel + prefetch_bytes, ahead_stride};
         if (unpacks) unpack_levels(w, &b, unpacked);
         int row = 0;
         for (int tile = 0; tile < num_wide_tiles; tile++, row += MAX_TILE_ROWS)
