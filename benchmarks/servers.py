@@ -103,7 +103,9 @@ class Servers(ExitStack):
         file = self._folder / f"{port}.json"
         own = {"http_port": port, "grpc_port": 0, "state_dir": str(self._folder / str(port))}
         file.write_text(json.dumps({**config, **own, "health": {"silent_after_s": 3600}}))  # a pause is no failure
-        server = self._start([*SPECDEC, "serve", "--config", str(file)], port, {"PYTHONPATH": str(checkout.resolve())})
+        command = [*SPECDEC, "serve", "--config", str(file)]
+        # Ray's workers import from the working folder before PYTHONPATH.
+        server = self._start(command, port, {"PYTHONPATH": str(checkout.resolve())}, cwd=checkout)
         while not is_linked(server.status()):
             time.sleep(POLL_S)
         return server
@@ -126,12 +128,16 @@ class Servers(ExitStack):
         answer = self.batches(server, fields)
         return lambda prompt: answer([prompt.as_request(chat=True)])
 
-    def _start(self, command: Sequence[str], port: int, env: Mapping[str, str]) -> ServerProcess:
+    def _start(
+        self, command: Sequence[str], port: int, env: Mapping[str, str], cwd: Path | None = None
+    ) -> ServerProcess:
         self.run_only(None)
         log, end_s = self._folder / f"{port}.log", time.monotonic() + TIMEOUT_S
         keyless = {name: value for name, value in os.environ.items() if not name.startswith("SPECDEC_")}
         with log.open("w") as output:
-            process = psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=keyless | env)
+            process = psutil.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=keyless | env, cwd=cwd
+            )
         server = self._running = ServerProcess(f"http://{HOST}:{port}", process)
         self.callback(_end, server)
         with httpx.Client(base_url=server.url, trust_env=False) as http:
@@ -160,6 +166,8 @@ def _is_healthy(http: httpx.Client) -> bool:
 
 
 def pair_config(target: str, draft: str, quantization: str = "auto") -> Json:
+    """Paths are made absolute, since each checkout's server runs in its own folder."""
+    target, draft = (os.path.abspath(name) if os.path.exists(name) else name for name in (target, draft))
     return {"target": {"model": target, "quantization": quantization}, "draft": {"model": draft}}
 
 
