@@ -55,6 +55,7 @@ class DepthController:
         self._uncounted: list[tuple[Measurement, bool]] = []  # and whether the draft ran ahead
         self._planners: dict[Hashable, RoundPlanner] = {}  # by the shape of the batch, for the present estimates
         self._ahead: set[str] = set()  # the sequences for which the draft runs ahead
+        self._left_behind: set[tuple[str, Source, int]] = set()  # by sequence and batch size, until the next refit
         self._refit_at_s = -math.inf
         self._release_after_s = release_after_s
         self._draft_wanted_s: float | None = None
@@ -153,6 +154,8 @@ class DepthController:
         source = max(sources, key=lambda each: policy.rule(each, size).speedup)
         if self.state.contention == 1:
             return policy.rule(source, size).depth > 0
+        # Requests that came together are likely to again. If this one stays alone, reading later costs no more.
+        size = max([size, *(each.num_sequences for each in self.state.recent)])
         return self._is_worth_catching_up(sequence, source, size)
 
     def end(self, sequence: Candidate, *, reached_limit: bool) -> None:
@@ -249,6 +252,7 @@ class DepthController:
         self._refit_at_s, self._round.has_refit = now_s + REFIT_PERIOD_S, True
         self._count_measurements()
         self._planners.clear()
+        self._left_behind.clear()
         for caller in self._round.callers | {self._pooled}:
             caller.refit()
             if caller is not self._pooled or not self.policy.version:  # or the coordinator does it
@@ -298,6 +302,14 @@ class DepthController:
         if not rule.depth or sequence.offers[drafter_of(source)].num_behind <= NEARLY_CAUGHT_UP:
             return rule.depth > 0
         return payback.repays(caller.estimates, caller.lengths, sequence, size, source, rule.speedup)
+
+    def _stays_behind(self, sequence: Candidate, source: Source) -> bool:
+        """Whether a drafter should not catch up yet. Weighing that in every round would slow a short reply."""
+        size = self.state.num_sequences
+        key = (sequence.sequence_id, source, size)
+        if key not in self._left_behind and not self._is_worth_catching_up(sequence, source, size):
+            self._left_behind.add(key)
+        return key in self._left_behind
 
     def _choose_ahead(
         self, candidates: Sequence[Candidate], depths: Mapping[str, int], num_prefill_tokens: int
@@ -378,7 +390,7 @@ class DepthController:
             offers = {
                 source: offer
                 for source, offer in offers.items()
-                if source == "ahead" or self._is_worth_catching_up(sequence, source, self.state.num_sequences)
+                if source == "ahead" or not self._stays_behind(sequence, source)
             }
         self._round.min_depths[sequence.sequence_id] = least
         return self._round.planner.order(caller, sequence.sequence_id, offers, least)

@@ -284,6 +284,17 @@ def test_a_prompt_is_prefilled_only_where_the_draft_would_be_used():
     assert not reads()
 
 
+def test_the_first_prompt_after_a_burst_is_left_unread_until_it_proves_to_be_alone():
+    controller = calibrated(ahead="off")
+    controller.set_draft(is_answering=True, contention=2)
+    controller.plan(0.0, [candidate(str(number)) for number in range(32)], 0)
+    controller.observe(0.0, Measurement(width=32, num_sequences=32, verify_s=cpu(32) / 1e3))
+
+    sequence = candidate(model=Offer(max_depth=50, num_behind=60))
+    assert not controller.should_prefill(sequence, "model", 1)
+    assert depths(controller, sequence)["a"] > 0
+
+
 any_offers = st.dictionaries(
     st.sampled_from(["model", "ngram", "mtp"]),
     st.builds(Offer, max_depth=st.integers(1, 40), num_behind=st.integers(0, 5000), match_length=st.integers(0, 30)),
