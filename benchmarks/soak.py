@@ -300,7 +300,8 @@ class Soak:
         *events, last = response.raise_for_status().text.strip().split("\n\n")
         if last != "data: [DONE]":
             raise EOFError(last)
-        return [choice for event in events for choice in json.loads(event.removeprefix("data: "))["choices"]]
+        chunks = [json.loads(event.removeprefix("data: ")) for event in events if not event.startswith(":")]
+        return [choice for chunk in chunks for choice in chunk["choices"]]
 
     def _judge_memory(self, before: dict[str, int]) -> None:
         for role, after in _memory_mb().items():
