@@ -42,7 +42,7 @@ def record(http: httpx.Client) -> list[TimedRound]:
     with ThreadPoolExecutor() as pool, http.stream("POST", "/v1/chat/completions", json=body) as response:
         started_s = time.monotonic()
         changes = pool.submit(change_link)
-        for line in filter(None, response.raise_for_status().iter_lines()):
+        for line in (each for each in response.raise_for_status().iter_lines() if each.startswith("data: ")):
             if (at_s := time.monotonic() - started_s) > PHASE_S * len(DELAYS_MS):
                 break
             for one in json.loads(line.removeprefix("data: "))["choices"][0].get("rounds") or ():
