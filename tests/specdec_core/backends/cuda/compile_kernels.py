@@ -97,19 +97,19 @@ def launch_attention(widths, num_heads, num_kv_heads, head_dim=128, kv_dtype="bf
     return layer
 
 
-def matrix_of(form, num_rows, num_inputs):
-    numbers = empty(16, dtype=form.scale_dtype)
+def matrix_of(fmt, num_rows, num_inputs):
+    numbers = empty(16, dtype=fmt.scale_dtype)
     return SimpleNamespace(
-        **{"form": form, "num_rows": num_rows, "num_inputs": num_inputs, "dtype": DTYPE, "column_order": None},
-        codes=empty(16, dtype=torch.uint8 if form.bits else DTYPE),
-        scales=numbers if form.bits else None,
-        offsets=numbers if form.has_offsets else None,
-        levels=empty(16, dtype=torch.uint8) if form.levels else None,
+        **{"format": fmt, "num_rows": num_rows, "num_inputs": num_inputs, "dtype": DTYPE, "column_order": None},
+        codes=empty(16, dtype=torch.uint8 if fmt.bits else DTYPE),
+        scales=numbers if fmt.bits else None,
+        offsets=numbers if fmt.has_offsets else None,
+        levels=empty(16, dtype=torch.uint8) if fmt.levels else None,
     )
 
 
-def launch_products(form, widths, height, num_inputs, num_experts=None):
-    matrix = matrix_of(form, height * (num_experts or 1), num_inputs)
+def launch_products(fmt, widths, height, num_inputs, num_experts=None):
+    matrix = matrix_of(fmt, height * (num_experts or 1), num_inputs)
     for width in widths:
         matmul.multiply(matrix, empty(width, num_inputs), num_experts and torch.arange(num_experts + 1))
     return matrix
@@ -163,7 +163,7 @@ def launch_recurrent_layers():
         FusedRecurrence(SimpleNamespace(recurrent_mixers={0: mixer}), CPU)(layer, empty(128, mixer.input_size), batch)
 
 
-def launch_other_forms():
+def launch_other_formats():
     """Gemma's large heads, windows and GELU, a quantised cache, greedy sampling, and the other kinds of weights."""
     launch_attention((1,), 8, 4, 256, "int4", 1024)
     launch_attention((16,), 8, 1, 512)
@@ -171,8 +171,8 @@ def launch_other_forms():
     OPS.activate(empty(8, 5760), Mlp(size=2880, clamp=7.0, alpha=1.702))
     OPS.norm(empty(8, 256), norm_of(256))
     sampling.choose(empty(2, 262144, dtype=torch.float32), None, 0)
-    for form in (FP8, IQ4):
-        launch_products(form, (1,), 4096, 4096)
+    for fmt in (FP8, IQ4):
+        launch_products(fmt, (1,), 4096, 4096)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ pytestmark = needs_triton
 ROOT = Path(__file__).parents[4]
 SMALLEST_SHARED_BYTES = 99 << 10  # for one program, among the cards that have bfloat16
 MODELS = ("dense_8b", "routed_30b", "recurrent_layers")
-LAUNCHES = {80: (*MODELS, "other_forms"), 89: MODELS, 90: (*MODELS, "other_forms"), 100: MODELS, 120: MODELS}
+LAUNCHES = {80: (*MODELS, "other_formats"), 89: MODELS, 90: (*MODELS, "other_formats"), 100: MODELS, 120: MODELS}
 
 
 def launched_kernels():
