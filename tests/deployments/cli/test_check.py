@@ -48,9 +48,9 @@ def test_a_working_pair_gets_a_full_report(run, tiny_target, tmp_path):
         r"Memory, target +weights 0\.4 MiB as stored, up to [\d.]+ MiB to load; .* KiB a token",
         r"Cost by width +1: [\d.]+ ms, 2: ",
         r"Acceptance +by position \d+% \(\d+/\d+\)",
-        r"Speed-up +\d\.\d\d predicted",
-        r"\d\.\d\d measured, in turns",
-        r"Ranking\n(  \d\. +\d\.\d\d times plain, with .* more memory: .*\n)+",
+        r"Speed-up +\d+\.\d\d predicted",
+        r"\d+\.\d\d measured, in turns",
+        r"Ranking\n(  \d\. +\d+\.\d\d times plain, with .* more memory: .*\n)+",
         r"more memory: N-gram lookup alone",
         r"\nspecdec serve --target \S+ --draft .+\n$",
     ]:
