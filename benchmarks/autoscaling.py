@@ -30,11 +30,10 @@ if TYPE_CHECKING:
 MAX_TARGETS = 3
 NUM_SLOTS = 4  # of each target
 FORWARD_S = 0.1
-BURST_SIZE, NUM_TOKENS = 96, 12
+BURST_SIZE, NUM_TOKENS = 192, 12  # a burst lasts several times as long as a replica takes to start
 SCALING = {"min_replicas": 0, "sequences_per_replica": NUM_SLOTS, "upscale_delay_s": 0.5, "downscale_delay_s": 3}
 POLL_S = 0.2  # between readings of Serve's replicas
 STEP_S = 0.01  # of the timeline
-HANDOVER_S = 0.5  # a slot that is free for less than this is on its way to the next sequence
 STAND_IN = f"A tiny model whose forward sleeps for {FORWARD_S:g} s stands in for a GPU. A target has {NUM_SLOTS} slots."
 BLUE, ORANGE = "#2a6fb0", "#e08a2e"
 
@@ -78,7 +77,7 @@ class Timeline:
         read_s, ready, starting = np.array(recording.replicas).T
         self.times_s = np.arange(read_s[0], read_s[-1], STEP_S)
         latest = np.searchsorted(read_s, self.times_s, side="right") - 1
-        self.ready, self.starting = ready[latest], starting[latest]
+        self.ready, self.starting = ready[latest].astype(int), starting[latest].astype(int)
         timings = [each for burst in recording.bursts for each in burst.timings]
         self.waiting = sum(self.between(each.sent_s, each.started_s) for each in timings)
         self.running = sum(self.between(each.started_s, each.ended_s) for each in timings)
@@ -86,11 +85,17 @@ class Timeline:
     def between(self, start_s: float, end_s: float) -> np.ndarray:
         return (start_s <= self.times_s) & (self.times_s < end_s)
 
-    def longest_needless_wait_s(self) -> float:
-        """The longest stretch in which a sequence waited while a ready target had a free slot."""
-        is_needless = (self.waiting > 0) & (self.running < NUM_SLOTS * self.ready)
-        edges = np.flatnonzero(np.diff(is_needless, prepend=False, append=False))
-        return STEP_S * max(edges[1::2] - edges[::2], default=0)
+    def joins_s(self, burst: Burst) -> np.ndarray:
+        """When each target that joined during the burst became ready."""
+        num_joined = np.diff(self.ready, prepend=self.ready[0]).clip(min=0)
+        return np.repeat(self.times_s, num_joined * self.between(burst.sent_s, burst.ended_s))
+
+    def longest_free_slot_s(self, burst: Burst) -> float:
+        """How long a slot stayed free while a sequence waited, if slots are taken in the order that they came free."""
+        ready_s = [burst.sent_s] * self.ready[np.searchsorted(self.times_s, burst.sent_s)] + [*self.joins_s(burst)]
+        freed_s = sorted(ready_s * NUM_SLOTS + [each.ended_s for each in burst.timings])
+        started_s = sorted(each.started_s for each in burst.timings)
+        return max(0.0, *(start - free for start, free in zip(started_s, freed_s, strict=False)))
 
 
 class Recorder:
@@ -200,7 +205,7 @@ def measure() -> Recording:
 def report(recording: Recording, timeline: Timeline) -> str:
     def row(burst: Burst) -> dict[str, Any]:
         during = timeline.between(burst.sent_s, burst.ended_s)
-        joined_s = timeline.times_s[during & (np.diff(timeline.ready, prepend=timeline.ready[0]) > 0)] - burst.sent_s
+        joined_s = timeline.joins_s(burst) - burst.sent_s
         waits_s = [each.waited_s for each in burst.timings]
         return {
             "Burst": burst.name,
@@ -210,14 +215,10 @@ def report(recording: Recording, timeline: Timeline) -> str:
             "Took, s": f"{burst.ended_s - burst.sent_s:.1f}",
             "Mean wait, s": f"{np.mean(waits_s):.1f}",
             "Longest wait, s": f"{max(waits_s):.1f}",
+            "Longest free slot, s": f"{timeline.longest_free_slot_s(burst):.2f}",
         }
 
-    longest_s = timeline.longest_needless_wait_s()
-    return (
-        f"{STAND_IN}\n\n{markdown_table(map(row, recording.bursts))}\n\n"
-        f"{'A' if longest_s > HANDOVER_S else 'No'} sequence waited for over {HANDOVER_S:g} s while a target had a "
-        f"free slot: the longest such stretch was {longest_s:.2f} s."
-    )
+    return f"{STAND_IN}\n\n{markdown_table(map(row, recording.bursts))}"
 
 
 def draw(recording: Recording, timeline: Timeline, path: Path) -> None:
