@@ -10,13 +10,13 @@ from itertools import pairwise
 import httpx
 import matplotlib.pyplot as plt
 
-PHASE_S = 15
+PHASE_S = 5  # past about 600 tokens the small model writes nonsense, which no draft can guess
 DELAYS_MS = (0, 400, 0, 400, 0)
 PROMPT = "Write a long, detailed guide to growing vegetables in a small garden, season by season."
 # Greedy text of this length begins to repeat itself, and then drafts so deep are right that they pay over any link.
 SAMPLING = {"temperature": 0.7, "seed": 0, "frequency_penalty": 0.3, "ignore_eos": True}
 SPECULATION = {"drafters": ["model"], "ahead": "off"}  # a draft that runs ahead goes on paying over the slow link
-WINDOW_S = 3  # of the speed's moving average
+WINDOW_S = 2  # of the speed's moving average
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def report(rounds: list[TimedRound]) -> None:
 
 def draw(rounds: list[TimedRound], path: str) -> None:
     figure, (depths, speeds) = plt.subplots(2, sharex=True, figsize=(9, 4.6), layout="constrained")
-    depths.bar([one.at_s for one in rounds], [one.depth for one in rounds], width=0.13, color="#2a6fb0")
+    depths.bar([one.at_s for one in rounds], [one.depth for one in rounds], width=0.05, color="#2a6fb0")
     ends_s = [one.at_s for one in rounds if one.at_s >= WINDOW_S]
     counts = [sum(one.num_tokens for one in rounds if 0 <= end_s - one.at_s < WINDOW_S) for end_s in ends_s]
     speeds.plot(ends_s, [count / WINDOW_S for count in counts], color="#2a6fb0")
