@@ -24,6 +24,7 @@ _WALK = np.concatenate([[0, 0], 0.08 * np.log(KNOTS) + 0.001 * np.arange(len(KNO
 _PRIOR_COVARIANCE = np.minimum.outer(_WALK, _WALK) + np.diag(np.arange(len(_WALK)) == _PER_TOKEN)
 
 LEVEL_VARIANCE_PER_S = 0.002  # lets the level follow the machine, or a drift is blamed on the size in use
+FIRST_SAMPLE_VARIANCE = 1.0  # of the level's logarithm, beyond the filter's own, which takes a busy spell for the truth
 STALL_THRESHOLD_SD = 2.0  # a slower sample counts as only this slow, or one stall flips a choice
 MAX_STALLS_IN_A_ROW = 3  # more mean that the machine has changed, which clipping them would hide
 NUM_LINK_SAMPLES = 5  # their median ignores two stalls, and follows a real change at the third sample
@@ -67,6 +68,12 @@ class CostCurve:
     @property
     def per_token_s(self) -> float:
         return math.exp(self.state.item(_LEVEL) + self.state.item(_PER_TOKEN))
+
+    @property
+    def lower_bound_share(self) -> float:
+        """The least share of its estimate that the true cost may be. Old or few timings may date from a busy spell."""
+        variance = self.covariance.item(_LEVEL, _LEVEL) + FIRST_SAMPLE_VARIANCE / max(self.num_samples, 1) ** 2
+        return math.exp(-2 * math.sqrt(variance))
 
     def seconds(self, sizes: np.ndarray | float, num_tokens: np.ndarray | float = 0.0) -> np.ndarray:
         shape = np.interp(np.log(sizes), _LOG_KNOTS, self.state[_SHAPE])

@@ -59,7 +59,10 @@ class Explorer:
                 key=lambda pair: pair[1].num_behind,
             )
             spent_s = payback.spent_s(caller.estimates, sequence, self._state.num_sequences)
-            is_near = offer.num_behind * caller.estimates.step(source).per_token_s <= MAX_CATCH_UP_SHARE * spent_s
+            # At its estimated price, a drafter that was timed badly would be too dear ever to be timed again.
+            step = caller.estimates.step(source)
+            discount = step.lower_bound_share if step.num_samples and not is_used else 1.0
+            is_near = discount * offer.num_behind * step.per_token_s <= MAX_CATCH_UP_SHARE * spent_s
             order, cost_s = planner.probe(caller, source, offer, is_deeper=is_used)
             if is_near and order.depth >= self._state.settings.min_depth and timer.is_due(cost_s):
                 return sequence.sequence_id, order

@@ -116,6 +116,14 @@ def test_a_draft_that_is_far_slower_than_expected_gets_longer_deadlines_until_it
     assert target.run(slow, 10).depths[-1][1] == 0
 
 
+@pytest.mark.parametrize("step_ms", [150, 300])
+def test_a_draft_that_was_first_timed_on_a_busy_machine_is_timed_again_and_used(step_ms):
+    target = Target.start(BASE)
+    assert target.run(replace(BASE, step_ms=step_ms), 5).depths[-1][1] == 0
+    target.run(BASE, 900)
+    assert_near_best(target, BASE)
+
+
 def test_probes_of_a_useless_draft_never_stop():
     target = Target.start(USELESS)
     target.run(USELESS, 30)
