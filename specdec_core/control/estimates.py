@@ -17,6 +17,7 @@ from specdec_core.settings import DrafterName
 # Where guesses come from. A request's prediction, and the draft model while it runs ahead, have rules of their own.
 Source = Literal[DrafterName, "prediction", "ahead"]
 Depths = TypeVar("Depths", int, np.ndarray)
+MAX_FIRST_STEP_RATIO = 2.0  # of a drafter's first timing over the guess. A drafter that is slower shows so again
 LOOKUPS = ("ngram", "prediction")  # they take no time, so their only cost is width
 
 
@@ -90,10 +91,11 @@ class Estimates:
         if timing.drafter not in self.steps:  # a first call pays for warming up, and would set the level far too high
             self.steps[timing.drafter] = self.step(timing.drafter)
             return
-        num_steps = timing.num_steps
-        self.steps[timing.drafter].add(
-            timing.num_sequences, timing.num_caught_up / num_steps, timing.draft_s / num_steps
-        )
+        curve, num_steps = self.steps[timing.drafter], timing.num_steps
+        num_tokens, step_s = timing.num_caught_up / num_steps, timing.draft_s / num_steps
+        if not curve.num_samples:  # it sets the level alone, so one stall would turn the drafter off
+            step_s = min(step_s, MAX_FIRST_STEP_RATIO * curve.at(timing.num_sequences, num_tokens))
+        curve.add(timing.num_sequences, num_tokens, step_s)
 
     def share_costs(self, other: "Estimates") -> None:
         """Use the other's costs from now on, and keep what depends on the text."""

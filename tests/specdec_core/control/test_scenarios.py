@@ -124,6 +124,13 @@ def test_a_draft_that_was_first_timed_on_a_busy_machine_is_timed_again_and_used(
     assert_near_best(target, BASE)
 
 
+def test_one_slow_timing_at_the_start_does_not_turn_the_draft_off():
+    target = Target.start(BASE)
+    while not target.controller.estimates.step("model").num_samples:
+        target.run(replace(BASE, step_ms=100), 0.01)
+    assert_near_best(target, BASE)
+
+
 def test_probes_of_a_useless_draft_never_stop():
     target = Target.start(USELESS)
     target.run(USELESS, 30)
