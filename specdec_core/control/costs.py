@@ -24,7 +24,7 @@ _WALK = np.concatenate([[0, 0], 0.08 * np.log(KNOTS) + 0.001 * np.arange(len(KNO
 _PRIOR_COVARIANCE = np.minimum.outer(_WALK, _WALK) + np.diag(np.arange(len(_WALK)) == _PER_TOKEN)
 
 LEVEL_VARIANCE_PER_S = 0.002  # lets the level follow the machine, or a drift is blamed on the size in use
-FIRST_SAMPLE_VARIANCE = 1.0  # of the level's logarithm, beyond the filter's own, which takes a busy spell for the truth
+FIRST_SAMPLE_VARIANCE = 1.0  # added to that of the log level while samples are few, since all of them may be slow
 STALL_THRESHOLD_SD = 2.0  # a slower sample counts as only this slow, or one stall flips a choice
 MAX_STALLS_IN_A_ROW = 3  # more mean that the machine has changed, which clipping them would hide
 NUM_LINK_SAMPLES = 5  # their median ignores two stalls, and follows a real change at the third sample

@@ -17,7 +17,7 @@ from specdec_core.settings import DrafterName
 # Where guesses come from. A request's prediction, and the draft model while it runs ahead, have rules of their own.
 Source = Literal[DrafterName, "prediction", "ahead"]
 Depths = TypeVar("Depths", int, np.ndarray)
-MAX_FIRST_STEP_RATIO = 2.0  # of a drafter's first timing over the guess. A drafter that is slower shows so again
+MAX_FIRST_STEP_RATIO = 2.0  # caps the first timing at this multiple of the prior; later timings can raise it further
 LOOKUPS = ("ngram", "prediction")  # they take no time, so their only cost is width
 
 
